@@ -1,0 +1,43 @@
+"""A PyTorch-to-ONNX exporter that is never silently wrong."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fx2onnx.errors import (
+    CaptureError,
+    ExportError,
+    ExportWarning,
+    InputError,
+    SaveError,
+    UnsupportedError,
+    VerificationError,
+)
+
+if TYPE_CHECKING:
+    from fx2onnx.exporter import export
+    from fx2onnx.program import Program
+
+__version__ = "0.1.0"
+__all__ = [
+    "CaptureError",
+    "ExportError",
+    "ExportWarning",
+    "InputError",
+    "Program",
+    "SaveError",
+    "UnsupportedError",
+    "VerificationError",
+    "export",
+]
+
+# Loaded on first use, so that `fx2onnx --help` does not wait for torch.
+_HOME_OF = {
+    "Program": "fx2onnx.program",
+    "export": "fx2onnx.exporter",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'fx2onnx' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOME_OF[name]), name)
