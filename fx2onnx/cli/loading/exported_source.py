@@ -1,0 +1,54 @@
+"""Sources saved by `torch.export.save`."""
+
+import inspect
+import logging
+import zipfile
+from pathlib import Path
+
+import torch
+
+from fx2onnx.cli.loading.problems import bad_input, existing_file, failing_as
+from fx2onnx.cli.loading.source import Call, Request, Source
+
+_REMEDY = "Write it again with torch.export.save, using this version of PyTorch."
+
+
+def load_exported(request: Request) -> Source:
+    path = existing_file(Path(request.name), "source file")
+    if request.arguments:
+        raise bad_input(f"{path} holds a model that is already built", "Drop --arg.")
+    if not zipfile.is_zipfile(path):
+        raise bad_input(f"{path} is damaged, or is not a .pt2 archive", _REMEDY)
+    with failing_as(f"Cannot read {path}", _REMEDY):
+        program = _read(path)
+    example = Call(*program.example_inputs) if program.example_inputs else None
+    return Source(program, _signature_of(program), example)
+
+
+def _read(path: Path) -> torch.export.ExportedProgram:
+    """torch.export.load logs the true cause with a traceback and raises a vague error; this raises it."""
+    causes: list[BaseException] = []
+
+    def keep_cause(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            causes.append(record.exc_info[1])
+        return not record.exc_info
+
+    log = logging.getLogger("torch.export")
+    log.addFilter(keep_cause)
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except RuntimeError as error:
+        raise (causes[0] if causes else error) from None
+    finally:
+        log.removeFilter(keep_cause)
+
+
+def _signature_of(program: torch.export.ExportedProgram) -> inspect.Signature:
+    """An exported program takes each input only in the way it was given at the time."""
+    keywords = program.call_spec.in_spec.child(1).context
+    parameters = inspect.signature(program.module().forward).parameters.values()
+    return inspect.Signature(
+        [p.replace(kind=p.KEYWORD_ONLY) if p.name in keywords else p for p in parameters]
+    )

@@ -1,0 +1,92 @@
+"""What every kind of source is asked, and what it answers."""
+
+import ast
+import inspect
+import re
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+
+from fx2onnx.cli.loading.problems import bad_input
+from fx2onnx.errors import ExportWarning, Problem
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_literals(cls, texts: list[str]) -> Self:
+        """The call that `--arg` options spell."""
+        args, kwargs = [], {}
+        for text in texts:
+            name, literal = split_name(text)
+            if name is None:
+                args.append(_argument(literal))
+            elif name in kwargs:
+                raise bad_input(f"--arg {name} is given twice", "Give it once.")
+            else:
+                kwargs[name] = _argument(literal)
+        return cls(tuple(args), kwargs)
+
+    def __bool__(self) -> bool:
+        return bool(self.args or self.kwargs)
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str  # SOURCE without its prefix
+    arguments: Call
+    has_weights: bool  # then the source's own need not be fetched
+
+
+@dataclass(frozen=True)
+class Source:
+    model: torch.nn.Module | torch.export.ExportedProgram
+    signature: inspect.Signature
+    example: Call | None = None  # for a source that knows its own input
+    dynamic_shapes: Any = None  # of that example
+
+    @classmethod
+    def of(cls, model: torch.nn.Module, example: Call | None = None, dynamic_shapes: Any = None) -> Self:
+        return cls(model, inspect.signature(model.forward), example, dynamic_shapes)
+
+
+def warn_of_random_weights(reason: str) -> None:
+    problem = Problem(f"The weights are random: {reason}", None, "Pass --weights FILE to load trained ones.")
+    warnings.warn(str(problem), ExportWarning, stacklevel=1)
+
+
+def split_name(text: str) -> tuple[str | None, str]:
+    """The two sides of `name=value`, where the name is optional."""
+    named = re.fullmatch(r"\s*([^\W\d]\w*)\s*=(.*)", text, re.DOTALL)
+    return (named[1], named[2].strip()) if named else (None, text.strip())
+
+
+def literal_of(text: str) -> Any:
+    """The value of a Python literal, or of JSON's true, false and null. Raises ValueError for other text."""
+    # As strings these would all be true, and quietly build another model.
+    words = {"true": True, "false": False, "none": None, "null": None, "inf": torch.inf, "-inf": -torch.inf}
+    if text.lower() in words:
+        return words[text.lower()]
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, TypeError) as error:
+        raise ValueError(text) from error
+
+
+def _argument(text: str) -> Any:
+    try:
+        return literal_of(text)
+    except ValueError:
+        if re.fullmatch(r"torch\.\w+", text) and isinstance(
+            dtype := getattr(torch, text[6:], 0), torch.dtype
+        ):
+            return dtype
+        if not re.search(r"""[\[\](){}'"]""", text):  # the shell has eaten the quotes of a string
+            return text
+    remedy = "Write a number, a string, True, False, None, or a list, tuple or dict of them."
+    raise bad_input(f"--arg {text} is not a Python literal", remedy)

@@ -1,0 +1,114 @@
+"""Puts together a source, its weights and its inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+import fx2onnx
+from fx2onnx.cli.loading.calls import Binder
+from fx2onnx.cli.loading.exported_source import load_exported
+from fx2onnx.cli.loading.input_specs import parse_input_specs
+from fx2onnx.cli.loading.problems import bad_input
+from fx2onnx.cli.loading.python_source import load_python
+from fx2onnx.cli.loading.source import Call, Request, Source
+from fx2onnx.cli.loading.vision_sources import load_timm, load_torchvision
+from fx2onnx.cli.loading.weights import load_weights
+from fx2onnx.cli.options import GraphOptions, SourceOptions
+
+if TYPE_CHECKING:
+    from fx2onnx.program import Program
+
+Loader = Callable[[Request], Source]
+_LOADER_OF_PREFIX: dict[str, Loader] = {"timm": load_timm, "torchvision": load_torchvision}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model that is ready to run, with at least one example call."""
+
+    model: torch.nn.Module | torch.export.ExportedProgram
+    calls: list[Call]
+    dynamic_shapes: Any
+
+    def export(self, graph: GraphOptions) -> "Program":
+        first, *others = self.calls
+        return fx2onnx.export(
+            self.model,
+            first.args,
+            kwargs=first.kwargs,
+            examples=[call.args for call in others],
+            dynamic_shapes=self.dynamic_shapes,
+            opset_version=graph.opset,
+            target=graph.target,
+        )
+
+
+def load(options: SourceOptions) -> Subject:
+    torch.manual_seed(0)  # so that the same command writes the same bytes
+    specs = parse_input_specs(options.input_specs or [])
+    loader, name = _loader_of(options.source)
+    arguments = Call.of_literals(options.arguments or [])
+    source = loader(Request(name, arguments, has_weights=options.weights is not None))
+
+    if source.example is not None and not specs and not options.input_files:
+        calls, dynamic_shapes = [source.example], source.dynamic_shapes
+    else:
+        calls, dynamic_shapes = Binder(source.signature).bind(specs, options.input_files or [])
+    _prepare(source.model, options)
+    if options.dtype:
+        calls = [_converted(call, getattr(torch, options.dtype)) for call in calls]
+    return Subject(source.model, calls, dynamic_shapes)
+
+
+def _loader_of(source: str) -> tuple[Loader, str]:
+    prefix, colon, name = source.partition(":")
+    suffix = Path(source).suffix.lower()
+    if colon and prefix in _LOADER_OF_PREFIX:
+        return _LOADER_OF_PREFIX[prefix], name
+    if suffix == ".pt2":
+        return load_exported, source
+    if suffix == ".py":
+        raise bad_input(f"{source} does not say which model to take", f"Add its name: {source}:MyModel.")
+    if suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors"):
+        remedy = f"Name the model's code and load the file into it: file.py:MyModel --weights {source}."
+        raise bad_input(f"{source} looks like weights, which are not a model by themselves", remedy)
+    if not colon:
+        kinds = [
+            "model.pt2",
+            "file.py:name",
+            "package.module:name",
+            *(f"{p}:NAME" for p in _LOADER_OF_PREFIX),
+        ]
+        raise bad_input(f"{source!r} is not a source", f"Write one of {', '.join(kinds)}.")
+    return load_python, source
+
+
+def _prepare(model: torch.nn.Module | torch.export.ExportedProgram, options: SourceOptions) -> None:
+    if isinstance(model, torch.export.ExportedProgram):
+        if options.train or options.dtype:
+            what = f"{options.source} has its mode and dtypes built in, so --train and --dtype cannot apply"
+            raise bad_input(what, "Set them before torch.export.export, or name the model's code instead.")
+        model = model.module()  # which shares the program's weights
+    else:
+        model.train(options.train)
+        if options.dtype:  # before loading, so that wide weights are not rounded on their way in
+            _convert_weights(model, getattr(torch, options.dtype))
+    if options.weights:
+        load_weights(model, options.weights)
+
+
+def _convert_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Unlike `model.to(dtype)`, these methods leave complex weights complex."""
+    methods = {torch.float16: model.half, torch.bfloat16: model.bfloat16, torch.float64: model.double}
+    methods.get(dtype, model.float)()
+
+
+def _converted(call: Call, dtype: torch.dtype) -> Call:
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return Call(*pytree.tree_map_only(torch.Tensor, convert, (call.args, call.kwargs)))

@@ -1,0 +1,83 @@
+"""`--weights`: finds the state dict in a checkpoint and loads all of it, or says what does not fit."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fx2onnx.cli.loading.problems import bad_input, failing_as, some_of
+from fx2onnx.cli.loading.tensor_files import read_tensors
+from fx2onnx.errors import InputError, Problem
+
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model", "module", "net")
+_WRAPPERS = ("module", "_orig_mod")  # added by DataParallel and torch.compile
+_REMEDY = "Check that the file was saved from this model, built with the same --arg options."
+
+
+def load_weights(model: torch.nn.Module, path: Path) -> None:
+    wanted = model.state_dict(keep_vars=True)
+    state = _state_dict_in(read_tensors(path, "weights file"), path)
+    state = _renamed_to_fit(state, wanted)
+    _check_shapes(state, wanted, path)
+    on_meta = any(isinstance(tensor, torch.Tensor) and tensor.is_meta for tensor in wanted.values())
+    with failing_as(f"Cannot load {path} into the model", _REMEDY):
+        missing, unexpected = model.load_state_dict(state, strict=False, assign=on_meta)
+
+    # Safetensors files hold a tied weight under only one of its names.
+    loaded = set() if on_meta else {id(wanted[name]) for name in state if name in wanted}
+    missing = [name for name in missing if id(wanted.get(name)) not in loaded]
+    faults = {"missing from the file": missing, "not in the model": unexpected}
+    if details := [f"{fault}: {some_of(names)}" for fault, names in faults.items() if names]:
+        raise _misfit(path, "; ".join(details))
+
+
+def _state_dict_in(checkpoint: Any, path: Path) -> Mapping[str, Any]:
+    if not isinstance(checkpoint, Mapping):
+        what = f"{path} holds a {type(checkpoint).__name__}, not a state dict"
+        raise bad_input(what, "Save it with torch.save(model.state_dict(), path).")
+    for key in _USUAL_KEYS:
+        if isinstance(checkpoint.get(key), Mapping):
+            return _state_dict_in(checkpoint[key], path)
+    inner = {str(key): value for key, value in checkpoint.items() if _is_state_dict(value)}
+    if len(inner) > 1:
+        what = f"{path} holds several state dicts: {some_of(inner, 8)}"
+        raise bad_input(what, "Save the one to export in a file of its own.")
+    return next(iter(inner.values())) if inner else checkpoint
+
+
+def _is_state_dict(value: object) -> bool:
+    return isinstance(value, Mapping) and any(isinstance(item, torch.Tensor) for item in value.values())
+
+
+def _renamed_to_fit(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Drops the prefixes that wrappers put on names, for as long as that makes more of them fit."""
+    best, names = state, [str(name) for name in state]
+    unwrapped = [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names]
+    candidates = [unwrapped]
+    while names and len({name.partition(".")[0] for name in names}) == 1 and all("." in n for n in names):
+        names = [name.partition(".")[2] for name in names]
+        candidates.append(names)
+    for names in candidates:
+        renamed = dict(zip(names, state.values()))
+        if len(renamed) == len(state) and len(renamed.keys() & wanted) > len(best.keys() & wanted):
+            best = renamed
+    return best
+
+
+def _check_shapes(state: Mapping[str, Any], wanted: Mapping[str, Any], path: Path) -> None:
+    wrong = [
+        f"{name} is {list(state[name].shape)} in the file but {list(tensor.shape)} in the model"
+        for name, tensor in wanted.items()
+        if isinstance(tensor, torch.Tensor)
+        and isinstance(state.get(name), torch.Tensor)
+        and not torch.nn.parameter.is_lazy(tensor)
+        and state[name].shape != tensor.shape
+    ]
+    if wrong:
+        raise _misfit(path, some_of(wrong, 2))
+
+
+def _misfit(path: Path, details: str) -> InputError:
+    headline = f"The weights in {path} do not fit the model"
+    return InputError.of(Problem(details, None, _REMEDY), headline=headline)

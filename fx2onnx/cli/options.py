@@ -1,0 +1,82 @@
+"""Options that several commands take. A command asks for a group by using its class as an annotation."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """A model and its example inputs. `fx2onnx.cli.loading.load` turns them into a Subject."""
+
+    source: Annotated[
+        str,
+        Argument(
+            metavar="SOURCE",
+            help="model.pt2, file.py:name, package.module:name, timm:NAME or torchvision:NAME. "
+            "A name is that of a module, a class, or a function that returns a module.",
+        ),
+    ]
+    arguments: Annotated[
+        list[str] | None,
+        Option(
+            "--arg",
+            metavar="[NAME=]LITERAL",
+            help="An argument for the class or function, such as 3 or bias=False. Repeatable.",
+        ),
+    ] = None
+    weights: Annotated[
+        Path | None,
+        Option("--weights", metavar="FILE", help="Safetensors or a state dict. No pickled code is run."),
+    ] = None
+    input_specs: Annotated[
+        list[str] | None,
+        Option(
+            "--input",
+            metavar="NAME=DTYPE[SIZES]",
+            help="An input of forward, such as 'x=float32[batch=2,3,224,224]'. "
+            "A named size stays dynamic. Repeatable.",
+        ),
+    ] = None
+    input_files: Annotated[
+        list[Path] | None,
+        Option(
+            "--inputs",
+            metavar="FILE",
+            help="The inputs of one call, as .npz, .npy, .safetensors or .pt. "
+            "Repeatable: what differs between the files stays dynamic.",
+        ),
+    ] = None
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16", "float64"] | None,
+        Option("--dtype", help="Convert the model and its floating-point inputs."),
+    ] = None
+    train: Annotated[bool, Option("--train", help="Use training mode, not eval mode.")] = False
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that these options may name."""
+        code = self.source.rpartition(":")[0]
+        return [Path(file) for file in (self.source, code, self.weights, *(self.input_files or ())) if file]
+
+
+@dataclass(frozen=True)
+class GraphOptions:
+    """What kind of graph to build."""
+
+    opset: Annotated[
+        int | None, Option("--opset", metavar="N", help="The ONNX opset, 18 to 23.  [default: 20]")
+    ] = None
+    target: Annotated[
+        str,
+        Option(
+            "--target",
+            metavar="TARGET",
+            help="'portable' uses standard operators only; 'onnxruntime' may use that runtime's own.",
+        ),
+    ] = "portable"
+
+
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]

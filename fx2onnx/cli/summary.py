@@ -1,0 +1,92 @@
+"""The few facts about an exported file that the command ends with."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import onnx_ir as ir
+from rich.filesize import decimal
+
+from fx2onnx.verification import Report
+
+_MOST_PORTS = 8
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of the graph."""
+
+    name: str
+    dtype: str
+    shape: list[int | str | None] | None
+
+    @classmethod
+    def of(cls, value: ir.Value) -> Self:
+        dtype = "unknown" if value.dtype is None else value.dtype.numpy().name
+        if isinstance(value.type, ir.SequenceType):
+            dtype = f"sequence of {dtype}"
+        shape = None if value.shape is None else [d if isinstance(d, int) else d.value for d in value.shape]
+        return cls(value.name or "", dtype, shape)
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
+        return f"{self.name}: {self.dtype}[{', '.join(sizes)}]"
+
+
+@dataclass(frozen=True)
+class Summary:
+    path: str
+    bytes: int  # with the sidecar, if there is one
+    opset: int
+    nodes: int
+    inputs: list[Port]
+    outputs: list[Port]
+    verified: bool
+    calls_checked: int
+    largest_error: float | None
+    outputs_checked_by_shape_only: list[str]
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, model: ir.Model, path: str, size: int, report: Report | None, warnings: list[str]) -> Self:
+        return cls(
+            path=path,
+            bytes=size,
+            opset=model.opset_imports[""],
+            nodes=sum(1 for _ in model.graph.all_nodes()),
+            inputs=[Port.of(value) for value in model.graph.inputs],
+            outputs=[Port.of(value) for value in model.graph.outputs],
+            verified=report is not None,
+            calls_checked=len(report.calls) if report else 0,
+            largest_error=report.largest_error if report else None,
+            outputs_checked_by_shape_only=list(report.random_outputs) if report else [],
+            warnings=warnings,
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def rows(self) -> list[tuple[str, str]]:
+        return [
+            ("Wrote", self.path),
+            *_port_rows("Inputs", self.inputs),
+            *_port_rows("Outputs", self.outputs),
+            ("Nodes", f"{self.nodes:,} at opset {self.opset}"),
+            ("Size", decimal(self.bytes)),
+            ("Verified", self._verdict()),
+        ]
+
+    def _verdict(self) -> str:
+        if not self.verified:
+            return "no"
+        calls = "1 call" if self.calls_checked == 1 else f"{self.calls_checked} calls"
+        verdict = f"against PyTorch on {calls}, largest error {self.largest_error:.2g}"
+        if random := self.outputs_checked_by_shape_only:
+            verdict += f"; random, so checked by shape only: {', '.join(random)}"
+        return verdict
+
+
+def _port_rows(label: str, ports: list[Port]) -> list[tuple[str, str]]:
+    texts = [str(port) for port in ports] or ["none"]
+    if len(texts) > _MOST_PORTS:
+        texts[_MOST_PORTS - 1 :] = [f"and {len(texts) - _MOST_PORTS + 1} more"]
+    return [("" if index else label, text) for index, text in enumerate(texts)]
