@@ -39,11 +39,14 @@ class Sizes:
         self._computed: ChainMap[Any, Value] = ChainMap()
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, near: Sequence[Value | None] = ()) -> Iterator[None]:
         """What is learnt within this is forgotten after it, as a subgraph's values are."""
         outer = self._axes, self._computed
         self._axes, self._computed = self._axes.new_child(), self._computed.new_child()
         try:
+            for value in near:
+                if value is not None:
+                    self.observe(value)
             yield
         finally:
             self._axes, self._computed = outer

@@ -78,6 +78,11 @@ class Value(ir.Value):
         return len(self.typed.dims)
 
     @property
+    def use_count(self) -> int:
+        """`len(self.uses())`, without copying them: a constant may have thousands."""
+        return len(self._uses)
+
+    @property
     def literal(self) -> np.ndarray | None:
         """The contents of a constant that is not a weight."""
         return None if self.const_value is None or self.is_weight else self.const_value.numpy()

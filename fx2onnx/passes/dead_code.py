@@ -2,8 +2,10 @@
 
 import onnx_ir as ir
 
+from fx2onnx.passes.history import record
+from fx2onnx.passes.matching import nodes_of
 from fx2onnx.passes.rewriting import remove_if_unused
 
 
 def remove_dead_code(model: ir.Model) -> None:
-    remove_if_unused(model.graph.all_nodes())
+    record(model, remove_if_unused(nodes_of(model.graph)), "remove_dead_code", "unused")

@@ -4,15 +4,29 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import onnx_ir as ir
 
-from fx2onnx.builder import Builder, Value, inputs_of, origin_of, outputs_of
-from fx2onnx.builder.sizes import CHECK, UnknownSize
+from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of, outputs_of
+from fx2onnx.builder.sizes import UnknownSize
+from fx2onnx.passes.history import record
+from fx2onnx.passes.matching import (
+    attributes_of,
+    is_plain,
+    is_used,
+    known_from_inputs,
+    nodes_inside,
+    nodes_of,
+    result_of,
+)
+from fx2onnx.symbolic import is_static
 
-# Returns what replaces the node's outputs, or None to decline.
-Rule: TypeAlias = Callable[[Builder, ir.Node], Value | Sequence[Value] | None]
+# What replaces each of a node's outputs. None stands for one that nothing reads.
+Replacement: TypeAlias = Value | Sequence[Value | None]
+# Returns None to decline. What it emits has the node's origin, unless it sets `g.origin`.
+Rule: TypeAlias = Callable[[Builder, ir.Node], Replacement | None]
+_AnyRule = TypeVar("_AnyRule", bound=Rule)
 
 _MOST_REWRITES_PER_NODE = 50
 
@@ -26,8 +40,8 @@ class Rules:
             for op_type, rules in other.by_root.items():
                 self.by_root[op_type] += rules
 
-    def rewrites(self, *op_types: str) -> Callable[[Rule], Rule]:
-        def register(rule: Rule) -> Rule:
+    def rewrites(self, *op_types: str) -> Callable[[_AnyRule], _AnyRule]:
+        def register(rule: _AnyRule) -> _AnyRule:
             for op_type in op_types:
                 self.by_root[op_type].append(rule)
             return rule
@@ -36,100 +50,137 @@ class Rules:
 
     def __call__(self, g: Builder) -> Counter[str]:
         """Rewrites the builder's model, subgraphs included, until no rule applies. Counts each rule's uses."""
-        waiting = deque(g.model.graph.all_nodes())
-        budget, applied = _MOST_REWRITES_PER_NODE * len(waiting), Counter[str]()
-        while waiting:
-            node = waiting.popleft()
-            if node.graph is None or node.domain or CHECK in node.meta:
+        queue = deque(nodes_of(g.model.graph))
+        waiting = set(queue)
+        budget, applied = _MOST_REWRITES_PER_NODE * len(queue), Counter[str]()
+        while queue:
+            node = queue.popleft()
+            waiting.remove(node)
+            if node.op_type not in self.by_root or node.graph is None or not is_plain(node):
                 continue
-            for rule in self.by_root.get(node.op_type, ()):
-                if (touched := _apply(g, rule, node)) is not None:
-                    waiting.extendleft(reversed(touched))
-                    applied[rule.__name__] += 1
-                    if (budget := budget - 1) < 0:
-                        raise RuntimeError(f"rewrite rules undo each other: {applied.most_common(3)}")
-                    break
+            if (change := self._rewrite(g, node)) is not None:
+                rule, touched = change
+                fresh = [other for other in dict.fromkeys(touched) if other not in waiting]
+                queue.extendleft(reversed(fresh))
+                waiting.update(fresh)
+                applied[rule] += 1
+                if (budget := budget - 1) < 0:
+                    raise RuntimeError(f"rewrite rules undo each other: {applied.most_common(3)}")
         return applied
 
-
-def produced_by(value: Value | None, *op_types: str) -> ir.Node | None:
-    """The node that makes the value, if it is one of these standard operators."""
-    node = None if value is None else value.producer()
-    if node is None or node.op_type not in op_types or node.domain or CHECK in node.meta:
+    def _rewrite(self, g: Builder, node: ir.Node) -> tuple[str, list[ir.Node]] | None:
+        """Applies the first rule that accepts. Returns its name, and the nodes worth another look."""
+        with emitting_before(g, node):
+            for rule in self.by_root[node.op_type]:
+                try:
+                    result = rule(g, node)
+                except UnknownSize:
+                    continue
+                if result is not None:
+                    readers = [user for value in node.outputs for user in value.consumers()]
+                    replace_node(g, node, result, rule.__name__)
+                    return rule.__name__, g.emitted + readers
+        if g.emitted:
+            remove_if_unused(g.emitted)
         return None
-    return node
-
-
-def is_used_once(value: Value) -> bool:
-    return len(value.uses()) == 1 and not value.is_graph_output()
-
-
-def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
-    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
 @contextmanager
-def emitting_before(g: Builder, node: ir.Node, reason: str) -> Iterator[None]:
+def emitting_before(g: Builder, node: ir.Node) -> Iterator[None]:
     """Points the builder just before a node. New nodes take its origin, and can read its inputs' sizes."""
     assert isinstance(node.graph, ir.Graph)
-    origin = origin_of(node)
-    g.graph, g.insert_before = node.graph, node
-    g.origin = replace(origin, passes=(*origin.passes, reason))
+    g.graph, g.insert_before, g.origin = node.graph, node, origin_of(node)
     g.emitted.clear()
-    with g.sizes.scope():
-        for value in inputs_of(node):
-            if value is not None:
-                g.sizes.observe(value)
+    with g.sizes.scope(near=inputs_of(node)):
         yield
 
 
+def emit_like(g: Builder, node: ir.Node, *inputs: Value | None, **changes: object) -> Value:
+    """The same one-result operator on other inputs. `outputs` or attributes may be changed too."""
+    return g.op(node.op_type, *inputs, **{"outputs": result_of(node).typed, **attributes_of(node), **changes})
+
+
+def replace_node(g: Builder, node: ir.Node, replacement: Replacement, rule: str) -> None:
+    """Rewires the node's readers, removes what is left unused, and notes which rule did it.
+
+    The builder must be emitting before the node.
+    """
+    values = [replacement] if isinstance(replacement, Value) else replacement
+    created = set(g.emitted)
+    for old, new in zip(outputs_of(node), values, strict=True):
+        if new is None:
+            continue
+        if (old.dtype, old.rank) != (new.dtype, new.rank):
+            raise TypeError(f"{rule} replaced {old.typed} with {new.typed}")
+        if new.producer() in created:
+            new.retype(_most_telling(g, old.typed, new.typed))
+            new.content = new.content or old.content
+        replace_value(g, old, new)
+    remove_if_unused(g.emitted)
+    for emitted in g.emitted:
+        credit(emitted, rule)
+
+    removed = remove_if_unused([node])
+    heir = next((value for value in values if value is not None), None)
+    if heir is None:
+        record(g.model, removed, rule, "unused")
+    elif heir.const_value is not None:
+        record(g.model, removed, rule, "folded into a constant")
+    elif (producer := heir.producer()) is None:
+        record(g.model, removed, rule, "same as", heir.name or "")
+    else:
+        outcome = "folded into" if producer in created else "same as"
+        record(g.model, removed, rule, outcome, origin_of(producer).step)  # type: ignore[arg-type]
+
+
+def credit(node: ir.Node, rule: str) -> None:
+    """Notes in the node's origin that the rule made or moved it."""
+    origin = origin_of(node)
+    if rule not in origin.passes:
+        node.meta["origin"] = replace(origin, passes=(*origin.passes, rule))
+
+
 def replace_value(g: Builder, old: Value, new: Value) -> None:
-    """Makes every reader of `old` read `new`. The builder must be emitting before the producer of `old`."""
+    """Makes every reader of `old` read `new`. The builder must be emitting in the graph of `old`."""
     for user, index in old.uses():
         user.replace_input_with(index, new)
     if old.is_graph_output():
-        producer = new.producer()
-        if producer is None or producer.graph is not g.graph or new.is_graph_output():
-            new = g.Identity(new, outputs=old.typed)
-        new.retype(old.typed)
+        typed = _most_telling(g, old.typed, new.typed)
+        if not can_be_output(new, g.graph):
+            new = g.Identity(new, outputs=typed)
+        new.retype(typed)
         g.graph.outputs[g.graph.outputs.index(old)] = new
 
 
-def remove_if_unused(nodes: Iterable[ir.Node]) -> None:
-    """Removes those of the nodes that nothing reads, and then whatever only they read."""
-    waiting = list(nodes)
+def can_be_output(value: Value, graph: ir.Graph) -> bool:
+    """Each output of a graph is a value of its own, made in that graph."""
+    producer = value.producer()
+    return producer is not None and producer.graph is graph and not value.is_graph_output()
+
+
+def remove_if_unused(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    """Removes those of the nodes that nothing reads, and then whatever only they read. Returns all of them."""
+    waiting, removed = list(nodes), []
     while waiting:
         node = waiting.pop()
-        if node.graph is None or any(value.uses() or value.is_graph_output() for value in node.outputs):
+        # A node without outputs is there for its effect.
+        if node.graph is None or not node.outputs or any(map(is_used, outputs_of(node))):
             continue
-        inner = [n for graph in subgraphs_of(node) for n in graph.all_nodes()]
-        for dead in (*inner, node):
+        for dead in (*nodes_inside(node), node):
             waiting += (producer for value in dead.inputs if value and (producer := value.producer()))
-            for index in range(len(dead.inputs)):
-                dead.replace_input_with(index, None)
-        for dead in (*inner, node):
+            dead.resize_inputs(0)
             assert dead.graph is not None
             dead.graph.remove(dead)
+            removed.append(dead)
+    return removed
 
 
-def _apply(g: Builder, rule: Rule, node: ir.Node) -> list[ir.Node] | None:
-    """Tries one rule. Returns the nodes that are worth another look, or None if it declined."""
-    with emitting_before(g, node, rule.__name__):
-        try:
-            result = rule(g, node)
-        except UnknownSize:
-            result = None
-        if result is None:
-            remove_if_unused(g.emitted)
-            return None
-        created = list(g.emitted)
-        readers = [user for value in node.outputs for user in value.consumers()]
-        for old, new in zip(outputs_of(node), [result] if isinstance(result, Value) else result, strict=True):
-            if (old.dtype, old.rank) != (new.dtype, new.rank):
-                raise TypeError(f"{rule.__name__} replaced {old.typed} with {new.typed}")
-            if new.producer() in created:
-                new.retype(old.typed)
-                new.content = new.content or old.content
-            replace_value(g, old, new)
-    remove_if_unused([*created, node])
-    return created + readers
+def _most_telling(g: Builder, old: Type, new: Type) -> Type:
+    """Of two true types, each size as a number if possible, or else in terms of the inputs."""
+    if old == new:
+        return old
+    dims = (
+        min(pair, key=lambda d: (not is_static(d), not known_from_inputs(g, [d])))
+        for pair in zip(old.dims, new.dims)
+    )
+    return replace(old, dims=tuple(dims))

@@ -1,0 +1,47 @@
+"""Which dtypes ONNX Runtime's CPU provider runs each operator in.
+
+The list is shipped rather than asked of the runtime, so that an export does not depend on what is installed.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from importlib import resources
+from typing import TypeAlias
+
+from fx2onnx.builder import DType
+from fx2onnx.builder.schemas import Schema
+
+# The dtypes that it takes for each type variable. A variable that is left out may be anything.
+Kernel: TypeAlias = dict[str, frozenset[DType]]
+
+
+def has_kernel(schema: Schema, dtypes: Mapping[str, DType]) -> bool:
+    """Whether the operator runs with these dtypes for its type variables."""
+    versions = _shipped_kernels().get(schema.definition.name, {})
+    known = [version for version in versions if version <= schema.definition.since_version]
+    if not known:
+        # Runtimes expand such an operator into others, and few of those take bfloat16.
+        return DType.BFLOAT16 not in dtypes.values()
+    return any(
+        all(dtype in kernel[variable] for variable, dtype in dtypes.items() if variable in kernel)
+        for kernel in versions[max(known)]
+    )
+
+
+def parse_kernels(lines: list[str]) -> dict[str, dict[int, list[Kernel]]]:
+    """The kernels of each version of each operator."""
+    known = {str(dtype.value): dtype for dtype in DType}
+    table: defaultdict[str, dict[int, list[Kernel]]] = defaultdict(dict)
+    for op_type, version, *constraints in (line.split() for line in lines if not line.startswith("#")):
+        kernel = {
+            variable: frozenset(known[number] for number in numbers.split(",") if number in known)
+            for variable, numbers in (constraint.split("=") for constraint in constraints)
+        }
+        table[op_type].setdefault(int(version), []).append(kernel)
+    return dict(table)
+
+
+@functools.cache
+def _shipped_kernels() -> dict[str, dict[int, list[Kernel]]]:
+    return parse_kernels(resources.files(__package__).joinpath("cpu_kernels.txt").read_text().splitlines())
