@@ -40,7 +40,7 @@ class Builder(Emitter):
         if tuple(dims) == x.dims:
             return x
         typed = Type(x.dtype, tuple(dims))
-        if (shape := _constant_shape(x.dims, dims)) is not None:
+        if (shape := constant_shape(x.dims, dims)) is not None:
             return self.Reshape(x, shape, outputs=typed)
         return self.Reshape(x, dims, allowzero=1, outputs=typed)
 
@@ -195,7 +195,7 @@ class Builder(Emitter):
         return replace(a, dims=self.known_dims([m if m == n else None for m, n in zip(a.dims, b.dims)]))
 
 
-def _constant_shape(old: Sequence[Size], new: Sequence[Size]) -> list[Size] | None:
+def constant_shape(old: Sequence[Size], new: Sequence[Size]) -> list[Size] | None:
     """A shape for Reshape that needs no arithmetic: 0 copies a size, and -1 is whatever is left."""
     if 0 in new:
         return None

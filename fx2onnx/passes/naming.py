@@ -34,7 +34,8 @@ def name_everything(model: ir.Model, output_names: Sequence[str]) -> None:
     # Stored in order of use, which also drops the ones that nothing uses.
     used = {value: None for node in nodes for value in node.inputs if value and value.is_initializer()}
     graph.initializers.clear()
-    for value in sorted(used, key=lambda value: "name" not in value.meta):
+    # A weight as the model has it comes by its name before one that was computed from it.
+    for value in sorted(used, key=lambda value: ("name" not in value.meta, "lazy_steps" in value.meta)):
         value.name = names.claim(value.meta.get("name", "const"))
     for value in used:
         graph.register_initializer(value)

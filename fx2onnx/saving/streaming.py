@@ -6,11 +6,11 @@ from typing import BinaryIO
 
 import numpy as np
 
+from fx2onnx.arrays import contiguous
 from fx2onnx.errors import Problem, SaveError
 from fx2onnx.saving.layout import Part, Weight
 
 _CHUNK_BYTES = 8 << 20
-_TILE = 64
 
 Progress = Callable[[int, int], None]
 
@@ -63,20 +63,10 @@ def _read(weight: Weight) -> np.ndarray:
 def _contiguous_blocks(array: np.ndarray) -> Iterator[np.ndarray]:
     """The elements in row-major order, so that a transposed or expanded weight is never copied whole."""
     if array.nbytes <= _CHUNK_BYTES:
-        yield _contiguous(array)
+        yield contiguous(array)
     elif len(array) == 1:
         yield from _contiguous_blocks(array[0])
     else:
         rows = max(1, _CHUNK_BYTES * len(array) // array.nbytes)
         for start in range(0, len(array), rows):
             yield from _contiguous_blocks(array[start : start + rows])
-
-
-def _contiguous(array: np.ndarray) -> np.ndarray:
-    if array.ndim != 2 or array.flags.c_contiguous:
-        return np.ascontiguousarray(array)
-    # Transposing a strip at a time stays within the processor's cache.
-    result = np.empty(array.shape, array.dtype)
-    for start in range(0, array.shape[1], _TILE):
-        result[:, start : start + _TILE] = array[:, start : start + _TILE]
-    return result
