@@ -49,7 +49,7 @@ class Rules:
         return register
 
     def __call__(self, g: Builder) -> Counter[str]:
-        """Rewrites the builder's model, subgraphs included, until no rule applies. Counts each rule's uses."""
+        """Rewrites the model, subgraphs included, until no rule applies. Counts each rule's uses."""
         queue = deque(nodes_of(g.model.graph))
         waiting = set(queue)
         budget, applied = _MOST_REWRITES_PER_NODE * len(queue), Counter[str]()
@@ -78,8 +78,10 @@ class Rules:
                     continue
                 if result is not None:
                     readers = [user for value in node.outputs for user in value.consumers()]
+                    inputs = inputs_of(node)
                     replace_node(g, node, result, rule.__name__)
-                    return rule.__name__, g.emitted + readers
+                    sole_readers = [x.consumers()[0] for x in inputs if x and x.use_count == 1]
+                    return rule.__name__, g.emitted + sole_readers + readers
         if g.emitted:
             remove_if_unused(g.emitted)
         return None
@@ -159,7 +161,7 @@ def can_be_output(value: Value, graph: ir.Graph) -> bool:
 
 
 def remove_if_unused(nodes: Iterable[ir.Node]) -> list[ir.Node]:
-    """Removes those of the nodes that nothing reads, and then whatever only they read. Returns all of them."""
+    """Removes those of the nodes that nothing reads, and then whatever only they read. Returns them all."""
     waiting, removed = list(nodes), []
     while waiting:
         node = waiting.pop()

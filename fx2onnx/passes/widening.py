@@ -71,7 +71,8 @@ def widen_dtypes(model: ir.Model, native: bool = False) -> None:
     if problems:
         raise UnsupportedError.of(*problems.values())
     if losses:
-        what = f"Precision is lost where {'ONNX' if native else 'ONNX Runtime'} lacks a dtype: {', '.join(losses)}"
+        lacking = "ONNX" if native else "ONNX Runtime"
+        what = f"Precision is lost where {lacking} lacks a dtype: {', '.join(losses)}"
         remedy = "Check that the result is close enough, or compute that part in a narrower dtype yourself."
         warnings.warn(str(Problem(what, next(iter(losses.values())), remedy)), ExportWarning, stacklevel=2)
 

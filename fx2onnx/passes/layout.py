@@ -1,0 +1,102 @@
+"""Clean-up of transposes and reshapes."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of
+from fx2onnx.builder.builder import constant_shape
+from fx2onnx.passes.matching import (
+    ELEMENTWISE,
+    attribute,
+    is_used_once,
+    known_from_inputs,
+    produced_by,
+    result_of,
+    source_of,
+)
+from fx2onnx.passes.rewriting import Rules, emit_like
+from fx2onnx.symbolic import Size, is_static
+
+rules = Rules()
+
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+
+
+def perm_of(transpose: ir.Node) -> list[int]:
+    return list(attribute(transpose, "perm") or reversed(range(source_of(transpose).rank)))
+
+
+@rules.rewrites("Transpose")
+def merge_transposes(g: Builder, node: ir.Node) -> Value | None:
+    """Two permutations in a row are one, or none."""
+    x, perm = source_of(node), perm_of(node)
+    if inner := produced_by(x, "Transpose"):
+        return g.permute(source_of(inner), [perm_of(inner)[axis] for axis in perm])
+    return x if perm == sorted(perm) else None
+
+
+@rules.rewrites("Transpose")
+def merge_transposes_around_elementwise(g: Builder, node: ir.Node) -> Value | None:
+    x = source_of(node)
+    between = produced_by(x, *ELEMENTWISE)
+    if between is None or not is_used_once(x):
+        return None
+    tensors = [value for value in inputs_of(between) if value.rank]
+    inner = produced_by(tensors[0], "Transpose") if len(tensors) == 1 else None
+    if inner is None or not is_used_once(tensors[0]):
+        return None
+    moved = g.permute(source_of(inner), [perm_of(inner)[axis] for axis in perm_of(node)])
+    inputs = [moved if value.rank else value for value in inputs_of(between)]
+    g.origin = origin_of(between)
+    return emit_like(g, between, *inputs, outputs=result_of(node).typed)
+
+
+@rules.rewrites("Transpose")
+def reshape_if_only_units_move(g: Builder, node: ir.Node) -> Value | None:
+    x, dims = source_of(node), result_of(node).dims
+    order = [axis for axis in perm_of(node) if x.dims[axis] != 1]
+    if order != sorted(order) or constant_shape(x.dims, dims) is None or _may_misreport_sizes(x):
+        return None
+    return g.reshape(x, dims)
+
+
+@rules.rewrites(*_RESHAPES)
+def merge_reshapes(g: Builder, node: ir.Node) -> Value | None:
+    """Only the last of a run of reshapes matters."""
+    x, dims = source_of(node), result_of(node).dims
+    if _may_misreport_sizes(x):
+        return None
+    if x.dims == dims:
+        return x
+    inner = produced_by(x, *_RESHAPES)
+    if inner is None or _may_misreport_sizes(origin := source_of(inner)):
+        return None
+    if origin.dims == dims:
+        return origin
+    if (axes := _added_units(origin.dims, dims)) is not None:
+        return g.Unsqueeze(origin, axes, outputs=Type(x.dtype, dims))
+    if (axes := _added_units(dims, origin.dims)) is not None:
+        return g.Squeeze(origin, axes, outputs=Type(x.dtype, dims))
+    if constant_shape(origin.dims, dims) is not None:
+        return g.reshape(origin, dims)
+    if node.op_type == "Reshape" and attribute(node, "allowzero"):  # its shape does not refer to its input
+        return emit_like(g, node, origin, inputs_of(node)[1])
+    return g.reshape(origin, dims) if is_used_once(x) and known_from_inputs(g, dims) else None
+
+
+def _added_units(short: Sequence[Size], long: Sequence[Size]) -> list[int] | None:
+    """Where `long` has axes of size 1 that `short` lacks, if that is their only difference."""
+    axes: list[int] = []
+    for axis, size in enumerate(long):
+        matched = axis - len(axes)
+        if matched == len(short) or short[matched] != size:
+            if size != 1:
+                return None
+            axes.append(axis)
+    return axes if len(long) - len(axes) == len(short) else None
+
+
+def _may_misreport_sizes(x: Value) -> bool:
+    """After no iterations, ONNX Runtime gives a stack 0 for each dynamic size. A Reshape puts that right."""
+    return produced_by(x, "Loop", "Scan") is not None and not is_static(*x.dims[1:])
