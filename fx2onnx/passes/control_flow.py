@@ -18,7 +18,7 @@ from fx2onnx.passes.matching import (
     source_of,
     subgraphs_of,
 )
-from fx2onnx.passes.rewriting import Rules, remove_if_unused
+from fx2onnx.passes.rewriting import Rules
 from fx2onnx.symbolic import is_static
 
 rules = Rules()
@@ -56,7 +56,7 @@ def prune_if(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
     if len(kept) == len(node.outputs):
         return None
     for branch in branches:
-        _keep_outputs(branch, kept)
+        _keep_outputs(g, branch, kept)
     return _rebuilt(g, node, inputs_of(node), kept, forwarded)
 
 
@@ -87,7 +87,7 @@ def prune_loop(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
     kept = sorted(_needed_by(body, read))
     if len(kept) == len(node.outputs):
         return None
-    _keep_outputs(body, [0, *(_FIRST_CARRY_OUT + index for index in kept)])
+    _keep_outputs(g, body, [0, *(_FIRST_CARRY_OUT + index for index in kept)])
     carried = [index for index in kept if index < len(carries)]
     body.inputs[_FIRST_CARRY_IN:] = [carries[index] for index in carried]
     inputs = [*inputs_of(node)[:_FIRST_CARRY_IN], *(starts[index] for index in carried)]
@@ -171,10 +171,11 @@ def _needed_by(body: ir.Graph, results: Iterable[int]) -> set[int]:
     return needed
 
 
-def _keep_outputs(graph: ir.Graph, indices: Sequence[int]) -> None:
+def _keep_outputs(g: Builder, graph: ir.Graph, indices: Sequence[int]) -> None:
     outputs = list(graph.outputs)
     graph.outputs[:] = [outputs[index] for index in indices]
-    remove_if_unused(producer for value in outputs if (producer := value.producer()))
+    # Left for the driver to remove, since a value that only they read may be about to replace a result.
+    g.emitted += (node for node in graph if not any(map(is_used, outputs_of(node))))
 
 
 def _rebuilt(

@@ -1,7 +1,7 @@
 """The rewrite driver: rules indexed by their root operator, applied from a worklist."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeAlias, TypeVar
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of, outputs_of
 from fx2onnx.builder.sizes import UnknownSize
-from fx2onnx.passes.history import record
+from fx2onnx.passes.history import Outcome, record
 from fx2onnx.passes.matching import (
     attributes_of,
     is_plain,
@@ -118,21 +118,24 @@ def replace_node(g: Builder, node: ir.Node, replacement: Replacement, rule: str)
             new.retype(_most_telling(g, old.typed, new.typed))
             new.content = new.content or old.content
         replace_value(g, old, new)
-    remove_if_unused(g.emitted)
+    record(g.model, remove_if_unused(g.emitted), rule, "unused")
     for emitted in g.emitted:
         credit(emitted, rule)
+    inside = nodes_inside(node)
+    outcome, into = _outcome(next(filter(None, values), None), created)
+    record(g.model, remove_if_unused([node]), rule, outcome, into)
+    if outcome != "same as":
+        record(g.model, inside, rule, "unused")
 
-    removed = remove_if_unused([node])
-    heir = next((value for value in values if value is not None), None)
+
+def _outcome(heir: Value | None, created: Container[ir.Node]) -> tuple[Outcome, str]:
     if heir is None:
-        record(g.model, removed, rule, "unused")
-    elif heir.const_value is not None:
-        record(g.model, removed, rule, "folded into a constant")
-    elif (producer := heir.producer()) is None:
-        record(g.model, removed, rule, "same as", heir.name or "")
-    else:
-        outcome = "folded into" if producer in created else "same as"
-        record(g.model, removed, rule, outcome, origin_of(producer).step)  # type: ignore[arg-type]
+        return "unused", ""
+    if heir.const_value is not None:
+        return "folded into a constant", ""
+    if (producer := heir.producer()) is None:
+        return "same as", heir.name if heir.name and not heir.name.startswith("%") else "a carried value"
+    return "folded into" if producer in created else "same as", origin_of(producer).step
 
 
 def credit(node: ir.Node, rule: str) -> None:
