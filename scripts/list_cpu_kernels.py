@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 TABLE = Path(__file__).parents[1] / "fx2onnx" / "passes" / "cpu_kernels.txt"
-OLDEST_OPSET = 17
+OLDEST_OPSET, NEWEST_PROBED = 17, 25
 OPEN_ENDED = 2**31 - 1
 DTYPE_OF = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}
 
@@ -54,20 +54,36 @@ def registered(schema, kernels):
 def expanded(schema):
     """The types at which the runtime, lacking a kernel, can run the operator's definition as a function."""
     variables = {p.type_str for p in [*schema.inputs, *schema.outputs]}
-    if len(variables) != 1 or not (schema.has_function or schema.has_context_dependent_function):
+    if (
+        len(variables) != 1
+        or not opsets_of(schema)
+        or not (schema.has_function or schema.has_context_dependent_function)
+    ):
         return []
     # The runtime's own casts serve float16, and definitions are not written with integers in mind.
     floats = {"tensor(float)", "tensor(double)"} & set(schema.inputs[0].types)
-    types = {name for name in floats if loads(schema, DTYPE_OF[name])}
+    types = {
+        name for name in floats if all(loads(schema, DTYPE_OF[name], opset) for opset in opsets_of(schema))
+    }
     return [{variables.pop(): types}] if types else []
 
 
-def loads(schema, dtype):
+def opsets_of(schema):
+    """The opsets in which the definition is in force. Whether it expands may differ between them."""
+    candidates = range(
+        max(schema.since_version, OLDEST_OPSET + 1), max(schema.since_version, NEWEST_PROBED) + 1
+    )
+    return [
+        v for v in candidates if onnx.defs.get_schema(schema.name, v).since_version == schema.since_version
+    ]
+
+
+def loads(schema, dtype, opset):
     inputs = [helper.make_tensor_value_info(f"x{i}", dtype, [1, 1, 1, 1]) for i in range(schema.min_input)]
     required = {name: 1 for name, attribute in schema.attributes.items() if attribute.required}
     node = helper.make_node(schema.name, [value.name for value in inputs], ["y"], **required)
     graph = helper.make_graph([node], "probe", inputs, [helper.make_tensor_value_info("y", dtype, None)])
-    opsets = [helper.make_opsetid("", max(schema.since_version, OLDEST_OPSET + 1))]
+    opsets = [helper.make_opsetid("", opset)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     try:
         onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])

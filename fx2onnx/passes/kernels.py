@@ -9,11 +9,21 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import TypeAlias
 
+import onnx_ir as ir
+
 from fx2onnx.builder import DType
 from fx2onnx.builder.schemas import Schema
+from fx2onnx.passes.matching import attribute
 
 # The dtypes that it takes for each type variable. A variable that is left out may be anything.
 Kernel: TypeAlias = dict[str, frozenset[DType]]
+
+_NEWEST_COMPLETE_OPSET = 25
+_FAILING = {
+    "GRU": frozenset([DType.DOUBLE]),
+    "LSTM": frozenset([DType.DOUBLE]),
+    "MeanVarianceNormalization": frozenset([DType.FLOAT16]),
+}
 
 
 def has_kernel(schema: Schema, dtypes: Mapping[str, DType]) -> bool:
@@ -27,6 +37,22 @@ def has_kernel(schema: Schema, dtypes: Mapping[str, DType]) -> bool:
         all(dtype in kernel[variable] for variable, dtype in dtypes.items() if variable in kernel)
         for kernel in versions[max(known)]
     )
+
+
+def failing_dtypes(node: ir.Node) -> frozenset[DType]:
+    """The dtypes that the runtime lists for the operator, or casts to itself, and yet fails on."""
+    if node.op_type.startswith("Scatter") and attribute(node, "reduction", "none") != "none":
+        return frozenset((DType.BOOL, DType.FLOAT16, DType.BFLOAT16))
+    if node.op_type == "Resize" and attribute(node, "mode") == "cubic":
+        return frozenset((DType.INT8, DType.UINT8, DType.INT32))
+    return _FAILING.get(node.op_type, frozenset())
+
+
+def last_runnable_opset(schema: Schema) -> int | None:
+    """If the runtime has kernels only for older versions of the operator, the last opset with one."""
+    versions = _shipped_kernels().get(schema.definition.name)
+    version = schema.definition.since_version
+    return version - 1 if versions and max(versions) < version <= _NEWEST_COMPLETE_OPSET else None
 
 
 def parse_kernels(lines: list[str]) -> dict[str, dict[int, list[Kernel]]]:

@@ -11,8 +11,9 @@ import onnx_ir as ir
 from fx2onnx.builder import Builder, DType, Value, inputs_of, origin_of, outputs_of
 from fx2onnx.builder.schemas import Schema, schema_of
 from fx2onnx.errors import ExportWarning, Location, Problem, UnsupportedError
-from fx2onnx.passes.kernels import has_kernel
-from fx2onnx.passes.matching import attribute, attributes_of, holds_exactly, is_plain, nodes_of, source_of
+from fx2onnx.passes.elementwise import merge_casts
+from fx2onnx.passes.kernels import failing_dtypes, has_kernel, last_runnable_opset
+from fx2onnx.passes.matching import attributes_of, holds_exactly, is_plain, nodes_of, source_of
 from fx2onnx.passes.rewriting import Rules, emitting_before, replace_node
 
 _INTEGERS = (DType.UINT8, DType.INT16, DType.INT32, DType.UINT32, DType.INT64, DType.UINT64)
@@ -40,6 +41,9 @@ _ACCUMULATING = frozenset(("Conv", "ConvTranspose", "Gemm"))
 _STEPPED = frozenset(("Ceil", "Floor", "Mod", "Round", "Sign"))
 
 _exact_spellings = Rules()
+# ONNX Runtime removes a needless pair of casts itself, and then fails if a subgraph reads the second.
+_after_widening = Rules()
+_after_widening.rewrites("Cast")(merge_casts)
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,18 @@ def widen_dtypes(model: ir.Model, native: bool = False) -> None:
     widener = _Widener(g)
     losses: dict[str, Location] = {}
     problems: dict[str, Problem] = {}
+    unrunnable: dict[str, Problem] = {}
     for node in nodes_of(model.graph):
         if node.op_type in _LEFT_ALONE or not is_plain(node):
             continue
         schema = schema_of(node.op_type, g.opset)
+        if not native and (opset := last_runnable_opset(schema)):
+            what = f"ONNX Runtime cannot run {node.op_type} at opset {g.opset}"
+            unrunnable.setdefault(
+                what, Problem(what, origin_of(node).location, f"Pass opset_version={opset}.")
+            )
         given = _dtypes_of(schema, node)
-        plan = _plan(schema, tuple(given.items()), native, attribute(node, "reduction", "none") != "none")
+        plan = _plan(schema, tuple(given.items()), native, failing_dtypes(node))
         if plan is None:
             what = f"{node.op_type} cannot be computed in {_names(*given.values())}"
             problems.setdefault(what, Problem(what, origin_of(node).location, "Cast to another dtype first."))
@@ -70,6 +80,9 @@ def widen_dtypes(model: ir.Model, native: bool = False) -> None:
                 losses.setdefault(plan.loss, origin_of(node).location)
     if problems:
         raise UnsupportedError.of(*problems.values())
+    _after_widening(g)
+    for problem in unrunnable.values():
+        warnings.warn(str(problem), ExportWarning, stacklevel=2)
     if losses:
         lacking = "ONNX" if native else "ONNX Runtime"
         what = f"Precision is lost where {lacking} lacks a dtype: {', '.join(losses)}"
@@ -100,7 +113,9 @@ def _dtypes_of(schema: Schema, node: ir.Node) -> dict[str, DType]:
 
 
 @functools.cache
-def _plan(schema: Schema, given: tuple[tuple[str, DType], ...], native: bool, reduces: bool) -> _Plan | None:
+def _plan(
+    schema: Schema, given: tuple[tuple[str, DType], ...], native: bool, failing: frozenset[DType]
+) -> _Plan | None:
     """The nearest dtypes that the operator accepts: exact ones if there are any."""
     op_type = schema.definition.name
     choices = [
@@ -110,7 +125,7 @@ def _plan(schema: Schema, given: tuple[tuple[str, DType], ...], native: bool, re
         itertools.product(*choices), key=lambda choice: sum(not exact for _, exact in choice)
     ):
         dtypes = {name: dtype for (name, _), (dtype, _) in zip(given, choice)}
-        if native or _runs(schema, dtypes, reduces):
+        if native or _runs(schema, dtypes, failing):
             lost = [(old, new) for (_, old), (new, exact) in zip(given, choice) if not exact]
             return _Plan(
                 dtypes, f"{_names(lost[0][0])} {op_type} runs in {_names(lost[0][1])}" if lost else ""
@@ -132,9 +147,9 @@ def _stand_ins(op_type: str, dtype: DType) -> list[tuple[DType, bool]]:
     return [(other, other in exact) for other in dict.fromkeys((*exact, *reversed(_FLOATS)))]
 
 
-def _runs(schema: Schema, dtypes: Mapping[str, DType], reduces: bool) -> bool:
-    if reduces and any(dtype in _HALVES or dtype == DType.BOOL for dtype in dtypes.values()):
-        return False  # the scatter kernels are listed for these, but cannot reduce in them
+def _runs(schema: Schema, dtypes: Mapping[str, DType], failing: frozenset[DType]) -> bool:
+    if failing.intersection(dtypes.values()):
+        return False
     if has_kernel(schema, dtypes):
         return True
     # Around an operator that reads float16, the runtime inserts casts of its own.

@@ -44,7 +44,7 @@ class RandomProgram:
         return self.g.Where(~(y < 1.0), x, y, outputs=f32(*broadcast_dims(x.dims, y.dims)))
 
     def step_cast(self, x, values):
-        between = self.rng.choice([DType.DOUBLE, DType.INT64, DType.BOOL])
+        between = self.rng.choice([DType.INT64, DType.BOOL])
         return self.g.cast(self.g.cast(x, between), DType.FLOAT)
 
     def step_permute(self, x, values):

@@ -179,3 +179,26 @@ def test_the_installed_runtime_has_every_listed_kernel():
                         all(dtype in other.get(name, [dtype]) for name, dtype in zip(kernel, dtypes))
                         for other in installed[op_type][version]
                     ), (op_type, version, dtypes)
+
+
+def test_a_branch_reads_a_value_that_was_cast_there_and_back():
+    def body(g, x):
+        y = g.cast(g.cast(g.Exp(x), DType.DOUBLE), DType.FLOAT)
+        return g.cond(g.ReduceSum(x) < 1.0, lambda: [-y], lambda: [y])
+
+    assert run(widened(body, Type(DType.FLOAT, (1,))), np.zeros(1, np.float32))[0].tolist() == [-1]
+
+
+def test_kernels_that_are_listed_but_fail_are_avoided():
+    def body(g, x):
+        gates = weight(g, "gates", 1, 3, 1, dtype=x.dtype)
+        return g.LeakyRelu(g.GRU(x, gates, gates, hidden_size=1))
+
+    with pytest.warns(ExportWarning, match="float64 GRU .*float64 LeakyRelu"):
+        model = widened(body, Type(DType.DOUBLE, (2, 1, 1)))
+    assert run(model, np.zeros((2, 1, 1)))[0].ravel().tolist() == [0, 0]
+
+
+def test_an_opset_at_which_the_runtime_lacks_the_operator_gets_a_warning():
+    with pytest.warns(ExportWarning, match=r"(?s)RandomNormalLike at opset 23.*opset_version=21"):
+        widened(lambda g, x: g.RandomNormalLike(x), Type(DType.FLOAT, (2,)), opset=23)
