@@ -15,6 +15,7 @@ from fx2onnx.passes.matching import (
     known_from_inputs,
     nodes_inside,
     produced_by,
+    result_of,
     source_of,
     subgraphs_of,
 )
@@ -25,6 +26,7 @@ rules = Rules()
 
 # A Loop and its body take a count and a condition before the carries. The body returns a condition first.
 _FIRST_CARRY_IN, _FIRST_CARRY_OUT = 2, 1
+_MOST_KNOWN_ITEMS = 64
 
 
 @rules.rewrites("If")
@@ -104,6 +106,7 @@ def stack_appended_list(g: Builder, node: ir.Node) -> Sequence[Value | None] | N
         return None
     index, head, item = found
     body = attribute(node, "body")
+    item_shape = g.value(list(item.dims))
     outer = g.graph, g.insert_before
     g.graph, g.insert_before = body, None
     body.outputs.append(g.Identity(item, outputs=item.typed))
@@ -113,7 +116,7 @@ def stack_appended_list(g: Builder, node: ir.Node) -> Sequence[Value | None] | N
     *results, stack = g.Loop(*inputs_of(node), body=body, outputs=types)
     node.attributes.clear()
     if not is_static(*item.dims):  # after no iterations, ONNX Runtime reports 0 for these
-        stack = g.Reshape(stack, stack.dims, allowzero=1, outputs=stack.typed)
+        stack = g.Reshape(stack, [stack.dims[0], item_shape], allowzero=1, outputs=stack.typed)
     stack = g.concat([*(g.unsqueeze(value, 0) for value in head), stack], 0)
     results[index] = g.SplitToSequence(stack, keepdims=0, outputs=outputs_of(node)[index].typed)
     return results
@@ -130,6 +133,15 @@ def restack(g: Builder, node: ir.Node) -> Value | None:
     ):
         return None
     return g.movedim(source_of(split), attribute(split, "axis", 0), attribute(node, "axis"))
+
+
+@rules.rewrites("SequenceInsert")
+def append_to_known_list(g: Builder, node: ir.Node) -> Value | None:
+    items, item, *position = inputs_of(node)
+    known = produced_by(items, "SequenceEmpty", "SequenceConstruct")
+    if known is None or position or len(known.inputs) > _MOST_KNOWN_ITEMS:
+        return None
+    return g.SequenceConstruct(*inputs_of(known), item, outputs=result_of(node).typed)
 
 
 def _appended_list(g: Builder, loop: ir.Node, index: int) -> tuple[int, Sequence[Value], Value] | None:

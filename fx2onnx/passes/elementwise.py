@@ -75,7 +75,7 @@ def drop_decided_logic(g: Builder, node: ir.Node) -> Value | None:
 @rules.rewrites("Not", "Neg")
 def drop_double_negation(g: Builder, node: ir.Node) -> Value | None:
     inner = produced_by(source_of(node), node.op_type)
-    return inner and source_of(inner)
+    return source_of(inner) if inner else None
 
 
 @rules.rewrites("Not")

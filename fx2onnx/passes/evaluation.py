@@ -46,7 +46,7 @@ def _split(x: Array, split: Array | None = None, axis: int = 0, num_outputs: int
 
 
 def _gather_elements(x: Array, indices: Array, axis: int = 0) -> Array:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return x[tuple(index)]
 

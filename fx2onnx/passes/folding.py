@@ -86,16 +86,15 @@ def fold_sizes(g: Builder, node: ir.Node) -> Value | None:
             return None
         if not is_only_measured or not known_from_inputs(g, dims):
             return None
-    return g.value(dims if node.op_type == "Shape" else math.prod(dims), DType.INT64)  # type: ignore[arg-type]
+    return g.value(dims if node.op_type == "Shape" else math.prod(dims), DType.INT64)
 
 
 def lazy_weight(
     g: Builder, compute: Callable[[], np.ndarray], typed: Type, name: str, steps: int = 1
 ) -> Value:
     """A weight that takes no memory until it is read. `compute` must hold tensors, not nodes."""
-    weight = g.weight(
-        _LazyArray(lambda: ir.Tensor(compute(), typed.dtype), typed.dtype, ir.Shape(typed.dims)), name
-    )  # type: ignore[arg-type]
+    shape = ir.Shape(map(int, typed.dims))
+    weight = g.weight(_LazyArray(lambda: ir.Tensor(compute(), typed.dtype), typed.dtype, shape), name)
     weight.meta["lazy_steps"] = steps
     return weight
 
@@ -122,14 +121,14 @@ def _can_evaluate(node: ir.Node) -> bool:
 def _evaluator(node: ir.Node) -> Callable[[], list[np.ndarray]]:
     """Computes the node's results, also after it is gone."""
     function, types = EVALUATORS[node.op_type], [value.typed for value in outputs_of(node)]
-    tensors = [value and value.const_value for value in node.inputs]
+    tensors = [None if value is None else value.const_value for value in node.inputs]
     attributes = {name: value for name, value in attributes_of(node).items() if name not in DEFAULTS_ONLY}
 
     def evaluate() -> list[np.ndarray]:
         with np.errstate(all="ignore"):
             results = function(*(None if t is None else t.numpy() for t in tensors), **attributes)
             return [
-                np.asarray(result).astype(typed.dtype.numpy(), copy=False).reshape(typed.dims)  # type: ignore[arg-type]
+                np.asarray(result).astype(typed.dtype.numpy(), copy=False).reshape(typed.dims)
                 for result, typed in zip(
                     results if isinstance(results, list) else [results], types, strict=True
                 )
@@ -176,4 +175,4 @@ def _is_cut_into_parts(whole: Value) -> bool:
 
 
 def _bytes_of(values: Sequence[Value]) -> int:
-    return sum(math.prod(value.dims) * value.dtype.bitwidth // 8 for value in values)  # type: ignore[misc]
+    return sum(math.prod(value.dims) * value.dtype.bitwidth // 8 for value in values)

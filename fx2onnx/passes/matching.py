@@ -124,5 +124,5 @@ def holds_exactly(wide: DType, narrow: DType) -> bool:
             return wide.bitwidth > max(narrow.bitwidth, 16)
         return narrow == DType.BOOL or (narrow.is_integer() and narrow.bitwidth <= _SIGNIFICANT_BITS[wide])
     if wide.is_integer() and narrow.is_integer():
-        return wide.min <= narrow.min and narrow.max <= wide.max
+        return bool(wide.min <= narrow.min and narrow.max <= wide.max)
     return wide.is_integer() and narrow == DType.BOOL

@@ -8,9 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Value, inputs_of
+from fx2onnx.builder.builder import END
 from fx2onnx.passes.matching import (
     attribute,
     integers,
+    is_filled_with,
     is_plain,
     is_used_once,
     nodes_of,
@@ -59,9 +61,16 @@ def _axis_of(node: ir.Node) -> int:
 
 @rules.rewrites("Slice")
 def drop_whole_slice(g: Builder, node: ir.Node) -> Value | None:
-    x, steps = source_of(node), operand(node, 4)
-    goes_forward = steps is None or min(integers(steps) or [0]) > 0
-    return x if goes_forward and x.dims == result_of(node).dims else None
+    x, starts, ends = inputs_of(node)[:3]
+    axes, steps = operand(node, 3), operand(node, 4)
+    cut = range(x.rank) if axes is None else axes.content
+    if not (starts.content and ends.content and cut) or not (steps is None or is_filled_with(steps, 1)):
+        return None
+    for axis, start, end in zip(cut, starts.content, ends.content):
+        size = x.dims[axis]
+        if start != 0 or not (end in (END, size) or (is_static(end, size) and end > size)):
+            return None
+    return x
 
 
 @rules.rewrites("Slice")
@@ -88,7 +97,7 @@ def merge_slices(g: Builder, node: ir.Node) -> Value | None:
 def slice_of_concat(g: Builder, node: ir.Node) -> Value | None:
     """A slice that is exactly one of the parts."""
     concat = produced_by(source_of(node), "Concat")
-    span = concat and _span_of(node)
+    span = None if concat is None else _span_of(node)
     if concat is None or span is None or span[0] != _axis_of(concat):
         return None
     return _parts_of(concat).get(span[1]) if span[1] else None
@@ -144,7 +153,7 @@ def flatten_concat(g: Builder, node: ir.Node) -> Value | None:
         run = list(group)
         joined += (
             [g.constant(np.concatenate([p.literal for p in run], axis))] if is_small and len(run) > 1 else run
-        )  # type: ignore[misc]
+        )
     if len(joined) <= 1:
         return (joined or inputs_of(node))[0]
     return None if joined == list(node.inputs) else emit_like(g, node, *joined)
@@ -167,8 +176,8 @@ def join_slices(g: Builder) -> None:
     """Slices that share out an axis between them become one Split."""
     siblings: defaultdict[tuple[Value, int, object], dict[range, ir.Node]] = defaultdict(dict)
     for node in nodes_of(g.model.graph):
-        if node.op_type == "Slice" and is_plain(node) and (span := _span_of(node)) and span[1]:
-            siblings[source_of(node), span[0], node.graph].setdefault(span[1], node)
+        if node.op_type == "Slice" and is_plain(node) and (found := _span_of(node)) and found[1]:
+            siblings[source_of(node), found[0], node.graph].setdefault(found[1], node)
     for (_, axis, _), slices in siblings.items():
         spans, first = sorted(slices, key=lambda span: span.start), next(iter(slices.values()))
         x = source_of(first)  # not the key's, which an earlier Split may have replaced

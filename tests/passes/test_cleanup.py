@@ -74,6 +74,8 @@ LAYOUT = {
 }
 SLICING = {
     "whole slice": (lambda g, x: g.Exp(g.Slice(x, [0], [99], [1])), [f32(N, 4)], "Exp"),
+    "up to its size": (lambda g, x: g.Exp(g.Slice(x, [0], [N], [0])), [f32(N, 4)], "Exp"),
+    "maybe whole": (lambda g, x: g.Slice(x, [0], [4], [0]), [f32(N, 4)], "Slice"),
     "reversal": (lambda g, x: g.Slice(x, [-1], [-99], [1], [-1]), [f32(N, 4)], "Slice"),
     "two axes": (lambda g, x: g.slice(g.slice(x, 1, 1, 4, 2), 0, 1), [f32(N, 4)], "Slice"),
     "one axis twice": (lambda g, x: g.slice(g.slice(x, 0, 1), 0, 0, -1), [f32(N, 4)], "Slice Slice"),

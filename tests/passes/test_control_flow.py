@@ -121,7 +121,9 @@ def test_division_and_random_draws_stay_inside():
 
 def appending(g, x, head, item):
     typed = Type(DType.FLOAT, (g.new_size(),), "sequence")
-    start = g.SequenceConstruct(*head, outputs=typed) if head else g.SequenceEmpty(outputs=typed)
+    start = g.SequenceEmpty(outputs=typed)
+    for known in head:
+        start = g.SequenceInsert(start, known, outputs=typed)
 
     def step(index, y, items):
         return [g.Sin(y), g.SequenceInsert(items, item(index, y), outputs=typed)]
@@ -154,3 +156,13 @@ def test_the_reshape_that_mends_an_empty_stack_stays():
         return g.unsqueeze(g.Reshape(stack, [N, B], allowzero=1), 0)
 
     assert "Reshape" in ops(optimized(body, f32(B), f32(N), sizes=TRIPS))
+
+
+def test_a_list_whose_item_size_only_the_run_can_tell():
+    def body(g, mask, _):
+        x = g.cast(g.Squeeze(g.NonZero(mask), [0]), DType.FLOAT)
+        items = appending(g, x, [x], lambda index, y: y)
+        return g.ConcatFromSequence(items, axis=0, new_axis=1, outputs=f32(N + 1, *x.dims))
+
+    model = optimized(body, bools(8), f32(N), sizes=TRIPS)
+    assert "SequenceInsert" not in op_counts(model)
