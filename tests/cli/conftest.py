@@ -44,7 +44,7 @@ class Tied(nn.Module):
 
 class Eigen(nn.Module):
     def forward(self, x):
-        return torch.linalg.eigvals(x).abs()
+        return torch.linalg.eigvalsh(x)
 
 
 class Named(nn.Module):

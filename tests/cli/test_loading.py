@@ -109,8 +109,8 @@ def test_several_files_are_several_calls_with_numbers_where_forward_takes_number
     for rows in (2, 5):
         np.savez(f"{rows}.npz", scale=rows / 2, x=np.ones((rows, 3), np.float32))
     calls = loaded(files=["2.npz", "5.npz"]).calls
-    assert [(len(call.args[0]), *call.args[1:]) for call in calls] == [(2, None, 1.0), (5, None, 2.5)]
-    assert type(calls[0].args[2]) is float
+    assert [(len(call.args[0]), call.kwargs["scale"]) for call in calls] == [(2, 1.0), (5, 2.5)]
+    assert type(calls[0].kwargs["scale"]) is float
 
 
 def test_a_spec_declares_the_dynamic_sizes_of_a_file():
@@ -119,13 +119,6 @@ def test_a_spec_declares_the_dynamic_sizes_of_a_file():
     assert (subject.calls[0].args[0].sum(), subject.dynamic_shapes) == (15, ({0: "batch"},))
     with pytest.raises(InputError, match=r"is float32\[5,3\], but --input declares float32\[5,4\]"):
         loaded("nets.py:Net", "x=float32[5,4]", files=["x.npz"])
-
-
-def test_files_that_hold_different_inputs_are_refused():
-    np.savez("a.npz", x=np.ones(3))
-    np.savez("b.npz", x=np.ones(3), shift=np.ones(3))
-    with pytest.raises(InputError, match="same inputs"):
-        loaded(files=["a.npz", "b.npz"])
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from fx2onnx.cli.loading.input_specs import InputSpec
-from fx2onnx.cli.loading.problems import bad_input, some_of, suggestion
-from fx2onnx.cli.loading.source import Call
+from fx2onnx.cli.loading.problems import bad_input, suggestion
 from fx2onnx.cli.loading.tensor_files import read_tensors
+from fx2onnx.signature import Call
 
 _NUMBERS = (int, float, bool)
 
@@ -29,30 +29,20 @@ class Binder:
         declared = self._by_name([(spec.name, spec) for spec in specs], "--input")
         made_up = {name: spec.example for name, spec in declared.items()}
         given = [made_up | self._from_file(file, declared) for file in files] or [made_up]
-        for file, values in zip(files[1:], given[1:]):
-            if values.keys() != given[0].keys():
-                what = f"{files[0]} holds {some_of(given[0], 8)}, but {file} holds {some_of(values, 8)}"
-                raise bad_input(what, "Every --inputs file must hold the same inputs.")
-        self._check_complete(given[0])
-
-        # Further examples are given by position, so they need every parameter up to their last.
-        positions = self._positions(given[0], fill_gaps=len(given) > 1)
-        keywords = [name for name in given[0] if name not in positions]
-        calls = [
-            Call(
-                tuple(
-                    values[name] if name in values else self._parameters[name].default for name in positions
-                ),
-                {name: values[name] for name in keywords},
-            )
-            for values in given
-        ]
+        calls = [self._call_of(values) for values in given]
+        positions, keywords = self._positions(given[0]), list(calls[0].kwargs)
         axes = {name: spec.dynamic_axes for name, spec in declared.items() if spec.dynamic_axes}
         if not axes:
             return calls, None
         if keywords:
             return calls, {name: axes.get(name) for name in positions + keywords}
         return calls, tuple(axes.get(name) for name in positions)
+
+    def _call_of(self, values: Mapping[str, Any]) -> Call:
+        self._check_complete(values)
+        positions = self._positions(values)
+        keywords = {name: value for name, value in values.items() if name not in positions}
+        return Call(tuple(values[name] for name in positions), keywords)
 
     def _named(self, *kinds: object) -> list[str]:
         return [name for name, parameter in self._parameters.items() if parameter.kind in kinds]
@@ -99,16 +89,14 @@ class Binder:
             )
             raise bad_input(f"The model needs an example for {', '.join(missing) or 'its input'}", remedy)
 
-    def _positions(self, values: Mapping[str, Any], *, fill_gaps: bool) -> list[str]:
+    def _positions(self, values: Mapping[str, Any]) -> list[str]:
         """The names to pass by position, in order."""
         unknown = [name for name in values if name not in self._known]
         # With both *args and **kwargs, a name that the user chose is meant as a keyword.
         extra = [n for n in unknown if not self._takes_more_keywords or re.fullmatch(r"args_\d+", n)]
-        if extra and self._takes_more_positions:
+        if extra and self._takes_more_positions and values.keys() >= set(self._positional):
             return self._positional + extra
         present = [name in values for name in self._positional]
-        if fill_gaps and any(present):
-            return self._positional[: len(present) - present[::-1].index(True)]
         return self._positional[: [*present, False].index(False)]
 
     def _usage(self) -> str:

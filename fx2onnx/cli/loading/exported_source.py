@@ -8,14 +8,15 @@ from pathlib import Path
 import torch
 
 from fx2onnx.cli.loading.problems import bad_input, existing_file, failing_as
-from fx2onnx.cli.loading.source import Call, Request, Source
+from fx2onnx.cli.loading.source import Request, Source
+from fx2onnx.signature import Call
 
 _REMEDY = "Write it again with torch.export.save, using this version of PyTorch."
 
 
 def load_exported(request: Request) -> Source:
     path = existing_file(Path(request.name), "source file")
-    if request.arguments:
+    if request.arguments.args or request.arguments.kwargs:
         raise bad_input(f"{path} holds a model that is already built", "Drop --arg.")
     if not zipfile.is_zipfile(path):
         raise bad_input(f"{path} is damaged, or is not a .pt2 archive", _REMEDY)

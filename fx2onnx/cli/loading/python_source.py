@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 import torch
 
 from fx2onnx.cli.loading.problems import bad_input, existing_file, failing_as, suggestion
-from fx2onnx.cli.loading.source import Call, Request, Source, warn_of_random_weights
+from fx2onnx.cli.loading.source import Request, Source, warn_of_random_weights
+from fx2onnx.signature import Call
 
 _IMPORT_REMEDY = (
     "It must import cleanly here: install what it needs, "
@@ -21,7 +23,7 @@ _IMPORT_REMEDY = (
 
 def load_python(request: Request) -> Source:
     place, _, name = request.name.rpartition(":")
-    module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    module = _import_file(Path(place)) if place.lower().endswith(".py") else _import_module(place)
     found = _look_up(module, name, place)
     model = _build(found, name, request.arguments, getattr(module, "__file__", None))
     if inspect.isclass(found) and not request.has_weights and next(model.parameters(), None) is not None:
@@ -46,7 +48,7 @@ def _import_file(path: Path) -> ModuleType:
     name = name.removesuffix(".__init__")
     while name in sys.modules:  # the user's tokenize.py must not replace the standard library's
         name += "_"
-    spec = importlib.util.spec_from_file_location(name, file)
+    spec = importlib.util.spec_from_file_location(name, file, loader=SourceFileLoader(name, str(file)))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     with failing_as(f"Cannot import {path}", _IMPORT_REMEDY, code_in=str(file)):
@@ -87,7 +89,7 @@ def _may_be_model(name: str, value: object, module: ModuleType) -> bool:
 
 def _build(found: Any, name: str, arguments: Call, file: str | None) -> torch.nn.Module:
     if isinstance(found, torch.nn.Module):
-        if arguments:
+        if arguments.args or arguments.kwargs:
             raise bad_input(f"{name} is a module that is already built", "Drop --arg, or name its class.")
         return found
     model = found

@@ -4,36 +4,14 @@ import ast
 import inspect
 import re
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 
 from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.errors import ExportWarning, Problem
-
-
-@dataclass(frozen=True)
-class Call:
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of_literals(cls, texts: list[str]) -> Self:
-        """The call that `--arg` options spell."""
-        args, kwargs = [], {}
-        for text in texts:
-            name, literal = split_name(text)
-            if name is None:
-                args.append(_argument(literal))
-            elif name in kwargs:
-                raise bad_input(f"--arg {name} is given twice", "Give it once.")
-            else:
-                kwargs[name] = _argument(literal)
-        return cls(tuple(args), kwargs)
-
-    def __bool__(self) -> bool:
-        return bool(self.args or self.kwargs)
+from fx2onnx.signature import Call
 
 
 @dataclass(frozen=True)
@@ -58,6 +36,20 @@ class Source:
 def warn_of_random_weights(reason: str) -> None:
     problem = Problem(f"The weights are random: {reason}", None, "Pass --weights FILE to load trained ones.")
     warnings.warn(str(problem), ExportWarning, stacklevel=1)
+
+
+def call_of_literals(texts: list[str]) -> Call:
+    """The call that `--arg` options spell."""
+    args, kwargs = [], {}
+    for text in texts:
+        name, literal = split_name(text)
+        if name is None:
+            args.append(_argument(literal))
+        elif name in kwargs:
+            raise bad_input(f"--arg {name} is given twice", "Give it once.")
+        else:
+            kwargs[name] = _argument(literal)
+    return Call(tuple(args), kwargs)
 
 
 def split_name(text: str) -> tuple[str | None, str]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 import fx2onnx
 from fx2onnx.cli.loading.calls import Binder
@@ -14,10 +13,12 @@ from fx2onnx.cli.loading.exported_source import load_exported
 from fx2onnx.cli.loading.input_specs import parse_input_specs
 from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.cli.loading.python_source import load_python
-from fx2onnx.cli.loading.source import Call, Request, Source
+from fx2onnx.cli.loading.source import Request, Source, call_of_literals
 from fx2onnx.cli.loading.vision_sources import load_timm, load_torchvision
 from fx2onnx.cli.loading.weights import load_weights
 from fx2onnx.cli.options import GraphOptions, SourceOptions
+from fx2onnx.signature import Call
+from fx2onnx.structure import map_leaves
 
 if TYPE_CHECKING:
     from fx2onnx.program import Program
@@ -40,7 +41,7 @@ class Subject:
             self.model,
             first.args,
             kwargs=first.kwargs,
-            examples=[call.args for call in others],
+            examples=others,
             dynamic_shapes=self.dynamic_shapes,
             opset_version=graph.opset,
             target=graph.target,
@@ -51,7 +52,7 @@ def load(options: SourceOptions) -> Subject:
     torch.manual_seed(0)  # so that the same command writes the same bytes
     specs = parse_input_specs(options.input_specs or [])
     loader, name = _loader_of(options.source)
-    arguments = Call.of_literals(options.arguments or [])
+    arguments = call_of_literals(options.arguments or [])
     source = loader(Request(name, arguments, has_weights=options.weights is not None))
 
     if source.example is not None and not specs and not options.input_files:
@@ -108,7 +109,7 @@ def _convert_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:
 
 
 def _converted(call: Call, dtype: torch.dtype) -> Call:
-    def convert(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+    def convert(_: object, leaf: Any) -> Any:
+        return leaf.to(dtype) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() else leaf
 
-    return Call(*pytree.tree_map_only(torch.Tensor, convert, (call.args, call.kwargs)))
+    return map_leaves(convert, call)

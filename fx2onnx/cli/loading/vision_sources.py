@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fx2onnx.cli.loading.problems import bad_input, failing_as, suggestion
-from fx2onnx.cli.loading.source import Call, Request, Source, warn_of_random_weights
+from fx2onnx.cli.loading.source import Request, Source, warn_of_random_weights
+from fx2onnx.signature import Call
 
 _BATCH = 2
 _CLIP_FRAMES = {"swin3d": 32}
@@ -64,7 +65,7 @@ def load_torchvision(request: Request) -> Source:
     area = _pair(getattr(transforms, "crop_size", None) or getattr(transforms, "resize_size", _ANY_IMAGE))
     match build.__module__.split(".")[2:]:
         case ["detection", *_]:  # these take a list of images, and resize each themselves
-            return Source.of(model, Call(([torch.rand(3, *area)],)))
+            return Source.of(model, Call(([torch.rand(3, *area)],), {}))
         case ["optical_flow", *_]:
             return _batched(model, [3, *area], [3, *area])
         case ["video", *_]:
@@ -99,5 +100,5 @@ def _pair(size: Any) -> list[int]:
 
 
 def _batched(model: torch.nn.Module, *shapes: list[int]) -> Source:
-    example = Call(tuple(torch.randn(_BATCH, *shape) for shape in shapes))
+    example = Call(tuple(torch.randn(_BATCH, *shape) for shape in shapes), {})
     return Source.of(model, example, tuple({0: "batch"} for _ in shapes))

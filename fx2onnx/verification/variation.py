@@ -1,0 +1,38 @@
+"""Inputs that differ from the example, yet are as valid as it is."""
+
+from collections.abc import Sequence
+
+import torch
+
+_ROUNDING_ERRORS = 2
+
+
+def resized(example: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
+    """The example cropped or tiled, so that token ids, indices and masks keep to the values they had."""
+    if tuple(shape) == example.shape:
+        return example
+    if not example.numel():
+        if example.is_floating_point():
+            return torch.rand(*shape, generator=generator).to(example)
+        return example.new_zeros(shape)
+    result = example.detach()
+    for axis, size in enumerate(shape):
+        result = result[(slice(None),) * axis + (torch.arange(size) % example.shape[axis],)]
+    # Exact copies would tie in a sort, and would hide a graph that mixes up rows.
+    return _scaled(result, 1 - torch.rand(shape, generator=generator) / 4).contiguous()
+
+
+def nudged(example: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """The example, about a rounding error away."""
+    if not example.is_floating_point():
+        return example
+    signs = torch.randint(2, example.shape, generator=generator, dtype=torch.float64) * 2 - 1
+    return _scaled(example, 1 + signs * _ROUNDING_ERRORS * torch.finfo(example.dtype).eps)
+
+
+def _scaled(tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """Leaves whole numbers and halves alone: they are masks, counts or boundaries, not measurements."""
+    if not tensor.is_floating_point():
+        return tensor
+    wide = tensor.detach().double()
+    return wide.where((wide * 2).frac() == 0, wide * factors.to(tensor.device)).to(tensor.dtype)
