@@ -12,7 +12,7 @@ from torch.utils._sympy import functions as fn
 
 from fx2onnx.builder.values import DType, Type, Value
 from fx2onnx.errors import Refusal
-from fx2onnx.symbolic import Number, Symbolic, from_expr, label
+from fx2onnx.symbolic import Number, Size, Symbolic, from_expr, label
 
 if TYPE_CHECKING:
     from fx2onnx.builder.emitter import Emitter
@@ -51,10 +51,10 @@ class Sizes:
         finally:
             self._axes, self._computed = outer
 
-    def observe(self, value: Value) -> None:
-        """Notes that the value's sizes can be read from it."""
+    def observe(self, value: Value, dims: Sequence[Size] | None = None) -> None:
+        """Notes that the value's sizes, also known as `dims`, can be read from it."""
         if value.typed.container is None:
-            for axis, dim in enumerate(value.dims):
+            for axis, dim in enumerate(dims or value.dims):
                 if isinstance(dim, Symbolic):
                     self._axes[dim.expr] = value, axis
 
@@ -227,7 +227,7 @@ def _arithmetic(g: "Emitter", expr: sympy.Basic, compute: Callable[[sympy.Basic]
         truncation_floors = args[0].is_nonnegative and args[1].is_nonnegative
         return g.Div(a if truncation_floors else g.Sub(a, g.Mod(a, b)), b)
     if kind is sympy.Ne:
-        return g.Not(g.Equal(*alike(*args)))
+        return g.Not(compute(sympy.Eq(*args)))
     if kind in (fn.ToFloat, fn.TruncToInt, fn.TruncToFloat):
         value = compute(args[0]) if kind is fn.ToFloat else g.cast(compute(args[0]), DType.INT64)
         return value if kind is fn.TruncToInt else g.cast(value, DType.DOUBLE)

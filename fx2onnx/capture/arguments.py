@@ -1,0 +1,113 @@
+"""Calls the model with traced stand-ins for its inputs, and flattens what it returns."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fx2onnx.capture.control_flow import cond
+from fx2onnx.capture.input_sizes import InputSizes
+from fx2onnx.capture.joining import JOINABLE
+from fx2onnx.capture.locations import Author, author_of
+from fx2onnx.capture.sequences import Mismatch, TracedList
+from fx2onnx.capture.tracer import Tracer
+from fx2onnx.capture.types import OptionalType, SequenceType, TensorType
+from fx2onnx.primitives import Primitive
+from fx2onnx.signature import Input, Signature
+from fx2onnx.structure import Path, leaves, map_leaves
+
+
+def _passing_for(kind: type, symbolic: type) -> type:
+    """A symbolic number for which `isinstance(n, int)` holds in the model's code, but not in torch's."""
+
+    def apparent_class(self: Any) -> type:
+        return kind if author_of(sys._getframe(1).f_code.co_filename) is Author.USER else type(self)
+
+    return type(symbolic.__name__, (symbolic,), {"__class__": property(apparent_class)})
+
+
+_NUMBER_INPUTS = {int: _passing_for(int, torch.SymInt), float: _passing_for(float, torch.SymFloat)}
+
+
+def call_traced(
+    tracer: Tracer, sizes: InputSizes, signature: Signature, run: Callable[[dict[str, Any]], Any]
+) -> dict[Path, Any]:
+    """The leaves of the result of `run(arguments)`, by path."""
+    given = {entry.path: _stand_in(tracer, sizes, entry) for entry in signature.inputs}
+    switches = [e for e in signature.inputs if e.kind == "optional" or isinstance(e.example, bool)]
+
+    def call_with(chosen: dict[Path, Any]) -> dict[Path, Any]:
+        values = given | chosen
+        result = run(map_leaves(values.get, signature.arguments, is_leaf=values.__contains__))
+        return _flatten(result)
+
+    try:
+        return _for_each_setting(tracer, switches, given, {}, call_with)
+    except Mismatch as mismatch:
+        names = " and ".join(entry.name for entry in switches)
+        if not names:
+            tracer.abort(f"ONNX cannot hold {mismatch}.", "Keep tensors of one dtype and rank in it.")
+        tracer.abort(f"The result is {mismatch}, depending on {names}.", "Export one graph for each case.")
+
+
+def _stand_in(tracer: Tracer, sizes: InputSizes, entry: Input) -> Any:
+    example = entry.example
+    if entry.kind == "number":
+        kind = type(example)
+        number = tracer.symbols.new_number(kind, example)
+        sizes.numbers |= dict.fromkeys(number.expr.free_symbols, entry.name)
+        wrapped = tracer.results(tracer.placeholder("input", number))
+        return _NUMBER_INPUTS[kind](wrapped.node) if kind in _NUMBER_INPUTS else wrapped
+    if entry.kind == "sequence":
+        shape = tuple(None if axis in entry.dimensions else size for axis, size in enumerate(example.shape))
+        return TracedList(tracer, tracer.placeholder("input", SequenceType(example.dtype, shape)))
+    typed = TensorType.contiguous(example.dtype, sizes.shape_of(entry.name, example, entry.dimensions))
+    if entry.kind == "optional":
+        return tracer.placeholder("input", OptionalType(typed))
+    return tracer.results(tracer.placeholder("input", typed))
+
+
+def _for_each_setting(
+    tracer: Tracer,
+    switches: Sequence[Input],
+    given: dict[Path, Any],
+    chosen: dict[Path, Any],
+    call: Callable[[dict[Path, Any]], dict[Path, Any]],
+) -> dict[Path, Any]:
+    """Python tests `is None` and `is True` unseen, so the model is traced once for each answer."""
+    if not switches:
+        return call(chosen)
+    entry, paths = switches[0], []
+    switch = test = given[entry.path]
+    if entry.kind == "optional":
+        test = tracer.results(
+            tracer.primitive(Primitive.IS_PRESENT, (switch,), tracer.symbols.new_number(bool))
+        )
+
+    def arm(is_on: bool) -> list[Any]:
+        value: Any = is_on
+        if entry.kind == "optional":
+            content = switch.meta["type"].content
+            value = tracer.results(tracer.primitive(Primitive.CONTENT, (switch,), content)) if is_on else None
+        result = _for_each_setting(tracer, switches[1:], given, chosen | {entry.path: value}, call)
+        paths.append(list(result))
+        if paths[0] != paths[-1]:
+            raise Mismatch("structured differently")
+        return list(result.values())
+
+    merged = cond(test, lambda: arm(True), lambda: arm(False))
+    return dict(zip(paths[0], merged))
+
+
+def _flatten(result: Any) -> dict[Path, Any]:
+    """None, strings and other objects with no numbers in them are dropped."""
+    found = {}
+    for path, leaf in leaves(result):
+        if isinstance(leaf, (np.ndarray, np.generic, complex)):
+            leaf = torch.tensor(leaf)
+        if isinstance(leaf, (Tensor, *JOINABLE)):
+            found[path] = leaf
+    return found

@@ -1,0 +1,18 @@
+"""PyTorch's own definitions of operators in terms of simpler ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch._refs  # noqa: F401  (importing these fills the table)
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+
+def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    return next(iter(decompositions_of(op)), None)
+
+
+def decompositions_of(op: OpOverload) -> list[Callable[..., Any]]:
+    """First what eager itself runs, where the operator is made of others; then the compiler's version."""
+    found = [op.decompose] if op._can_decompose() else []
+    return found + ([decomposition_table[op]] if op in decomposition_table else [])

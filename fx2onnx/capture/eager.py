@@ -1,0 +1,49 @@
+"""Runs the real model without leaving a mark on it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fx2onnx.capture.snapshot import Snapshot
+from fx2onnx.capture.weights import Members
+
+
+class _SavingParameters(TorchFunctionMode):
+    """Parameters are too large to copy beforehand, so each is copied when a call might write to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.saved: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").partition(".")[0]
+        is_in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith(("__i", "__set"))
+        takes_an_alias = name in ("detach", "__getitem__") or func == torch.Tensor.data.__get__  # type: ignore[attr-defined]
+        if is_in_place or takes_an_alias or kwargs.get("max_norm") is not None:
+            for arg in args:
+                if isinstance(arg, nn.Parameter) and arg not in self.saved:
+                    self.saved[arg] = arg.detach().clone()
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def left_as_found(model: Callable[..., Any]) -> Iterator[None]:
+    members = Members(model)
+    snapshot = Snapshot([*members.modules, model])
+    saving = _SavingParameters()
+    saving.saved = {t: t.clone() for t in members.tensors.values() if not isinstance(t, nn.Parameter)}
+    try:
+        with saving:
+            yield
+    finally:
+        snapshot.restore()
+        for tensor, content in saving.saved.items():
+            if tensor.shape != content.shape:
+                tensor.data = content
+            elif not torch.equal(tensor, content):
+                tensor.data.copy_(content)

@@ -1,0 +1,51 @@
+"""The settings of torch and Python under which a trace runs. All are put back afterwards."""
+
+import gc
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.onnx._internal.exporter import _flags as onnx_flags
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """An export makes many objects and frees few, so searching them for cycles is time lost."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def quiet_shape_functions() -> Iterator[None]:
+    """Fake tensors log a traceback for each failure, also those that we provoke and recover from."""
+    with replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
+        yield
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Libraries look at these flags to choose code that does not read the data."""
+    with ExitStack() as stack:
+        stack.enter_context(quiet_shape_functions())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # also for the bodies of torch.cond
+        stack.enter_context(replaced(torch.compiler, "_is_compiling_flag", True))
+        stack.enter_context(replaced(torch.compiler, "_is_exporting_flag", True))
+        stack.enter_context(replaced(onnx_flags, "_is_onnx_exporting", True))
+        yield

@@ -1,0 +1,186 @@
+"""What an operator returns, given its arguments' types. Each distinct call is worked out once."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+from sympy.logic.boolalg import Boolean
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.functions import Max
+
+from fx2onnx.capture.inquiry import Exploration
+from fx2onnx.capture.shape_rules import SHAPE_RULES, has_one_formula
+from fx2onnx.capture.symbols import SYMBOLIC_TYPES, Symbols
+from fx2onnx.capture.types import TensorType
+from fx2onnx.symbolic import Symbolic, expr_of, from_expr
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Inferred:
+    result: Any  # a type, a number, None, or a tuple of those
+    is_view: bool = False  # of the first argument
+    is_identity: bool = False  # eager returns the first argument itself
+    depends_on_data: bool = False
+    requirements: tuple[Boolean, ...] = ()
+    assumptions: tuple[Boolean, ...] = ()
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Maps over an operator's arguments or results. Lists become tuples, so that the result can be a key."""
+    if isinstance(value, (tuple, list)):
+        return tuple([map_nested(function, item) for item in value])
+    return function(value)
+
+
+def flattened(value: Any) -> Iterator[Any]:
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from flattened(item)
+    else:
+        yield value
+
+
+def sizes_in(types: Any) -> set[sympy.Basic]:
+    tensors = (typed for typed in flattened(types) if isinstance(typed, TensorType))
+    return {size.expr for typed in tensors for size in typed.shape if isinstance(size, Symbolic)}
+
+
+def call_key(
+    symbols: Symbols, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Equal for calls that behave alike. 1, 1.0 and True differ, and so do branches that know different things."""
+    numbers = [repr(x) for x in flattened((args, tuple(kwargs.values()))) if isinstance(x, (bool, float))]
+    facts = [fact for scope in symbols.facts.maps[:-1] for fact in scope.items()]
+    return op, args, *kwargs.items(), *numbers, *facts
+
+
+class Inference:
+    """Runs torch's shape functions on fake tensors. Layers that repeat cost a dictionary lookup each."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
+        self._mode = FakeTensorMode(shape_env=symbols, allow_non_fake_inputs=True, static_shapes=False)
+        self._mode.cache_enabled = False  # it is slower than a miss when sizes are symbolic
+        self._known: dict[tuple[Any, ...], Inferred] = {}
+        self._fakes: dict[tuple[TensorType, bool], torch.Tensor] = {}
+
+    def __call__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
+        """Tensors in the arguments are given as their types, and symbolic numbers as `Symbolic`."""
+        key = call_key(self._symbols, op, args, kwargs)
+        inferred = self._known.get(key)
+        if inferred is None:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                inferred = self._infer(op, args, kwargs)
+            if not inferred.depends_on_data:
+                self._known[key] = inferred
+        for condition in inferred.requirements:
+            self._symbols.listener.learn(condition)
+        for condition in inferred.assumptions:
+            self._symbols.listener.assume(condition)
+        return inferred
+
+    def _infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
+        symbols = self._symbols
+        drawn = symbols.unbacked_symint_counter
+        sizes = sizes_in((args, tuple(kwargs.values())))
+        exploration = Exploration(symbols, lambda: self._run(op, args, kwargs), sizes)
+        inferred, inquiry = exploration.result, exploration.inquiry
+        depends_on_data = symbols.unbacked_symint_counter != drawn
+        symbols.pending_fresh_unbacked_symbols.clear()
+
+        result, assumptions = inferred.result, list(inquiry.assumptions)
+        if not depends_on_data and not has_one_formula(op):
+            for condition, other in exploration.alternatives():
+                inferred = replace(inferred, is_identity=inferred.is_identity and other.is_identity)
+                if _outline(other.result) == _outline(result):
+                    result = self._either(result, other.result)
+                else:
+                    assumptions.append(condition)
+
+        simpler = dict(_simpler_last(c) for c in inquiry.requirements if isinstance(c, sympy.Eq))
+        result = map_nested(lambda typed: self._tidy(typed, simpler), result)
+        conditions = (tuple(dict.fromkeys(listed)) for listed in (inquiry.requirements, assumptions))
+        return Inferred(result, inferred.is_view, inferred.is_identity, depends_on_data, *conditions)
+
+    def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
+        self._mode.epoch += 1  # a fake stands for every tensor of its type, so it must remember no data
+        with self._mode:
+            fakes = [self._fake(arg, is_first=index == 0) for index, arg in enumerate(args)]
+            named = {name: self._fake(arg, is_first=False) for name, arg in kwargs.items()}
+            result = SHAPE_RULES.get(op, op)(*fakes, **named)
+        first = fakes[0] if fakes and isinstance(fakes[0], torch.Tensor) else None
+        tensors = [item for item in flattened(result) if isinstance(item, torch.Tensor)]
+        is_view = first is not None and any(torch._C._is_alias_of(first, tensor) for tensor in tensors)
+        return Inferred(map_nested(self._type_of, result), is_view, is_view and result is first)
+
+    def _fake(self, arg: Any, is_first: bool) -> Any:
+        if isinstance(arg, tuple):
+            return [self._fake(item, is_first=False) for item in arg]
+        if not isinstance(arg, TensorType):
+            return CPU if isinstance(arg, torch.device) else self._symbols.wrap(arg)
+        if (arg, is_first) not in self._fakes:
+            shape, strides = ([self._symbols.wrap(n) for n in sizes] for sizes in (arg.shape, arg.strides))
+            self._fakes[arg, is_first] = torch.empty_strided(shape, strides, dtype=arg.dtype, device=CPU)
+        return self._fakes[arg, is_first]
+
+    def _type_of(self, result: Any) -> Any:
+        unwrap = self._symbols.unwrap
+        if isinstance(result, torch.Tensor):
+            if result.layout != torch.strided:
+                raise NotImplementedError(f"ONNX has no {result.layout} tensors; use dense ones")
+            strides = tuple(_without_floor(unwrap(stride)) for stride in result.stride())
+            return TensorType(result.dtype, tuple(map(unwrap, result.shape)), strides)
+        return unwrap(result) if isinstance(result, SYMBOLIC_TYPES) else result
+
+    def _either(self, result: Any, other: Any) -> Any:
+        """The result, with a new symbol for each size that has another formula under other conditions."""
+        if isinstance(result, tuple):
+            return tuple(map(self._either, result, other))
+        if not isinstance(result, TensorType) or result.shape == other.shape:
+            return result
+        new_size, hint = self._symbols.new_size, self._symbols.hint
+        shape = [a if a == b else new_size(hint(expr_of(a))) for a, b in zip(result.shape, other.shape)]
+        return TensorType.contiguous(result.dtype, shape)
+
+    def _tidy(self, typed: Any, simpler: dict[sympy.Basic, sympy.Basic]) -> Any:
+        if not isinstance(typed, TensorType):
+            return typed
+        chosen = (
+            from_expr(simpler.get(n.expr, n.expr)) if isinstance(n, Symbolic) else n for n in typed.shape
+        )
+        shape = tuple(map(self._symbols.abbreviate, chosen))
+        if typed.is_contiguous:
+            return TensorType.contiguous(typed.dtype, shape)
+        changes = {old.expr: expr_of(new) for old, new in zip(typed.shape, shape) if old != new}  # type: ignore[union-attr]
+        return TensorType(
+            typed.dtype, shape, tuple(from_expr(expr_of(n).xreplace(changes)) for n in typed.strides)
+        )
+
+
+def _outline(result: Any) -> Any:
+    return map_nested(lambda t: (t.dtype, len(t.shape)) if isinstance(t, TensorType) else t, result)
+
+
+def _simpler_last(equality: sympy.Eq) -> tuple[sympy.Basic, sympy.Basic]:
+    def intricacy(side: sympy.Basic) -> tuple[int, int]:
+        serials = [
+            int("".join(filter(str.isdigit, s.name))) + 10**9 * (s.name[0] == "u") for s in side.free_symbols
+        ]
+        return max(serials, default=-1), sympy.count_ops(side)
+
+    simple, intricate = sorted(equality.args, key=intricacy)
+    return intricate, simple
+
+
+def _without_floor(stride: Any) -> Any:
+    """Torch writes max(1, n) in strides for the sake of empty tensors, whose strides do not matter."""
+    if not isinstance(stride, Symbolic) or not stride.expr.has(Max):
+        return stride
+    floors = {m: m.args[1] for m in stride.expr.atoms(Max) if len(m.args) == 2 and m.args[0] == 1}
+    return from_expr(stride.expr.xreplace(floors))

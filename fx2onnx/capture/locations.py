@@ -1,0 +1,129 @@
+"""Where the model is at: which module is running, and which of the user's lines."""
+
+import enum
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from fx2onnx.errors import Location
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MODEL_FOLDERS = tuple(_TORCH + name + os.sep for name in ("nn", "ao", "distributions"))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+class Author(enum.Enum):
+    USER = enum.auto()  # the model, and any library but torch
+    TORCH = enum.auto()  # the Python of torch's own layers and functions
+    PLUMBING = enum.auto()  # dispatch, symbolic arithmetic, and fx2onnx
+
+
+@functools.cache
+def author_of(filename: str) -> Author:
+    if filename.startswith(_TORCH):
+        is_model = filename.startswith(_MODEL_FOLDERS) or filename == _TORCH + "functional.py"
+        is_call_path = filename.endswith(os.path.join("modules", "module.py"))
+        return Author.TORCH if is_model and not is_call_path else Author.PLUMBING
+    is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
+    is_ours = filename.startswith(_OURS) and os.path.basename(filename) != "examples.py"
+    return Author.PLUMBING if is_standard or is_ours or filename.startswith("<frozen") else Author.USER
+
+
+@functools.cache
+def shipped_name(filename: str) -> str:
+    """A file's path from its top package down, which is the same on every machine."""
+    if filename.startswith("<"):  # generated code, often with a serial number in its name
+        return "<generated>"
+    path = PurePath(filename)
+    packages = 0
+    while packages + 1 < len(path.parents) and os.path.exists(path.parents[packages] / "__init__.py"):
+        packages += 1
+    return "/".join(path.parts[-packages - 1 :])
+
+
+class Locator:
+    def __init__(self, module_names: dict[nn.Module, str]) -> None:
+        self._module_names = module_names
+        self._running: list[nn.Module] = []
+        self._entry: FrameType | None = None
+        self._locations: dict[tuple[Any, CodeType | None, int], Location] = {}
+        self.stated: Location | None = (
+            None  # for a graph traced earlier, whose nodes say where they came from
+        )
+
+    @contextmanager
+    def following(self, entry: FrameType) -> Iterator[None]:
+        """Follows the module calls that this thread makes below the frame `entry`."""
+        self._entry, thread = entry, threading.get_ident()
+
+        def enter(module: nn.Module, _: Any) -> None:
+            if threading.get_ident() == thread:
+                self._running.append(module)
+
+        def leave(module: nn.Module, *_: Any) -> None:
+            if threading.get_ident() == thread and self._running[-1:] == [module]:
+                self._running.pop()
+
+        with ExitStack() as hooks:
+            hooks.enter_context(register_module_forward_pre_hook(enter))
+            hooks.enter_context(register_module_forward_hook(leave, always_call=True))
+            try:
+                yield
+            finally:
+                self._entry = None
+
+    def frames(self) -> Iterator[FrameType]:
+        """The model's frames, innermost first."""
+        frame: FrameType | None = sys._getframe(1) if self._entry else None
+        while frame is not None and frame is not self._entry:
+            if author_of(frame.f_code.co_filename) is not Author.PLUMBING:
+                yield frame
+            frame = frame.f_back
+
+    def here(self) -> Location:
+        if self.stated is not None:
+            return self.stated
+        return self.among((frame, frame.f_lineno) for frame in self.frames())
+
+    def among(self, lines: Iterator[tuple[FrameType, int]], module: nn.Module | None = None) -> Location:
+        """The user's innermost line, or torch's if the model has none of the user's."""
+        code, number = None, 0
+        for frame, line in lines:
+            is_users = author_of(frame.f_code.co_filename) is Author.USER
+            if is_users or code is None:
+                code, number = frame.f_code, line
+            if is_users:
+                break
+        if module is None and self._running:
+            module = self._running[-1]
+        if (module, code, number) not in self._locations:
+            name, kind = (
+                ("", "") if module is None else (self._module_names.get(module, ""), type(module).__name__)
+            )
+            path = code.co_filename if code else ""
+            self._locations[module, code, number] = Location(
+                name, kind, path and shipped_name(path), number, path
+            )
+        return self._locations[module, code, number]
+
+    def of_exception(self, error: BaseException) -> Location:
+        lines, traceback = [], error.__traceback__
+        while traceback is not None:
+            if author_of(traceback.tb_frame.f_code.co_filename) is not Author.PLUMBING:
+                lines.append((traceback.tb_frame, traceback.tb_lineno))
+            traceback = traceback.tb_next
+        owners = (frame.f_locals.get("self") for frame, _ in reversed(lines))
+        return self.stated or self.among(
+            reversed(lines), next((m for m in owners if isinstance(m, nn.Module)), None)
+        )

@@ -1,0 +1,187 @@
+"""Turns each in-place operator into its functional twin and a write, which every alias then sees."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from fx2onnx.capture.inference import flattened
+from fx2onnx.capture.tensors import Clouded, Traced, ViewStep, Window
+from fx2onnx.capture.tracer import Tracer
+from fx2onnx.capture.types import TensorType
+from fx2onnx.operators import arguments_of, bind, overloads_of
+
+aten = torch.ops.aten
+
+
+def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Returns NotImplemented if the operator has no functional twin."""
+    twin = _functional_twin(op)
+    if twin is None:
+        return NotImplemented
+    given = bind(op, args, kwargs)
+    written = [argument for argument in arguments_of(op) if argument.is_written]
+    targets = [given[argument.name] for argument in written]
+    kept = {argument.name for argument in arguments_of(twin)}
+    options = {name: value for name, value in kwargs.items() if name in kept}
+    if "dtype" in kept and given.get("dtype") is None and written[0].is_out:
+        options["dtype"] = targets[0].dtype
+
+    with tracer.listening():
+        results = twin(*args, **options)
+        if torch.Tag.inplace_view in op.tags:
+            return rebind(tracer, targets[0], results)
+        results = list(results) if len(twin._schema.returns) > 1 else [results]
+        # A twin returns the operator's own results, if it has any, before the updated arguments.
+        returned, updates = results[: -len(targets)], results[-len(targets) :]
+        for argument, target, update in zip(written, targets, updates):
+            for tensor, value in zip(flattened(target), flattened(update)):
+                if argument.is_out and tracer.traced(tensor).window.type.shape == (0,):
+                    rebind(tracer, tensor, value.to(tensor.dtype, copy=True))  # an empty `out` is resized
+                elif tensor is not None:
+                    write(tracer, tensor, value)
+    returned = returned or targets[: len(op._schema.returns)]
+    return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+
+def write(tracer: Tracer, target: Tensor, value: Tensor) -> None:
+    """Makes `value` the target's content. The tracer must be the current dispatch mode."""
+    window = tracer.traced(target).window
+    if not torch.can_cast(value.dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {value.dtype} can't be cast to the desired output type {target.dtype}"
+        )
+    value = value.to(target.dtype)
+    if tracer.traced(value).window.type.shape != window.type.shape:
+        value = value.expand(target.shape)
+
+    refreshed = []
+    while window.parent is not None and window.step is not None:
+        refreshed.append((window, tracer.argument(value)))
+        scatter = _SCATTERS.get(window.step.op, _scatter_by_position)
+        value = scatter(Traced(tracer, window.parent), value, window.step)
+        window = window.parent
+    memory = window.memory
+    tracer.overwrite(memory, tracer.argument(value))
+    for view, node in refreshed:
+        view.node, view.seen = node, memory.node
+    for other in [*memory.maybe_shared, *_overlapping_weights(tracer, window)]:
+        tracer.overwrite(other, Clouded(tracer.locator.here()))
+
+
+def rebind(tracer: Tracer, target: Tensor, source: Tensor) -> Tensor:
+    """Makes the target another name for `source`, as `target.data = source` does."""
+    if len(tracer.scopes) > tracer.traced(target).window.memory.depth or not isinstance(target, Traced):
+        tracer.abort(
+            "A weight, or a tensor from outside a branch or loop, has its shape or storage changed in place.",
+            "Assign the result to a variable instead, as in `x = x.unsqueeze(0)`.",
+        )
+    window = tracer.traced(source).window
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        target.data = Traced(tracer, window)
+    target.window = window
+    return target
+
+
+def as_strided(
+    tracer: Tracer, x: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None
+) -> Tensor:
+    """Strides count in the memory under x, so the view is taken from that memory, laid out flat."""
+    steps: list[ViewStep] = []
+    window = tracer.traced(x).window
+    while window.parent is not None and window.step is not None:
+        steps.insert(0, window.step)
+        window = window.parent
+    typed, guess = window.type, tracer.symbols.guess
+    distances = [n if isinstance(n, int) else guess(n.expr) for n in typed.strides]
+    order = sorted(range(len(distances)), key=lambda axis: -distances[axis])
+    laid_out = TensorType(
+        typed.dtype, *(tuple(part[axis] for axis in order) for part in (typed.shape, typed.strides))
+    )
+    if not laid_out.is_contiguous or typed.dtype != x.dtype:
+        tracer.abort(
+            "as_strided reads memory whose layout has gaps.", "Call `.contiguous()` on the tensor first."
+        )
+    with tracer.listening():
+        base = Traced(tracer, window)
+        flat = base.permute(order).view(-1)
+        if offset is None and any(step.op not in _KEEP_THE_START for step in steps):
+            positions = torch.arange(flat.numel()).as_strided(base.shape, base.stride(), 0)
+            offset = functools.reduce(_take_view, steps, positions).reshape(-1)[0].item()
+    return tracer.record(
+        aten.as_strided.default, (flat, size, stride, offset if offset is not None else 0), {}
+    )
+
+
+@functools.cache
+def _functional_twin(op: OpOverload) -> OpOverload | None:
+    def outline(candidate: OpOverload) -> list[tuple[str, bool]]:
+        shown = (a for a in arguments_of(candidate) if not a.is_out and a.name not in _FACTORY_OPTIONS)
+        return [(a.type, a.is_keyword) for a in shown]
+
+    name = op._opname
+    plain = f"__{name[3:]}" if name.startswith("__i") and name.endswith("__") else name.removesuffix("_")
+    namespace = getattr(torch.ops, op.namespace)
+    packets = [getattr(namespace, n) for n in (f"{plain}_functional", plain) if hasattr(namespace, n)]
+    return next((twin for twin in overloads_of(*packets) if outline(twin) == outline(op)), None)
+
+
+_FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+
+
+def _overlapping_weights(tracer: Tracer, window: Window) -> list[Any]:
+    """The memory of real tensors that share this one's storage under another shape."""
+    if "weight" not in window.node.meta:
+        return []
+    storage = window.node.meta["weight"].tensor.untyped_storage()._cdata
+    twins = (twin for identity, (_, twin) in tracer.weights.items() if identity[0] == storage)
+    return [twin.window.memory for twin in twins if twin.window is not window]
+
+
+# How a view's new content goes back into its parent: (parent, content, step) -> the parent's new content.
+
+
+def _take_view(parent: Tensor, step: ViewStep) -> Tensor:
+    view = step.op(parent, *step.args, **step.kwargs)
+    return view if step.index is None else view[step.index]
+
+
+def _scatter_by_position(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
+    """Works for any view: take the same view of the elements' positions, and scatter to those."""
+    positions = _take_view(torch.arange(parent.numel()).view(parent.shape), step)
+    return parent.reshape(-1).scatter(0, positions.reshape(-1), content.reshape(-1)).view(parent.shape)
+
+
+def _scatter_narrow(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
+    dim, start, length = step.args
+    start = start % parent.shape[dim] if isinstance(start, int) and start < 0 else start
+    return aten.slice_scatter(parent, content, dim, start, start + length)
+
+
+def _unpermute(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
+    order = [axis % parent.ndim for axis in step.args[0]]
+    return content.permute([order.index(axis) for axis in range(parent.ndim)])
+
+
+_RESHAPES = [
+    *overloads_of(aten.alias, aten.detach, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze),
+    *overloads_of(
+        aten.view.default, aten._unsafe_view, aten.reshape, aten.view_as, aten.reshape_as, aten.ravel
+    ),
+]
+_OWN_INVERSES = list(overloads_of(aten.t, aten.transpose, aten._conj, aten._neg_view))
+_KEEP_THE_START = {*_RESHAPES, *_OWN_INVERSES, aten.permute.default, aten.expand.default}
+_SCATTERS: dict[OpOverload, Callable[[Tensor, Tensor, ViewStep], Tensor]] = {
+    **dict.fromkeys(_RESHAPES, lambda parent, content, step: content.reshape(parent.shape)),
+    **dict.fromkeys(_OWN_INVERSES, lambda parent, content, step: _take_view(content, step)),
+    aten.permute.default: _unpermute,
+    aten.narrow.default: _scatter_narrow,
+    aten.slice.Tensor: lambda parent, content, step: aten.slice_scatter(parent, content, *step.args),
+    aten.select.int: lambda parent, content, step: aten.select_scatter(parent, content, *step.args),
+    aten.view.dtype: lambda parent, content, step: content.contiguous().view(parent.dtype),
+    aten.view_as_real.default: lambda parent, content, step: torch.view_as_complex(content.contiguous()),
+    aten.view_as_complex.default: lambda parent, content, step: torch.view_as_real(content),
+}

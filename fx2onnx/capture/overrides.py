@@ -1,0 +1,174 @@
+"""Torch functions that would ask for a number's value before any operator is dispatched."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator
+from torch.overrides import TorchFunctionMode
+
+from fx2onnx.capture import mutation, scalars, subscripts
+from fx2onnx.capture.constants import is_constant, value_of
+from fx2onnx.capture.higher_order import trace_higher_order
+from fx2onnx.capture.python_data import tensor_of
+from fx2onnx.capture.sequences import TracedList
+from fx2onnx.capture.tracer import Tracer
+
+aten = torch.ops.aten
+Function = Callable[..., Any]
+
+# Each takes the tracer and the call's arguments. NotImplemented lets the function run as usual.
+_OVERRIDES: dict[Any, Function] = {}
+
+
+class Overrides(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if override := _OVERRIDES.get(func):
+            if (result := override(self._tracer, *args, **kwargs)) is not NotImplemented:
+                return result
+        elif isinstance(func, HigherOrderOperator):
+            with self:
+                return trace_higher_order(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def overrides(*functions: Any) -> Callable[[Function], Function]:
+    def register(override: Function) -> Function:
+        _OVERRIDES.update(dict.fromkeys(functions, override))
+        return override
+
+    return register
+
+
+# Tensors from Python data
+
+
+@overrides(torch.tensor)
+def _tensor(tracer: Tracer, data: Any, *, dtype: Any = None, **placement: Any) -> Tensor:
+    """The device is left out: on the meta device the data would be lost."""
+    return tensor_of(data, dtype)
+
+
+@overrides(torch.as_tensor, torch.asarray)
+def _as_tensor(tracer: Tracer, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+    if isinstance(data, Tensor):
+        return data.to(dtype or data.dtype, copy=bool(options.get("copy")))
+    return tensor_of(data, dtype)
+
+
+@overrides(Tensor.new_tensor)
+def _new_tensor(tracer: Tracer, like: Tensor, data: Any, dtype: Any = None, **placement: Any) -> Tensor:
+    return tensor_of(data, dtype or like.dtype)
+
+
+# Python data from tensors
+
+
+@overrides(Tensor.tolist)
+def _tolist(tracer: Tracer, x: Tensor) -> Any:
+    if is_constant(node := tracer.argument(x)):
+        return value_of(node).tolist()
+    return [_tolist(tracer, row) for row in x] if x.ndim else x.item()
+
+
+@overrides(Tensor.numpy)
+def _numpy(tracer: Tracer, x: Tensor, force: bool = False) -> np.ndarray:
+    if not is_constant(node := tracer.argument(x)):
+        tracer.abort("A tensor is handed to NumPy, whose work cannot be traced.", "Do that step with torch.")
+    real = value_of(node)
+    with torch.utils._python_dispatch._disable_current_modes():
+        array = real.resolve_conj().numpy()
+    array.flags.writeable = False  # it may be a weight's own memory
+    return array
+
+
+@overrides(Tensor.__array__)
+def _array(tracer: Tracer, x: Tensor, dtype: Any = None) -> np.ndarray:
+    return np.asarray(_numpy(tracer, x), dtype)
+
+
+@overrides(Tensor.__repr__, Tensor.__format__)
+def _text(tracer: Tracer, x: Tensor, *args: Any, **kwargs: Any) -> str:
+    return repr(tracer.traced(x))
+
+
+overrides(torch.equal, Tensor.equal)(scalars.equal)
+
+
+@overrides(torch.allclose, Tensor.allclose)
+def _allclose(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
+
+
+# Indexing
+
+
+overrides(Tensor.__getitem__)(lambda tracer, *args: subscripts.getitem(*args))
+overrides(Tensor.__setitem__)(lambda tracer, *args: subscripts.setitem(*args))
+
+
+# Memory
+
+
+@overrides(Tensor.contiguous)
+def _contiguous(
+    tracer: Tracer, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format
+) -> Tensor:
+    """Asking the operator is cached by type, where asking each tensor is not."""
+    if memory_format == torch.contiguous_format and tracer.traced(x).window.type.is_contiguous:
+        return x
+    return tracer.record(aten.contiguous.default, (x,), {"memory_format": memory_format})
+
+
+@overrides(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(tracer: Tracer, x: Tensor, data: Tensor) -> None:
+    old, new = (tracer.traced(tensor).window.type for tensor in (x, data))
+    if type(x) is not type(data) and (old.dtype, old.shape) == (new.dtype, new.shape):
+        mutation.write(tracer, x, data)
+    else:
+        mutation.rebind(tracer, x, data)
+
+
+@overrides(Tensor.data.__get__)  # type: ignore[attr-defined]
+def _get_data(tracer: Tracer, x: Tensor) -> Tensor:
+    return x.detach()
+
+
+@overrides(Tensor.__deepcopy__)
+def _deepcopy(tracer: Tracer, x: Tensor, memo: Any) -> Tensor:
+    return x.clone()
+
+
+@overrides(Tensor.backward, torch.autograd.grad, torch.autograd.backward)
+def _gradients(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
+    tracer.abort(
+        "The model runs autograd, which is off while it is traced.", "Write the derivative out with torch."
+    )
+
+
+# Lists of varying length
+
+
+@overrides(torch.cat, torch.concat, torch.concatenate)
+def _cat(tracer: Tracer, tensors: Sequence[Tensor], dim: int = 0, axis: int = 0, out: Any = None) -> Any:
+    return (
+        tensors.joined(dim or axis, stack=False)
+        if isinstance(tensors, TracedList) and out is None
+        else NotImplemented
+    )
+
+
+@overrides(torch.stack)
+def _stack(tracer: Tracer, tensors: Sequence[Tensor], dim: int = 0, axis: int = 0, out: Any = None) -> Any:
+    return (
+        tensors.joined(dim or axis, stack=True)
+        if isinstance(tensors, TracedList) and out is None
+        else NotImplemented
+    )

@@ -1,0 +1,36 @@
+"""Tensors made from Python data that holds symbolic numbers or other tensors."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2onnx.capture.inference import flattened
+from fx2onnx.capture.symbols import SYMBOLIC_TYPES
+
+aten = torch.ops.aten
+
+
+def is_traced_data(data: Any) -> bool:
+    return any(isinstance(item, (Tensor, *SYMBOLIC_TYPES)) for item in flattened(data))
+
+
+def tensor_of(data: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """As `torch.tensor`, which would ask for every number's value."""
+    if isinstance(data, Tensor):
+        return data.to(dtype or data.dtype, copy=True)
+    if not is_traced_data(data):
+        return torch.tensor(data, dtype=dtype)
+    dtype = dtype or functools.reduce(torch.promote_types, map(_dtype_of, flattened(data)))
+    if isinstance(data, SYMBOLIC_TYPES):
+        return aten.scalar_tensor(data, dtype=dtype)
+    return torch.stack(
+        [x.to(dtype).reshape(()) if isinstance(x, Tensor) else tensor_of(x, dtype) for x in data]
+    )
+
+
+def _dtype_of(item: Any) -> torch.dtype:
+    if isinstance(item, Tensor):
+        return item.dtype
+    return torch.tensor(item.node.pytype() if isinstance(item, SYMBOLIC_TYPES) else item).dtype

@@ -1,0 +1,136 @@
+"""Answers what the model's own Python asks about symbols, so that no answer is silently baked in."""
+
+import sys
+from typing import Any
+
+import sympy
+from sympy.logic.boolalg import Boolean
+from torch.fx.experimental import sym_node
+
+from fx2onnx.capture.input_sizes import InputSizes
+from fx2onnx.capture.inquiry import Inquiry
+from fx2onnx.capture.python_flow import PythonFlow
+from fx2onnx.capture.tracer import Tracer
+from fx2onnx.errors import Problem
+from fx2onnx.primitives import Primitive
+from fx2onnx.symbolic import NeedsStaticSize, Symbolic, label
+
+_FRAMES_UP_TO_CPP = 10
+
+
+class Questions:
+    """The listener while the model's code runs."""
+
+    def __init__(self, tracer: Tracer, sizes: InputSizes, flow: PythonFlow) -> None:
+        self._tracer, self._symbols, self._sizes, self._flow = tracer, tracer.symbols, sizes, flow
+        self.warnings: list[Problem] = []
+
+    def truth(self, condition: Boolean, default: bool | None) -> bool:
+        if _is_asked_from_cpp():  # indexing and the like, choosing among ways that give the same result
+            return Inquiry(self._symbols).truth(condition, default)
+        if default is not None:
+            return default
+        if self._tracer.expanding:
+            raise NeedsStaticSize(condition)
+        if (answer := self._sizes.decided_by_declared_ranges(condition)) is not None:
+            self.check(condition if answer else ~condition)
+            return answer
+        if (answer := self._flow.answer_without_raising(condition)) is not None:
+            return answer
+        obstacle = self._flow.retrace_if_rewritable()
+        answer = self._symbols.hint(condition)
+        if answer is None:
+            self._tracer.abort(
+                f"The model branches on its data in a way that ONNX cannot follow: {obstacle.what}",
+                obstacle.remedy,
+            )
+        self.assume(condition if answer else ~condition, obstacle.what)
+        return answer
+
+    def value(self, expr: sympy.Expr) -> Any:
+        value, roots = self._symbols.hint(expr), self._symbols.roots(expr)
+        if self._tracer.expanding:
+            raise NeedsStaticSize(expr)
+        obstacle = self._flow.retrace_if_rewritable()
+        if value is None or not roots <= {*self._sizes.sizes, *self._sizes.numbers}:
+            self._tracer.abort(
+                f"The model needs a Python number that depends on its data: {obstacle.what}", obstacle.remedy
+            )
+        bounds = self._symbols.bounds(expr)
+        if bounds.upper - bounds.lower < sys.maxsize and any(map(self._sizes.required_name, roots)):
+            self.assume(sympy.Eq(expr, value), obstacle.what)  # such as a remainder, which many sizes share
+            return value
+        for root in sorted(roots, key=str):
+            self._fix(root)
+        for symbol in expr.free_symbols - roots:
+            self._symbols.substitute(symbol, self._symbols.hint(symbol))
+        return value
+
+    def require(self, condition: Boolean) -> bool:
+        inquiry = Inquiry(self._symbols)
+        if inquiry.is_sure_of(condition) and not self._symbols.hint(condition):
+            return False
+        inquiry.require(condition)
+        for requirement in inquiry.requirements:
+            self.learn(requirement)
+        if not _is_asked_from_cpp() and not isinstance(condition, sympy.Eq):
+            self._symbols.note(condition)
+        return True
+
+    def learn(self, condition: Boolean) -> None:
+        if not isinstance(condition, sympy.Eq) or len(self._tracer.scopes) > 1:
+            return
+        condition = self._symbols.replace(condition)
+        symbols = condition.free_symbols
+        if not symbols or not symbols <= self._sizes.sizes.keys() or not self._symbols.hint(condition):
+            return
+        difference = sympy.expand(condition.lhs - condition.rhs)
+        if len(symbols) == 1 and difference.is_polynomial() and not difference.is_number:
+            self._fix(*symbols)
+        elif len(symbols) == 2 and difference.is_polynomial() and difference.subs(*symbols) == 0:
+            self._sizes.unify(*symbols)
+
+    def assume(self, condition: Boolean, reason: str = "") -> None:
+        self.learn(condition)
+        condition = self._symbols.replace(condition)
+        if self._symbols.known(condition) is not True:
+            self.check(condition)
+            what = f"The graph holds only where {self._spelt(condition)}, and fails at run time elsewhere."
+            remedy = (
+                f"The other case was not exported: {reason}"
+                if reason
+                else "The result's shape depends on it."
+            )
+            self.warnings.append(Problem(what, self._tracer.locator.here(), remedy))
+
+    def check(self, condition: Boolean) -> None:
+        """Makes the graph fail where the condition does not hold."""
+        message = f"{self._tracer.locator.here().source} needs {self._spelt(condition)}"
+        self._tracer.primitive(Primitive.CHECK, (Symbolic(condition), message), None)
+        self._symbols.note(condition)
+
+    def _fix(self, symbol: sympy.Symbol) -> None:
+        value = self._symbols.hint(symbol)
+        if name := self._sizes.required_name(symbol):
+            self._tracer.abort(
+                f"{name} was declared dynamic, but this line fixes it at {value}.",
+                "Leave it static, declare it with Dim.AUTO, or change the line to work at any size.",
+            )
+        self._symbols.substitute(symbol, value)
+
+    def _spelt(self, condition: Boolean) -> str:
+        return label(self._sizes.spelt(condition))
+
+
+def _is_asked_from_cpp() -> bool:
+    """C++ tells a symbolic node which of its files is asking. Python leaves that empty."""
+    frame = sys._getframe(2)
+    for _ in range(_FRAMES_UP_TO_CPP):
+        if frame.f_code.co_filename == sym_node.__file__:
+            file = frame.f_locals.get("file")
+            if file and not file.endswith(".py"):
+                return True
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+    return False

@@ -1,0 +1,89 @@
+"""Decides what becomes of each operator that reaches the tracer: answered, expanded or recorded."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from fx2onnx.capture import mutation, scalars
+from fx2onnx.capture.composites import COMPLEX_COMPOSITES, COMPOSITES
+from fx2onnx.capture.decomposition_table import decomposition_of
+from fx2onnx.capture.inference import flattened
+from fx2onnx.capture.tracer import Tracer
+from fx2onnx.errors import Refusal
+from fx2onnx.operators import overloads_of, writes
+
+aten = torch.ops.aten
+
+
+def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op in _ANSWERS:
+        return _ANSWERS[op](tracer, *args, **kwargs)
+    refusal = None
+    for composite in _composites_for(op, args, kwargs):
+        try:
+            if (result := _expand(tracer, op, composite, args, kwargs)) is not NotImplemented:
+                return result
+        except Refusal as error:
+            refusal = error  # reported if no lowering takes the operator either
+    if not writes(op):
+        return tracer.record(op, args, kwargs, refusal)
+    if (result := mutation.apply_in_place(tracer, op, args, kwargs)) is not NotImplemented:
+        return result
+    if decomposition := decomposition_of(op):
+        return _expand(tracer, op, decomposition, args, kwargs)
+    tracer.abort(
+        f"{op} writes to its arguments, and has no functional form.",
+        "Use an operator that returns its result.",
+    )
+
+
+def _composites_for(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Callable[..., Any]]:
+    found = [COMPOSITES[op]] if op in COMPOSITES else []
+    if op in COMPLEX_COMPOSITES and any(map(_is_complex, flattened((args, tuple(kwargs.values()))))):
+        found.insert(0, COMPLEX_COMPOSITES[op])
+    if op in _VIEWS_OF_SEVERAL:
+        found.append(op.decompose)
+    return found
+
+
+def _is_complex(arg: Any) -> bool:
+    dtype = arg.dtype if isinstance(arg, torch.Tensor) else arg
+    return isinstance(arg, complex) or (isinstance(dtype, torch.dtype) and dtype.is_complex)
+
+
+def _expand(
+    tracer: Tracer, op: OpOverload, composite: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    tracer.expanding.append(op)
+    try:
+        with tracer.listening():
+            return composite(*args, **kwargs)
+    finally:
+        tracer.expanding.pop()
+
+
+def _new_tensor(tracer: Tracer, data: torch.Tensor) -> torch.Tensor:
+    return tracer.literal(data.clone()) if type(data) is torch.Tensor else data
+
+
+# A traced view has one parent, so these are taken apart into one view each.
+_VIEWS_OF_SEVERAL = frozenset(
+    overloads_of(aten.broadcast_tensors, aten.meshgrid, aten.atleast_1d, aten.atleast_2d, aten.atleast_3d)
+)
+_IGNORED = (
+    *(aten._assert_async, aten._assert_scalar, aten._assert_tensor_metadata, aten._linalg_check_errors),
+    *(aten.sym_constrain_range, aten.sym_constrain_range_for_size, aten._print, aten.record_stream.default),
+)
+_ANSWERS: dict[OpOverload, Callable[..., Any]] = {
+    **dict.fromkeys(overloads_of(*_IGNORED), lambda *args, **kwargs: None),
+    **dict.fromkeys(overloads_of(aten.item, aten._local_scalar_dense), scalars.item),
+    **dict.fromkeys(overloads_of(aten.lift_fresh, aten.lift_fresh_copy), _new_tensor),
+    aten.is_nonzero.default: lambda tracer, x: bool(scalars.truth_of(tracer, x)),
+    aten.equal.default: lambda tracer, a, b: bool(scalars.equal(tracer, a, b)),
+    aten.as_strided.default: mutation.as_strided,
+    aten.set_.source_Tensor: mutation.rebind,
+    aten.detach_.default: lambda tracer, x: x,
+    aten._has_compatible_shallow_copy_type.default: lambda tracer, a, b: True,
+}

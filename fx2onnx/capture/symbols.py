@@ -1,0 +1,245 @@
+"""The symbols of one trace, and what is known about them.
+
+This is a `ShapeEnv` that proves little and remembers no guards. Whenever torch or the model asks about
+a symbol and the answer is not plain, it hands the question to a listener, which knows who is asking.
+"""
+
+import functools
+import itertools
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import sympy
+import torch
+from sympy.logic.boolalg import Boolean
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import Max
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from fx2onnx.symbolic import Number, Symbolic, expr_of, from_expr, size_symbol
+
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+_GUESS = 8  # stands in for a data-dependent number where some answer must be tried first
+_MOST_FUNCTIONS_IN_A_SIZE = 2
+
+
+class Listener(Protocol):
+    def truth(self, condition: Boolean, default: bool | None) -> bool:
+        """Someone branches on a condition. If they gave a `default`, that answer is right at every size."""
+
+    def value(self, expr: sympy.Expr) -> Any:
+        """Someone needs a plain number."""
+
+    def require(self, condition: Boolean) -> bool:
+        """Eager raises unless the condition holds. Returning False makes it raise now."""
+
+    def learn(self, condition: Boolean) -> None:
+        """An operator that was just recorded needs the condition, in eager as in the graph."""
+
+    def assume(self, condition: Boolean) -> None:
+        """What was just recorded is right only where the condition holds."""
+
+
+class Symbols(ShapeEnv):
+    listener: Listener
+
+    def __init__(self) -> None:
+        # The first setting sends every `torch._check` to `guard_or_defer_runtime_assert`.
+        super().__init__(prefer_deferred_runtime_asserts_over_guards=True, should_record_events=False)
+        self.hints = self.backed_var_to_val
+        self.substitutions: dict[sympy.Symbol, sympy.Expr] = {}
+        self.definitions: dict[sympy.Symbol, sympy.Expr] = {}
+        self.facts: ChainMap[sympy.Basic, Any] = ChainMap()
+        self._abbreviations: dict[sympy.Expr, sympy.Symbol] = {}
+        self._proofs: dict[sympy.Basic, Any] = {}
+        self._wrapped: dict[sympy.Basic, Any] = {}
+        self._serial = itertools.count()
+
+    # Making symbols. Torch tells those with no example value by their names' first letters.
+
+    def new_size(self, hint: int | None) -> Symbolic:
+        """A size that follows from other symbols, or from the inputs."""
+        symbol = size_symbol(f"{'u_' if hint is None else 's'}{next(self._serial)}")
+        return self._declare(symbol, hint, ValueRanges(0, int_oo))
+
+    def new_number(self, kind: type, hint: Number | None = None) -> Symbolic:
+        if kind is float:
+            symbol = sympy.Symbol(f"{'zuf_' if hint is None else 'zf'}{next(self._serial)}", real=True)
+            return self._declare(symbol, hint, ValueRanges.unknown())
+        symbol = sympy.Symbol(f"{'u_' if hint is None else 's'}{next(self._serial)}", integer=True)
+        if kind is int:
+            return self._declare(symbol, hint, ValueRanges.unknown_int())
+        self._declare(symbol, None if hint is None else int(hint), ValueRanges(0, 1))
+        return Symbolic(sympy.Eq(symbol, 1))
+
+    def abbreviate(self, size: Any) -> Any:
+        """A symbol for a size that has grown intricate, so that a deep network's sizes stay small."""
+        if (
+            not isinstance(size, Symbolic)
+            or len(size.expr.atoms(sympy.Function, Max)) <= _MOST_FUNCTIONS_IN_A_SIZE
+        ):
+            return size
+        symbol = self.define(size.expr, [size.expr])
+        self.var_to_range[symbol.expr] &= ValueRanges(0, int_oo)
+        return symbol
+
+    def define(self, expr: sympy.Expr, cases: Sequence[sympy.Expr]) -> Symbolic:
+        """A symbol that stands for an expression, whose value is always one of `cases`."""
+        if expr not in self._abbreviations:
+            bounds = functools.reduce(operator.or_, map(self.bounds, cases))
+            kind, hint = Symbolic(cases[0]).kind, self.hint(expr)
+            symbol = (
+                self.new_size(hint) if kind is int and bounds.lower >= 0 else self.new_number(kind, hint)
+            ).expr
+            self._abbreviations[expr], self.definitions[symbol] = symbol, expr
+            self.var_to_range[symbol] = (
+                bounds if bounds.is_int == (kind is int) else self.var_to_range[symbol]
+            )
+        return Symbolic(self._abbreviations[expr])
+
+    def at_hand(self) -> Callable[[sympy.Basic], bool]:
+        """A test for whether an expression is made only of symbols that exist now."""
+        count = len(self.var_to_range)
+
+        def test(expr: sympy.Basic) -> bool:
+            newer = itertools.islice(reversed(self.var_to_range), len(self.var_to_range) - count)
+            return not self.roots(expr).intersection(newer)
+
+        return test
+
+    def _declare(self, symbol: sympy.Symbol, hint: Any, bounds: ValueRanges[Any]) -> Symbolic:
+        self.var_to_range[symbol] = bounds
+        if hint is not None:
+            self.hints[symbol] = sympy.sympify(hint)
+        return Symbolic(symbol)
+
+    # Between torch's symbolic numbers and ours
+
+    def wrap(self, number: Any) -> Any:
+        """A `Symbolic` as the `SymInt`, `SymFloat` or `SymBool` that torch takes."""
+        if not isinstance(number, Symbolic):
+            return number
+        if number.expr not in self._wrapped:
+            hint, kind = self.hint(number.expr), number.kind
+            node = SymNode(number.expr, self, kind, None if hint is None else kind(hint))
+            self._wrapped[number.expr] = _WRAPPERS[kind](node)
+        return self._wrapped[number.expr]
+
+    @staticmethod
+    def unwrap(number: Any) -> Any:
+        if not isinstance(number, SYMBOLIC_TYPES):
+            return number
+        plain = from_expr(number.node.expr)
+        return plain if isinstance(plain, Symbolic) else number.node.pytype(plain)
+
+    # What is known
+
+    def hint(self, expr: sympy.Basic) -> Any:
+        """The expression's value for the example, or None if that depends on the data."""
+        if not expr.free_symbols <= self.hints.keys():
+            return None
+        return self.guess(expr)
+
+    def guess(self, expr: sympy.Basic) -> Any:
+        values = {symbol: self.hints.get(symbol, sympy.Integer(_GUESS)) for symbol in expr.free_symbols}
+        try:
+            return from_expr(sympy.sympify(expr.xreplace(values)))
+        except (ZeroDivisionError, AssertionError):  # in a branch that the example does not take
+            return 0
+
+    def bounds(
+        self, expr: sympy.Basic, ranges: dict[Any, ValueRanges[Any]] | None = None
+    ) -> ValueRanges[Any]:
+        known = {s: (ranges or {}).get(s) or self.var_to_range[s] for s in expr.free_symbols}
+        try:
+            return bound_sympy(expr, known)
+        except (KeyError, AssertionError, TypeError, NotImplementedError):  # an operation that has no rule
+            return ValueRanges.unknown_bool() if isinstance(expr, Boolean) else ValueRanges.unknown()
+
+    def known(self, expr: sympy.Basic) -> Any:
+        """The value that the expression has at every size that reaches this point, or None."""
+        if not expr.free_symbols:
+            return from_expr(expr)
+        if expr in self.facts:
+            return self.facts[expr]
+        if expr not in self._proofs:
+            bounds = self.bounds(expr)
+            self._proofs[expr] = from_expr(bounds.lower) if bounds.is_singleton() else None
+        return self._proofs[expr]
+
+    def note(self, condition: Boolean) -> None:
+        """Records that the condition holds from here to the end of the current branch."""
+        self.facts[condition], self.facts[sympy.Not(condition)] = True, False
+        if isinstance(condition, sympy.And):
+            for part in condition.args:
+                self.note(part)
+        elif isinstance(condition, sympy.Not) and isinstance(condition.args[0], sympy.Or):
+            self.note(condition.to_nnf())
+        elif isinstance(condition, sympy.Eq) and condition.rhs.is_Integer:
+            self.facts[condition.lhs] = int(condition.rhs)
+
+    def substitute(self, symbol: sympy.Symbol, replacement: Number) -> None:
+        change = {symbol: expr_of(replacement)}
+        self.substitutions = {old: new.xreplace(change) for old, new in self.substitutions.items()} | change
+        self._replacements_version_counter += 1
+
+    def current(self, size: Any) -> Any:
+        """A size with what has since been learnt of its symbols."""
+        return from_expr(self.replace(size.expr)) if isinstance(size, Symbolic) else size
+
+    def roots(self, expr: sympy.Basic) -> set[sympy.Symbol]:
+        """The symbols that an expression comes down to, once abbreviations are spelt out."""
+        seen: set[sympy.Symbol] = set()
+        waiting = list(expr.free_symbols)
+        while waiting:
+            if (symbol := waiting.pop()) not in seen:
+                seen.add(symbol)
+                waiting += self.replace(self.definitions.get(symbol, symbol)).free_symbols
+        return seen - self.definitions.keys() - self.substitutions.keys()
+
+    @contextmanager
+    def heard_by(self, listener: Listener) -> Iterator[None]:
+        outer, self.listener = self.listener, listener
+        try:
+            yield
+        finally:
+            self.listener = outer
+
+    # ShapeEnv's side
+
+    def replace(self, expr: Any) -> Any:
+        return expr.xreplace(self.substitutions) if self.substitutions else expr
+
+    def simplify(self, expr: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.replace(expr)
+
+    def evaluate_sym_node(
+        self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: Any = None
+    ) -> Any:
+        return self.evaluate_expr(sym_node.expr, fallback_value=fallback_value)
+
+    def evaluate_expr(self, orig_expr: Any, *args: Any, fallback_value: Any = None, **kwargs: Any) -> Any:
+        if (known := self.known(orig_expr)) is not None:
+            return known
+        if Symbolic(orig_expr).kind is bool:
+            return self.listener.truth(orig_expr, fallback_value)
+        return self.listener.value(orig_expr)
+
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
+        known = self.known(orig_expr)
+        return self.listener.require(orig_expr) if known is None else known
+
+    def _maybe_evaluate_static(self, expr: Any, *, compute_hint: bool = False, **kwargs: Any) -> Any:
+        return sympy.sympify(self.hint(expr) if compute_hint else self.known(expr))
+
+    def constrain_symbol_range(self, s: sympy.Symbol, compiler_min: int, compiler_max: int) -> None:
+        # Only the lower bound of a new size is kept. Torch's upper bounds leave out sizes 0 and 1.
+        if s not in self.hints and len(self.facts.maps) == 1 or s in self.pending_fresh_unbacked_symbols:
+            self.var_to_range[s] &= ValueRanges(min(compiler_min, 0), int_oo)
+            self._proofs = {expr: known for expr, known in self._proofs.items() if not expr.has(s)}

@@ -1,0 +1,160 @@
+"""One trace of a model, repeated only when it shows that something must be traced otherwise."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+from torch import fx
+
+from fx2onnx.capture.arguments import call_traced
+from fx2onnx.capture.decomposition import Decomposer
+from fx2onnx.capture.environment import exporting
+from fx2onnx.capture.inference import Inference
+from fx2onnx.capture.input_sizes import InputSizes
+from fx2onnx.capture.joining import form_of, send
+from fx2onnx.capture.locations import Locator
+from fx2onnx.capture.overrides import Overrides
+from fx2onnx.capture.python_flow import PythonFlow
+from fx2onnx.capture.questions import Questions
+from fx2onnx.capture.routing import route
+from fx2onnx.capture.signals import Abort, Retrace
+from fx2onnx.capture.snapshot import Snapshot
+from fx2onnx.capture.source import Source
+from fx2onnx.capture.state import Update, find_updates, python_state_warnings
+from fx2onnx.capture.symbols import Symbols
+from fx2onnx.capture.tracer import Tracer
+from fx2onnx.capture.types import TensorType
+from fx2onnx.capture.weights import Members
+from fx2onnx.errors import CaptureError, ExportError, InputError, Problem, brief
+from fx2onnx.signature import Dimension, Signature
+from fx2onnx.structure import Path
+
+
+@dataclass
+class Captured:
+    """A traced model. Its graph takes the signature's inputs, and returns the results, then the updates."""
+
+    graph: fx.Graph
+    result_paths: list[Path]
+    updates: list[Update]
+    sizes: InputSizes
+    definitions: dict[sympy.Symbol, sympy.Expr]
+    decompose: Decomposer
+    warnings: list[Problem]
+
+
+@dataclass
+class Lessons:
+    """What earlier attempts taught."""
+
+    static_dimensions: set[str] = field(default_factory=set)
+    state: dict[str, set[int]] = field(
+        default_factory=dict
+    )  # updated tensors, with their axes that change size
+    flow: PythonFlow = field(default_factory=PythonFlow)
+
+
+def capture(source: Source, signature: Signature, lessons: Lessons, state_as_inputs: bool) -> Captured:
+    members = Members(source.model)
+    while True:
+        attempt = _Attempt(source, signature, members, lessons, state_as_inputs)
+        try:
+            return attempt.run()
+        except Retrace:
+            continue
+        except Abort as abort:
+            problem, cause = abort.problem, None
+        except ExportError:
+            raise
+        except Exception as error:
+            problem, cause = attempt.problem_of(error), error
+        if (rejection := source.rejection_of_example()) is not None:
+            what = f"The model rejects the example: {type(rejection).__name__}: {brief(rejection)}"
+            where = attempt.tracer.locator.of_exception(rejection)
+            raise InputError.of(Problem(what, where, "Pass arguments that it runs on.")) from None
+        error_to_raise = CaptureError.of(problem)
+        error_to_raise.__context__, error_to_raise.__suppress_context__ = cause, True
+        raise error_to_raise
+
+
+class _Attempt:
+    def __init__(
+        self, source: Source, signature: Signature, members: Members, lessons: Lessons, state_as_inputs: bool
+    ) -> None:
+        self._source, self._signature, self._members, self._lessons = source, signature, members, lessons
+        self._state_as_inputs = state_as_inputs
+        symbols = Symbols()
+        self.tracer = Tracer(symbols, Inference(symbols), Locator(members.modules), route)
+        self.tracer.weight_names = members.names
+        self._sizes = InputSizes(symbols, lessons.static_dimensions)
+        self._questions = symbols.listener = Questions(self.tracer, self._sizes, lessons.flow)
+
+    def run(self) -> Captured:
+        tracer, flow = self.tracer, self._lessons.flow
+        snapshot = Snapshot([*self._members.modules, self._source.model, self._signature.arguments])
+        try:
+            with exporting(), tracer.locator.following(sys._getframe()), tracer.tracing(), Overrides(tracer):
+                self._declare_state()
+                with flow.following(tracer, self._questions):
+                    results = call_traced(tracer, self._sizes, self._signature, self._runner(snapshot))
+                nodes = [send(tracer, value, form_of(tracer, value)) for value in results.values()]
+                updates = list(find_updates(tracer, self._members))
+            warnings = [*self._questions.warnings, *python_state_warnings(self._members, snapshot)]
+        finally:
+            snapshot.restore()
+        self._learn_state(updates)
+        if not nodes and not updates:
+            raise InputError("The model returns no tensor or number, so there is nothing to export.")
+        tracer.graph.output((*nodes, *(update.after for update in updates)))
+        decompose = Decomposer(tracer.symbols, tracer.infer)
+        return Captured(
+            tracer.graph, list(results), updates, self._sizes, tracer.symbols.definitions, decompose, warnings
+        )
+
+    def problem_of(self, error: Exception) -> Problem:
+        return self._lessons.flow.explanation_of(error) or Problem(
+            f"The model cannot be traced: {type(error).__name__}: {brief(error)}",
+            self.tracer.locator.of_exception(error),
+            "Here tensors have no data and dynamic sizes are symbols. Keep the line to torch operations.",
+        )
+
+    def _runner(self, snapshot: Snapshot) -> Callable[[dict[str, Any]], Any]:
+        calls = 0
+
+        def run(arguments: dict[str, Any]) -> Any:
+            nonlocal calls
+            assigned = (
+                self._members.tensors.get(n) is not t
+                for n, t in self._members.present_tensors()
+                if self._members.is_buffer(n)
+            )
+            if calls and any(assigned):
+                self.tracer.abort(
+                    "The model assigns to its buffers, and has an optional or boolean input that varies.",
+                    "Update the buffers in place, with `copy_`, or export one graph for each case.",
+                )
+            if calls:
+                snapshot.restore()
+            calls += 1
+            return self._source.run_traced(arguments)
+
+        return run
+
+    def _declare_state(self) -> None:
+        for name, axes in self._lessons.state.items():
+            tensor = self._members.tensors[name]
+            dimensions = {axis: Dimension(f"{name}_dim{axis}", declared=False) for axis in axes}
+            shape = self._sizes.shape_of(name, tensor, dimensions)
+            self.tracer.variable_weights[name] = TensorType.contiguous(tensor.dtype, shape)
+
+    def _learn_state(self, updates: list[Update]) -> None:
+        """State that was taken for constant, or for fixed in size, is traced again as variable."""
+        known = {name: set(axes) for name, axes in self._lessons.state.items()}
+        for update in updates:
+            axes = update.changing_axes if self._state_as_inputs else []
+            if axes or update.before.meta["weight"].is_baked_in:
+                self._lessons.state.setdefault(update.name, set()).update(axes)
+        if known != self._lessons.state:
+            raise Retrace

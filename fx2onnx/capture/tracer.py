@@ -1,0 +1,266 @@
+"""Records the aten operators that the model calls, as an fx graph without mutation."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from fx2onnx.capture.constants import is_constant, value_of
+from fx2onnx.capture.inference import CPU, Inference, map_nested
+from fx2onnx.capture.locations import Locator
+from fx2onnx.capture.signals import Abort
+from fx2onnx.capture.symbols import SYMBOLIC_TYPES, Symbols
+from fx2onnx.capture.tensors import Clouded, Memory, Traced, ViewStep, Window
+from fx2onnx.capture.types import TensorType
+from fx2onnx.capture.weights import Weight, identity_of
+from fx2onnx.errors import Problem, Refusal
+from fx2onnx.primitives import Primitive
+from fx2onnx.symbolic import Symbolic
+
+_active: ContextVar["Tracer"] = ContextVar("active_tracer")
+_PLAIN_TENSORS = (Traced, torch.Tensor, torch.nn.Parameter)
+
+
+def active_tracer() -> "Tracer":
+    return _active.get()
+
+
+@dataclass(eq=False)
+class Scope:
+    """The main graph, an arm of a branch, or the body of a loop. Its nodes read outer ones directly."""
+
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    facts: dict[Any, Any] = field(default_factory=dict)
+    written: dict[Memory, fx.Node | Clouded] = field(default_factory=dict)  # its last writes to outer memory
+    overwritten: dict[Memory, fx.Node | Clouded] = field(default_factory=dict)
+    data_dependent_calls: dict[Any, fx.Node] = field(default_factory=dict)
+
+
+class Tracer(TorchDispatchMode):
+    """Holds the graph being traced. Which operators are expanded or recorded is for `route` to decide."""
+
+    def __init__(self, symbols: Symbols, infer: Inference, locator: Locator, route: Any) -> None:
+        super().__init__()
+        self.symbols, self.infer, self.locator, self._route = symbols, infer, locator, route
+        self.scopes = [Scope()]
+        self.weight_names: dict[tuple[Any, ...], str] = {}
+        self.variable_weights: dict[str, TensorType] = {}  # state, which must not be taken for constant
+        self.weights: dict[tuple[Any, ...], tuple[fx.Node, Traced]] = {}
+        self.expanding: list[OpOverload] = []  # the composites being run, outermost first
+        self._twins: dict[int, tuple[torch.Tensor, Traced]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the wrapper that would shield us from Dynamo costs more than most operators
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in _PLAIN_TENSORS for kind in types):
+            return NotImplemented  # a tensor subclass first turns the call into plain ones
+        with torch._C.DisableTorchFunction():
+            return self._route(self, op, args, kwargs or {})
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            # Below autograd, operators such as `linear` arrive whole.
+            with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), self:
+                yield
+        finally:
+            _active.reset(token)
+
+    def listening(self) -> AbstractContextManager[Any]:
+        """Within this, torch calls are traced, also while the tracer is handling one."""
+        return nullcontext() if _get_current_dispatch_mode() is self else self
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.scopes[-1].graph
+
+    @contextmanager
+    def inside(self, scope: Scope) -> Iterator[Scope]:
+        """Records into a scope, which may be entered again. Its writes and facts hold only inside it."""
+        self.scopes.append(scope)
+        self.symbols.facts = self.symbols.facts.new_child(scope.facts)
+        for memory, node in scope.written.items():
+            memory.node = node
+        try:
+            yield scope
+        finally:
+            for memory, node in scope.overwritten.items():
+                memory.node = node
+            self.symbols.facts = self.symbols.facts.parents
+            self.scopes.pop()
+
+    def abort(self, what: str, remedy: str) -> NoReturn:
+        raise Abort(Problem(what, self.locator.here(), remedy))
+
+    # Recording
+
+    def record(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], refusal: Refusal | None = None
+    ) -> Any:
+        """Records an operator that writes to nothing, and returns its traced results."""
+        inputs: list[Any] = []
+
+        def as_input(arg: Any) -> Any:
+            arg = self.argument(arg)
+            inputs.append(arg)
+            return arg
+
+        node_args = map_nested(as_input, args)
+        node_kwargs = {name: map_nested(as_input, arg) for name, arg in kwargs.items()}
+        types = map_nested(self._type_of, args)
+        inferred = self.infer(
+            op, types, {name: map_nested(self._type_of, arg) for name, arg in kwargs.items()}
+        )
+        if inferred.is_identity:
+            return args[0]
+
+        is_repeatable = torch.Tag.nondeterministic_seeded not in op.tags
+        constant = is_repeatable and all(map(_is_constant_input, inputs))
+        if inferred.depends_on_data and is_repeatable:
+            key = (op, node_args, *node_kwargs.items())
+            node = self.once(key, lambda: self.node(op, node_args, node_kwargs, inferred.result))
+        else:
+            node = self.node(op, node_args, node_kwargs, inferred.result)
+        node.meta.update(constant=constant, refusal=refusal)
+        if inferred.depends_on_data and constant:
+            return map_nested(
+                lambda real: self.literal(real) if torch.is_tensor(real) else real, value_of(node)
+            )
+        if not inferred.is_view:
+            return self.results(node)
+        return self.results(node, self.traced(args[0]).window, ViewStep(op, tuple(args[1:]), kwargs, None))
+
+    def once(self, key: Any, record: Callable[[], fx.Node]) -> fx.Node:
+        """The same call gives the same symbols, so that `a[mask]` and `b[mask]` are known to match."""
+        for scope in self.scopes:
+            if key in scope.data_dependent_calls:
+                return scope.data_dependent_calls[key]
+        return self.scopes[-1].data_dependent_calls.setdefault(key, record())
+
+    def primitive(self, target: Primitive, args: Sequence[Any], typed: Any) -> fx.Node:
+        return self.node(target, map_nested(self.argument, args), {}, typed)
+
+    def node(
+        self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], typed: Any, name: str = ""
+    ) -> fx.Node:
+        name = name or (target._opname if isinstance(target, OpOverload) else str(target))
+        node = self.graph.create_node("call_function", target, args, kwargs, name=name)
+        node.meta = {"type": typed, "location": self.locator.here()}
+        if self.expanding:
+            node.meta["within"] = self.expanding[0]
+        return node
+
+    def placeholder(self, name: str, typed: Any) -> fx.Node:
+        node = self.graph.placeholder(name)
+        node.meta["type"] = typed
+        return node
+
+    def item_of(self, node: fx.Node, index: int) -> fx.Node:
+        item = self.node(operator.getitem, (node, index), {}, node.meta["type"][index], name=node.name)
+        item.meta["constant"] = is_constant(node)
+        return item
+
+    def results(self, node: fx.Node, parent: Window | None = None, step: ViewStep | None = None) -> Any:
+        """What the model sees of a node: tensors, symbolic numbers, or a list of them."""
+        typed = node.meta["type"]
+        if isinstance(typed, tuple):
+            steps = [step and step._replace(index=index) for index in range(len(typed))]
+            return [self.results(self.item_of(node, index), parent, step) for index, step in enumerate(steps)]
+        if not isinstance(typed, TensorType):
+            return self.symbols.wrap(typed)
+        memory = Memory(node, len(self.scopes)) if parent is None else parent.memory
+        return Traced(self, Window(node, memory, parent, step))
+
+    # Reading and writing
+
+    def argument(self, arg: Any) -> Any:
+        """An argument as a node holds it."""
+        if isinstance(arg, torch.Tensor):
+            return self.read(self.traced(arg).window)
+        if isinstance(arg, SYMBOLIC_TYPES):
+            return self.symbols.unwrap(arg)
+        return CPU if isinstance(arg, torch.device) else arg
+
+    def read(self, window: Window) -> fx.Node:
+        """The window's present value. A view is taken anew if its memory has been written since."""
+        present = self.present(window.memory)
+        if window.parent is None or window.step is None:
+            return present
+        if window.seen is not present or all(window.node.graph is not scope.graph for scope in self.scopes):
+            op, args, kwargs, index = window.step
+            view = self.record(op, (Traced(self, window.parent), *args), kwargs)
+            window.node, window.seen = self.argument(view if index is None else view[index]), present
+        return window.node
+
+    def present(self, memory: Memory) -> fx.Node:
+        if isinstance(memory.node, Clouded):
+            self.abort(
+                f"A tensor is read after the in-place write at {memory.node.location.source}, "
+                "which may or may not have changed it: the two share memory in some runs only.",
+                "Write `x = x + y` there instead of updating in place, or `.clone()` the tensor first.",
+            )
+        return memory.node
+
+    def overwrite(self, memory: Memory, node: fx.Node | Clouded) -> None:
+        if memory.depth < len(self.scopes):
+            scope = self.scopes[-1]
+            scope.overwritten.setdefault(memory, memory.node)
+            scope.written[memory] = node
+        memory.node = node
+
+    # Real tensors
+
+    def traced(self, tensor: torch.Tensor) -> Traced:
+        """The tensor itself, or the twin that stands for a real one, so that a write never reaches it."""
+        if isinstance(tensor, Traced) and tensor.tracer is self:
+            return tensor
+        if id(tensor) not in self._twins:
+            real = tensor.outside_its_trace() if isinstance(tensor, Traced) else tensor
+            self._twins[id(tensor)] = tensor, self._weight(real)
+        return self._twins[id(tensor)][1]
+
+    def literal(self, tensor: torch.Tensor) -> Traced:
+        """A new tensor with this content."""
+        return self.results(
+            self._attribute(Weight(tensor, ""), TensorType.contiguous(tensor.dtype, tensor.shape))
+        )
+
+    def _weight(self, tensor: torch.Tensor) -> Traced:
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            kind = "quantized" if tensor.is_quantized else "sparse"
+            self.abort(
+                f"The model holds a {kind} tensor, which ONNX cannot.", "Store it as a plain dense tensor."
+            )
+        identity = identity_of(tensor)
+        if identity not in self.weights:
+            weight = Weight(tensor, self.weight_names.get(identity, ""))
+            typed = self.variable_weights.get(weight.name)
+            node = self._attribute(
+                weight, typed or TensorType(tensor.dtype, tuple(tensor.shape), tensor.stride())
+            )
+            node.meta["constant"] &= typed is None
+            twin = Traced(self, Window(node, Memory(node, depth=1)))
+            self.weights[identity] = node, twin
+        return self.weights[identity][1]
+
+    def _attribute(self, weight: Weight, typed: TensorType) -> fx.Node:
+        node = self.scopes[0].graph.create_node("get_attr", weight.name or "constant", name="weight")
+        node.meta = {"type": typed, "weight": weight, "constant": not weight.tensor.is_meta}
+        return node
+
+    def _type_of(self, arg: Any) -> Any:
+        return self.traced(arg).window.type if isinstance(arg, torch.Tensor) else self.argument(arg)
+
+
+def _is_constant_input(arg: Any) -> bool:
+    return is_constant(arg) if isinstance(arg, fx.Node) else not isinstance(arg, Symbolic)

@@ -1,0 +1,150 @@
+"""From a traced model to a finished ONNX model: interpretation, passes and names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+import torch
+
+from fx2onnx import passes
+from fx2onnx.builder import Builder, empty_model
+from fx2onnx.capture.source import Source
+from fx2onnx.capture.trace import Captured
+from fx2onnx.errors import InputError, Problem, brief
+from fx2onnx.interpreter import Interpreter
+from fx2onnx.interpreter.failures import Failure, failures_in, report
+from fx2onnx.lowering import LOWERINGS
+from fx2onnx.options import Options
+from fx2onnx.passes.matching import subgraphs_of
+from fx2onnx.passes.naming import UniqueNames, name_everything
+from fx2onnx.signature import Output, Signature, State, name_of
+from fx2onnx.symbolic import NeedsStaticSize
+
+
+class SizesMustBeStatic(Exception):
+    """An operator needs sizes that the user left us free to fix."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+
+
+@dataclass
+class Conversion:
+    """All that it takes to build the ONNX model, also a second time, with other weights."""
+
+    source: Source
+    signature: Signature
+    captured: Captured
+    options: Options
+    weights: Mapping[str, torch.Tensor] = field(default_factory=dict)  # in place of the model's own
+    warnings: list[Problem] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._complete_signature()
+
+    def to_onnx(self) -> ir.Model:
+        model, interpreter = self.interpret()
+        passes.remove_dead_code(model)
+        if failures := failures_in(model):
+            self._raise(failures)
+        self.warnings = [
+            *self.captured.warnings,
+            *interpreter.warnings,
+            *self._state_warnings(model, interpreter),
+        ]
+        if self.options.optimize:
+            passes.optimize(model, self.options.target)
+        passes.widen_dtypes(model, self.options.native_dtypes)
+        self.name(model)
+        return model
+
+    def interpret(self) -> tuple[ir.Model, Interpreter]:
+        """The graph as the lowerings emit it."""
+        model = empty_model(self.options.opset)
+        interpreter = Interpreter(self.captured, Builder(model, self.options.target), LOWERINGS)
+        interpreter.replaced_weights = self.weights
+        interpreter.lower(self.signature.inputs, self.options.state_as_inputs)
+        return model, interpreter
+
+    def name(self, model: ir.Model) -> None:
+        outputs = [*self.signature.outputs, *(state.output for state in self.signature.state)]
+        name_everything(model, [output.name for output in outputs])
+        for value in model.graph.outputs:
+            _name_axes(value, self.options.dynamic_axes.get(value.name or ""))
+
+    def _complete_signature(self) -> None:
+        signature, captured, given = self.signature, self.captured, self.options.output_names
+        for entry in signature.inputs:
+            captured.sizes.update(entry)
+        wanted = [
+            *map(name_of, captured.result_paths),
+            *(f"{update.name}.next" for update in captured.updates),
+        ]
+        if len(given) > len(wanted):
+            raise InputError(
+                f"There are {len(given)} output_names for {len(wanted)} outputs. Give at most one each."
+            )
+        input_names = [entry.name for entry in signature.inputs]
+        if clash := next((name for name in given if name in input_names), None):
+            raise InputError(f"An input is called {clash!r} already. Give the output another name.")
+        unique = UniqueNames([*input_names, *given])
+        states = [unique.claim(update.name) for update in captured.updates]
+        names = [*given, *map(unique.claim, wanted[len(given) :])]
+        if unknown := [name for name in self.options.dynamic_axes if name not in (*input_names, *names)]:
+            raise InputError(
+                f"dynamic_axes names {unknown[0]!r}, which is no input or output. "
+                f"Use one of {brief([*input_names, *names])}, or set input_names and output_names."
+            )
+        results = captured.graph.output_node().args[0]
+        outputs = [Output(name, node.meta["type"].dtype.is_complex) for name, node in zip(names, results)]  # type: ignore[arg-type, union-attr]
+        count = len(captured.result_paths)
+        signature.outputs = outputs[:count]
+        signature.state = [
+            State(name, update.initial, output, self.options.state_as_inputs)
+            for name, update, output in zip(states, captured.updates, outputs[count:])
+        ]
+
+    def _raise(self, failures: list[Failure]) -> None:
+        fixable = set()
+        for failure in failures:
+            cause: BaseException | None = failure.cause
+            while cause is not None and not isinstance(cause, NeedsStaticSize):
+                cause = cause.__cause__
+            fixable |= self.captured.sizes.optional_names(cause.expr) if cause else set()
+        if fixable:
+            raise SizesMustBeStatic(fixable)
+        model = self.source.model
+        raise report(failures, getattr(model, "__name__", type(model).__name__), self.options.opset)
+
+    def _state_warnings(self, model: ir.Model, interpreter: Interpreter) -> list[Problem]:
+        if self.options.state_as_inputs or not self.captured.updates:
+            return []
+        read = _sources_of(list(model.graph.outputs[: len(self.signature.outputs)]))
+        names = [update.name for update in self.captured.updates if interpreter.env[update.before] in read]
+        what = f"The result depends on {', '.join(names)}, which forward updates. Every run starts from today's value."
+        return (
+            [Problem(what, None, "To carry it from call to call, pass state_as_inputs=True.")]
+            if names
+            else []
+        )
+
+
+def _sources_of(waiting: list[ir.Value]) -> set[ir.Value]:
+    found: set[ir.Value] = set()
+    while waiting:
+        value = waiting.pop()
+        if value not in found and (node := value.producer()) is not None:
+            waiting += [source for source in node.inputs if source is not None]
+            waiting += [result for graph in subgraphs_of(node) for result in graph.outputs]
+        found.add(value)
+    return found
+
+
+def _name_axes(output: ir.Value, axes: object) -> None:
+    """Gives an output's dynamic axes the names that `dynamic_axes` asks for. A static size stays as it is."""
+    if isinstance(axes, Mapping) and output.shape is not None:
+        rank = len(output.shape)
+        names = {axis % rank: name for axis, name in axes.items() if axis in range(-rank, rank)}
+        output.shape = ir.Shape(
+            [d if isinstance(d, int) else names.get(a, d) for a, d in enumerate(output.shape)]
+        )

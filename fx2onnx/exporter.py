@@ -1,0 +1,100 @@
+"""`export`: capture, interpret, optimise."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, BinaryIO
+
+from fx2onnx.capture.environment import without_garbage_collection
+from fx2onnx.capture.source import Source
+from fx2onnx.capture.trace import Lessons, capture
+from fx2onnx.conversion import Conversion, SizesMustBeStatic
+from fx2onnx.errors import ExportWarning
+from fx2onnx.options import Options
+from fx2onnx.program import Program
+
+
+def export(
+    model: Any,
+    args: Any = (),
+    f: str | os.PathLike[str] | BinaryIO | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    examples: Sequence[Any] = (),
+    dynamic_shapes: Any = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    target: str = "portable",
+    optimize: bool = True,
+    external_data: bool | None = None,
+    verify: bool = False,
+    custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
+    state_as_inputs: bool = False,
+    native_dtypes: bool = False,
+) -> Program:
+    """Exports a model to ONNX. The model and the arguments are left as they were.
+
+    Args:
+        model: An `nn.Module`, a function, an `fx.GraphModule` or an `ExportedProgram`.
+        args: The positional arguments of an example call.
+        f: Where to save the result, if anywhere.
+        kwargs: The keyword arguments of that call.
+        examples: Further calls, each a tuple like `args`, or a dict by parameter name.
+            Whatever differs between the calls stays variable in the graph.
+        dynamic_shapes: The dynamic sizes, as `torch.onnx.export` takes them, or "auto" for all that can be.
+        dynamic_axes: The older way to declare them, by input and output name.
+        input_names: Names for the first graph inputs. The others are named after the parameters.
+        output_names: Names for the first graph outputs.
+        opset_version: From 17 to 23.
+        target: "portable" for standard operators only, or "onnxruntime" for whatever is fastest there.
+        optimize: Whether to run the optimising passes.
+        external_data: Whether weights go in a sidecar file. By default only if one file would exceed 2 GB.
+        verify: Whether to compare the graph with eager PyTorch before saving.
+        custom_translation_table: ONNX Script functions to use for some operators.
+        state_as_inputs: Whether the buffers that `forward` updates are inputs as well as outputs.
+        native_dtypes: Whether to keep dtypes that ONNX Runtime's CPU provider has no kernel for.
+
+    Raises:
+        ExportError: Naming each problem, its place in the model, and a remedy.
+    """
+    options = Options(
+        input_names=input_names or (),
+        output_names=output_names or (),
+        dynamic_axes=dynamic_axes or {},
+        opset_version=opset_version,
+        target=target,
+        optimize=optimize,
+        translations=custom_translation_table or {},
+        state_as_inputs=state_as_inputs,
+        native_dtypes=native_dtypes,
+    )
+    source = Source(model, args, kwargs, examples)
+    if source.is_training():
+        message = (
+            "The model is in training mode, so dropout and batch statistics are exported. Call model.eval()."
+        )
+        warnings.warn(message, ExportWarning, stacklevel=2)
+
+    with without_garbage_collection():
+        program = _trace_and_convert(source, dynamic_shapes, options)
+    for problem in program.conversion.warnings:
+        warnings.warn(str(problem), ExportWarning, stacklevel=2)
+    if verify:
+        program.verify()
+    if f is not None:
+        program.save(f, external_data=external_data)
+    return program
+
+
+def _trace_and_convert(source: Source, dynamic_shapes: Any, options: Options) -> Program:
+    lessons = Lessons()
+    while True:
+        signature = source.signature(dynamic_shapes, options.dynamic_axes, options.input_names)
+        captured = capture(source, signature, lessons, options.state_as_inputs)
+        conversion = Conversion(source, signature, captured, options)
+        try:
+            return Program(conversion.to_onnx(), conversion)
+        except SizesMustBeStatic as needed:
+            lessons.static_dimensions |= needed.names

@@ -1,0 +1,47 @@
+"""The options of one export, checked once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fx2onnx.errors import InputError
+
+OPSETS = range(17, 24)
+DEFAULT_OPSETS = {"portable": 20, "onnxruntime": 23}
+
+
+@dataclass(frozen=True)
+class Options:
+    """As the arguments of `export`."""
+
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    dynamic_axes: Mapping[str, Any] = field(default_factory=dict)
+    opset_version: int | None = None
+    target: str = "portable"
+    optimize: bool = True
+    translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    state_as_inputs: bool = False
+    native_dtypes: bool = False
+
+    def __post_init__(self) -> None:
+        if self.target not in DEFAULT_OPSETS:
+            raise InputError(
+                f"There is no target {self.target!r}. Use {' or '.join(map(repr, DEFAULT_OPSETS))}."
+            )
+        if self.opset_version is not None and (
+            type(self.opset_version) is not int or self.opset not in OPSETS
+        ):
+            raise InputError(
+                f"Opset {self.opset_version!r} is not supported. Use {OPSETS[0]} to {OPSETS[-1]}."
+            )
+        for option, names in (("input_names", self.input_names), ("output_names", self.output_names)):
+            if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
+                raise InputError(f"{option} must be a list of names, not {names!r}.")
+        given = [*self.input_names, *self.output_names]
+        if repeated := next((name for name in given if given.count(name) > 1), None):
+            raise InputError(f"The name {repeated!r} is given twice. Each input and output needs its own.")
+
+    @property
+    def opset(self) -> int:
+        return DEFAULT_OPSETS[self.target] if self.opset_version is None else self.opset_version

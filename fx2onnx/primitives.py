@@ -1,0 +1,27 @@
+"""Targets of traced nodes that aten has no operator for. They are recorded and lowered, never called."""
+
+import enum
+
+
+class Primitive(enum.Enum):
+    # (condition, if_true, if_false): the arms are graphs without inputs, which read outer nodes directly.
+    BRANCH = enum.auto()
+    # (count, condition, carries, body): body(index, *carries) gives (condition, *carries, *rows to stack).
+    LOOP = enum.auto()
+    # (condition, message): the run fails unless the condition holds.
+    CHECK = enum.auto()
+
+    SEQUENCE = enum.auto()  # (tensors)
+    SEQUENCE_APPEND = enum.auto()  # (sequence, tensor)
+    SEQUENCE_AT = enum.auto()  # (sequence, index)
+    SEQUENCE_LENGTH = enum.auto()  # (sequence)
+    SEQUENCE_JOIN = enum.auto()  # (sequence, dim, stack)
+
+    IS_PRESENT = enum.auto()  # (optional)
+    CONTENT = enum.auto()  # (optional)
+
+    def __call__(self, *args: object) -> None:
+        raise TypeError(f"{self} exists only in traced graphs")  # fx wants its targets callable
+
+    def __str__(self) -> str:
+        return self.name.lower()
