@@ -67,7 +67,8 @@ class GraphOptions:
     """What kind of graph to build."""
 
     opset: Annotated[
-        int | None, Option("--opset", metavar="N", help="The ONNX opset, 17 to 23.  [default: 20]")
+        int | None,
+        Option("--opset", metavar="N", help="The ONNX opset, 17 to 23. By default, that of the target."),
     ] = None
     target: Annotated[
         str,

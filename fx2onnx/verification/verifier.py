@@ -1,7 +1,7 @@
 """Runs each call both ways, and reports every output that differs on the first call where any does."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,8 +14,7 @@ from fx2onnx.errors import ExportError, InputError, Problem, VerificationError, 
 from fx2onnx.runtime import Session
 from fx2onnx.signature import Call
 from fx2onnx.structure import map_leaves
-from fx2onnx.verification.comparison import describe_difference, largest_error
-from fx2onnx.verification.lineage import lineage_of_outputs
+from fx2onnx.verification.outputs import outputs_of
 from fx2onnx.verification.reference import Reference, run_eagerly
 from fx2onnx.verification.sizes import OtherSizes, Sizes
 from fx2onnx.verification.variation import nudged
@@ -69,7 +68,7 @@ def _open_session(model: ir.Model) -> Session:
 class _Verifier:
     def __init__(self, program: "Program", session: Session) -> None:
         self._conversion, self._graph, self._session = program.conversion, program.model.graph, session
-        self._lineages = lineage_of_outputs(self._graph)
+        self._outputs = outputs_of(self._graph)
         self._checked: list[CheckedCall] = []
         self._skipped: list[str] = []
         self._random: dict[str, None] = {}
@@ -126,31 +125,20 @@ class _Verifier:
                 return False
             raise _mismatch(description, [str(error)]) from None
 
-        nudges = functools.cache(lambda: self._nudged_references(call))
+        neighbours = functools.cache(lambda: self._nudged_references(call))
         sizes = _input_sizes(self._graph, feeds)
         faults = [f"PyTorch also returns {name}, which the graph lacks" for name in reference.further_outputs]
-        largest = 0.0
-        for index, (value, lineage) in enumerate(zip(self._graph.outputs, self._lineages)):
-            is_random = lineage.is_random and reference.drew_random_numbers
-            if is_random:
-                self._random[value.name or ""] = None
-            actuals, expecteds = _tensors(results[index]), _tensors(reference.outputs[index], results[index])
-            if len(actuals) != len(expecteds):
-                faults.append(
-                    f"{value.name} holds {len(actuals)} tensors, where PyTorch has {len(expecteds)}"
-                )
-                continue
-            for position, (actual, expected) in enumerate(zip(actuals, expecteds)):
-                fault = _type_difference(value, actual, expected, sizes, is_random)
-                if not fault and not is_random:
-                    largest = max(largest, largest_error(actual, expected))
-                    noise = functools.partial(_counterparts, nudges, index, position, expected)
-                    fault = _value_difference(actual, expected, lineage.tolerance, noise)
-                if fault:
-                    faults.append(f"{value.name} {fault}")
+        errors = []
+        for output, result in zip(self._outputs, results):
+            if fault := output.difference(result, reference, sizes, neighbours):
+                faults.append(f"{output.name} {fault}")
+            elif output.is_random(reference):
+                self._random[output.name] = None
+            else:
+                errors.append(output.largest_error(result, reference))
         if faults:
             raise _mismatch(description, faults)
-        self._checked.append(CheckedCall(description, largest))
+        self._checked.append(CheckedCall(description, max(errors, default=0.0)))
         return True
 
     def _is_from_a_check(self, error: InputError) -> bool:
@@ -178,19 +166,6 @@ def _mismatch(description: str, faults: list[str]) -> VerificationError:
     )
 
 
-def _tensors(output: Any, like: Any = None) -> list[torch.Tensor]:
-    """An output's tensors in the graph's form. A Python number has no width, so it takes that of `like`."""
-    if output is None:
-        return []
-    if isinstance(output, list | tuple):
-        return [tensor for item in output for tensor in _tensors(item)]
-    if isinstance(output, int | float) and isinstance(like, torch.Tensor):
-        keeps_its_value = like.is_floating_point() or not isinstance(output, float)
-        return [torch.tensor(output, dtype=like.dtype if keeps_its_value else None)]
-    tensor = torch.as_tensor(output).cpu().resolve_conj()
-    return [torch.view_as_real(tensor) if tensor.is_complex() else tensor]
-
-
 def _input_sizes(graph: ir.Graph, feeds: Mapping[str, Any]) -> dict[str, int]:
     return {
         declared.value: size
@@ -199,43 +174,3 @@ def _input_sizes(graph: ir.Graph, feeds: Mapping[str, Any]) -> dict[str, int]:
         for declared, size in zip(value.shape or (), feed.shape)
         if not isinstance(declared, int) and declared.value
     }
-
-
-def _type_difference(
-    value: ir.Value, actual: torch.Tensor, expected: torch.Tensor, sizes: Mapping[str, int], is_random: bool
-) -> str | None:
-    if actual.dtype != expected.dtype:
-        return f"is {actual.dtype}, where PyTorch gives {expected.dtype}"
-    declared = [None] * actual.ndim if value.shape is None else value.shape
-    promised = [size if isinstance(size, int) else size and sizes.get(size.value or "") for size in declared]
-    # How many elements a random mask selects is itself random.
-    by_chance = is_random and None in promised and actual.ndim == expected.ndim
-    if actual.shape != expected.shape and not by_chance:
-        return f"has the shape {list(actual.shape)}, where PyTorch gives {list(expected.shape)}"
-    for shape in (actual.shape, expected.shape):
-        if len(promised) != len(shape) or any(
-            size not in (None, true) for size, true in zip(promised, shape)
-        ):
-            return f"has the shape {list(shape)}, but is declared as {value.shape}"
-    return None
-
-
-def _value_difference(
-    actual: torch.Tensor,
-    expected: torch.Tensor,
-    tolerance: float,
-    noise: Callable[[], Iterator[torch.Tensor]],
-) -> str | None:
-    if describe_difference(actual, expected, tolerance) is None:
-        return None
-    difference = describe_difference(actual, expected, tolerance, list(noise()))
-    return difference and f"differs {difference}"
-
-
-def _counterparts(
-    references: Callable[[], list[Reference]], index: int, position: int, like: torch.Tensor
-) -> Iterator[torch.Tensor]:
-    for reference in references():
-        for tensor in _tensors(reference.outputs[index], like)[position : position + 1]:
-            if tensor.shape == like.shape:
-                yield tensor

@@ -1,5 +1,6 @@
 """Puts together a source, its weights and its inputs."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,15 +38,18 @@ class Subject:
 
     def export(self, graph: GraphOptions) -> "Program":
         first, *others = self.calls
-        return fx2onnx.export(
-            self.model,
-            first.args,
-            kwargs=first.kwargs,
-            examples=others,
-            dynamic_shapes=self.dynamic_shapes,
-            opset_version=graph.opset,
-            target=graph.target,
-        )
+        with warnings.catch_warnings():
+            # That warning is for those who forgot eval(); here, training mode has to be asked for.
+            warnings.filterwarnings("ignore", "The model is in training mode", fx2onnx.ExportWarning)
+            return fx2onnx.export(
+                self.model,
+                first.args,
+                kwargs=first.kwargs,
+                examples=others,
+                dynamic_shapes=self.dynamic_shapes,
+                opset_version=graph.opset,
+                target=graph.target,
+            )
 
 
 def load(options: SourceOptions) -> Subject:
