@@ -1,0 +1,32 @@
+"""ONNX's reductions at every opset, for the lowerings that build on them."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from fx2onnx.builder import Builder, Type, Value
+from fx2onnx.symbolic import Size
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def axes_of(x: Value, dim: Axes) -> list[int]:
+    """The axes that a reduction's `dim` names, in order. As in PyTorch, None and [] name them all."""
+    dims = [dim] if isinstance(dim, int) else dim
+    return sorted(axis % x.rank for axis in dims) if dims and x.rank else list(range(x.rank))
+
+
+def reduced_dims(x: Value, axes: Sequence[int], keepdims: bool) -> tuple[Size, ...]:
+    if keepdims:
+        return tuple(1 if axis in axes else size for axis, size in enumerate(x.dims))
+    return tuple(size for axis, size in enumerate(x.dims) if axis not in axes)
+
+
+def reduce(g: Builder, op_type: str, x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    """One Reduce operator, with the runtime's own treatment of NaN. None and [] stand for all axes."""
+    if x.rank == 0:
+        return reduce(g, op_type, g.unsqueeze(x, 0))
+    axes = axes_of(x, axes)
+    typed = Type(x.dtype, reduced_dims(x, axes, keepdims))
+    if g.opset < 18 and op_type != "ReduceSum":
+        return g.op(op_type, x, axes=axes, keepdims=keepdims, outputs=typed)
+    return g.op(op_type, x, axes, keepdims=keepdims, outputs=typed)
