@@ -27,8 +27,8 @@ def describe_difference(
     wrong = actual != expected
     if expected.is_floating_point():
         allowed = tolerance * (_widened(expected).abs() + _scale_of(expected))
-        for other in nudged:
-            noise = _distance(other, expected)
+        if nudged:
+            noise = torch.stack([_distance(other, expected) for other in nudged]).amax(dim=0)
             allowed += _NOISE_MARGIN * noise.clamp(min=noise.median())
         close = expected.isfinite() & actual.isfinite() & (_distance(actual, expected) <= allowed)
         wrong &= ~close & ~(expected.isnan() & actual.isnan())

@@ -22,7 +22,7 @@ from fx2onnx.verification.variation import nudged
 if TYPE_CHECKING:
     from fx2onnx.program import Program
 
-_NUDGES = 3
+_NUDGES = 4
 _REMEDY = "Do not use this graph. Exporting with optimize=False shows whether a pass is at fault."
 
 
