@@ -23,6 +23,7 @@ class Builder(Emitter):
         super().__init__(model)
         self.target = target
         self.results: Sequence[Type] = ()  # what the trace says that the operator being lowered returns
+        self.is_complex = False  # whether that operator takes or returns a complex tensor
         self._checks: list[Value] = []
 
     @property

@@ -125,7 +125,8 @@ class Interpreter(fx.Interpreter):
 
     def _lower(self, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
         lowering = self._lowerings.get(node.target)
-        if lowering is not None and (lowering.takes_complex or not _has_complex(node)):
+        self._g.is_complex = _has_complex(node)
+        if lowering is not None and (lowering.takes_complex or not self._g.is_complex):
             result = call_lowering(self._g, lowering, node, args, kwargs)
             if result is not NotImplemented:
                 return result

@@ -4,11 +4,80 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Value
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Number
+from fx2onnx.symbolic import Number, Symbolic
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 
-@lowers(aten.scalar_tensor)
+def _filled(g: Builder, fill: Number | Value) -> Value:
+    """The result, with one number throughout."""
+    dims, dtype = g.result.dims, g.result.dtype
+    if not g.is_complex or fill == 0:
+        return g.full(dims, 0 if isinstance(fill, complex) else fill, dtype)
+    if isinstance(fill, (Symbolic, Value)):
+        return g.expand(g.stack([g.value(fill, dtype), g.value(0, dtype)], 0), dims)
+    return g.expand(g.constant([fill.real, fill.imag], dtype), dims)
+
+
+@lowers(
+    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor),
+    *(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided),
+    *(aten.empty_permuted, prims.empty, prims.empty_strided, prims.empty_permuted),
+    complex=True,
+)
+def zeros(g: Builder, *shape: object, **options: object) -> Value:
+    return g.full(g.result.dims, 0, g.result.dtype)
+
+
+@lowers(aten.ones, aten.ones_like, aten.new_ones, complex=True)
+def ones(g: Builder, *shape: object, dtype: DType | None) -> Value:
+    return _filled(g, 1) if g.result.dtype != DType.BOOL else g.full(g.result.dims, True, DType.BOOL)
+
+
+@lowers(aten.full, aten.full_like, aten.fill.Scalar, prims.fill, complex=True)
+def full(g: Builder, shape: object, fill: Number, *, dtype: DType | None = None) -> Value:
+    return _filled(g, fill)
+
+
+@lowers(aten.new_full, complex=True)
+def new_full(g: Builder, like: Value, size: object, fill: Number, *, dtype: DType | None) -> Value:
+    return _filled(g, fill)
+
+
+@lowers(aten.fill.Tensor)
+def fill(g: Builder, x: Value, content: Value) -> Value:
+    return g.full(x.dims, g.reshape(content, ()), x.dtype)
+
+
+@lowers(aten.scalar_tensor, complex=True)
 def scalar_tensor(g: Builder, number: Number, *, dtype: DType | None) -> Value:
-    return g.value(number, g.result.dtype)
+    return _filled(g, number)
+
+
+@lowers(aten.arange.default)
+def arange_to(g: Builder, end: Number, *, dtype: DType | None) -> Value:
+    return g.arange(0, g.result.dims[0])
+
+
+@lowers(aten.arange.start, aten.arange.start_step)
+def arange(g: Builder, start: Number, end: Number, step: Number = 1, *, dtype: DType | None) -> Value:
+    if all(_is_integer(number) for number in (start, end, step)):
+        return g.arange(start, end, step)  # type: ignore[arg-type]
+    # Eager multiplies in the widest dtype of the kind, where ONNX's Range would add up rounding errors.
+    wide = DType.DOUBLE if g.result.dtype.is_floating_point() else DType.INT64
+    return g.cast(g.arange(0, g.result.dims[0]), wide) * g.value(step, wide) + g.value(start, wide)
+
+
+@lowers(prims.iota)
+def iota(g: Builder, length: int, *, start: int, step: int, dtype: DType, requires_grad: bool) -> Value:
+    return g.arange(start, start + length * step, step)
+
+
+@lowers(aten.eye)
+def eye(g: Builder, *sizes: object, dtype: DType | None) -> Value:
+    rows, columns = (g.arange(0, size) for size in g.result.dims)
+    return g.Equal(g.unsqueeze(rows, 1), columns)
+
+
+def _is_integer(number: Number) -> bool:
+    return (number.kind if isinstance(number, Symbolic) else type(number)) is int

@@ -1,46 +1,208 @@
-"""Operators that rearrange elements."""
+"""Operators that rearrange the elements of one tensor."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from fx2onnx.builder import Builder, Value
+from fx2onnx.builder import Builder, DType, Type, Value
 from fx2onnx.builder.builder import END
-from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Size
+from fx2onnx.lowering.registry import Promote, lowers
+from fx2onnx.symbolic import Size, certainly, maximum
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def rank_of(g: Builder, x: Value) -> int:
+    """The rank that torch sees, without the axis that holds a complex number's parts."""
+    return x.rank - g.is_complex
+
+
+def axis_of(g: Builder, x: Value, dim: int) -> int:
+    return dim % max(rank_of(g, x), 1)
+
+
+def wrapped(index: Size, size: Size) -> Size:
+    """A position counted from the start, for one that counts from the end if it is negative."""
+    if certainly(index >= 0):
+        return index
+    return index + size if certainly(index < 0) else index % maximum(size, 1)
+
+
+def resized(x: Value, axis: int, size: Size) -> tuple[Size, ...]:
+    return (*x.dims[:axis], size, *x.dims[axis + 1 :])
 
 
 @lowers(
-    aten.alias,
-    aten.clone,
-    aten.contiguous,
-    aten.detach,
-    aten.item,
-    aten.view_as_real,
-    aten.view_as_complex,
+    *(aten.alias, aten.clone, aten.contiguous, aten.detach, aten.item, aten._lazy_clone),
+    *(aten.view_as_real, aten.view_as_complex, prims.view_of, prims.clone),
     complex=True,
 )
 def same(g: Builder, x: Value) -> Value:
     return x
 
 
-@lowers(aten.view.default, aten._unsafe_view, aten.reshape, aten.flatten.using_ints, complex=True)
+@lowers(
+    *(aten.view.default, aten._unsafe_view, aten.reshape, aten._reshape_alias, aten.ravel),
+    *(aten.flatten.using_ints, aten.unflatten.int),
+    *(prims.reshape, prims.collapse, prims.collapse_view, prims.split_dim),
+    complex=True,
+)
 def reshape(g: Builder, x: Value, *sizes: object) -> Value:
     return g.reshape(x, g.result.dims)
 
 
-@lowers(aten.permute)
+@lowers(aten.squeeze, prims.squeeze, complex=True)
+def squeeze(g: Builder, x: Value, dim: int | Sequence[int] | None = None) -> Value:
+    dims = range(rank_of(g, x)) if dim is None else [dim] if isinstance(dim, int) else dim
+    axes = {axis_of(g, x, d) for d in dims} if x.rank else set()
+    return g.squeeze(x, *(axis for axis in axes if x.dims[axis] == 1))
+
+
+@lowers(aten.unsqueeze, complex=True)
+def unsqueeze(g: Builder, x: Value, dim: int) -> Value:
+    return g.unsqueeze(x, dim % (rank_of(g, x) + 1))
+
+
+@lowers(aten.expand, aten.broadcast_to, complex=True)
+def expand(g: Builder, x: Value, size: Sequence[Size], *, implicit: bool = False) -> Value:
+    return g.expand(x, g.result.dims)
+
+
+@lowers(prims.broadcast_in_dim, complex=True)
+def broadcast_in_dim(g: Builder, x: Value, shape: Sequence[Size], kept: Sequence[int]) -> Value:
+    return g.expand(g.unsqueeze(x, *(axis for axis in range(len(shape)) if axis not in kept)), g.result.dims)
+
+
+@lowers(aten.permute, prims.transpose, complex=True)
 def permute(g: Builder, x: Value, dims: Sequence[int]) -> Value:
-    return g.permute(x, dims)
+    return g.permute(x, [*(axis_of(g, x, dim) for dim in dims), *range(len(dims), x.rank)])
 
 
-@lowers(aten.slice.Tensor)
+@lowers(aten.transpose.int, aten.t, aten.swapaxes, aten.swapdims, complex=True)
+def transpose(g: Builder, x: Value, first: int = 0, second: int = 1) -> Value:
+    return g.transpose(x, axis_of(g, x, first), axis_of(g, x, second)) if x.rank else x
+
+
+@lowers(aten.slice.Tensor, complex=True)
 def slice_(g: Builder, x: Value, dim: int, start: Size | None, end: Size | None, step: Size) -> Value:
-    return g.slice(x, dim, 0 if start is None else start, END if end is None else end, step)
+    return g.slice(x, axis_of(g, x, dim), 0 if start is None else start, END if end is None else end, step)
 
 
-@lowers(aten.select.int)
+@lowers(aten.narrow.default, complex=True)
+def narrow(g: Builder, x: Value, dim: int, start: Size, length: Size) -> Value:
+    axis = axis_of(g, x, dim)
+    return g.narrow(x, axis, wrapped(start, x.dims[axis]), length)
+
+
+@lowers(aten.select.int, complex=True)
 def select(g: Builder, x: Value, dim: int, index: Size) -> Value:
-    return g.Gather(x, index, axis=dim)
+    return g.Gather(x, index, axis=axis_of(g, x, dim))
+
+
+@lowers(aten.repeat, aten.tile, complex=True)
+def repeat(g: Builder, x: Value, repeats: Sequence[Size]) -> Value:
+    rank = g.result.rank
+    counts = ([1] * rank + list(repeats) + [1] * g.is_complex)[-rank:] if rank else []
+    x = g.unsqueeze(x, *range(rank - x.rank))
+    if all(1 in pair for pair in zip(x.dims, counts)):
+        return g.expand(x, g.result.dims)
+    return g.Tile(x, counts)
+
+
+@lowers(aten.flip, prims.rev, complex=True)
+def flip(g: Builder, x: Value, dims: Sequence[int]) -> Value:
+    axes = [axis_of(g, x, dim) for dim in dims] if rank_of(g, x) else []
+    axes = [axis for axis in axes if x.dims[axis] not in (0, 1)]
+    count = len(axes)
+    return g.Slice(x, [-1] * count, [-END] * count, axes, [-1] * count, outputs=x.typed) if axes else x
+
+
+@lowers(aten.roll, complex=True)
+def roll(g: Builder, x: Value, shifts: Sequence[Size], dims: Sequence[int]) -> Value:
+    if not dims or not rank_of(g, x):
+        flat = g.reshape(x, [-1, 2] if g.is_complex else [-1])
+        return g.reshape(roll(g, flat, shifts, [0]), x.dims)
+    for shift, dim in zip(shifts, dims):
+        axis = axis_of(g, x, dim)
+        if (cut := -shift % maximum(x.dims[axis], 1)) != 0:
+            x = g.Concat(g.slice(x, axis, cut), g.slice(x, axis, 0, cut), axis=axis, outputs=x.typed)
+    return x
+
+
+@lowers(aten.unfold, complex=True)
+def unfold(g: Builder, x: Value, dimension: int, size: int, step: int) -> Value:
+    rank = rank_of(g, x)
+    if not rank:
+        return g.expand(x, g.result.dims)
+    axis = axis_of(g, x, dimension)
+    count = g.result.dims[axis]
+    if size == step:
+        tiled = g.narrow(x, axis, 0, count * size)
+        windows = g.reshape(tiled, [*x.dims[:axis], count, size, *x.dims[axis + 1 :]])
+    else:
+        windows = g.Gather(x, _grid(g, [count, size], [step, 1], 0), axis=axis)
+    return g.movedim(windows, axis + 1, rank)
+
+
+@lowers(aten.as_strided.default, complex=True)
+def as_strided(g: Builder, flat: Value, size: Sequence[Size], stride: Sequence[Size], offset: Size) -> Value:
+    return g.Gather(flat, _grid(g, size, stride, offset))
+
+
+def _grid(g: Builder, sizes: Sequence[Size], strides: Sequence[Size], offset: Size) -> Value:
+    """The position in memory of each element of a strided view."""
+    terms = [] if offset == 0 and sizes else [g.value(offset)]
+    for axis, (size, stride) in enumerate(zip(sizes, strides)):
+        steps = g.arange(0, size) if stride == 1 else g.arange(0, size) * stride
+        terms.append(g.unsqueeze(steps, *range(1, len(sizes) - axis)))
+    return sum(terms[1:], terms[0])
+
+
+@lowers(aten.diagonal.default, complex=True)
+def diagonal(g: Builder, x: Value, offset: int, dim1: int, dim2: int) -> Value:
+    """Once the matrix is flat, its diagonal is a slice with a step."""
+    rank, pair = rank_of(g, x), [axis_of(g, x, dim1), axis_of(g, x, dim2)]
+    x = g.permute(x, [*(axis for axis in range(rank) if axis not in pair), *pair, *range(rank, x.rank)])
+    rows, columns = x.dims[rank - 2 : rank]
+    flat = g.reshape(x, [*x.dims[: rank - 2], rows * columns, *x.dims[rank:]])
+    start = offset if offset >= 0 else -offset * columns
+    return g.slice(flat, rank - 2, start, start + g.result.dims[rank - 2] * (columns + 1), columns + 1)
+
+
+@lowers(aten.tril)
+def tril(g: Builder, x: Value, diagonal: Size) -> Value:
+    return g.Trilu(x, None if diagonal == 0 else diagonal, upper=0)
+
+
+@lowers(aten.triu)
+def triu(g: Builder, x: Value, diagonal: Size) -> Value:
+    return g.Trilu(x, None if diagonal == 0 else diagonal)
+
+
+@lowers(aten.pixel_shuffle)
+def pixel_shuffle(g: Builder, x: Value, factor: int) -> Any:
+    if x.rank != 4 or not x.dtype.is_floating_point():
+        return NotImplemented
+    return g.DepthToSpace(x, blocksize=factor, mode="CRD", outputs=g.result)
+
+
+@lowers(aten.col2im, promote=Promote.PRECISE)
+def col2im(
+    g: Builder,
+    x: Value,
+    size: Sequence[Size],
+    kernel: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Any:
+    # ONNX Runtime has only float32 here, and refuses an empty batch.
+    if g.opset < 18 or x.dtype != DType.FLOAT or 0 in x.dims:
+        return NotImplemented
+    batched = x if x.rank == 3 else g.unsqueeze(x, 0)
+    typed = Type(x.dtype, (batched.dims[0], *g.result.dims[-3:]))
+    image = g.Col2Im(
+        batched, size, kernel, dilations=dilation, pads=[*padding, *padding], strides=stride, outputs=typed
+    )
+    return image if x.rank == 3 else g.squeeze(image, 0)
