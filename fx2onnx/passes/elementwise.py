@@ -1,4 +1,4 @@
-"""Clean-up of casts, arithmetic, logic and broadcasting. Every rule is exact, for -0.0 and NaN too."""
+"""Clean-up of casts, arithmetic, logic and broadcasting. No rule adds error, or changes a -0.0 or a NaN."""
 
 import onnx_ir as ir
 
@@ -60,6 +60,20 @@ def drop_neutral_operand(g: Builder, node: ir.Node) -> Value | None:
     for x, other in [(a, b), (b, a)] if node.op_type in _COMMUTATIVE else [(a, b)]:
         if is_filled_with(other, _NEUTRAL[node.op_type]):
             return _broadcast_like(g, node, x)
+    return None
+
+
+@rules.rewrites("Mul")
+def divide_by_root(g: Builder, node: ir.Node) -> Value | None:
+    """`x * rsqrt(y)` as `x / sqrt(y)`: one rounding fewer, and the form in which runtimes recognise RMSNorm.
+
+    Unlike that of any number, the reciprocal of a root never overflows.
+    """
+    a, b = inputs_of(node)
+    for x, factor in (a, b), (b, a):
+        reciprocal = produced_by(factor, "Reciprocal")
+        if reciprocal and is_used_once(factor) and produced_by(source_of(reciprocal), "Sqrt"):
+            return g.Div(x, source_of(reciprocal), outputs=result_of(node).typed)
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of
+from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of, outputs_of
 from fx2onnx.builder.builder import constant_shape
 from fx2onnx.passes.matching import (
     ELEMENTWISE,
@@ -16,7 +16,7 @@ from fx2onnx.passes.matching import (
     source_of,
 )
 from fx2onnx.passes.rewriting import Rules, emit_like
-from fx2onnx.symbolic import Size, is_static
+from fx2onnx.symbolic import Size, is_static, product
 
 rules = Rules()
 
@@ -83,6 +83,31 @@ def merge_reshapes(g: Builder, node: ir.Node) -> Value | None:
     if node.op_type == "Reshape" and attribute(node, "allowzero"):  # its shape does not refer to its input
         return emit_like(g, node, origin, inputs_of(node)[1])
     return g.reshape(origin, dims) if is_used_once(x) and known_from_inputs(g, dims) else None
+
+
+@rules.rewrites("Split")
+def unbind_without_squeezes(g: Builder, node: ir.Node) -> list[Value] | None:
+    """Attention reshapes to [..., 3, heads, size], permutes and unbinds. Splitting 3 * heads needs no Squeeze."""
+    permuted, parts = source_of(node), outputs_of(node)
+    transpose, axis = produced_by(permuted, "Transpose"), attribute(node, "axis", 0) % permuted.rank
+    if transpose is None or not is_used_once(permuted):
+        return None
+    if not all(
+        p.dims[axis] == 1 and is_used_once(p) and p.consumers()[0].op_type in _RESHAPES for p in parts
+    ):
+        return None
+    x, perm = source_of(transpose), perm_of(transpose)
+    unbound = perm.pop(axis)
+    pair = x.dims[unbound : unbound + 2]
+    if len(pair) < 2 or not is_static(*pair) or not (produced_by(x, "Reshape") and is_used_once(x)):
+        return None
+    dims = (*x.dims[:unbound], product(pair), *x.dims[unbound + 2 :])
+    if constant_shape(x.dims, dims) is None:
+        return None
+    joined = g.permute(g.reshape(x, dims), [source - (source > unbound) for source in perm])
+    types = [Type(x.dtype, (*part.dims[:axis], *part.dims[axis + 1 :])) for part in parts]
+    pieces = g.Split(joined, [pair[1]] * len(parts), axis=perm.index(unbound + 1), outputs=types)
+    return [g.unsqueeze(piece, axis) for piece in pieces]
 
 
 def _added_units(short: Sequence[Size], long: Sequence[Size]) -> list[int] | None:

@@ -21,6 +21,15 @@ def padded_conv(pads, fill=None, **attributes):
     return lambda g, x: g.Conv(g.Pad(x, pads, fill, **attributes), weight(g, "w", 2, 2, 3), pads=[1, 0])
 
 
+def unbound(order):
+    def body(g, x):
+        permuted = g.permute(g.reshape(x, [B, N, 3, 2, 2]), order)
+        count = permuted.dims[0]
+        return [g.squeeze(part, 0) for part in g.Split(permuted, [1] * count, outputs=count)]
+
+    return body
+
+
 def halves(g, x, middle):
     return g.concat([-g.slice(x, -1, middle), g.slice(x, -1, 0, 2)], -1)
 
@@ -57,6 +66,12 @@ LAYOUT = {
         lambda g, x, y: g.transpose(g.transpose(x) * y),
         [f32(4, 4), f32(4)],
         "Transpose Mul Transpose",
+    ),
+    "unbind": (unbound([2, 0, 3, 1, 4]), [f32(B, N, 12)], "Reshape Transpose Split"),
+    "unbind the last axis": (
+        unbound([4, 0, 3, 1, 2]),
+        [f32(B, N, 12)],
+        "Reshape Transpose Split Squeeze Squeeze",
     ),
     "unit axes move": (lambda g, x: g.transpose(x), [f32(B, 1, 4)], "Reshape"),
     "unsqueezes": (lambda g, x: g.unsqueeze(g.unsqueeze(x, 0), 2), [f32(B, N)], "Unsqueeze"),
@@ -100,6 +115,8 @@ SLICING = {
     ),
 }
 LAYERS = {
+    "rsqrt": (lambda g, x: x * g.Reciprocal(g.Sqrt(g.Relu(x))), [f32(N)], "Relu Sqrt Div"),
+    "any reciprocal": (lambda g, x: x * g.Reciprocal(x), [f32(N)], "Reciprocal Mul"),
     "zero padding": (padded_conv([0, 0, 1, 0, 0, 2]), [f32(B, 2, 4)], "Conv"),
     "other padding": (padded_conv([0, 0, 1, 0, 0, 2], 1.0), [f32(B, 2, 4)], "Pad Conv"),
     "reflection": (padded_conv([0, 0, 1, 0, 0, 2], mode="reflect"), [f32(B, 2, 4)], "Pad Conv"),
