@@ -6,7 +6,7 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Value
 from fx2onnx.lowering.arithmetic import clamp
-from fx2onnx.lowering.numerics import expm1, precise
+from fx2onnx.lowering.numerics import expm1, precise, softplus
 from fx2onnx.lowering.reducing import reduce
 from fx2onnx.lowering.registry import Promote, lowers, pointwise
 from fx2onnx.symbolic import Number
@@ -19,8 +19,7 @@ pointwise(
         aten.relu6: lambda g, x: clamp(g, x, 0, 6),
         aten.sigmoid: "Sigmoid",
         aten.silu: lambda g, x: x * g.Sigmoid(x),
-        aten.mish: lambda g, x: g.Mish(x) if g.opset >= 18 else x * g.Tanh(g.Softplus(x)),
-        aten.log_sigmoid: lambda g, x: -g.Softplus(-x),
+        aten.log_sigmoid: lambda g, x: -softplus(g, -x),
         aten.hardshrink: lambda g, x, limit: g.Where(g.Abs(x) <= limit, 0, x),
         aten.softshrink: lambda g, x, limit: x - clamp(g, x, -limit, limit),
         aten.threshold: lambda g, x, limit, fill: g.Where(
@@ -89,17 +88,22 @@ def gelu(g: Builder, x: Value, *, approximate: str) -> Value:
 
 
 @lowers(aten.softplus, promote=Promote.PRECISE)
-def softplus(g: Builder, x: Value, beta: Number, threshold: Number) -> Value:
+def softplus_(g: Builder, x: Value, beta: Number, threshold: Number) -> Value:
     if beta == 1 and threshold == 20 and x.dtype == DType.FLOAT:  # from there on, it rounds to x by itself
         return g.Softplus(x)
     scaled = x * beta
-    return g.Where(scaled > threshold, x, g.Softplus(scaled) / beta)
+    return g.Where(scaled > threshold, x, softplus(g, scaled) / beta)
+
+
+@lowers(aten.mish)
+def mish(g: Builder, x: Value) -> Value:
+    return g.Mish(x) if g.opset >= 18 and x.dtype != DType.DOUBLE else x * g.Tanh(softplus(g, x))
 
 
 @lowers(aten.log_sigmoid_forward)
 def log_sigmoid_forward(g: Builder, x: Value) -> tuple[Value, Value]:
     """The second result is what the CPU keeps for the gradient."""
-    return -g.Softplus(-x), g.Exp(-g.Abs(x))
+    return -softplus(g, -x), g.Exp(-g.Abs(x))
 
 
 @lowers(aten.glu)

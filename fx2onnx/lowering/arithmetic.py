@@ -7,7 +7,7 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Operand, Value
 from fx2onnx.lowering.numerics import computing_dtype, copy_sign, is_half, number_in, precise, truncate
-from fx2onnx.lowering.reducing import reduce
+from fx2onnx.lowering.reducing import any_of
 from fx2onnx.lowering.registry import Promote, by_dtype, lowers, pointwise
 from fx2onnx.symbolic import Number
 
@@ -156,7 +156,7 @@ def pow_(g: Builder, x: Value | Number, exponent: Value | Number) -> Value:
     if not isinstance(exponent, Value) and number in (0.5, -0.5):  # a root differs at -inf
         return g.Sqrt(base) if number == 0.5 else g.Reciprocal(g.Sqrt(precise(g, base)))
     if number not in (2, 3):
-        base = precise(g, g.value(x, computing_dtype(base.dtype)))
+        base = g.value(x, computing_dtype(base.dtype))
     return g.Pow(base, g.value(exponent, base.dtype))
 
 
@@ -170,18 +170,20 @@ def _repeated_product(g: Builder, x: Value, count: int) -> Value:
 def _integer_power(g: Builder, x: Value, exponent: Value) -> Value:
     """Squares and multiplies, once for each bit of the largest exponent."""
 
-    def has_bits(bits: Value) -> Value:
-        return reduce(g, "ReduceMax", g.cast(bits > 0, DType.INT32)) > 0
-
     def step(_: Value, power: Value, square: Value, bits: Value) -> list[Operand]:
         rest = bits / 2
-        return [has_bits(rest), power * g.Where(g.Equal(g.Mod(bits, 2), 1), square, 1), square * square, rest]
+        return [
+            any_of(g, rest > 0),
+            power * g.Where(g.Equal(g.Mod(bits, 2), 1), square, 1),
+            square * square,
+            rest,
+        ]
 
     # A negative power is 0 unless the base is 1 or -1, and then only its parity counts.
     is_negative = exponent < 0
     bits = g.Where(is_negative, g.Mod(exponent, 2), exponent)
     start = g.cast(~is_negative | g.Equal(g.Abs(x), 1), x.dtype)
-    return g.loop(None, [start, x, bits], step, has_bits(bits))[0]
+    return g.loop(None, [start, x, bits], step, True)[0]
 
 
 @lowers(aten.clamp)
@@ -189,16 +191,11 @@ def clamp(
     g: Builder, x: Value, low: Value | Number | None = None, high: Value | Number | None = None
 ) -> Value:
     x = g.cast(x, g.result.dtype)
-    bounds = [(op_type, bound) for op_type, bound in (("Max", low), ("Min", high)) if bound is not None]
-    numbers = [number_in(bound) for _, bound in bounds if not isinstance(bound, Value) or bound.rank == 0]
-    is_plain = len(numbers) == len(bounds) and all(n is not None and not math.isnan(n) for n in numbers)
-    if is_plain and x.dtype.is_floating_point():
-        # A bound that is left out would default to the largest finite number.
-        limits = (-math.inf if low is None else low, math.inf if high is None else high)
-        return g.Clip(x, *(g.value(limit, x.dtype) for limit in limits))
-    for op_type, bound in bounds:
-        x = by_dtype(op_type, bool="Or" if op_type == "Max" else "And")(g, x, g.value(bound, x.dtype))
-    return x
+    if isinstance(low, (int, float)) and isinstance(high, (int, float)) and low <= high:
+        return g.Clip(x, g.value(low, x.dtype), g.value(high, x.dtype))
+    # Clip ignores a bound that is NaN, and takes the largest finite number for one that is left out.
+    x = x if low is None else g.Max(x, g.value(low, x.dtype))
+    return x if high is None else g.Min(x, g.value(high, x.dtype))
 
 
 lowers(aten.clamp_min)(lambda g, x, low: clamp(g, x, low, None))
@@ -223,3 +220,12 @@ def addcmul(g: Builder, x: Value, first: Value, second: Value, *, value: Number)
 @lowers(aten.addcdiv, promote=Promote.PRECISE)
 def addcdiv(g: Builder, x: Value, dividend: Value, divisor: Value, *, value: Number) -> Value:
     return x + dividend * g.value(value, x.dtype) / divisor
+
+
+@lowers(aten.hypot, prims.hypot, promote=Promote.PRECISE)
+def hypot(g: Builder, x: Value, other: Value) -> Value:
+    """Scaled by the longer side, so that no square overflows."""
+    sides = g.Abs(x), g.Abs(other)
+    longer = g.Max(*sides)
+    ratio = g.Where(longer > 0, g.Min(*sides) / longer, 0)
+    return g.Where(g.IsInf(x) | g.IsInf(other), math.inf, longer * g.Sqrt(ratio * ratio + 1))

@@ -13,14 +13,6 @@ from fx2onnx.symbolic import Number
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-def _ordering(op_type: str) -> Callable[..., Value]:
-    def lowering(g: Builder, x: Value, other: Value) -> Value:
-        dtype = DType.INT32 if x.dtype == DType.BOOL else x.dtype
-        return g.op(op_type, g.cast(x, dtype), g.cast(other, dtype))
-
-    return lowering
-
-
 def _float_test(test: Callable[[Builder, Value], Value], otherwise: bool = False) -> Callable[..., Value]:
     """A test that has one answer for all integers."""
     return lambda g, x: test(g, x) if x.dtype.is_floating_point() else g.full(x.dims, otherwise, DType.BOOL)
@@ -30,10 +22,10 @@ pointwise(
     {
         (aten.eq, prims.eq): "Equal",
         (aten.ne, prims.ne): lambda g, x, other: ~g.Equal(x, other),
-        (aten.lt, prims.lt): _ordering("Less"),
-        (aten.le, prims.le): _ordering("LessOrEqual"),
-        (aten.gt, prims.gt): _ordering("Greater"),
-        (aten.ge, prims.ge): _ordering("GreaterOrEqual"),
+        (aten.lt, prims.lt): "Less",
+        (aten.le, prims.le): "LessOrEqual",
+        (aten.gt, prims.gt): "Greater",
+        (aten.ge, prims.ge): "GreaterOrEqual",
         aten.isnan: _float_test(lambda g, x: g.IsNaN(x)),
         aten.isinf: _float_test(lambda g, x: g.IsInf(x)),
         aten.isposinf: _float_test(lambda g, x: g.IsInf(x, detect_negative=0)),
@@ -87,12 +79,12 @@ def nan_to_num(g: Builder, x: Value, nan: float | None, posinf: float | None, ne
 
 @lowers(aten.fmax, prims.fmax, promote=Promote.RESULT)
 def fmax(g: Builder, x: Value, other: Value) -> Value:
-    return _unless_nan(g, _ordering("Greater")(g, x, other), x, other)
+    return _unless_nan(g, x > other, x, other)
 
 
 @lowers(aten.fmin, prims.fmin, promote=Promote.RESULT)
 def fmin(g: Builder, x: Value, other: Value) -> Value:
-    return _unless_nan(g, _ordering("Less")(g, x, other), x, other)
+    return _unless_nan(g, x < other, x, other)
 
 
 def _unless_nan(g: Builder, prefers_x: Value, x: Value, other: Value) -> Value:

@@ -51,3 +51,13 @@ def expm1(g: Builder, x: Value) -> Value:
     """exp(x) - 1. Near 0 the difference cancels, so it is taken from tanh(x / 2) there."""
     half = g.Tanh(x * 0.5)
     return g.Where(g.Abs(x) < 0.5, (half + half) / (1 - half), g.Exp(x) - 1)
+
+
+def softplus(g: Builder, x: Value) -> Value:
+    """log(1 + exp(x)). The runtime's Softplus lacks float64."""
+    return g.Relu(x) + log1p(g, g.Exp(-g.Abs(x))) if x.dtype == DType.DOUBLE else g.Softplus(x)
+
+
+def log_add_exp(g: Builder, x: Value, other: Value, log_of_base: float = 1.0) -> Value:
+    gap = g.Where(g.Equal(x, other), 0, g.Abs(x - other))  # equal infinities have no difference
+    return g.Max(x, other) + softplus(g, gap * -log_of_base) / log_of_base

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from fx2onnx.builder import Builder, Type, Value
-from fx2onnx.symbolic import Size
+from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.symbolic import Size, product
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -30,3 +30,20 @@ def reduce(g: Builder, op_type: str, x: Value, axes: Axes = None, keepdims: bool
     if g.opset < 18 and op_type != "ReduceSum":
         return g.op(op_type, x, axes=axes, keepdims=keepdims, outputs=typed)
     return g.op(op_type, x, axes, keepdims=keepdims, outputs=typed)
+
+
+def count_of(x: Value, axes: Axes) -> Size:
+    """How many elements go into each result."""
+    return product(x.dims[axis] for axis in axes_of(x, axes))
+
+
+def any_of(g: Builder, mask: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    # Booleans reduce only from opset 20, and then not over an empty axis.
+    return reduce(g, "ReduceMax", g.cast(mask, DType.INT32), axes, keepdims) > 0
+
+
+def merged_last(g: Builder, x: Value, axes: Axes) -> Value:
+    """The other axes in their order, then these as one."""
+    axes = axes_of(x, axes)
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    return g.reshape(g.permute(x, others + axes), [*reduced_dims(x, axes, False), count_of(x, axes)])

@@ -5,7 +5,7 @@ import math
 import torch
 
 from fx2onnx.builder import Builder, Value
-from fx2onnx.lowering.numerics import copy_sign, expm1, log1p, sign_bit
+from fx2onnx.lowering.numerics import copy_sign, expm1, log1p, log_add_exp, sign_bit
 from fx2onnx.lowering.registry import Promote, lowers, pointwise
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -34,9 +34,20 @@ pointwise(
         (aten.exp2, prims.exp2): lambda g, x: g.Pow(g.constant(2, x.dtype), x),
         (aten.expm1, prims.expm1): expm1,
         (aten.log1p, prims.log1p): log1p,
+        (aten.log2, prims.log2): lambda g, x: _logarithm(g, x, 2),
+        (aten.log10, prims.log10): lambda g, x: _logarithm(g, x, 10),
+        aten.logaddexp: log_add_exp,
+        aten.logaddexp2: lambda g, x, other: log_add_exp(g, x, other, math.log(2)),
     },
     Promote.PRECISE,
 )
+
+
+def _logarithm(g: Builder, x: Value, base: int) -> Value:
+    """Exact at the powers of the base, since the result is often floored."""
+    quotient = g.Log(x) / math.log(base)
+    whole = g.Round(quotient)
+    return g.Where(g.Equal(g.Pow(g.constant(base, x.dtype), whole), x), whole, quotient)
 
 
 @lowers(aten.atan2, prims.atan2, promote=Promote.PRECISE)

@@ -1,0 +1,51 @@
+"""Bitwise operators, shifts and common divisors."""
+
+import torch
+
+from fx2onnx.builder import Builder, DType, Operand, Value
+from fx2onnx.lowering.reducing import any_of
+from fx2onnx.lowering.registry import Promote, by_dtype, lowers, pointwise
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+pointwise(
+    {
+        (aten.bitwise_and, aten.__and__, prims.bitwise_and): by_dtype("BitwiseAnd", bool="And"),
+        (aten.bitwise_or, aten.__or__, prims.bitwise_or): by_dtype("BitwiseOr", bool="Or"),
+        (aten.bitwise_xor, aten.__xor__, prims.bitwise_xor): by_dtype("BitwiseXor", bool="Xor"),
+        (aten.bitwise_not, prims.bitwise_not): by_dtype("BitwiseNot", bool="Not"),
+    }
+)
+
+
+def _shift(g: Builder, x: Value, count: Value, direction: str) -> Value:
+    """BitShift takes only unsigned integers. A negative count becomes a huge one, and clears every bit."""
+    shifted = g.BitShift(g.cast(x, DType.UINT64), g.cast(count, DType.UINT64), direction=direction)
+    return g.cast(shifted, x.dtype)
+
+
+@lowers(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left, promote=Promote.RESULT)
+def shift_left(g: Builder, x: Value, count: Value) -> Value:
+    return _shift(g, x, count, "LEFT")
+
+
+@lowers(aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic, promote=Promote.RESULT)
+def shift_right(g: Builder, x: Value, count: Value) -> Value:
+    if not x.dtype.is_signed():
+        return _shift(g, x, count, "RIGHT")
+    # A negative number is inverted before and after, so that ones come in from the left.
+    is_negative = x < 0
+    shifted = _shift(g, g.Where(is_negative, -1 - x, x), count, "RIGHT")
+    return g.Where(is_negative, -1 - shifted, shifted)
+
+
+@lowers(aten.gcd, prims.gcd, promote=Promote.RESULT)
+def gcd(g: Builder, x: Value, other: Value) -> Value:
+    """Euclid's algorithm, until every element is done."""
+
+    def step(_: Value, a: Value, b: Value) -> list[Operand]:
+        is_done = g.Equal(b, 0)
+        rest = g.Mod(a, g.Where(is_done, 1, b))
+        return [any_of(g, rest > 0), g.Where(is_done, a, b), rest]
+
+    return g.loop(None, [g.expand(g.Abs(operand), g.result.dims) for operand in (x, other)], step, True)[0]
