@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx2onnx.capture.inference import flattened
 from fx2onnx.capture.tensors import Clouded, Traced, ViewStep, Window
@@ -157,8 +158,16 @@ def _scatter_by_position(parent: Tensor, content: Tensor, step: ViewStep) -> Ten
 
 def _scatter_narrow(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
     dim, start, length = step.args
-    start = start % parent.shape[dim] if isinstance(start, int) and start < 0 else start
+    start = start if statically_known_true(start >= 0) else start % torch.sym_max(parent.shape[dim], 1)
     return aten.slice_scatter(parent, content, dim, start, start + length)
+
+
+def _scatter_piece(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
+    dim = bind(step.op, (parent, *step.args), step.kwargs)["dim"]
+    if step.op is aten.unbind.int:
+        return aten.select_scatter(parent, content, dim, step.index)
+    start = sum(piece.shape[dim] for piece in step.op(parent, *step.args, **step.kwargs)[: step.index])
+    return aten.slice_scatter(parent, content, dim, start, start + content.shape[dim])
 
 
 def _unpermute(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
@@ -173,11 +182,16 @@ _RESHAPES = [
     ),
 ]
 _OWN_INVERSES = list(overloads_of(aten.t, aten.transpose, aten._conj, aten._neg_view))
+_SPLITS = list(
+    overloads_of(aten.split, aten.split_with_sizes, aten.chunk, aten.tensor_split.sections, aten.unbind.int)
+)
 _KEEP_THE_START = {*_RESHAPES, *_OWN_INVERSES, aten.permute.default, aten.expand.default}
 _SCATTERS: dict[OpOverload, Callable[[Tensor, Tensor, ViewStep], Tensor]] = {
     **dict.fromkeys(_RESHAPES, lambda parent, content, step: content.reshape(parent.shape)),
     **dict.fromkeys(_OWN_INVERSES, lambda parent, content, step: _take_view(content, step)),
+    **dict.fromkeys(_SPLITS, _scatter_piece),
     aten.permute.default: _unpermute,
+    aten.diagonal.default: lambda parent, content, step: aten.diagonal_scatter(parent, content, *step.args),
     aten.narrow.default: _scatter_narrow,
     aten.slice.Tensor: lambda parent, content, step: aten.slice_scatter(parent, content, *step.args),
     aten.select.int: lambda parent, content, step: aten.select_scatter(parent, content, *step.args),

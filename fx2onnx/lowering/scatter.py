@@ -63,7 +63,9 @@ def _spread(g: Builder, positions: Value, axis: int, src: Value) -> Value:
 
 
 @lowers(aten.index_put, complex=True)
-def index_put(g: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
+def index_put(
+    g: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
+) -> Value:
     subscript, values = Subscript.of(indices), g.cast(values, x.dtype)
     count, rank, place = len(subscript.axes), subscript.rank, subscript.place
     order = subscript.order(x.rank)

@@ -1,13 +1,12 @@
 """Operators that rearrange the elements of one tensor."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.builder import Builder, Value
 from fx2onnx.builder.builder import END
-from fx2onnx.lowering.registry import Promote, lowers
+from fx2onnx.lowering.registry import lowers
 from fx2onnx.symbolic import Size, certainly, maximum
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -181,28 +180,5 @@ def triu(g: Builder, x: Value, diagonal: Size) -> Value:
 
 
 @lowers(aten.pixel_shuffle)
-def pixel_shuffle(g: Builder, x: Value, factor: int) -> Any:
-    if x.rank != 4 or not x.dtype.is_floating_point():
-        return NotImplemented
+def pixel_shuffle(g: Builder, x: Value, factor: int) -> Value:
     return g.DepthToSpace(x, blocksize=factor, mode="CRD", outputs=g.result)
-
-
-@lowers(aten.col2im, promote=Promote.PRECISE)
-def col2im(
-    g: Builder,
-    x: Value,
-    size: Sequence[Size],
-    kernel: Sequence[int],
-    dilation: Sequence[int],
-    padding: Sequence[int],
-    stride: Sequence[int],
-) -> Any:
-    # ONNX Runtime has only float32 here, and refuses an empty batch.
-    if g.opset < 18 or x.dtype != DType.FLOAT or 0 in x.dims:
-        return NotImplemented
-    batched = x if x.rank == 3 else g.unsqueeze(x, 0)
-    typed = Type(x.dtype, (batched.dims[0], *g.result.dims[-3:]))
-    image = g.Col2Im(
-        batched, size, kernel, dilations=dilation, pads=[*padding, *padding], strides=stride, outputs=typed
-    )
-    return image if x.rank == 3 else g.squeeze(image, 0)

@@ -1,0 +1,122 @@
+"""Writing by masks and positions, in terms of `where`, `index_put` and the scatter operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2onnx.capture.composites.indexing import check_mask, is_mask, without_masks
+from fx2onnx.capture.composites.registry import expands
+from fx2onnx.capture.shape_rules import infers
+from fx2onnx.capture.tracer import active_tracer
+from fx2onnx.errors import Refusal
+from fx2onnx.symbolic import product
+
+aten = torch.ops.aten
+
+
+@expands(aten.index_put)
+def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    if not any(map(is_mask, indices)):
+        return NotImplemented
+    (axis, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    trailing = x.ndim - axis - mask.ndim
+    leading = values.shape[: max(values.ndim - trailing, 0)]
+    if others or not all(isinstance(size, int) and size == 1 for size in leading):
+        return aten.index_put(x, without_masks(x, indices), values, accumulate)
+    # Every selected place gets the same values, so nothing needs counting.
+    check_mask(x, mask, axis)
+    values = values.reshape(values.shape[len(leading) :]).to(x.dtype)
+    chosen = mask.bool().reshape([*mask.shape, *[1] * trailing])
+    return torch.where(chosen, x + values if accumulate else values, x)
+
+
+@expands(aten._index_put_impl, aten._unsafe_index_put)
+def unchecked_index_put(
+    x: Tensor,
+    indices: Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> Tensor:
+    return aten.index_put(x, indices, values, accumulate)
+
+
+@infers(aten.slice_scatter, aten.select_scatter)
+def _like_the_first(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return torch.empty_like(x)
+
+
+@expands(aten.masked_scatter)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    # Each place takes the element whose number is how many are selected before it.
+    # The filler in front is there so that an empty source can be read from too.
+    taken = mask.reshape(-1).cumsum(0).view(x.shape)
+    supply = aten.constant_pad_nd(source.reshape(-1), [1, 0])
+    return torch.where(mask, aten.index(supply, [taken]), x)
+
+
+@expands(aten.put)
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return aten.index_put(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate).view(x.shape)
+
+
+@expands(aten.index_copy, aten.index_fill)
+def put_slices(x: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool = False) -> Tensor:
+    source = source.to(x.dtype) if isinstance(source, Tensor) else x.new_full((), source)
+    target = torch.atleast_1d(x)
+    indices = [*[None] * range(target.ndim)[dim], index.reshape(-1)]
+    return aten.index_put(target, indices, source, accumulate).view(x.shape)
+
+
+@expands(aten.index_add)
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    is_plain = isinstance(alpha, int) and alpha == 1
+    return put_slices(x, dim, index, source if is_plain else source * x.new_full((), alpha), accumulate=True)
+
+
+@expands(aten.index_reduce)
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    source = torch.atleast_1d(source)
+    trailing = source.ndim - 1 - range(source.ndim)[dim]
+    spread = index.reshape(-1, *[1] * trailing).expand_as(source)
+    return x.scatter_reduce(dim, spread, source, reduce, include_self=include_self)
+
+
+@expands(aten.scatter_reduce)
+def scatter_mean(
+    x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Any:
+    if reduce != "mean":
+        return NotImplemented
+    sums = x.scatter_reduce(dim, index, src, "sum", include_self=include_self)
+    counts = torch.full_like(x, include_self).scatter_add(dim, index, x.new_ones(index.shape)).clamp(min=1)
+    return sums / counts if x.is_floating_point() else sums // counts
+
+
+@expands(aten.diagonal_scatter)
+def diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    matrices = x.movedim((dim1, dim2), (-2, -1))
+    steps = torch.arange(src.shape[-1])
+    positions = (steps + max(-offset, 0)) * matrices.shape[-1] + steps + max(offset, 0)
+    flat = put_slices(matrices.flatten(-2), -1, positions, src)
+    return flat.view(matrices.shape).movedim((-2, -1), (dim1, dim2))
+
+
+@expands(aten.as_strided_scatter)
+def as_strided_scatter(
+    x: Tensor, src: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None
+) -> Tensor:
+    """Strides count in the memory under x, and a copy has the same only if x shows all of it."""
+    root = window = active_tracer().traced(x).window
+    while root.parent is not None:
+        root = root.parent
+    if product(root.type.shape) != product(window.type.shape):
+        raise Refusal("It counts in memory of which the tensor is only a part. Call `.clone()` on it first.")
+    result = x.clone()
+    result.as_strided(size, stride, offset).copy_(src)
+    return result
