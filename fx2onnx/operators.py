@@ -44,6 +44,11 @@ def writes(op: OpOverload) -> bool:
     return any(argument.is_written for argument in arguments_of(op))
 
 
+def name_of(target: Any) -> str | None:
+    """The name that an operator's overloads share, such as "aten::add"."""
+    return target._schema.name if isinstance(target, OpOverload) else None
+
+
 def overloads_of(*operators: Operators) -> Iterator[OpOverload]:
     for operator in operators:
         if not isinstance(operator, OpOverloadPacket):

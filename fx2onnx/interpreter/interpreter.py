@@ -19,6 +19,7 @@ from fx2onnx.interpreter.binding import call_lowering
 from fx2onnx.interpreter.failures import Failure, stand_in
 from fx2onnx.interpreter.weights import weight_value
 from fx2onnx.lowering import Lowering
+from fx2onnx.operators import name_of
 from fx2onnx.signature import Input
 from fx2onnx.symbolic import Symbolic, expr_of, is_static
 
@@ -117,6 +118,11 @@ class Interpreter(fx.Interpreter):
         try:
             g.results = [self.type_of(t) for t in flattened(typed) if t is not None]
             result = self._lower(node, args, kwargs)
+            if isinstance(result, tuple):
+                result = [
+                    self._fail(node, [*flattened(args)], item)[index] if isinstance(item, Refusal) else item
+                    for index, item in enumerate(result)
+                ]
             return self._settle(result, typed, g.emitted[start:])
         except Exception as error:
             if self._decomposing:
@@ -124,9 +130,8 @@ class Interpreter(fx.Interpreter):
             return self._fail(node, [*flattened(args), *kwargs.values()], error)
 
     def _lower(self, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
-        lowering = self._lowerings.get(node.target)
-        self._g.is_complex = _has_complex(node)
-        if lowering is not None and (lowering.takes_complex or not self._g.is_complex):
+        lowering = self._lowerings.get(node.target) or self._lowerings.get(name_of(node.target))
+        if lowering is not None and (lowering.takes_complex or not _has_complex(node)):
             result = call_lowering(self._g, lowering, node, args, kwargs)
             if result is not NotImplemented:
                 return result

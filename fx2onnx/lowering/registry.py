@@ -35,12 +35,14 @@ LOWERINGS: dict[Any, Lowering] = {}
 
 
 def lowers(
-    *operators: Operators | Primitive,
+    *operators: Operators | Primitive | str,
     promote: Promote | None = None,
     keep: tuple[str, ...] = (),
     complex: bool = False,
 ) -> Callable[[F], F]:
     """Registers `function(g, *arguments)` as the lowering of these overloads, or of a packet's.
+
+    A name, such as "torchvision::nms", stands for every overload of an operator that may not be defined yet.
 
     It gets the schema's positional arguments by position and its keyword-only ones by name, with defaults
     filled in. An argument that it has no parameter for must be at its default, or the operator is refused.
@@ -49,6 +51,7 @@ def lowers(
 
     It returns a value or number for each result, which is cast to the traced dtype (see `g.result`).
     It raises `Refusal` for what it cannot do, or returns `NotImplemented` to have the operator decomposed.
+    A `Refusal` in place of one result of several counts only if the model uses that result.
     """
 
     def register(function: F) -> F:
