@@ -11,45 +11,39 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 def _filled(g: Builder, fill: Number | Value) -> Value:
     """The result, with one number throughout."""
-    dims, dtype = g.result.dims, g.result.dtype
-    if not g.is_complex or fill == 0:
-        return g.full(dims, 0 if isinstance(fill, complex) else fill, dtype)
-    if isinstance(fill, (Symbolic, Value)):
-        return g.expand(g.stack([g.value(fill, dtype), g.value(0, dtype)], 0), dims)
-    return g.expand(g.constant([fill.real, fill.imag], dtype), dims)
+    return g.full(g.result.dims, fill, g.result.dtype)
 
 
 @lowers(
     *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor),
     *(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided),
     *(aten.empty_permuted, prims.empty, prims.empty_strided, prims.empty_permuted),
-    complex=True,
 )
-def zeros(g: Builder, *shape: object, **options: object) -> Value:
-    return g.full(g.result.dims, 0, g.result.dtype)
+def zeros(g: Builder, *shape: object, dtype: DType | None = None, requires_grad: bool = False) -> Value:
+    return _filled(g, 0)
 
 
-@lowers(aten.ones, aten.ones_like, aten.new_ones, complex=True)
+@lowers(aten.ones, aten.ones_like, aten.new_ones)
 def ones(g: Builder, *shape: object, dtype: DType | None) -> Value:
-    return _filled(g, 1) if g.result.dtype != DType.BOOL else g.full(g.result.dims, True, DType.BOOL)
+    return _filled(g, 1)
 
 
-@lowers(aten.full, aten.full_like, aten.fill.Scalar, prims.fill, complex=True)
+@lowers(aten.full, aten.full_like, aten.fill.Scalar, prims.fill)
 def full(g: Builder, shape: object, fill: Number, *, dtype: DType | None = None) -> Value:
     return _filled(g, fill)
 
 
-@lowers(aten.new_full, complex=True)
+@lowers(aten.new_full)
 def new_full(g: Builder, like: Value, size: object, fill: Number, *, dtype: DType | None) -> Value:
     return _filled(g, fill)
 
 
 @lowers(aten.fill.Tensor)
 def fill(g: Builder, x: Value, content: Value) -> Value:
-    return g.full(x.dims, g.reshape(content, ()), x.dtype)
+    return _filled(g, g.reshape(content, ()))
 
 
-@lowers(aten.scalar_tensor, complex=True)
+@lowers(aten.scalar_tensor)
 def scalar_tensor(g: Builder, number: Number, *, dtype: DType | None) -> Value:
     return _filled(g, number)
 

@@ -8,7 +8,7 @@ import torch
 from fx2onnx.builder import Builder, DType, Type, Value
 from fx2onnx.builder.inference import broadcast_dims
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.lowering.shapes import axis_of, rank_of
+from fx2onnx.lowering.shapes import axis_of
 from fx2onnx.symbolic import Size
 
 aten = torch.ops.aten
@@ -70,7 +70,7 @@ def block_moved(rank: int, length: int, place: int) -> list[int]:
     return [*range(length, length + place), *range(length), *range(length + place, rank)]
 
 
-@lowers(aten.index.Tensor, complex=True)
+@lowers(aten.index.Tensor)
 def index(g: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
     subscript = Subscript.of(indices)
     if len(subscript.axes) == 1:
@@ -81,11 +81,11 @@ def index(g: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
     return g.permute(taken, block_moved(taken.rank, subscript.rank, subscript.place))
 
 
-@lowers(aten.index_select.default, complex=True)
+@lowers(aten.index_select.default)
 def index_select(g: Builder, x: Value, dim: int, index: Value) -> Value:
-    if not rank_of(g, x):
+    if not x.rank:
         return x
-    return g.Gather(x, as_vector(g, index), axis=axis_of(g, x, dim))
+    return g.Gather(x, as_vector(g, index), axis=axis_of(x, dim))
 
 
 @lowers(aten.embedding)
@@ -97,7 +97,7 @@ def embedding(g: Builder, weight: Value, indices: Value, *for_gradients: object)
 def gather(g: Builder, x: Value, dim: int, index: Value, *, sparse_grad: bool) -> Value:
     if 0 in index.dims:  # then the ranks need not match
         return g.full(index.dims, 0, x.dtype)
-    taken = g.GatherElements(as_vector(g, x), as_vector(g, index), axis=axis_of(g, x, dim))
+    taken = g.GatherElements(as_vector(g, x), as_vector(g, index), axis=axis_of(x, dim))
     return g.reshape(taken, index.dims)
 
 

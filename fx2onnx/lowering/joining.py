@@ -7,38 +7,37 @@ import torch
 
 from fx2onnx.builder import Builder, Value
 from fx2onnx.lowering.registry import Promote, lowers
-from fx2onnx.lowering.shapes import axis_of, rank_of, resized
+from fx2onnx.lowering.shapes import axis_of, resized
 from fx2onnx.symbolic import Size
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-@lowers(aten.cat, aten.concat, aten.concatenate, prims.cat, promote=Promote.RESULT, complex=True)
+@lowers(aten.cat, aten.concat, aten.concatenate, prims.cat, promote=Promote.RESULT)
 def cat(g: Builder, tensors: Sequence[Value], dim: int) -> Value:
     # Torch lets an empty vector stand among tensors of any rank.
     parts = [part for part in tensors if part.rank == g.result.rank]
-    axis = axis_of(g, parts[0], dim)
+    axis = axis_of(parts[0], dim)
     return g.concat([part for part in parts if part.dims[axis] != 0] or parts[:1], axis)
 
 
-@lowers(aten.stack, promote=Promote.RESULT, complex=True)
+@lowers(aten.stack, promote=Promote.RESULT)
 def stack(g: Builder, tensors: Sequence[Value], dim: int) -> Value:
-    return g.stack(tensors, dim % (rank_of(g, tensors[0]) + 1))
+    return g.stack(tensors, dim)
 
 
 @lowers(
     *(aten.split, aten.split_with_sizes, aten.chunk, aten.tensor_split.sections),
     *(aten.unsafe_split, aten.unsafe_split_with_sizes, aten.unsafe_chunk),
-    complex=True,
 )
 def split(g: Builder, x: Value, how: object, dim: int) -> Sequence[Value]:
-    axis = axis_of(g, x, dim)
+    axis = axis_of(x, dim)
     return _split(g, x, axis, [piece.dims[axis] for piece in g.results])
 
 
-@lowers(aten.unbind.int, complex=True)
+@lowers(aten.unbind.int)
 def unbind(g: Builder, x: Value, dim: int) -> Sequence[Value]:
-    axis = axis_of(g, x, dim)
+    axis = axis_of(x, dim)
     return [g.squeeze(piece, axis) for piece in _split(g, x, axis, [1] * len(g.results))]
 
 

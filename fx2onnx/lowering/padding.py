@@ -7,43 +7,44 @@ import torch
 from fx2onnx.builder import Builder, Value
 from fx2onnx.builder.builder import END
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.lowering.shapes import rank_of
 from fx2onnx.symbolic import Number, Size, is_static, maximum
 
 aten = torch.ops.aten
 
+Sides = dict[int, tuple[Size, Size]]  # the amounts before and after, by axis
+
 _MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
 
-@lowers(aten.pad, complex=True)
+@lowers(aten.pad)
 def pad(g: Builder, x: Value, amounts: Sequence[Size], mode: str, fill: Number | None = None) -> Value:
     if mode == "circular":
         return circular_pad(g, x, amounts)
-    sides = _sides(g, x, amounts)
+    sides = _sides(x, amounts)
     if mode == "constant" and not is_static(*amounts):
         return _grown(g, x, sides, mode, fill)  # which crops too, in this mode
     # Cropping comes last: a reflection may show what the other side loses.
     return _cropped(g, _grown(g, x, _positive(sides), _MODES[mode], fill), sides)
 
 
-@lowers(aten.constant_pad_nd, complex=True)
+@lowers(aten.constant_pad_nd)
 def constant_pad(g: Builder, x: Value, amounts: Sequence[Size], fill: Number) -> Value:
     return pad(g, x, amounts, "constant", fill)
 
 
-@lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d, complex=True)
+@lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
 def reflection_pad(g: Builder, x: Value, amounts: Sequence[Size]) -> Value:
     return pad(g, x, amounts, "reflect")
 
 
-@lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d, complex=True)
+@lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
 def replication_pad(g: Builder, x: Value, amounts: Sequence[Size]) -> Value:
     return pad(g, x, amounts, "replicate")
 
 
-@lowers(aten._pad_circular, complex=True)
+@lowers(aten._pad_circular)
 def circular_pad(g: Builder, x: Value, amounts: Sequence[Size]) -> Value:
-    sides = _sides(g, x, amounts)
+    sides = _sides(x, amounts)
     x = _cropped(g, x, sides)
     for axis, (before, after) in _positive(sides).items():
         start = -before if is_static(before) else x.dims[axis] - before
@@ -53,12 +54,9 @@ def circular_pad(g: Builder, x: Value, amounts: Sequence[Size]) -> Value:
     return x
 
 
-Sides = dict[int, tuple[Size, Size]]  # the amounts before and after, by axis
-
-
-def _sides(g: Builder, x: Value, amounts: Sequence[Size]) -> Sides:
+def _sides(x: Value, amounts: Sequence[Size]) -> Sides:
     """Torch lists the last axis first."""
-    return dict(zip(reversed(range(rank_of(g, x))), zip(amounts[::2], amounts[1::2])))
+    return dict(zip(reversed(range(x.rank)), zip(amounts[::2], amounts[1::2])))
 
 
 def _positive(sides: Sides) -> Sides:
@@ -71,11 +69,7 @@ def _grown(g: Builder, x: Value, sides: Sides, mode: str, fill: Number | None) -
         return x
     if fill is None or str(fill) in ("0", "0.0"):  # -0.0 must be spelt out
         return g.Pad(x, pads, mode=None if mode == "constant" else mode)
-    if not g.is_complex:
-        return g.Pad(x, pads, g.value(fill, x.dtype))
-    real, imaginary = g.slice(x, -1, 0, 1), g.slice(x, -1, 1)
-    parts = (fill.real, fill.imag) if isinstance(fill, complex) else (fill, 0)
-    return g.concat([g.Pad(p, pads, g.value(n, x.dtype)) for p, n in zip((real, imaginary), parts)], -1)
+    return g.Pad(x, pads, g.value(fill, x.dtype))
 
 
 def _cropped(g: Builder, x: Value, sides: Sides) -> Value:

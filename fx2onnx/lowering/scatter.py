@@ -19,11 +19,11 @@ _REDUCTIONS = {"add": "add", "sum": "add", "multiply": "mul", "prod": "mul", "am
 _REDUCED_AS = {DType.FLOAT16: DType.FLOAT, DType.BFLOAT16: DType.FLOAT, DType.BOOL: DType.INT32}
 
 
-@lowers(aten.slice_scatter, complex=True)
+@lowers(aten.slice_scatter)
 def slice_scatter(
     g: Builder, x: Value, src: Value, dim: int, start: Size | None, end: Size | None, step: Size
 ) -> Value:
-    axis, src = axis_of(g, x, dim), g.cast(src, x.dtype)
+    axis, src = axis_of(x, dim), g.cast(src, x.dtype)
     start, end = 0 if start is None else start, END if end is None else end
     size, length = x.dims[axis], src.dims[axis]
     if length == size:
@@ -40,9 +40,9 @@ def slice_scatter(
     return g.concat(parts, axis)
 
 
-@lowers(aten.select_scatter, complex=True)
+@lowers(aten.select_scatter)
 def select_scatter(g: Builder, x: Value, src: Value, dim: int, index: Size) -> Value:
-    axis = axis_of(g, x, dim)
+    axis = axis_of(x, dim)
     src = g.unsqueeze(g.cast(src, x.dtype), axis)
     if not is_static(index, x.dims[axis]):  # scattering also checks that the index is in range
         return _put_along(g, x, axis, g.value([index]), src)
@@ -62,7 +62,7 @@ def _spread(g: Builder, positions: Value, axis: int, src: Value) -> Value:
     return g.expand(g.unsqueeze(positions, *range(1, src.rank - axis)), src.dims)
 
 
-@lowers(aten.index_put, complex=True)
+@lowers(aten.index_put)
 def index_put(
     g: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
 ) -> Value:
@@ -120,7 +120,7 @@ def scatter_reduce(
 ) -> Value:
     if 0 in index.dims:  # then the ranks need not match
         return x
-    axis, target, index = axis_of(g, x, dim), as_vector(g, x), as_vector(g, index)
+    axis, target, index = axis_of(x, dim), as_vector(g, x), as_vector(g, index)
     if isinstance(src, Value):
         src = as_vector(g, src)
         for each, size in enumerate(index.dims):

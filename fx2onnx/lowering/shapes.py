@@ -12,13 +12,8 @@ from fx2onnx.symbolic import Size, certainly, maximum
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-def rank_of(g: Builder, x: Value) -> int:
-    """The rank that torch sees, without the axis that holds a complex number's parts."""
-    return x.rank - g.is_complex
-
-
-def axis_of(g: Builder, x: Value, dim: int) -> int:
-    return dim % max(rank_of(g, x), 1)
+def axis_of(x: Value, dim: int) -> int:
+    return dim % max(x.rank, 1)
 
 
 def wrapped(index: Size, size: Size) -> Size:
@@ -53,17 +48,17 @@ def reshape(g: Builder, x: Value, *sizes: object) -> Value:
 
 @lowers(aten.squeeze, prims.squeeze, complex=True)
 def squeeze(g: Builder, x: Value, dim: int | Sequence[int] | None = None) -> Value:
-    dims = range(rank_of(g, x)) if dim is None else [dim] if isinstance(dim, int) else dim
-    axes = {axis_of(g, x, d) for d in dims} if x.rank else set()
+    dims = range(x.rank) if dim is None else [dim] if isinstance(dim, int) else dim
+    axes = {axis_of(x, d) for d in dims} if x.rank else set()
     return g.squeeze(x, *(axis for axis in axes if x.dims[axis] == 1))
 
 
-@lowers(aten.unsqueeze, complex=True)
+@lowers(aten.unsqueeze)
 def unsqueeze(g: Builder, x: Value, dim: int) -> Value:
-    return g.unsqueeze(x, dim % (rank_of(g, x) + 1))
+    return g.unsqueeze(x, dim)
 
 
-@lowers(aten.expand, aten.broadcast_to, complex=True)
+@lowers(aten.expand, aten.broadcast_to)
 def expand(g: Builder, x: Value, size: Sequence[Size], *, implicit: bool = False) -> Value:
     return g.expand(x, g.result.dims)
 
@@ -73,78 +68,75 @@ def broadcast_in_dim(g: Builder, x: Value, shape: Sequence[Size], kept: Sequence
     return g.expand(g.unsqueeze(x, *(axis for axis in range(len(shape)) if axis not in kept)), g.result.dims)
 
 
-@lowers(aten.permute, prims.transpose, complex=True)
+@lowers(aten.permute, prims.transpose)
 def permute(g: Builder, x: Value, dims: Sequence[int]) -> Value:
-    return g.permute(x, [*(axis_of(g, x, dim) for dim in dims), *range(len(dims), x.rank)])
+    return g.permute(x, dims)
 
 
-@lowers(aten.transpose.int, aten.t, aten.swapaxes, aten.swapdims, complex=True)
+@lowers(aten.transpose.int, aten.t, aten.swapaxes, aten.swapdims)
 def transpose(g: Builder, x: Value, first: int = 0, second: int = 1) -> Value:
-    return g.transpose(x, axis_of(g, x, first), axis_of(g, x, second)) if x.rank else x
+    return g.transpose(x, axis_of(x, first), axis_of(x, second)) if x.rank else x
 
 
-@lowers(aten.slice.Tensor, complex=True)
+@lowers(aten.slice.Tensor)
 def slice_(g: Builder, x: Value, dim: int, start: Size | None, end: Size | None, step: Size) -> Value:
-    return g.slice(x, axis_of(g, x, dim), 0 if start is None else start, END if end is None else end, step)
+    return g.slice(x, dim, 0 if start is None else start, END if end is None else end, step)
 
 
-@lowers(aten.narrow.default, complex=True)
+@lowers(aten.narrow.default)
 def narrow(g: Builder, x: Value, dim: int, start: Size, length: Size) -> Value:
-    axis = axis_of(g, x, dim)
-    return g.narrow(x, axis, wrapped(start, x.dims[axis]), length)
+    return g.narrow(x, dim, wrapped(start, x.dims[dim]), length)
 
 
-@lowers(aten.select.int, complex=True)
+@lowers(aten.select.int)
 def select(g: Builder, x: Value, dim: int, index: Size) -> Value:
-    return g.Gather(x, index, axis=axis_of(g, x, dim))
+    return g.Gather(x, index, axis=axis_of(x, dim))
 
 
-@lowers(aten.repeat, aten.tile, complex=True)
+@lowers(aten.repeat, aten.tile)
 def repeat(g: Builder, x: Value, repeats: Sequence[Size]) -> Value:
     rank = g.result.rank
-    counts = ([1] * rank + list(repeats) + [1] * g.is_complex)[-rank:] if rank else []
+    counts = [1] * (rank - len(repeats)) + list(repeats)
     x = g.unsqueeze(x, *range(rank - x.rank))
     if all(1 in pair for pair in zip(x.dims, counts)):
         return g.expand(x, g.result.dims)
     return g.Tile(x, counts)
 
 
-@lowers(aten.flip, prims.rev, complex=True)
+@lowers(aten.flip, prims.rev)
 def flip(g: Builder, x: Value, dims: Sequence[int]) -> Value:
-    axes = [axis_of(g, x, dim) for dim in dims] if rank_of(g, x) else []
+    axes = [axis_of(x, dim) for dim in dims] if x.rank else []
     axes = [axis for axis in axes if x.dims[axis] not in (0, 1)]
     count = len(axes)
     return g.Slice(x, [-1] * count, [-END] * count, axes, [-1] * count, outputs=x.typed) if axes else x
 
 
-@lowers(aten.roll, complex=True)
+@lowers(aten.roll)
 def roll(g: Builder, x: Value, shifts: Sequence[Size], dims: Sequence[int]) -> Value:
-    if not dims or not rank_of(g, x):
-        flat = g.reshape(x, [-1, 2] if g.is_complex else [-1])
-        return g.reshape(roll(g, flat, shifts, [0]), x.dims)
+    if not dims or not x.rank:
+        return g.reshape(roll(g, g.flatten(x), shifts, [0]), x.dims)
     for shift, dim in zip(shifts, dims):
-        axis = axis_of(g, x, dim)
+        axis = axis_of(x, dim)
         if (cut := -shift % maximum(x.dims[axis], 1)) != 0:
             x = g.Concat(g.slice(x, axis, cut), g.slice(x, axis, 0, cut), axis=axis, outputs=x.typed)
     return x
 
 
-@lowers(aten.unfold, complex=True)
+@lowers(aten.unfold)
 def unfold(g: Builder, x: Value, dimension: int, size: int, step: int) -> Value:
-    rank = rank_of(g, x)
-    if not rank:
+    if not x.rank:
         return g.expand(x, g.result.dims)
-    axis = axis_of(g, x, dimension)
+    axis = axis_of(x, dimension)
     count = g.result.dims[axis]
     if size == step:
         tiled = g.narrow(x, axis, 0, count * size)
         windows = g.reshape(tiled, [*x.dims[:axis], count, size, *x.dims[axis + 1 :]])
     else:
         windows = g.Gather(x, _grid(g, [count, size], [step, 1], 0), axis=axis)
-    return g.movedim(windows, axis + 1, rank)
+    return g.movedim(windows, axis + 1, -1)
 
 
-@lowers(aten.as_strided.default, complex=True)
+@lowers(aten.as_strided.default)
 def as_strided(g: Builder, flat: Value, size: Sequence[Size], stride: Sequence[Size], offset: Size) -> Value:
     return g.Gather(flat, _grid(g, size, stride, offset))
 
@@ -158,15 +150,15 @@ def _grid(g: Builder, sizes: Sequence[Size], strides: Sequence[Size], offset: Si
     return sum(terms[1:], terms[0])
 
 
-@lowers(aten.diagonal.default, complex=True)
+@lowers(aten.diagonal.default)
 def diagonal(g: Builder, x: Value, offset: int, dim1: int, dim2: int) -> Value:
     """Once the matrix is flat, its diagonal is a slice with a step."""
-    rank, pair = rank_of(g, x), [axis_of(g, x, dim1), axis_of(g, x, dim2)]
-    x = g.permute(x, [*(axis for axis in range(rank) if axis not in pair), *pair, *range(rank, x.rank)])
-    rows, columns = x.dims[rank - 2 : rank]
-    flat = g.reshape(x, [*x.dims[: rank - 2], rows * columns, *x.dims[rank:]])
+    pair = [axis_of(x, dim1), axis_of(x, dim2)]
+    x = g.permute(x, [*(axis for axis in range(x.rank) if axis not in pair), *pair])
+    rows, columns = x.dims[-2:]
+    flat = g.reshape(x, [*x.dims[:-2], rows * columns])
     start = offset if offset >= 0 else -offset * columns
-    return g.slice(flat, rank - 2, start, start + g.result.dims[rank - 2] * (columns + 1), columns + 1)
+    return g.slice(flat, -1, start, start + g.result.dims[-1] * (columns + 1), columns + 1)
 
 
 @lowers(aten.tril)

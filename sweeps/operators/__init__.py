@@ -1,0 +1,1 @@
+"""Exports every operator of PyTorch's OpInfo database, and compares it with eager."""

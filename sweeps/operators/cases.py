@@ -1,0 +1,116 @@
+"""Turns an operator's OpInfo samples into one function to export, and the inputs to try it on."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DTYPES = ("float32", "float16", "int64", "bool")
+SIZES = ("static", "dynamic")
+
+_OPERATORS = {info.full_name: info for info in op_db}
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: str
+    dtype: str
+    sizes: str
+
+    def __str__(self) -> str:
+        return f"{self.operator} {self.dtype} {self.sizes}"
+
+
+def all_cases() -> list[Case]:
+    return [
+        Case(name, dtype, sizes)
+        for name, info in sorted(_OPERATORS.items())
+        for dtype in DTYPES
+        if info.supports_dtype(getattr(torch, dtype), "cpu")
+        for sizes in SIZES
+    ]
+
+
+class Sample:
+    """One call of an operator, whose tensors can be swapped for others."""
+
+    def __init__(self, function: Any, given: Any) -> None:
+        self._function = function
+        self._leaves, self._layout = pytree.tree_flatten(((given.input, *given.args), given.kwargs))
+        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+
+    def __call__(self, tensors: Iterator[Tensor]) -> list[Any]:
+        filled = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        args, kwargs = pytree.tree_unflatten(filled, self._layout)
+        return [leaf for leaf in pytree.tree_leaves(self._function(*args, **kwargs)) if leaf is not None]
+
+    @property
+    def signature(self) -> str:
+        """Everything but the tensors' contents."""
+        return repr([(x.dtype, x.shape) if isinstance(x, Tensor) else x for x in self._leaves])
+
+    def result_count(self, tensors: Sequence[Tensor]) -> int:
+        """0 where eager gives no one answer: it raises, or draws random numbers."""
+        try:
+            with _NoRandomNumbers():
+                return len(self(iter(copies(tensors))))
+        except Exception:
+            return 0
+
+
+class _NoRandomNumbers(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        state = torch.get_rng_state()
+        result = op(*args, **(kwargs or {}))
+        if not torch.equal(state, torch.get_rng_state()):
+            raise RuntimeError(f"{op} draws random numbers")
+        return result
+
+
+class Trial(torch.nn.Module):
+    """Several samples of a case as one model. `inputs` holds the example, then others to try."""
+
+    def __init__(self, case: Case, count: int, seed: int) -> None:
+        super().__init__()
+        pairs = list(zip(_draw(case, 2 * seed), _draw(case, 2 * seed + 1)))
+        random.Random(f"{case} {seed}").shuffle(pairs)
+        self.samples: list[Sample] = []
+        self.inputs: list[list[Tensor]] = [[] for _ in range(3 if case.sizes == "dynamic" else 2)]
+        for example, other in pairs:
+            if len(self.samples) < count:
+                self._add(example, other)
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Any]:
+        supply = iter(tensors)
+        return [result for sample in self.samples for result in sample(supply)]
+
+    def _add(self, example: Sample, other: Sample) -> None:
+        is_dense = all(tensor.layout == torch.strided for tensor in example.tensors)
+        if not is_dense or not (results := example.result_count(example.tensors)):
+            return
+        self.samples.append(example)
+        fresh = other.tensors if other.signature == example.signature else example.tensors
+        for inputs, tensors in zip(self.inputs, (example.tensors, fresh, list(map(_smaller, fresh)))):
+            is_valid = tensors is example.tensors or example.result_count(tensors) == results
+            inputs += copies(tensors if is_valid else example.tensors)
+
+
+def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
+
+
+def _draw(case: Case, seed: int) -> list[Sample]:
+    info = _OPERATORS[case.operator]
+    torch.manual_seed(seed)
+    return [Sample(info.op, s) for s in info.sample_inputs("cpu", getattr(torch, case.dtype), set_seed=False)]
+
+
+def _smaller(x: Tensor) -> Tensor:
+    """Sizes stay above 1, so that what broadcasts is as in the example."""
+    return x[tuple(slice(max(size - 1, 2)) for size in x.shape)]

@@ -1,0 +1,75 @@
+"""Gives one case its verdict."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import torch
+
+import fx2onnx
+from fx2onnx.errors import brief
+from sweeps.operators.cases import Case, Trial, copies
+
+_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 5e-2, torch.complex32: 2e-2}
+_TOLERANCE = 1e-3
+
+
+class Verdict(enum.StrEnum):
+    PASS = "pass"
+    NO_SAMPLES = "no samples"  # none that is dense, and that has one answer in eager
+    REFUSED = "refused"  # with an ExportError
+    BROKEN = "broken"  # the export, the checker or the runtime failed in any other way
+    WRONG = "WRONG"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: Case
+    verdict: Verdict
+    detail: str = ""
+
+
+def judge(case: Case, samples: int = 6, seed: int = 0, opset: int | None = None) -> Outcome:
+    trial = Trial(case, samples, seed).eval()
+    if not trial.samples:
+        return Outcome(case, Verdict.NO_SAMPLES)
+    example = trial.inputs[0]
+    axes = [{axis: torch.export.Dim.AUTO for axis, size in enumerate(x.shape) if size > 1} for x in example]
+    shapes = (axes,) if case.sizes == "dynamic" and example else None
+    try:
+        program = fx2onnx.export(trial, (copies(example),), dynamic_shapes=shapes, opset_version=opset)
+        onnx.checker.check_model(program.model_proto, full_check=True)
+        answers = [program(copies(inputs)) for inputs in trial.inputs]
+    except Exception as error:
+        if isinstance(error, fx2onnx.ExportError) and error.problems:
+            problem = error.problems[0]
+            is_fault = "Please report this" in problem.remedy
+            detail = brief(f"{problem.what[:100]}: {problem.remedy}")
+            return Outcome(case, Verdict.BROKEN if is_fault else Verdict.REFUSED, detail)
+        return Outcome(case, Verdict.BROKEN, brief(f"{type(error).__name__}: {error}"))
+
+    least = _TOLERANCES.get(getattr(torch, case.dtype), _TOLERANCE)
+    for which, (inputs, results) in enumerate(zip(trial.inputs, answers)):
+        with torch.no_grad():
+            expected = trial(copies(inputs))
+        if len(results) < len(expected):
+            return Outcome(case, Verdict.WRONG, f"{len(results)} outputs, not {len(expected)}")
+        for index, compared in enumerate(zip(results, expected, program.model.graph.outputs)):
+            if difference := _difference(*compared, least):
+                return Outcome(case, Verdict.WRONG, brief(f"input {which}, output {index}: {difference}"))
+    return Outcome(case, Verdict.PASS)
+
+
+def _difference(actual: torch.Tensor, expected: Any, declared: Any, least_tolerance: float) -> str:
+    if not isinstance(expected, torch.Tensor):
+        expected = torch.tensor(expected, dtype=actual.dtype)
+    is_exact = not (expected.is_floating_point() or expected.is_complex())
+    tolerance = 0 if is_exact else max(least_tolerance, _TOLERANCES.get(expected.dtype, 0))
+    try:
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance / 10, equal_nan=True)
+    except AssertionError as error:
+        return str(error)
+    if any(isinstance(dim, int) and dim != size for dim, size in zip(declared.shape, actual.shape)):
+        return f"declared as {declared.shape}, but is {list(actual.shape)}"
+    return ""

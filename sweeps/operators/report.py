@@ -1,0 +1,61 @@
+"""What a sweep prints: a summary in Markdown, and drafts for the table of expectations."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import product
+
+from sweeps.operators.cases import DTYPES, SIZES, Case, all_cases
+from sweeps.operators.expectations import Expectations
+from sweeps.operators.judging import Outcome, Verdict
+
+_COUNTED = (Verdict.PASS, Verdict.REFUSED, Verdict.BROKEN, Verdict.WRONG)
+
+
+def summary(outcomes: Sequence[Outcome], expectations: Expectations) -> str:
+    rows = []
+    for dtype, sizes in product(DTYPES, SIZES):
+        tally = Counter(o.verdict for o in outcomes if (o.case.dtype, o.case.sizes) == (dtype, sizes))
+        if judged := sum(tally[verdict] for verdict in _COUNTED):
+            share = f"{tally[Verdict.PASS] / judged:.1%}"
+            rows.append([dtype, sizes, judged, *(tally[verdict] for verdict in _COUNTED), share])
+    header = ["dtype", "Sizes", "Operators", "Pass", "Refused", "Fail otherwise", "Wrong", "Share that pass"]
+
+    failed = defaultdict(set)
+    for outcome in outcomes:
+        entry = expectations.failure_of(outcome.case)
+        if entry and outcome.verdict in (Verdict.REFUSED, Verdict.BROKEN):
+            only = [*entry.dtypes] * (entry.dtypes != DTYPES) + [*entry.sizes] * (entry.sizes != SIZES)
+            failed[", ".join(only) or "all", entry.reason].add(f"`{outcome.case.operator}`")
+    reasons = [[", ".join(sorted(names)), *why] for why, names in sorted(failed.items())]
+    tables = _table(header, rows), _table(["Operators", "Cases", "Why they fail"], reasons)
+    return "\n\n".join(tables if reasons else tables[:1])
+
+
+def drafts(surprises: Sequence[Outcome]) -> str:
+    """Entries for the unexpected failures. Each shows an error, and leaves the reason to be written."""
+    by_operator = defaultdict(list)
+    for outcome in surprises:
+        if outcome.verdict in (Verdict.REFUSED, Verdict.BROKEN):
+            by_operator[outcome.case.operator].append(outcome)
+    entries, existing = [], set(all_cases())
+    for operator, outcomes in sorted(by_operator.items()):
+        failing = {outcome.case: outcome for outcome in outcomes}
+        by_sizes = defaultdict(list)
+        for dtype in DTYPES:
+            if sizes := tuple(s for s in SIZES if Case(operator, dtype, s) in failing):
+                by_sizes[sizes].append(dtype)
+        for sizes, dtypes in by_sizes.items():
+            shown = failing[Case(operator, dtypes[0], sizes[0])]
+            lines = [f"# {shown.verdict}: {shown.detail}", "[[failure]]", 'reason = ""']
+            lines.append(f"operators = {json.dumps([operator])}")
+            if dtypes != [dtype for dtype in DTYPES if Case(operator, dtype, SIZES[0]) in existing]:
+                lines.append(f"dtypes = {json.dumps(dtypes)}")
+            if sizes != SIZES:
+                lines.append(f"sizes = {json.dumps(sizes)}")
+            entries.append("\n".join(lines))
+    return "\n\n".join(entries)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
