@@ -23,7 +23,6 @@ class Builder(Emitter):
         super().__init__(model)
         self.target = target
         self.results: Sequence[Type] = ()  # what the trace says that the operator being lowered returns
-        self.is_complex = False  # whether that operator takes or returns a complex tensor
         self._checks: list[Value] = []
 
     @property
@@ -133,9 +132,23 @@ class Builder(Emitter):
         if_false: Callable[[], Sequence[Operand]],
     ) -> tuple[Value, ...]:
         test = self.value(condition, DType.BOOL)
-        branches = self.subgraph([], if_true), self.subgraph([], if_false)
-        types = [self._either(a.typed, b.typed) for a, b in zip(*map(outputs_of, branches), strict=True)]
-        return self.If(test, then_branch=branches[0], else_branch=branches[1], outputs=types)
+        has_checks = []
+
+        def arm(body: Callable[[], Sequence[Operand]]) -> Sequence[Operand]:
+            results = body()
+            has_checks.append(bool(self._checks))
+            # Checks get an output of their own, so that they hold whichever of the others are used.
+            return [*results, self._sum_of_checks(self.constant([0]))]
+
+        branches = self.subgraph([], lambda: arm(if_true)), self.subgraph([], lambda: arm(if_false))
+        for branch in () if any(has_checks) else branches:
+            branch.outputs.pop()
+        pairs = zip(*map(outputs_of, branches), strict=True)
+        if not (types := [self._either(a.typed, b.typed) for a, b in pairs]):
+            return ()
+        results = self.If(test, then_branch=branches[0], else_branch=branches[1], outputs=types)
+        self._checks += results[-1:] if any(has_checks) else []
+        return results[:-1] if any(has_checks) else results
 
     def loop(
         self,
@@ -183,12 +196,14 @@ class Builder(Emitter):
 
     def _after_checks(self, x: Value) -> Value:
         """The same data, made to depend on the pending checks so that no runtime can drop them."""
-        shape: Any = self.Shape(x)
-        while self._checks:
-            shape = self.Add(shape, self._checks.pop())
-        checked = self.Reshape(x, shape, allowzero=1, outputs=x.typed)
+        checked = self.Reshape(x, self._sum_of_checks(self.Shape(x)), allowzero=1, outputs=x.typed)
         checked.producer().meta[CHECK] = ""
         return checked
+
+    def _sum_of_checks(self, total: Value) -> Value:
+        while self._checks:
+            total = self.Add(total, self._checks.pop())
+        return total
 
     def _either(self, a: Type, b: Type) -> Type:
         if (a.dtype, a.rank, a.container) != (b.dtype, b.rank, b.container):

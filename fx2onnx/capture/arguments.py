@@ -1,6 +1,5 @@
 """Calls the model with traced stand-ins for its inputs, and flattens what it returns."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,25 +10,12 @@ from torch import Tensor
 from fx2onnx.capture.control_flow import cond
 from fx2onnx.capture.input_sizes import InputSizes
 from fx2onnx.capture.joining import JOINABLE
-from fx2onnx.capture.locations import Author, author_of
 from fx2onnx.capture.sequences import Mismatch, TracedList
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.capture.types import OptionalType, SequenceType, TensorType
 from fx2onnx.primitives import Primitive
 from fx2onnx.signature import Input, Signature
 from fx2onnx.structure import Path, leaves, map_leaves
-
-
-def _passing_for(kind: type, symbolic: type) -> type:
-    """A symbolic number for which `isinstance(n, int)` holds in the model's code, but not in torch's."""
-
-    def apparent_class(self: Any) -> type:
-        return kind if author_of(sys._getframe(1).f_code.co_filename) is Author.USER else type(self)
-
-    return type(symbolic.__name__, (symbolic,), {"__class__": property(apparent_class)})
-
-
-_NUMBER_INPUTS = {int: _passing_for(int, torch.SymInt), float: _passing_for(float, torch.SymFloat)}
 
 
 def call_traced(
@@ -56,11 +42,9 @@ def call_traced(
 def _stand_in(tracer: Tracer, sizes: InputSizes, entry: Input) -> Any:
     example = entry.example
     if entry.kind == "number":
-        kind = type(example)
-        number = tracer.symbols.new_number(kind, example)
+        number = tracer.symbols.new_number(type(example), example)
         sizes.numbers |= dict.fromkeys(number.expr.free_symbols, entry.name)
-        wrapped = tracer.results(tracer.placeholder("input", number))
-        return _NUMBER_INPUTS[kind](wrapped.node) if kind in _NUMBER_INPUTS else wrapped
+        return tracer.results(tracer.placeholder("input", number))
     if entry.kind == "sequence":
         shape = tuple(None if axis in entry.dimensions else size for axis, size in enumerate(example.shape))
         return TracedList(tracer, tracer.placeholder("input", SequenceType(example.dtype, shape)))

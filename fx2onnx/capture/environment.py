@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 from torch.onnx._internal.exporter import _flags as onnx_flags
 
 
@@ -39,6 +40,12 @@ def quiet_shape_functions() -> Iterator[None]:
         yield
 
 
+def _expected_hidden_size(rnn: nn.RNNBase, x: torch.Tensor, batch_sizes: torch.Tensor | None) -> Any:
+    """Torch's own calls `int` on a packed batch's size, only to validate the state, and so would fix it."""
+    batch = x.shape[0 if rnn.batch_first else 1] if batch_sizes is None else batch_sizes[0].item()
+    return rnn.num_layers * (2 if rnn.bidirectional else 1), batch, rnn.proj_size or rnn.hidden_size
+
+
 @contextmanager
 def exporting() -> Iterator[None]:
     """Libraries look at these flags to choose code that does not read the data."""
@@ -47,5 +54,6 @@ def exporting() -> Iterator[None]:
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # also for the bodies of torch.cond
         stack.enter_context(replaced(torch.compiler, "_is_compiling_flag", True))
         stack.enter_context(replaced(torch.compiler, "_is_exporting_flag", True))
+        stack.enter_context(replaced(nn.RNNBase, "get_expected_hidden_size", _expected_hidden_size))
         stack.enter_context(replaced(onnx_flags, "_is_onnx_exporting", True))
         yield

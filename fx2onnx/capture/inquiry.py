@@ -59,7 +59,7 @@ class Inquiry:
             )
         if condition in (True, False):
             return bool(condition)
-        if self.is_sure_of(condition) and not self._symbols.hint(condition):
+        if self._symbols.is_sure_of(condition) and not self._symbols.hint(condition):
             return False
         self.requirements.append(condition)
         return True
@@ -67,12 +67,8 @@ class Inquiry:
     def learn(self, condition: Boolean) -> None:
         self.requirements.append(condition)
 
-    def assume(self, condition: Boolean) -> None:
+    def assume(self, condition: Boolean, reason: str = "") -> None:
         self.assumptions.append(condition)
-
-    def is_sure_of(self, condition: Boolean) -> bool:
-        """Whether the example tells. It does not for the data, or in a branch that it may not take."""
-        return len(self._symbols.facts.maps) == 1 and self._symbols.hint(condition) is not None
 
     def doubtful_answers(self) -> dict[Boolean, bool]:
         """Those that the example contradicts or cannot confirm."""
@@ -80,7 +76,7 @@ class Inquiry:
         return {
             c: answer
             for c, answer in given.items()
-            if not self.is_sure_of(c) or self._symbols.hint(c) != answer
+            if not self._symbols.is_sure_of(c) or self._symbols.hint(c) != answer
         }
 
     def _answer(self, condition: Boolean) -> bool:
@@ -163,7 +159,7 @@ class Exploration(Generic[T]):
             yield {condition: not first[condition]}
         forced: dict[Boolean, bool] = {}
         doubtful = first
-        while untrue := {c: not answer for c, answer in doubtful.items() if self.inquiry.is_sure_of(c)}:
+        while untrue := {c: not answer for c, answer in doubtful.items() if self._symbols.is_sure_of(c)}:
             forced = forced | untrue
             yield forced
             doubtful = self.inquiry.doubtful_answers()

@@ -29,6 +29,10 @@ class Author(enum.Enum):
     PLUMBING = enum.auto()  # dispatch, symbolic arithmetic, and fx2onnx
 
 
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS) and filename != _OURS + "examples.py"
+
+
 @functools.cache
 def author_of(filename: str) -> Author:
     if filename.startswith(_TORCH):
@@ -36,8 +40,9 @@ def author_of(filename: str) -> Author:
         is_call_path = filename.endswith(os.path.join("modules", "module.py"))
         return Author.TORCH if is_model and not is_call_path else Author.PLUMBING
     is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
-    is_ours = filename.startswith(_OURS) and os.path.basename(filename) != "examples.py"
-    return Author.PLUMBING if is_standard or is_ours or filename.startswith("<frozen") else Author.USER
+    return (
+        Author.PLUMBING if is_standard or is_ours(filename) or filename.startswith("<frozen") else Author.USER
+    )
 
 
 @functools.cache
@@ -50,6 +55,13 @@ def shipped_name(filename: str) -> str:
     while packages + 1 < len(path.parents) and os.path.exists(path.parents[packages] / "__init__.py"):
         packages += 1
     return "/".join(path.parts[-packages - 1 :])
+
+
+def codes_within(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_within(constant)
 
 
 class Locator:

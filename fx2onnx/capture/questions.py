@@ -16,6 +16,11 @@ from fx2onnx.primitives import Primitive
 from fx2onnx.symbolic import NeedsStaticSize, Symbolic, label
 
 _FRAMES_UP_TO_CPP = 10
+_ARGUMENT_PARSERS = ("python_arg_parser", "pybind_utils")
+_BRANCH_REMEDY = (
+    "Write the choice as a plain `if` in a function whose source is in a file, or with torch.cond."
+)
+_NUMBER_REMEDY = "Keep it a tensor, or use it only for sizes, slices, arithmetic, `range` and conditions."
 
 
 class Questions:
@@ -40,11 +45,8 @@ class Questions:
         obstacle = self._flow.retrace_if_rewritable()
         answer = self._symbols.hint(condition)
         if answer is None:
-            self._tracer.abort(
-                f"The model branches on its data in a way that ONNX cannot follow: {obstacle.what}",
-                obstacle.remedy,
-            )
-        self.assume(condition if answer else ~condition, obstacle.what)
+            self._tracer.abort(f"The model branches on its data, but {obstacle}.", _BRANCH_REMEDY)
+        self.assume(condition if answer else ~condition, obstacle)
         return answer
 
     def value(self, expr: sympy.Expr) -> Any:
@@ -53,12 +55,10 @@ class Questions:
             raise NeedsStaticSize(expr)
         obstacle = self._flow.retrace_if_rewritable()
         if value is None or not roots <= {*self._sizes.sizes, *self._sizes.numbers}:
-            self._tracer.abort(
-                f"The model needs a Python number that depends on its data: {obstacle.what}", obstacle.remedy
-            )
+            self._tracer.abort(f"A number depends on the data, but {obstacle}.", _NUMBER_REMEDY)
         bounds = self._symbols.bounds(expr)
         if bounds.upper - bounds.lower < sys.maxsize and any(map(self._sizes.required_name, roots)):
-            self.assume(sympy.Eq(expr, value), obstacle.what)  # such as a remainder, which many sizes share
+            self.assume(sympy.Eq(expr, value), obstacle)  # such as a remainder, which many sizes share
             return value
         for root in sorted(roots, key=str):
             self._fix(root)
@@ -68,7 +68,7 @@ class Questions:
 
     def require(self, condition: Boolean) -> bool:
         inquiry = Inquiry(self._symbols)
-        if inquiry.is_sure_of(condition) and not self._symbols.hint(condition):
+        if self._symbols.is_sure_of(condition) and not self._symbols.hint(condition):
             return False
         inquiry.require(condition)
         for requirement in inquiry.requirements:
@@ -97,7 +97,7 @@ class Questions:
             self.check(condition)
             what = f"The graph holds only where {self._spelt(condition)}, and fails at run time elsewhere."
             remedy = (
-                f"The other case was not exported: {reason}"
+                f"The other case was not exported: {reason}."
                 if reason
                 else "The result's shape depends on it."
             )
@@ -108,6 +108,10 @@ class Questions:
         message = f"{self._tracer.locator.here().source} needs {self._spelt(condition)}"
         self._tracer.primitive(Primitive.CHECK, (Symbolic(condition), message), None)
         self._symbols.note(condition)
+
+    def may_be_fixed(self, expr: sympy.Expr) -> bool:
+        roots = self._symbols.roots(expr)
+        return roots <= self._sizes.sizes.keys() and not any(map(self._sizes.required_name, roots))
 
     def _fix(self, symbol: sympy.Symbol) -> None:
         value = self._symbols.hint(symbol)
@@ -123,13 +127,16 @@ class Questions:
 
 
 def _is_asked_from_cpp() -> bool:
-    """C++ tells a symbolic node which of its files is asking. Python leaves that empty."""
+    """C++ tells a symbolic node which of its files is asking. Python leaves that empty.
+
+    The parsers of arguments do not count: what they ask becomes an argument of the operator.
+    """
     frame = sys._getframe(2)
     for _ in range(_FRAMES_UP_TO_CPP):
         if frame.f_code.co_filename == sym_node.__file__:
             file = frame.f_locals.get("file")
             if file and not file.endswith(".py"):
-                return True
+                return not any(parser in file for parser in _ARGUMENT_PARSERS)
         if frame.f_back is None:
             break
         frame = frame.f_back

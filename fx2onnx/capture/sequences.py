@@ -26,8 +26,8 @@ def join_sequences(a: SequenceType, b: SequenceType) -> SequenceType:
     return SequenceType(a.dtype, tuple(m if m == n else None for m, n in zip(a.shape, b.shape)))
 
 
-class _Elements:
-    """What C code finds in a `TracedList`. It makes torch's functions hand the call to the tracer."""
+class Elsewhere:
+    """Stands in a list for elements that exist only in the graph. Torch hands calls with it to the tracer."""
 
     @classmethod
     def __torch_function__(cls, func: Any, *args: Any, **kwargs: Any) -> NoReturn:
@@ -40,7 +40,7 @@ class TracedList(list[Any]):
     is_traced = True
 
     def __init__(self, tracer: Tracer, node: fx.Node) -> None:
-        super().__init__([_Elements()])
+        super().__init__([Elsewhere()])
         self.tracer, self.memory = tracer, Memory(node, len(tracer.scopes))
 
     @classmethod
@@ -62,7 +62,7 @@ class TracedList(list[Any]):
         self.tracer.overwrite(
             self.memory, self.tracer.primitive(Primitive.SEQUENCE_APPEND, (self.node, tensor), typed)
         )
-        window.memory.maybe_shared.append(self.memory)
+        window.memory.maybe_shared[self.memory] = None
 
     def extend(self, tensors: Iterable[Any]) -> None:
         for tensor in tensors:
@@ -99,7 +99,7 @@ class TracedList(list[Any]):
         element = self.tracer.results(
             self.tracer.primitive(Primitive.SEQUENCE_AT, (self.node, index), self._element_type())
         )
-        element.window.memory.maybe_shared.append(self.memory)
+        element.window.memory.maybe_shared[self.memory] = None
         return element
 
     def __len__(self) -> int:

@@ -42,7 +42,7 @@ class Listener(Protocol):
     def learn(self, condition: Boolean) -> None:
         """An operator that was just recorded needs the condition, in eager as in the graph."""
 
-    def assume(self, condition: Boolean) -> None:
+    def assume(self, condition: Boolean, reason: str = "") -> None:
         """What was just recorded is right only where the condition holds."""
 
 
@@ -145,6 +145,10 @@ class Symbols(ShapeEnv):
         if not expr.free_symbols <= self.hints.keys():
             return None
         return self.guess(expr)
+
+    def is_sure_of(self, condition: Boolean) -> bool:
+        """Whether the example tells. It does not for the data, or in a branch that it may not take."""
+        return len(self.facts.maps) == 1 and self.hint(condition) is not None
 
     def guess(self, expr: sympy.Basic) -> Any:
         values = {symbol: self.hints.get(symbol, sympy.Integer(_GUESS)) for symbol in expr.free_symbols}

@@ -41,7 +41,7 @@ class Memory:
     def __init__(self, node: fx.Node, depth: int) -> None:
         self.node: fx.Node | Clouded = node
         self.depth = depth  # of the branches and loops that it was made in
-        self.maybe_shared: list[Memory] = []  # memory that it is the same as on some paths only
+        self.maybe_shared: dict[Memory, None] = {}  # memory that it is the same as on some paths only
 
 
 class Window:

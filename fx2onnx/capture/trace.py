@@ -97,7 +97,7 @@ class _Attempt:
         try:
             with exporting(), tracer.locator.following(sys._getframe()), tracer.tracing(), Overrides(tracer):
                 self._declare_state()
-                with flow.following(tracer, self._questions):
+                with flow.following(tracer, self._questions, self._members.owners):
                     results = call_traced(tracer, self._sizes, self._signature, self._runner(snapshot))
                 nodes = [send(tracer, value, form_of(tracer, value)) for value in results.values()]
                 updates = list(find_updates(tracer, self._members))
@@ -114,7 +114,7 @@ class _Attempt:
         )
 
     def problem_of(self, error: Exception) -> Problem:
-        return self._lessons.flow.explanation_of(error) or Problem(
+        return Problem(
             f"The model cannot be traced: {type(error).__name__}: {brief(error)}",
             self.tracer.locator.of_exception(error),
             "Here tensors have no data and dynamic sizes are symbols. Keep the line to torch operations.",

@@ -36,6 +36,7 @@ class Members:
                 self.modules |= {module: name for name, module in root.named_modules(prefix=prefix)}
             elif isinstance(root, torch.Tensor):
                 self._add(prefix, root)
+        self.owners = {*map(type, self.modules), model if inspect.isfunction(model) else type(model)}
         self.tensors = dict(self.present_tensors())
         # Registered tensors come first, so that a tensor with several names has its state-dict one.
         for name, tensor in sorted(self.tensors.items(), key=lambda item: item[0] not in self._registered):

@@ -93,12 +93,8 @@ class Interpreter(fx.Interpreter):
 
     def type_of(self, typed: Any) -> Type:
         if isinstance(typed, SequenceType):
-            dims = self._g.known_dims([self._final(size) for size in typed.shape])
-            return replace(
-                self.type_of(TensorType(typed.dtype, dims, ())),
-                dims=dims + (2,) * typed.dtype.is_complex,
-                container="sequence",
-            )
+            dims = self._g.known_dims([*map(self._final, typed.shape), *[2] * typed.dtype.is_complex])
+            return Type(onnx_dtype(typed.dtype), dims, "sequence")
         if isinstance(typed, OptionalType):
             return replace(self.type_of(typed.content), container="optional")
         if not isinstance(typed, TensorType):

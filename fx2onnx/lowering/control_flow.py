@@ -13,9 +13,7 @@ from fx2onnx.symbolic import Size, Symbolic, is_static
 def branch(g: Builder, condition: bool | Symbolic, if_true: Any, if_false: Any) -> Sequence[Value]:
     if is_static(condition):  # decided by a size that the model fixed later on
         return if_true() if condition else if_false()
-    if g.results:
-        return g.cond(condition, if_true, if_false)
-    return ()
+    return g.cond(condition, if_true, if_false)
 
 
 @lowers(Primitive.LOOP, complex=True)

@@ -1,19 +1,15 @@
-"""Plain Python control flow on symbolic conditions."""
+"""Plain `if`, `for` and `while` on symbolic conditions.
 
-import contextlib
+When the model's Python asks for the truth or value of a symbol, the function that asked is recompiled
+from its source, with each such statement turned into a call that can record a branch or a loop, and the
+trace starts again. The new code is swapped in only while a trace runs. Other functions are left alone.
 
-from fx2onnx.errors import Problem
+    syntax      finds the source of running code      rewriter     turns statements into calls
+    jumps       turns return and break into flags     runtime      what those calls do
+    patching    swaps code in and out                 merging      merges the Python state of two arms
+    flow        decides, and remembers what failed    looping      carries Python state through a loop
+"""
 
+from fx2onnx.capture.python_flow.flow import PythonFlow
 
-class PythonFlow:
-    def following(self, tracer: object, questions: object) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
-
-    def explanation_of(self, error: Exception) -> Problem | None:
-        return None
-
-    def answer_without_raising(self, condition: object) -> bool | None:
-        return None
-
-    def retrace_if_rewritable(self) -> Problem:
-        return Problem("it is plain Python.", None, "Use torch.cond or torch.while_loop.")
+__all__ = ["PythonFlow"]

@@ -1,0 +1,226 @@
+"""Versions of Python's built-ins that keep a symbol symbolic. NotImplemented leaves a call to the original."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from types import BuiltinMethodType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2onnx.capture.python_flow.merging import condition_in
+from fx2onnx.capture.scalars import NUMBER_TYPES, kind_of
+from fx2onnx.capture.sequences import TracedList
+from fx2onnx.capture.symbols import SYMBOLIC_TYPES
+from fx2onnx.capture.tracer import active_tracer
+from fx2onnx.symbolic import Symbolic
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An iterable that a Loop can go through: item `i` is `at(i)`."""
+
+    length: Any
+    at: Callable[[Any], Any]
+
+    def __len__(self) -> int:
+        return int(self.length)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.at, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(self)[index]
+        return self.at(index + self.length if isinstance(index, int) and index < 0 else index % self.length)
+
+
+def rows_of(items: Any) -> Rows | None:
+    """None unless the number of items is known only at run time."""
+    if isinstance(items, TracedList):
+        items = Rows(items.length(), items.copy().__getitem__)
+    elif isinstance(items, Tensor) and items.ndim:
+        items = Rows(items.shape[0], functools.partial(torch.select, items, 0))
+    return items if isinstance(items, Rows) and is_symbolic(items.length) else None
+
+
+def is_symbolic(number: Any) -> bool:
+    return type(number) in SYMBOLIC_TYPES and isinstance(active_tracer().symbols.unwrap(number), Symbolic)
+
+
+def truth(value: Any = False) -> Any:
+    condition = condition_in(value)
+    return active_tracer().symbols.wrap(condition) if isinstance(condition, Symbolic) else condition
+
+
+def not_(value: Any) -> Any:
+    return torch.sym_not(truth(value))
+
+
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _len(items: Any) -> Any:
+    return rows.length if (rows := rows_of(items)) is not None else NotImplemented
+
+
+def _int(value: Any = 0, *base: int) -> Any:
+    if not is_symbolic(value := _number(value)):
+        return int(value, *base)
+    return value * 1 if kind_of(value) is not float else torch.sym_int(value)
+
+
+def _float(value: Any = 0.0) -> Any:
+    value = _number(value)
+    return (
+        torch.sym_float(value * 1 if kind_of(value) is bool else value)
+        if is_symbolic(value)
+        else float(value)
+    )
+
+
+def _extreme(builtin: Any, of_numbers: Any, beats: Any, *values: Any, **options: Any) -> Any:
+    items = list(values[0]) if len(values) == 1 else list(values)
+    is_scalar = [isinstance(x, NUMBER_TYPES) or (isinstance(x, Tensor) and x.numel() == 1) for x in items]
+    if options or not all(is_scalar) or all(isinstance(x, (int, float)) for x in items):
+        return builtin(items, **options)
+    if not any(isinstance(x, Tensor) for x in items):
+        return functools.reduce(of_numbers, items)
+    return functools.reduce(lambda best, x: torch.where(torch.as_tensor(beats(x, best)), x, best), items)
+
+
+def _range(*bounds: Any) -> Any:
+    bounds = tuple(map(_number, bounds))
+    if not any(map(is_symbolic, bounds)):
+        return range(*bounds)
+    start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    length = stop - start if isinstance(step, int) and step == 1 else -((start - stop) // step)
+    return Rows(torch.sym_max(length, 0), lambda index: start + index * step)
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    if (rows := rows_of(iterable)) is None:
+        return NotImplemented
+    return Rows(rows.length, lambda index: (start + index, rows.at(index)))
+
+
+def _zip(*iterables: Any, strict: bool = False) -> Any:
+    found = [rows_of(items) for items in iterables]
+    if all(rows is None for rows in found) or not all(
+        isinstance(x, (Tensor, Rows, TracedList)) for x in iterables
+    ):
+        return NotImplemented
+    parts = [Rows(len(x), x.__getitem__) if rows is None else rows for x, rows in zip(iterables, found)]
+    length = functools.reduce(torch.sym_min, (part.length for part in parts))
+    return Rows(length, lambda index: tuple(part.at(index) for part in parts))
+
+
+def _reversed(items: Any) -> Any:
+    if (rows := rows_of(items)) is None:
+        return NotImplemented
+    return Rows(rows.length, lambda index: rows.at(rows.length - 1 - index))
+
+
+def _as_list(items: Any = ()) -> Any:
+    return (
+        items.copy()
+        if isinstance(items, TracedList)
+        else items
+        if isinstance(items, Rows)
+        else NotImplemented
+    )
+
+
+def _sum(items: Any, start: Any = 0) -> Any:
+    return start + items.joined(0, stack=True).sum(0) if isinstance(items, TracedList) else NotImplemented
+
+
+def _any(items: Iterable[Any]) -> Any:
+    if isinstance(items, Tensor) and items.ndim == 1:
+        return truth(items.any())
+    found: Any = False
+    for item in items:
+        if (found := found | truth(item)) is True:
+            break
+    return found
+
+
+def _all(items: Iterable[Any]) -> Any:
+    is_vector = isinstance(items, Tensor) and items.ndim == 1
+    return truth(items.all()) if is_vector else not_(_any(map(not_, items)))  # type: ignore[attr-defined]
+
+
+def _real_function(name: str, value: Any, *others: Any) -> Any:
+    value = _number(value)
+    if not is_symbolic(value):
+        return getattr(math, name)(value, *others)
+    if name in ("ceil", "floor", "trunc"):
+        return getattr(math, name)(value)
+    if name == "pow":
+        return _float(value) ** others[0]
+    if name == "log":
+        return _real_function("log2", value) / (
+            _real_function("log2", others[0]) if others else math.log2(math.e)
+        )
+    return math.e ** _float(value) if name == "exp" else getattr(torch, f"_sym_{name}")(_float(value))
+
+
+def _unbind(x: Tensor, dim: int = 0) -> Any:
+    return (
+        Rows(x.shape[dim], functools.partial(torch.select, x, dim))
+        if is_symbolic(x.shape[dim])
+        else NotImplemented
+    )
+
+
+def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
+    size = x.shape[dim]
+    if not isinstance(split_size, (int, torch.SymInt)) or not is_symbolic(
+        count := (size + split_size - 1) // split_size
+    ):
+        return NotImplemented
+    step = split_size
+    return Rows(
+        torch.sym_max(count, 1), lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step))
+    )
+
+
+def _tolist(x: Tensor) -> Any:
+    rows = rows_of(x)
+    return NotImplemented if rows is None else Rows(rows.length, lambda index: rows.at(index).tolist())
+
+
+_REAL_FUNCTIONS = "ceil floor trunc sqrt exp log log2 pow sin cos tan tanh asin acos atan sinh cosh".split()
+_REPLACEMENTS: dict[int, Callable[..., Any]] = {
+    id(original): replacement
+    for original, replacement in {
+        **{len: _len, int: _int, float: _float, bool: truth, range: _range, enumerate: _enumerate, zip: _zip},
+        **{reversed: _reversed, list: _as_list, tuple: _as_list, sum: _sum, any: _any, all: _all},
+        min: functools.partial(_extreme, min, torch.sym_min, operator.lt),
+        max: functools.partial(_extreme, max, torch.sym_max, operator.gt),
+        torch.unbind: _unbind,
+        torch.split: _split,
+        **{getattr(math, name): functools.partial(_real_function, name) for name in _REAL_FUNCTIONS},
+    }.items()
+}
+_METHODS: dict[str, Callable[..., Any]] = {"unbind": _unbind, "split": _split, "tolist": _tolist}
+
+
+def callee(function: Any) -> Any:
+    """What rewritten code calls in place of `function`."""
+    replacement = _REPLACEMENTS.get(id(function))
+    if type(function) in (BuiltinMethodType, MethodType) and isinstance(function.__self__, Tensor):
+        method = _METHODS.get(function.__name__)
+        replacement = method and functools.partial(method, function.__self__)
+    if replacement is None:
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = replacement(*args, **kwargs)
+        return function(*args, **kwargs) if result is NotImplemented else result
+
+    return call
