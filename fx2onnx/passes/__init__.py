@@ -29,5 +29,6 @@ def optimize(model: ir.Model, target: str) -> None:
         share_subexpressions(g)
         _simplify_weights_too(g)
         batch_norm.rules(g)
+        layout.final_rules(g)
         share_subexpressions(g)
         slicing.join_slices(g)

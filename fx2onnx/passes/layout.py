@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of, outputs_of
@@ -9,8 +10,10 @@ from fx2onnx.builder.builder import constant_shape
 from fx2onnx.passes.matching import (
     ELEMENTWISE,
     attribute,
+    integers,
     is_used_once,
     known_from_inputs,
+    operand,
     produced_by,
     result_of,
     source_of,
@@ -19,8 +22,11 @@ from fx2onnx.passes.rewriting import Rules, emit_like
 from fx2onnx.symbolic import Size, is_static, product
 
 rules = Rules()
+# They hide what a model spelt out, so they come after every pass that looks for it.
+final_rules = Rules()
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_MOST_INDICES = 256
 
 
 def perm_of(transpose: ir.Node) -> list[int]:
@@ -87,7 +93,7 @@ def merge_reshapes(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Split")
 def unbind_without_squeezes(g: Builder, node: ir.Node) -> list[Value] | None:
-    """Attention reshapes to [..., 3, heads, size], permutes and unbinds. Splitting 3 * heads needs no Squeeze."""
+    """Attention permutes [..., 3, heads, size] and unbinds it. Splitting 3 * heads needs no Squeeze."""
     permuted, parts = source_of(node), outputs_of(node)
     transpose, axis = produced_by(permuted, "Transpose"), attribute(node, "axis", 0) % permuted.rank
     if transpose is None or not is_used_once(permuted):
@@ -108,6 +114,31 @@ def unbind_without_squeezes(g: Builder, node: ir.Node) -> list[Value] | None:
     types = [Type(x.dtype, (*part.dims[:axis], *part.dims[axis + 1 :])) for part in parts]
     pieces = g.Split(joined, [pair[1]] * len(parts), axis=perm.index(unbound + 1), outputs=types)
     return [g.unsqueeze(piece, axis) for piece in pieces]
+
+
+@final_rules.rewrites("Reshape")
+def repeat_by_gather(g: Builder, node: ir.Node) -> Value | None:
+    """Repeating each item of an axis, as grouped attention does with three operators, is one Gather."""
+    expanded = source_of(node)
+    expand = produced_by(expanded, "Expand") if is_used_once(expanded) else None
+    unsqueeze = produced_by(source_of(expand), "Unsqueeze") if expand else None
+    axes = integers(operand(unsqueeze, 1)) if unsqueeze else None
+    if unsqueeze is None or axes is None or len(axes) != 1 or result_of(unsqueeze).rank != expanded.rank:
+        return None
+    x, axis = source_of(unsqueeze), axes[0] % expanded.rank - 1
+    # Gather copies a block at a time, which is slow along the last axis.
+    if not 0 <= axis < x.rank - 1:
+        return None
+    before, size, after, repeats = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :], expanded.dims[axis + 1]
+    if not is_static(size, repeats) or size * repeats > _MOST_INDICES:
+        return None
+    if expanded.dims != (*before, size, repeats, *after) or result_of(node).dims != (
+        *before,
+        size * repeats,
+        *after,
+    ):
+        return None
+    return g.Gather(x, np.repeat(np.arange(int(size), dtype=np.int64), int(repeats)), axis=axis)
 
 
 def _added_units(short: Sequence[Size], long: Sequence[Size]) -> list[int] | None:

@@ -30,6 +30,10 @@ def unbound(order):
     return body
 
 
+def repeated(axis, dims):
+    return lambda g, x: g.reshape(g.expand(g.unsqueeze(x, axis), dims), [B, 6, N])
+
+
 def halves(g, x, middle):
     return g.concat([-g.slice(x, -1, middle), g.slice(x, -1, 0, 2)], -1)
 
@@ -73,6 +77,8 @@ LAYOUT = {
         [f32(B, N, 12)],
         "Reshape Transpose Split Squeeze Squeeze",
     ),
+    "repeated heads": (repeated(2, [B, 2, 3, N]), [f32(B, 2, N)], "Gather"),
+    "tiled heads": (repeated(1, [B, 3, 2, N]), [f32(B, 2, N)], "Unsqueeze Expand Shape Shape Concat Reshape"),
     "unit axes move": (lambda g, x: g.transpose(x), [f32(B, 1, 4)], "Reshape"),
     "unsqueezes": (lambda g, x: g.unsqueeze(g.unsqueeze(x, 0), 2), [f32(B, N)], "Unsqueeze"),
     "there and back": (lambda g, x: g.Exp(g.reshape(g.flatten(x), [B, N])), [f32(B, N)], "Exp"),
