@@ -71,16 +71,16 @@ def _default_scale(g: Builder, width: Size) -> float | Value:
     return g.Reciprocal(g.Sqrt(g.value(width, DType.DOUBLE)))
 
 
+def dropped(g: Builder, x: Value, rate: Number) -> Value:
+    return x if rate == 0 else g.Where(g.RandomUniformLike(x, dtype=DType.FLOAT) >= rate, x / (1 - rate), 0)
+
+
 def _weights(g: Builder, scores: Value, dropout: Number) -> Value:
-    weights = g.Softmax(scores, axis=-1)
-    if dropout == 0:
-        return weights
-    kept = g.RandomUniformLike(weights, dtype=DType.FLOAT) >= dropout
-    return g.Where(kept, weights / (1 - dropout), 0)
+    return dropped(g, g.Softmax(scores, axis=-1), dropout)
 
 
 def _fits_standard_operator(query: Value, key: Value, value: Value, scale: Number | None) -> bool:
-    """Attention does not broadcast, takes the square root of its scale, and runs in neither float64 nor empty."""
+    """Attention does not broadcast, takes the root of its scale, and takes no float64 or empty tensors."""
     return (
         query.rank == key.rank == value.rank == 4
         and query.dtype != DType.DOUBLE

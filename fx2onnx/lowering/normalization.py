@@ -124,7 +124,7 @@ def _grouped(g: Builder, x: Value, groups: Size) -> Value:
 def group_norm(
     g: Builder, x: Value, groups: Size, weight: Maybe, bias: Maybe, eps: float, cudnn: bool = True
 ) -> Value:
-    """GroupNormalization changed its meaning at opset 21, and runtimes expand it into an imprecise variance."""
+    """Not GroupNormalization: it changed at opset 21, and runtimes expand it into an imprecise variance."""
     x, weight, bias = _alike(g, x, weight, bias)
     if is_static(groups) and groups == x.dims[1] and x.rank > 2:
         return _normalise_instances(g, x, weight, bias, eps)

@@ -1,4 +1,4 @@
-"""Shape rules for the common layers. Torch's are slow on symbolic sizes, and some hold for the example only."""
+"""Shape rules for the common layers. Torch's are slow on symbolic sizes."""
 
 from collections.abc import Sequence
 from typing import Any
