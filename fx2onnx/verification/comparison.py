@@ -7,6 +7,7 @@ import torch
 _SCALE_SAMPLE = 10_007  # a prime, so that the sample does not fall in step with an axis
 _SCALE_OF_ZEROS = 1e-2
 _NOISE_MARGIN = 8
+_OUTLIER = 100
 
 
 def largest_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -60,9 +61,12 @@ def _distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def _scale_of(tensor: torch.Tensor) -> float:
-    """The size of a typical element. Each size counts once, so a mask's huge fill value cannot set it."""
+    """The size of a typical element, leaving out zeros and a mask's huge fill value."""
     elements = _widened(tensor).flatten()
     if len(elements) > _SCALE_SAMPLE:
         elements = elements[torch.arange(_SCALE_SAMPLE) * len(elements) // _SCALE_SAMPLE]
-    sizes = elements[elements.isfinite() & (elements != 0)].abs().unique()
-    return float(sizes.median()) if len(sizes) else _SCALE_OF_ZEROS
+    sizes = elements[elements.isfinite() & (elements != 0)].abs()
+    if not len(sizes):
+        return _SCALE_OF_ZEROS
+    # However often a fill value occurs, it counts once towards this median.
+    return float(sizes[sizes <= _OUTLIER * sizes.unique().median()].double().mean())

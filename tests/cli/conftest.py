@@ -42,9 +42,14 @@ class Tied(nn.Module):
         return self.second(self.first(sum(xs)))
 
 
-class Eigen(nn.Module):
+class Opaque(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.library.custom_op("nets::opaque", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor")
+        torch.library.register_fake("nets::opaque", torch.empty_like)
+
     def forward(self, x):
-        return torch.linalg.eigvalsh(x)
+        return torch.ops.nets.opaque(x)
 
 
 class Named(nn.Module):

@@ -138,7 +138,7 @@ def test_a_mismatch_does_not_replace_a_good_file(monkeypatch):
     [
         (["nets.py:built"], "--input 'x="),
         (["nets.py:built", "--input", "x=float32[2,4]"], "nets.py:"),
-        (["nets.py:Eigen", "--input", "x=float32[3,3]"], "linalg_eigvalsh"),
+        (["nets.py:Opaque", "--input", "x=float32[3,3]"], "nets.opaque"),
         ([*NET, "--weights", "absent.pt"], "absent.pt does not exist"),
         ([*NET, "--opset", "9"], "Opset 9"),
         ([*NET, "--target", "phone"], "portable"),
