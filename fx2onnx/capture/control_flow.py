@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from sympy.core.relational import Relational
 from torch import Tensor
 
 from fx2onnx.capture.joining import Form, entangle, form_of, join, memory_of, receive, send, type_in_graph
@@ -15,6 +16,8 @@ from fx2onnx.capture.tracer import Scope, Tracer, active_tracer
 from fx2onnx.capture.types import TensorType
 from fx2onnx.primitives import Primitive
 from fx2onnx.symbolic import Symbolic, expr_of, from_expr
+
+_MOST_TESTS_IN_A_FLAG = 4  # a flag set by many branches in a row is passed on by them, lest its formula grow
 
 
 def condition_of(tracer: Tracer, test: Any) -> bool | Symbolic:
@@ -90,7 +93,12 @@ class Branch:
         if kind_of(if_true) is not kind_of(if_false) or not all(map(self._outer_symbols, (a, b))):
             return None
         if kind_of(if_true) is bool:
-            return symbols.wrap(from_expr((test & a) | (~test & b)))
+            choice = a if a == b else (test & a) | (~test & b)
+            return (
+                symbols.wrap(from_expr(choice))
+                if len(choice.atoms(Relational)) <= _MOST_TESTS_IN_A_FLAG
+                else None
+            )
         return (
             if_true if a == b else symbols.wrap(symbols.define(sympy.Piecewise((a, test), (b, True)), (a, b)))
         )

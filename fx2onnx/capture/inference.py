@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from sympy.logic.boolalg import Boolean
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -110,7 +111,7 @@ class Inference:
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
         self._mode.epoch += 1  # a fake stands for every tensor of its type, so it must remember no data
-        with self._mode:
+        with self._mode, enable_python_dispatcher():
             fakes = [self._fake(arg, is_first=index == 0) for index, arg in enumerate(args)]
             named = {name: self._fake(arg, is_first=False) for name, arg in kwargs.items()}
             result = SHAPE_RULES.get(op, op)(*fakes, **named)

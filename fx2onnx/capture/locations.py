@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePath
@@ -62,6 +63,14 @@ def codes_within(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from codes_within(constant)
+
+
+def lines_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The model's frames that an exception passed through, with their lines, innermost first."""
+    lines = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return [
+        (frame, line) for frame, line in lines if author_of(frame.f_code.co_filename) is not Author.PLUMBING
+    ]
 
 
 class Locator:
@@ -130,12 +139,8 @@ class Locator:
         return self._locations[module, code, number]
 
     def of_exception(self, error: BaseException) -> Location:
-        lines, traceback = [], error.__traceback__
-        while traceback is not None:
-            if author_of(traceback.tb_frame.f_code.co_filename) is not Author.PLUMBING:
-                lines.append((traceback.tb_frame, traceback.tb_lineno))
-            traceback = traceback.tb_next
-        owners = (frame.f_locals.get("self") for frame, _ in reversed(lines))
+        lines = lines_of(error)
+        owners = (frame.f_locals.get("self") for frame, _ in lines)
         return self.stated or self.among(
-            reversed(lines), next((m for m in owners if isinstance(m, nn.Module)), None)
+            iter(lines), next((m for m in owners if isinstance(m, nn.Module)), None)
         )

@@ -21,13 +21,6 @@ Function = Callable[..., Any]
 
 # Each takes the tracer and the call's arguments. NotImplemented lets the function run as usual.
 _OVERRIDES: dict[Any, Function] = {}
-_TAKE_SYMBOLIC_FLAGS = (
-    torch._assert,
-    aten._assert_scalar.default,
-    aten.scalar_tensor.default,
-    torch.sym_ite,
-    torch.sym_not,
-)
 
 
 class Overrides(TorchFunctionMode):
@@ -43,23 +36,7 @@ class Overrides(TorchFunctionMode):
         elif isinstance(func, HigherOrderOperator):
             with self:
                 return trace_higher_order(func, args, kwargs)
-        has_a_symbolic_flag = torch.SymBool in map(type, args) or torch.SymBool in map(type, kwargs.values())
-        if has_a_symbolic_flag and func not in _TAKE_SYMBOLIC_FLAGS:
-            return self._for_both_answers(func, args, kwargs)
         return func(*args, **kwargs)
-
-    def _for_both_answers(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An option such as `is_causal` takes no symbol, so the call is traced with each value."""
-        flag = next(arg for arg in (*args, *kwargs.values()) if type(arg) is torch.SymBool)
-
-        def call(answer: bool) -> Any:
-            chosen = {name: answer if arg is flag else arg for name, arg in kwargs.items()}
-            return func(*(answer if arg is flag else arg for arg in args), **chosen)
-
-        with self:
-            return trace_higher_order(
-                torch.ops.higher_order.cond, (flag, lambda: call(True), lambda: call(False), ()), {}
-            )
 
 
 def overrides(*functions: Any) -> Callable[[Function], Function]:

@@ -43,7 +43,7 @@ class Questions:
         if (answer := self._flow.answer_without_raising(condition)) is not None:
             return answer
         obstacle = self._flow.retrace_if_rewritable()
-        answer = self._symbols.hint(condition)
+        answer = self._symbols.usual_answer(condition)
         if answer is None:
             self._tracer.abort(f"The model branches on its data, but {obstacle}.", _BRANCH_REMEDY)
         self.assume(condition if answer else ~condition, obstacle)
@@ -94,6 +94,8 @@ class Questions:
         self.learn(condition)
         condition = self._symbols.replace(condition)
         if self._symbols.known(condition) is not True:
+            if not reason:  # it may be the number of parts of a split, which a Loop over them does not need
+                self._flow.retrace_if_rewritable()
             self.check(condition)
             what = f"The graph holds only where {self._spelt(condition)}, and fails at run time elsewhere."
             remedy = (

@@ -150,6 +150,17 @@ class Symbols(ShapeEnv):
         """Whether the example tells. It does not for the data, or in a branch that it may not take."""
         return len(self.facts.maps) == 1 and self.hint(condition) is not None
 
+    def usual_answer(self, condition: Boolean) -> bool | None:
+        """The example's answer, or for whether a selection is empty, that it is not. Otherwise None."""
+        if (hint := self.hint(condition)) is not None:
+            return hint
+        are_sizes = all(
+            self.var_to_range[symbol].lower == 0 < self.var_to_range[symbol].upper - 1
+            for symbol in condition.free_symbols
+        )
+        answer = self.bounds(condition, dict.fromkeys(condition.free_symbols, ValueRanges(1, int_oo)))
+        return bool(answer.lower) if are_sizes and answer.is_singleton() else None
+
     def guess(self, expr: sympy.Basic) -> Any:
         values = {symbol: self.hints.get(symbol, sympy.Integer(_GUESS)) for symbol in expr.free_symbols}
         try:

@@ -5,13 +5,14 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import BuiltinMethodType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.python_flow.merging import condition_in
+from fx2onnx.capture.python_flow.merging import choose, condition_in
+from fx2onnx.capture.python_flow.sites import Site
 from fx2onnx.capture.scalars import NUMBER_TYPES, kind_of
 from fx2onnx.capture.sequences import TracedList
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
@@ -139,7 +140,7 @@ def _sum(items: Any, start: Any = 0) -> Any:
     return start + items.joined(0, stack=True).sum(0) if isinstance(items, TracedList) else NotImplemented
 
 
-def _any(items: Iterable[Any]) -> Any:
+def any_(items: Iterable[Any]) -> Any:
     if isinstance(items, Tensor) and items.ndim == 1:
         return truth(items.any())
     found: Any = False
@@ -149,9 +150,9 @@ def _any(items: Iterable[Any]) -> Any:
     return found
 
 
-def _all(items: Iterable[Any]) -> Any:
+def all_(items: Iterable[Any]) -> Any:
     is_vector = isinstance(items, Tensor) and items.ndim == 1
-    return truth(items.all()) if is_vector else not_(_any(map(not_, items)))  # type: ignore[attr-defined]
+    return truth(items.all()) if is_vector else not_(any_(map(not_, items)))  # type: ignore[attr-defined]
 
 
 def _real_function(name: str, value: Any, *others: Any) -> Any:
@@ -199,23 +200,27 @@ _REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(original): replacement
     for original, replacement in {
         **{len: _len, int: _int, float: _float, bool: truth, range: _range, enumerate: _enumerate, zip: _zip},
-        **{reversed: _reversed, list: _as_list, tuple: _as_list, sum: _sum, any: _any, all: _all},
+        **{reversed: _reversed, list: _as_list, tuple: _as_list, sum: _sum, any: any_, all: all_},
         min: functools.partial(_extreme, min, torch.sym_min, operator.lt),
         max: functools.partial(_extreme, max, torch.sym_max, operator.gt),
-        torch.unbind: _unbind,
-        torch.split: _split,
         **{getattr(math, name): functools.partial(_real_function, name) for name in _REAL_FUNCTIONS},
     }.items()
 }
-_METHODS: dict[str, Callable[..., Any]] = {"unbind": _unbind, "split": _split, "tolist": _tolist}
+_WHEN_ITERATED: dict[str, Callable[..., Any]] = {"unbind": _unbind, "split": _split, "tolist": _tolist}
 
 
-def callee(function: Any) -> Any:
+def callee(site: Site, function: Any, is_iterated: bool) -> Any:
     """What rewritten code calls in place of `function`."""
     replacement = _REPLACEMENTS.get(id(function))
-    if type(function) in (BuiltinMethodType, MethodType) and isinstance(function.__self__, Tensor):
-        method = _METHODS.get(function.__name__)
-        replacement = method and functools.partial(method, function.__self__)
+    if replacement is None and type(function) in (BuiltinFunctionType, MethodType, FunctionType):
+        name, owner = function.__name__, getattr(function, "__self__", None)
+        is_method = isinstance(owner, Tensor)
+        if is_iterated and name in _WHEN_ITERATED and (is_method or function is getattr(torch, name, None)):
+            replacement = functools.partial(_WHEN_ITERATED[name], *[owner] * is_method)
+        elif type(function) is BuiltinFunctionType and (
+            is_method or (function.__module__ or "").startswith("torch")
+        ):
+            replacement = functools.partial(_for_both_flags, site, function)
     if replacement is None:
         return function
 
@@ -224,3 +229,16 @@ def callee(function: Any) -> Any:
         return function(*args, **kwargs) if result is NotImplemented else result
 
     return call
+
+
+def _for_both_flags(site: Site, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An option such as `is_causal` takes no symbol, so the call is traced with each value."""
+    flag = next((arg for arg in (*args, *kwargs.values()) if type(arg) is torch.SymBool), None)
+    if flag is None:
+        return NotImplemented
+
+    def call(answer: bool) -> Any:
+        chosen = {name: answer if arg is flag else arg for name, arg in kwargs.items()}
+        return callee(site, function, False)(*(answer if arg is flag else arg for arg in args), **chosen)
+
+    return choose(site, flag, lambda: call(True), lambda: call(False))

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 import sympy
@@ -13,7 +13,7 @@ import torch
 from sympy.logic.boolalg import Boolean
 from torch.fx.experimental import sym_node, symbolic_shapes
 
-from fx2onnx.capture.locations import Author, author_of, is_ours
+from fx2onnx.capture.locations import Author, author_of, is_ours, lines_of
 from fx2onnx.capture.python_flow import runtime, syntax
 from fx2onnx.capture.python_flow.patching import Patches, symbols_passing_for_numbers
 from fx2onnx.capture.python_flow.rewriter import NotRewritable, rewrite
@@ -38,6 +38,7 @@ class PythonFlow:
 
     def __init__(self) -> None:
         self._patches, self._sites = Patches(), Sites()
+        self._syntax: dict[CodeType, list[ast.AST]] = {}
 
     @contextmanager
     def following(self, tracer: Tracer, questions: "Questions", owners: Iterable[Any]) -> Iterator[None]:
@@ -45,6 +46,9 @@ class PythonFlow:
         self._tracer, self._questions = tracer, questions
         self._sites.lost.clear()
         self._sites.rule_out, self._sites.may_be_fixed = self._rule_out, questions.may_be_fixed
+        for code, nodes in self._syntax.items():
+            if self._sites.unmerged_in(code.co_filename):
+                self._rewrite(code, nodes)
         token = active_sites.set(self._sites)
         try:
             with (
@@ -53,6 +57,10 @@ class PythonFlow:
                 self._sites.explaining_lost_variables(),
             ):
                 yield
+        except TypeError as error:
+            if "SymBool" in str(error):  # torch's functions reject it without asking
+                self._retrace_rewriting([frame for frame, _ in lines_of(error)])
+            raise
         finally:
             active_sites.reset(token)
 
@@ -81,9 +89,9 @@ class PythonFlow:
 
     def retrace_if_rewritable(self) -> str:
         """Rewrites the function that is asking and starts again, or returns why that would not help."""
-        if self._sites.obstacle:
-            return self._sites.obstacle
-        stack = list(self._tracer.locator.frames())
+        return self._sites.obstacle or self._retrace_rewriting(list(self._tracer.locator.frames()))
+
+    def _retrace_rewriting(self, stack: list[FrameType]) -> str:
         frame = next((frame for frame in stack if frame.f_code.co_name not in _COMPREHENSIONS), None)
         if frame is None or self._patches.covers(frame.f_code):
             return "Python needs a plain value here"
@@ -93,10 +101,16 @@ class PythonFlow:
         try:
             if not nodes:
                 raise NotRewritable("its source code is not available, so it cannot be rewritten")
-            self._patches.add(frame.f_code, rewrite(frame.f_code, nodes, runtime), stack)
+            self._rewrite(frame.f_code, nodes, stack)
         except NotRewritable as reason:
             return str(reason)
         raise Retrace
+
+    def _rewrite(self, code: CodeType, nodes: list[ast.AST], stack: Iterable[FrameType] = ()) -> None:
+        self._patches.add(
+            code, rewrite(code, nodes, runtime, self._sites.unmerged_in(code.co_filename)), stack
+        )
+        self._syntax[code] = nodes
 
     def _rule_out(self, failure: Boolean, raised: Any, is_checked: bool | None = None) -> bool:
         """Takes it that a condition on which the model raises never holds, unless that cannot be right.

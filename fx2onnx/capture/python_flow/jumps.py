@@ -1,7 +1,9 @@
 """Turns `return`, `break` and `continue` into flags, so that every block runs to its end."""
 
 import ast
+import copy
 import itertools
+from collections.abc import Collection
 
 from fx2onnx.capture.python_flow.syntax import FUNCTIONS, raising_side, walk_scope
 
@@ -22,10 +24,13 @@ def any_of(flags: list[str]) -> ast.expr:
 
 
 class JumpRemover:
-    """For one function's body. `stops` gets, for each loop, the flags that end it."""
+    """For one function's body. `stops` gets, for each loop, the flags that end it.
 
-    def __init__(self, stops: dict[ast.AST, list[str]]) -> None:
-        self._stops = stops
+    An `if` whose line and column are in `unmerged` gets the rest of its block in both arms.
+    """
+
+    def __init__(self, stops: dict[ast.AST, list[str]], unmerged: Collection[tuple[int, int]]) -> None:
+        self._stops, self._unmerged = stops, unmerged
         self._serial = itertools.count()
         self._loop = ("", "")  # the flags for break and continue in the innermost loop
         self._depth = 0
@@ -33,7 +38,8 @@ class JumpRemover:
     def function_body(self, body: list[ast.stmt], unset: ast.expr) -> list[ast.stmt]:
         *leading, last = body
         early = [*leading, *([] if isinstance(last, ast.Return) else [last])]
-        if not any(isinstance(node, ast.Return) for statement in early for node in walk_scope(statement)):
+        nodes = [node for statement in early for node in walk_scope(statement)]
+        if not any(isinstance(node, ast.Return) or self._is_unmerged(node) for node in nodes):
             return self._block(early)[0] + body[len(early) :]
         whole, _ = self._block([*body, ast.copy_location(ast.Return(None), last)])
         finish = ast.copy_location(ast.Return(ast.Name(RESULT, ast.Load())), last)
@@ -44,9 +50,9 @@ class JumpRemover:
         block: list[ast.stmt] = []
         flags: list[str] = []
         unguarded = block
-        for position, statement in enumerate(statements):
-            rest = statements[position + 1 :]
-            takes_the_rest = self._move_into_other_arm(statement, rest)
+        for position, original in enumerate(statements):
+            statement, rest = _as_if_statement(original), statements[position + 1 :]
+            takes_the_rest = self._move_into_arms(statement, rest)
             replacements, raised = self._statement(statement)
             unguarded += [ast.copy_location(new, statement) for new in replacements]
             flags += [flag for flag in raised if flag not in flags]
@@ -57,7 +63,13 @@ class JumpRemover:
                 block.append(ast.copy_location(_unless(flags, unguarded), rest[0]))
         return block, flags
 
-    def _move_into_other_arm(self, statement: ast.stmt, rest: list[ast.stmt]) -> bool:
+    def _move_into_arms(self, statement: ast.stmt, rest: list[ast.stmt]) -> bool:
+        if isinstance(statement, ast.If) and self._is_unmerged(statement):
+            statement.body, statement.orelse = (
+                [*statement.body, *copy.deepcopy(rest)],
+                [*statement.orelse, *rest],
+            )
+            return True
         if not isinstance(statement, ast.If) or self._depth >= _DEEPEST_NESTING or raising_side(statement):
             return False
         if _always_jumps(statement.body):
@@ -67,6 +79,9 @@ class JumpRemover:
         else:
             return False
         return True
+
+    def _is_unmerged(self, node: ast.AST) -> bool:
+        return isinstance(node, (ast.If, ast.IfExp)) and (node.lineno, node.col_offset) in self._unmerged
 
     def _statement(self, node: ast.stmt) -> tuple[list[ast.stmt], list[str]]:
         if isinstance(node, ast.Return):
@@ -108,6 +123,15 @@ class JumpRemover:
             node,
             *after,
         ], leaving + raised
+
+
+def _as_if_statement(statement: ast.stmt) -> ast.stmt:
+    """`x = a if c else b` as a statement, where x need not have one form unless it is read."""
+    if not isinstance(statement, ast.Assign) or not isinstance(choice := statement.value, ast.IfExp):
+        return statement
+    arms = [ast.Assign(copy.deepcopy(statement.targets), value) for value in (choice.body, choice.orelse)]
+    body, orelse = (ast.copy_location(arm, statement) for arm in arms)
+    return ast.copy_location(ast.If(choice.test, [body], [orelse]), choice)
 
 
 def _unless(flags: list[str], body: list[ast.stmt]) -> ast.If:

@@ -19,6 +19,7 @@ from fx2onnx.symbolic import Symbolic
 
 # Runs the turn with this index, and returns whether the loop goes on.
 Body = Callable[[Any], Any]
+_ONCE = (Fallback.AT_LEAST_ONCE,)
 _UNDEFINED = "undefined if the loop does not run"
 
 
@@ -46,11 +47,11 @@ def trace_loop(site: Site, count: Any, starts: Any, body: Body, blocks: Sequence
         except Mismatch:
             pass  # the first turn may be what gives a variable its form, as with `state = None`
         if isinstance(runs, Symbolic):
-            return branch(site, runs, from_the_second_turn, lambda: None, Fallback.AT_LEAST_ONCE, blocks)
-    elif isinstance(runs, Symbolic) and _UNDEFINED in sites.fallbacks[site][1]:
+            return branch(site, runs, from_the_second_turn, lambda: None, _ONCE, blocks)
+    elif isinstance(runs, Symbolic) and _UNDEFINED in sites.fallbacks[site][Fallback.AT_LEAST_ONCE]:
         sites.rule_out((~runs).expr, NameError, is_checked=True)
     elif isinstance(runs, Symbolic):
-        symbols.listener.assume(runs.expr, sites.fallbacks[site][1])
+        symbols.listener.assume(runs.expr, sites.fallbacks[site][Fallback.AT_LEAST_ONCE])
     return from_the_second_turn() if runs is not False else None
 
 
@@ -77,9 +78,7 @@ class _Carrier:
         self._fill(finals)
         for slot in self._local:
             name, here = self._reach.variables[slot], self._tracer.locator.here()
-            active_sites.get().lost[name] = Lost(
-                self._site, here, f"`{name}` is {_UNDEFINED}", Fallback.AT_LEAST_ONCE
-            )
+            active_sites.get().lost[name] = Lost(self._site, here, f"`{name}` is {_UNDEFINED}", _ONCE)
 
     def _turn(self, body: Body, index: Any, carries: Sequence[Any]) -> Turn:
         self._fill(carries)

@@ -36,23 +36,23 @@ def branch(
     condition: Symbolic,
     if_true: Block,
     if_false: Block,
-    fallback: Fallback | None = None,
+    fallbacks: tuple[Fallback, ...] = (),
     blocks: Sequence[Callable[..., Any]] = (),
 ) -> Any:
     """Runs both arms, and returns the merger of their results.
 
-    `fallback` applies if a lost variable is read. `blocks` are the model's functions, if the arms only wrap them.
+    `fallbacks` apply if a lost variable is read. `blocks` are the model's functions, if the arms only wrap them.
     """
     sites, symbols = active_sites.get(), active_tracer().symbols
     if sites.uses(site, Fallback.AS_THE_EXAMPLE):
         return if_true() if sites.as_the_example(site, lambda: bool(symbols.wrap(condition))) else if_false()
-    has_example = symbols.hint(condition.expr) is not None
-    fallback = fallback or (Fallback.AS_THE_EXAMPLE if has_example else None)
+    has_example = symbols.usual_answer(condition.expr) is not None
+    fallbacks = fallbacks or (Fallback.UNMERGED, *[Fallback.AS_THE_EXAMPLE] * has_example)
     with sites.attempting(site, has_example):
         try:
             return with_reach(
                 [*blocks, if_true, if_false],
-                lambda reach: _Merger(site, condition, reach, fallback).run(if_true, if_false),
+                lambda reach: _Merger(site, condition, reach, fallbacks).run(if_true, if_false),
             )
         except _ArmRaises as raising:
             taken, error = raising.taken, raising.error
@@ -103,8 +103,10 @@ def is_tensor_list(value: Any) -> bool:
 
 
 class _Merger:
-    def __init__(self, site: Site, condition: Symbolic, reach: Reach, fallback: Fallback | None) -> None:
-        self._site, self._reach, self._fallback = site, reach, fallback
+    def __init__(
+        self, site: Site, condition: Symbolic, reach: Reach, fallbacks: tuple[Fallback, ...]
+    ) -> None:
+        self._site, self._reach, self._fallbacks = site, reach, fallbacks
         self._tracer = active_tracer()
         self._branch = Branch(self._tracer, condition)
         self._is_outer = self._tracer.symbols.at_hand()
@@ -160,7 +162,7 @@ class _Merger:
                 raise
             del self._pairs[count:]
             active_sites.get().lost[name] = Lost(
-                self._site, self._tracer.locator.here(), str(mismatch), self._fallback
+                self._site, self._tracer.locator.here(), str(mismatch), self._fallbacks
             )
             return lambda merged: MISSING
 

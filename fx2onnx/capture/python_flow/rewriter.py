@@ -3,7 +3,7 @@
 import ast
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -13,6 +13,7 @@ from fx2onnx.capture.python_flow.syntax import FUNCTIONS, raising_side, walk_sco
 
 # A function cannot gain a free variable, nor its module a global, so the runtime comes as a constant.
 _RUNTIME = "<fx2onnx runtime>"
+_PASS_ITEMS_ON = ("enumerate", "zip", "reversed")
 _CONSUMES_WHOLE = ("sum", "list", "tuple")
 
 
@@ -20,7 +21,9 @@ class NotRewritable(Exception):
     """The message says why."""
 
 
-def rewrite(code: CodeType, nodes: Sequence[ast.AST], runtime: ModuleType) -> CodeType:
+def rewrite(
+    code: CodeType, nodes: Sequence[ast.AST], runtime: ModuleType, unmerged: Collection[tuple[int, int]]
+) -> CodeType:
     """New code for the function that is the last of `nodes`, with the same parameters and free variables."""
     function = copy.deepcopy(nodes[-1])
     assert isinstance(function, FUNCTIONS)
@@ -35,7 +38,7 @@ def rewrite(code: CodeType, nodes: Sequence[ast.AST], runtime: ModuleType) -> Co
 
     if not _vocabulary(_compile(function, owner, code)) <= _vocabulary(code):
         raise NotRewritable("its source file has changed since it was imported")
-    rewritten = _compile(_Rewriter(code.co_filename).visit(function), owner, code)
+    rewritten = _compile(_Rewriter(code.co_filename, unmerged).visit(function), owner, code)
     if rewritten.co_freevars != code.co_freevars:
         raise NotRewritable("its source does not match its code")
     return _with_runtime(rewritten, runtime).replace(co_name=code.co_name, co_qualname=code.co_qualname)
@@ -129,10 +132,11 @@ def _assigned(*roots: ast.AST) -> list[str]:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, filename: str) -> None:
-        self._filename = filename
+    def __init__(self, filename: str, unmerged: Collection[tuple[int, int]]) -> None:
+        self._filename, self._unmerged = filename, unmerged
         self._serial = itertools.count()
         self._stops: dict[ast.AST, list[str]] = {}
+        self._iterables: set[ast.AST] = set()
         self._globals: list[str] = []
         self._nonlocals: list[str] = []
         self._always_shared: list[str] = []
@@ -149,7 +153,7 @@ class _Rewriter(ast.NodeTransformer):
         self._nonlocals = [name for d in declarations if isinstance(d, ast.Nonlocal) for name in d.names]
         self._receiver = next((arg.arg for arg in node.args.posonlyargs + node.args.args), "")
 
-        body = JumpRemover(self._stops).function_body(node.body, _runtime("UNSET"))
+        body = JumpRemover(self._stops, self._unmerged).function_body(node.body, _runtime("UNSET"))
         own = [name for name in _assigned(*body) if name not in (*self._globals, *self._nonlocals)]
         self._always_shared = [RETURNED] if RETURNED in own else []
         # The blocks below share these variables, which must therefore be this function's.
@@ -221,7 +225,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Assert(self, node: ast.Assert) -> Any:
         error = ast.Call(ast.Name("AssertionError", ast.Load()), [node.msg] if node.msg else [], [])
-        failure = ast.copy_location(ast.Raise(error), node)
+        failure = ast.fix_missing_locations(ast.copy_location(ast.Raise(error), node))
         return self.visit_If(ast.copy_location(ast.If(node.test, [], [failure]), node))
 
     def visit_While(self, node: ast.While) -> Any:
@@ -232,7 +236,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_For(self, node: ast.For) -> Any:
         unpack = ast.copy_location(ast.Assign([node.target], ast.Name("_fx_item", ast.Load())), node.target)
         body = self._block(node, [unpack, *node.body], "_fx_item")
-        return self._dispatch(node, "for_", [self._stop(node), self.visit(node.iter)], body)
+        return self._dispatch(node, "for_", [self._stop(node), self._iterated(node.iter)], body)
 
     def _stop(self, loop: ast.stmt) -> ast.expr:
         flags = self._stops[loop]
@@ -293,8 +297,17 @@ class _Rewriter(ast.NodeTransformer):
         if name in _CONSUMES_WHOLE and node.args and isinstance(first := node.args[0], ast.GeneratorExp):
             node.args[0] = ast.copy_location(ast.ListComp(first.elt, first.generators), first)
         self.generic_visit(node)
-        node.func = _call(node, "callee", node.func)
+        node.func = _call(node, "callee", self._site(node), node.func, ast.Constant(node in self._iterables))
         return node
+
+    def _iterated(self, node: ast.expr) -> ast.expr:
+        """A call whose result is only iterated over, as in `enumerate(x.split(2))`, need not give a tuple."""
+        waiting = [node]
+        while waiting:
+            if isinstance(call := waiting.pop(), ast.Call):
+                self._iterables.add(call)
+                waiting += call.args if getattr(call.func, "id", "") in _PASS_ITEMS_ON else ()
+        return self.visit(node)
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         clause, *others = node.generators
@@ -310,4 +323,4 @@ class _Rewriter(ast.NodeTransformer):
 
         test = ast.copy_location(ast.BoolOp(ast.And(), [ast.Constant(True), *clause.ifs]), node)
         parts = for_an_item(self._test(test)), for_an_item(self.visit(node.elt))
-        return _call(node, "list_of", self._site(node), self.visit(clause.iter), *parts)
+        return _call(node, "list_of", self._site(node), self._iterated(clause.iter), *parts)

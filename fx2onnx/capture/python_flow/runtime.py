@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fx2onnx.capture.python_flow.built_ins import Rows, callee, is_symbolic, not_, rows_of, truth
+from fx2onnx.capture.python_flow.built_ins import Rows, all_, any_, callee, is_symbolic, not_, rows_of, truth
 from fx2onnx.capture.python_flow.looping import trace_loop
 from fx2onnx.capture.python_flow.merging import Block, choose, condition_in
 from fx2onnx.capture.python_flow.reach import UNSET
@@ -128,7 +128,7 @@ def _equal(a: Any, b: Any) -> Any:
     are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
     if not are_alike or TracedList in (type(a), type(b)) or not any(map(is_symbolic, (*a, *b))):
         return a == b
-    return len(a) == len(b) and callee(all)(map(_equal, a, b))
+    return len(a) == len(b) and all_(map(_equal, a, b))
 
 
 def _not_equal(a: Any, b: Any) -> Any:
@@ -140,7 +140,7 @@ def _is_among(item: Any, items: Any) -> Any:
         return truth((items == item).any())
     is_listed = type(items) in (tuple, list, set, frozenset, range, torch.Size)
     if is_listed and (is_symbolic(item) or (not isinstance(items, range) and any(map(is_symbolic, items)))):
-        return callee(any)(item == other for other in items)
+        return any_(item == other for other in items)
     return item in items
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,6 +24,7 @@ SAME_FORM = (
 
 
 class Fallback(enum.Enum):
+    UNMERGED = enum.auto()  # trace the rest of the block in both arms
     AS_THE_EXAMPLE = enum.auto()  # take the example's path, and check at run time that it applies
     AT_LEAST_ONCE = enum.auto()  # a loop whose first turn makes what is used after it
 
@@ -33,12 +35,12 @@ class Lost(NamedTuple):
     site: Site
     location: Location
     reason: str
-    fallback: Fallback | None
+    fallbacks: tuple[Fallback, ...]  # to be tried in turn
 
 
 @dataclass
 class Sites:
-    fallbacks: dict[Site, tuple[Fallback, str]] = field(default_factory=dict)
+    fallbacks: defaultdict[Site, dict[Fallback, str]] = field(default_factory=lambda: defaultdict(dict))
     lost: dict[str, Lost] = field(default_factory=dict)
     open_snapshots: list[Snapshot] = field(
         default_factory=list
@@ -48,10 +50,16 @@ class Sites:
     may_be_fixed: Callable[..., bool] = lambda *_: False
 
     def uses(self, site: Site, fallback: Fallback) -> bool:
-        return self.fallbacks.get(site, (None,))[0] is fallback
+        return fallback in self.fallbacks.get(site, ())
+
+    def unmerged_in(self, filename: str) -> set[tuple[int, int]]:
+        sites = (
+            site for site in self.fallbacks if site[0] == filename and self.uses(site, Fallback.UNMERGED)
+        )
+        return {(line, column) for _, line, column, _ in sites}
 
     def as_the_example(self, site: Site, ask: Callable[[], Any]) -> Any:
-        self.obstacle = self.fallbacks[site][1]
+        self.obstacle = self.fallbacks[site][Fallback.AS_THE_EXAMPLE]
         try:
             return ask()
         finally:
@@ -85,8 +93,8 @@ class Sites:
             name = next(iter(re.findall(r"'(\w+)'", str(error))), "")
             if (lost := self.lost.get(name)) is None:
                 raise
-            if lost.fallback is not None and not self.uses(lost.site, lost.fallback):
-                self.fallbacks[lost.site] = lost.fallback, lost.reason
+            for fallback in (f for f in lost.fallbacks if f not in self.fallbacks[lost.site]):
+                self.fallbacks[lost.site][fallback] = lost.reason
                 raise Retrace from None
             used = active_tracer().locator.of_exception(error).source
             what = f"After this line, {lost.reason}, depending on the path taken. It is used at {used}."
@@ -94,7 +102,7 @@ class Sites:
 
     def _fall_back(self, site: Site, is_possible: bool, reason: str) -> None:
         if is_possible and not self.uses(site, Fallback.AS_THE_EXAMPLE):
-            self.fallbacks[site] = Fallback.AS_THE_EXAMPLE, reason
+            self.fallbacks[site][Fallback.AS_THE_EXAMPLE] = reason.removesuffix(".")
             raise Retrace
 
 
