@@ -14,7 +14,9 @@ from fx2onnx.passes.matching import (
     attribute,
     attributes_of,
     is_plain,
+    is_used_once,
     known_from_inputs,
+    produced_by,
     result_of,
     source_of,
 )
@@ -52,7 +54,7 @@ def fold_weights(g: Builder, node: ir.Node) -> list[Value] | None:
     weights = [value for value in inputs if value.is_weight]
     if not weights or any(value.const_value is None for value in inputs) or not _can_evaluate(node):
         return None
-    steps = 1 + sum(weight.meta.get("lazy_steps", 0) for weight in weights)
+    steps = 1 + _steps_behind(weights)
     is_shared = not all(_is_only_read_by(weight, node) for weight in weights)
     widens = node.op_type == "Cast" and result_of(node).dtype.bitwidth > weights[0].dtype.bitwidth
     if (
@@ -71,6 +73,28 @@ def fold_weights(g: Builder, node: ir.Node) -> list[Value] | None:
         return lazy_weight(g, lambda: evaluate()[index], old.typed, name, steps)
 
     return [lazy_result(index, old) for index, old in enumerate(outputs_of(node))]
+
+
+@weight_rules.rewrites("Cast")
+def fold_widened_weights(g: Builder, node: ir.Node) -> Value | None:
+    """Arithmetic on a narrow weight that is done in float32 folds only as a whole, with the cast back."""
+    nodes, weights = [node], []
+    for step in nodes:
+        for value in filter(None, inputs_of(step)):
+            producer = produced_by(value, *ELEMENTWISE) if is_used_once(value) else None
+            if value.const_value is not None:
+                weights += [value] if value.is_weight else []
+            elif producer is None or producer.op_type not in EVALUATORS or len(nodes) == _MOST_LAZY_STEPS:
+                return None
+            else:
+                nodes.append(producer)
+    if not weights or not all(map(is_used_once, weights)) or not all(map(_can_evaluate, nodes)):
+        return None
+    steps, result = len(nodes) + _steps_behind(weights), result_of(node)
+    if steps > _MOST_LAZY_STEPS or result.typed != weights[0].typed:
+        return None
+    evaluate = _evaluator(node)
+    return lazy_weight(g, lambda: evaluate()[0], result.typed, weights[0].meta["name"], steps)
 
 
 @literal_rules.rewrites("Shape", "Size")
@@ -121,12 +145,12 @@ def _can_evaluate(node: ir.Node) -> bool:
 def _evaluator(node: ir.Node) -> Callable[[], list[np.ndarray]]:
     """Computes the node's results, also after it is gone."""
     function, types = EVALUATORS[node.op_type], [value.typed for value in outputs_of(node)]
-    tensors = [None if value is None else value.const_value for value in node.inputs]
+    readers = [_reader(value) for value in node.inputs]
     attributes = {name: value for name, value in attributes_of(node).items() if name not in DEFAULTS_ONLY}
 
     def evaluate() -> list[np.ndarray]:
         with np.errstate(all="ignore"):
-            results = function(*(None if t is None else t.numpy() for t in tensors), **attributes)
+            results = function(*(read() for read in readers), **attributes)
             return [
                 np.asarray(result).astype(typed.dtype.numpy(), copy=False).reshape(typed.dims)
                 for result, typed in zip(
@@ -135,6 +159,21 @@ def _evaluator(node: ir.Node) -> Callable[[], list[np.ndarray]]:
             ]
 
     return evaluate
+
+
+def _reader(value: ir.Value | None) -> Callable[[], np.ndarray | None]:
+    if value is None:
+        return lambda: None
+    if value.const_value is not None:
+        return value.const_value.numpy
+    producer = value.producer()
+    assert producer is not None
+    evaluate = _evaluator(producer)
+    return lambda: evaluate()[0]
+
+
+def _steps_behind(weights: Sequence[Value]) -> int:
+    return sum(weight.meta.get("lazy_steps", 0) for weight in weights)
 
 
 def _is_worth_storing(node: ir.Node, allowance: int) -> bool:
