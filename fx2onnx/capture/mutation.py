@@ -32,7 +32,8 @@ def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: 
         options["dtype"] = targets[0].dtype
 
     with tracer.listening():
-        results = twin(*args, **options)
+        # The twin may lack a default that the operator has.
+        results = twin(*(given[a.name] for a in arguments_of(op) if not a.is_keyword), **options)
         if torch.Tag.inplace_view in op.tags:
             return rebind(tracer, targets[0], results)
         results = list(results) if len(twin._schema.returns) > 1 else [results]
