@@ -46,6 +46,12 @@ def _erfcx(x: Tensor) -> Tensor:
     return torch.where(x < 0, 2 * (x * x).exp() - scaled, scaled)
 
 
+def _erfc(x: Tensor) -> Tensor:
+    """1 - erf(x) would have no digits left in the tail."""
+    tail = _erfcx_of_size(x) * (-x * x).exp()
+    return torch.where(x < 0, 2 - tail, tail)
+
+
 def log_ndtr(x: Tensor) -> Tensor:
     log_tail = (_erfcx_of_size(x / math.sqrt(2)) / 2).log() - x * x / 2
     return torch.where(x < 0, log_tail, (-log_tail.exp()).log1p())
@@ -58,6 +64,7 @@ def _erfinv(y: Tensor, complement: Tensor) -> Tensor:
     return torch.where(depth < _CENTRAL_DEPTH, _CENTRAL(depth) * y, torch.where(y < 0, -tail, tail))
 
 
+expands(aten.erfc, prims.erfc)(special(_erfc))
 expands(aten.special_erfcx, prims.erfcx)(special(_erfcx))
 expands(aten.special_log_ndtr)(special(log_ndtr))
 expands(aten.erfinv, prims.erf_inv)(special(lambda y: _erfinv(y, (1 - y) * (1 + y))))
