@@ -7,7 +7,7 @@ import torch
 from fx2onnx.builder import Builder, DType, Value
 from fx2onnx.lowering.arithmetic import clamp
 from fx2onnx.lowering.numerics import expm1, precise, softplus
-from fx2onnx.lowering.reducing import reduce
+from fx2onnx.lowering.reducing import any_of
 from fx2onnx.lowering.registry import Promote, lowers, pointwise
 from fx2onnx.symbolic import Number
 
@@ -131,5 +131,4 @@ def log_softmax(g: Builder, x: Value, dim: int, applied_dtype: object = None) ->
 @lowers(aten._safe_softmax, promote=Promote.RESULT)
 def safe_softmax(g: Builder, x: Value, dim: int) -> Value:
     """A row of nothing but -inf gives zeros."""
-    is_masked = g.Equal(reduce(g, "ReduceMax", x, dim, keepdims=True), -math.inf)
-    return g.Where(is_masked, 0, softmax(g, x, dim))
+    return g.Where(any_of(g, ~g.Equal(x, -math.inf), dim, keepdims=True), softmax(g, x, dim), 0)

@@ -10,8 +10,15 @@ from torch import Tensor
 
 from fx2onnx.capture.composites.registry import expands
 from fx2onnx.capture.control_flow import Turn, loop
+from fx2onnx.capture.shape_rules import infers
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+@infers(aten.rand.generator, aten.randn.generator, aten.randint.generator, aten.randint.low_generator)
+def _drawn(*arguments: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    """These overloads' own shape functions take static sizes only. Bounds, if any, precede the sizes."""
+    return torch.empty(arguments[-1], dtype=dtype or (torch.int64 if len(arguments) > 1 else None))
 
 
 def _samples(draw: Callable[..., Tensor], like: Tensor, generator: Any = None) -> Tensor:
@@ -31,7 +38,7 @@ def _exponential(like: Tensor, generator: Any = None) -> Tensor:
 
 @expands(aten.uniform.default)
 def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Any = None) -> Tensor:
-    return torch.rand(x.shape, dtype=x.dtype, generator=generator) * (high - low) + low
+    return primitive_uniform(x.shape, low=low, high=high, dtype=x.dtype, generator=generator)
 
 
 @expands(aten.normal_functional.default)
@@ -45,6 +52,13 @@ def normal(mean: Any, std: Any = 1.0, size: Any = None, *, generator: Any = None
         return torch.randn(size, generator=generator, dtype=options.get("dtype")) * std + mean
     like = mean if isinstance(mean, Tensor) else std
     return normal_like((mean + std).to(like.dtype), mean, std, generator=generator)
+
+
+@expands(prims.uniform.default)
+def primitive_uniform(
+    shape: Any, *, low: float, high: float, dtype: Any, generator: Any = None, **_: Any
+) -> Tensor:
+    return torch.rand(shape, dtype=dtype, generator=generator) * (high - low) + low
 
 
 @expands(aten.log_normal.default)
