@@ -60,3 +60,9 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
     kept = 3 if kwargs.get("enable_gqa") else 2
     batch = torch.broadcast_shapes(*(x.shape[:-kept] for x in (query, key, value)))
     return query.new_empty([*batch, *query.shape[-kept:-1], value.shape[-1]])
+
+
+@infers(aten.rand.generator, aten.randn.generator)
+def _samples(size: Any, *, generator: Any, **options: Any) -> Tensor:
+    """Unlike the overloads without a generator, torch's own take plain sizes only."""
+    return aten.empty.memory_format(size, **options)
