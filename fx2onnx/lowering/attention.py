@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.dtypes import to_torch_dtype
 from fx2onnx.errors import Refusal
-from fx2onnx.lowering.reducing import reduce
+from fx2onnx.lowering.reducing import any_of, reduce
 from fx2onnx.lowering.registry import lowers
 from fx2onnx.symbolic import Number, Size, is_static
 
@@ -38,13 +39,12 @@ def _masking(g: Builder, mask: Value | None, is_causal: bool, query: Value, key:
     if mask is None:
         return _Masking()
     visible = mask if mask.dtype == DType.BOOL else ~g.Equal(mask, -math.inf)
-    rows = g.Min(reduce(g, "ReduceSum", g.cast(visible, DType.FLOAT), -1, keepdims=True), 1)
-    sees_any = g.cast(rows, DType.BOOL)
+    sees_any = any_of(g, visible, -1, keepdims=True)
     if mask.dtype == DType.BOOL:
         bias = g.Where(mask, 0, g.Where(sees_any, g.constant(-math.inf, dtype), 0))
     else:
         bias = g.Where(sees_any, g.cast(mask, dtype), 0)
-    return _Masking(bias, g.cast(rows, dtype))
+    return _Masking(bias, g.cast(sees_any, dtype))
 
 
 def _grouped_product(g: Builder, a: Value, b: Value, is_grouped: bool) -> Value:
@@ -101,6 +101,10 @@ def _standard_attention(
     masking = _masking(g, mask, is_causal and not is_square_causal, query, key)
     bias = masking.bias
     if bias is not None:
+        if mask is not None and mask.dtype != DType.BOOL:
+            # ONNX Runtime takes the lowest float for -inf. In eager, a row full of it attends evenly.
+            limits = torch.finfo(to_torch_dtype(bias.dtype))
+            bias = g.Where(g.Equal(bias, limits.min), limits.min * (1 - limits.eps), bias)
         bias = g.expand(bias, [*bias.dims[:-2], *lengths])
         bias = g.unsqueeze(bias, 0) if bias.rank == 3 else bias
     typed = Type(query.dtype, (*query.dims[:3], value.dims[3]))

@@ -7,6 +7,7 @@ from typing import Any
 
 from fx2onnx.builder import Builder, DType, Value
 from fx2onnx.lowering.reducing import reduce
+from fx2onnx.lowering.reductions import sum_
 from fx2onnx.lowering.spatial import along
 from fx2onnx.symbolic import Size, ceil_div, is_static
 from fx2onnx.windows import Window
@@ -39,7 +40,7 @@ def sliding_runs(g: Builder, window: Window, size: Size) -> Runs:
 def adaptive_runs(g: Builder, size: Size, count: Size) -> Runs:
     scaled = g.unsqueeze(g.arange(0, count), 1) * size
     divides = count == 1 or (is_static(size, count) and count and size % count == 0)
-    longest = ceil_div(size, count) + (not divides) if count != 0 else 1
+    longest = ceil_div(size, count) + (0 if divides else 1) if count != 0 else 1
     return Runs(scaled / count, (scaled + (size - 1)) / count, longest)
 
 
@@ -50,8 +51,9 @@ def maximum_of_runs(g: Builder, x: Value, runs: Sequence[Runs], with_indices: bo
         size, positions = x.dims[axis], g.Min(run.reach(g), run.last)
         windows = g.Gather(x, positions, axis=axis)
         x = reduce(g, "ReduceMax", windows, axis + 1)
-        if run.step != 1 and x.dtype.is_floating_point():  # a dilated window can straddle the whole axis
-            x = g.Where(along(g, g.squeeze(run.first > run.last, 1), axis, x.rank), -math.inf, x)
+        if run.step != 1:  # a dilated window can straddle the whole axis
+            lowest = -math.inf if x.dtype.is_floating_point() else x.dtype.min
+            x = g.Where(along(g, g.squeeze(run.first > run.last, 1), axis, x.rank), lowest, x)
         if with_indices:
             best = g.ArgMax(windows, axis=axis + 1, keepdims=0)
             chosen = along(g, g.squeeze(run.first, 1), axis, x.rank) + best * run.step
@@ -69,7 +71,7 @@ def average_of_runs(g: Builder, x: Value, runs: Sequence[Runs], divisor: Size | 
         reach = run.reach(g)
         windows = g.Gather(x, g.Min(reach, run.last), axis=axis)
         inside = along(g, reach <= run.last, axis, windows.rank)
-        x = reduce(g, "ReduceSum", g.Where(inside, windows, 0), axis + 1)
+        x = sum_(g, g.Where(inside, windows, 0), axis + 1)
         lengths = along(g, g.squeeze(run.last - run.first + 1, 1), axis, x.rank)
         area = lengths if area is None else area * lengths
     return x / g.value(area if divisor is None else divisor, x.dtype)  # type: ignore[arg-type]

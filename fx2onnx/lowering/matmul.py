@@ -7,7 +7,7 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
 from fx2onnx.errors import Refusal
-from fx2onnx.lowering.reducing import reduce
+from fx2onnx.lowering.reductions import sum_
 from fx2onnx.lowering.registry import Promote, lowers
 from fx2onnx.symbolic import Number, Size, is_static
 
@@ -68,7 +68,7 @@ def addmm(g: Builder, start: Value, a: Value, b: Value, *, beta: Number, alpha: 
 
 @lowers(aten.addbmm, promote=Promote.RESULT)
 def addbmm(g: Builder, start: Value, a: Value, b: Value, *, beta: Number, alpha: Number) -> Value:
-    return _added(g, start, reduce(g, "ReduceSum", matmul(g, a, b), 0), beta, alpha)
+    return _added(g, start, sum_(g, matmul(g, a, b), 0), beta, alpha)
 
 
 @lowers(aten.outer, aten.ger, promote=Promote.RESULT)

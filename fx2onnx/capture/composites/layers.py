@@ -53,7 +53,7 @@ def _require_parameters(x: Tensor, features: Any, expected: Any, *parameters: Te
     torch._check(features == expected, lambda: f"expected {expected} input features, but got {features}")
     for parameter in parameters:
         if parameter is not None and parameter.dtype != x.dtype:
-            raise RuntimeError(f"the input is {x.dtype}, but the layer's parameters are {parameter.dtype}")
+            raise RuntimeError(f"the input is {x.dtype}, but what it is multiplied by is {parameter.dtype}")
 
 
 @infers(aten.linear)
@@ -149,3 +149,12 @@ def _layer_norm(x: Tensor, shape: Sequence[Any], *arguments: Any) -> Tensor:
         for size, expected in zip(sizes, shape, strict=True):
             _require_parameters(x, size, expected)
     return x.new_empty(x.shape)
+
+
+@infers(aten.matmul)
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    batch = plain(a.shape[:-2])
+    if min(a.ndim, b.ndim) < 2 or plain(b.shape[:-2]) not in (batch, ()):
+        return aten.matmul(a, b)
+    _require_parameters(a, a.shape[-1], b.shape[-2], b)
+    return a.new_empty([*a.shape[:-1], b.shape[-1]])

@@ -88,6 +88,8 @@ def batch_norm(
     eps: float,
     cudnn_enabled: bool,
 ) -> Any:
+    if any(isinstance(size, int) and size == 0 for size in x.shape):
+        return x.clone()
     if not training:
         return NotImplemented
     return native_batch_norm(x, weight, bias, means, variances, training, momentum, eps)[0]

@@ -1,4 +1,4 @@
-"""Pooling: shape rules that hold at every size, and windows whose own size is dynamic."""
+"""Pooling: shape rules that hold at every size, and windows that are dynamic or irregular."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from fx2onnx.capture.composites.layers import new_images, plain, require_rank, require_some
+from fx2onnx.capture.composites.registry import expands
 from fx2onnx.capture.inference import flattened
 from fx2onnx.capture.overrides import overrides
 from fx2onnx.capture.shape_rules import infers
@@ -47,14 +48,14 @@ def _allow_dynamic_windows(function: Any, op: OpOverload, rank: int, values_only
     @overrides(function)
     def override(tracer: Tracer, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
         given = bind(op, args, {"self": kwargs.get("input"), **kwargs})
+        if isinstance(given.get("output_size"), Sequence) and len(given["output_size"]) == rank:
+            wanted = zip(given["output_size"], given["self"].shape[-rank:])
+            given["output_size"] = [size if count is None else count for count, size in wanted]
         if not any(isinstance(number, torch.SymInt) for number in flattened(list(given.values()))):
             return NotImplemented
         for name in (argument.name for argument in arguments_of(op) if argument.length):
-            numbers = given["kernel_size"] if given[name] in (None, [], ()) else given[name]
-            given[name] = per_axis(numbers, rank)
-        if "output_size" in given:
-            wanted = zip(given["output_size"], given["self"].shape[-rank:])
-            given["output_size"] = [size if count is None else count for count, size in wanted]
+            is_left_out = given[name] is None or (isinstance(given[name], Sequence) and not given[name])
+            given[name] = per_axis(given["kernel_size" if is_left_out else name], rank)
         result = tracer.record(op, tuple(given.values()), {})
         return result[0] if values_only else result if isinstance(result, Tensor) else tuple(result)
 
@@ -82,3 +83,27 @@ _infer_pooling(aten._adaptive_avg_pool3d.default, 3)
 @infers(aten.max_unpool2d, aten.max_unpool3d)
 def _max_unpool(x: Tensor, indices: Tensor, sizes: Sequence[Any], *window: Any) -> Tensor:
     return new_images(x, plain((*x.shape[: -len(sizes)], *sizes)))
+
+
+@expands(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def fractional_max_pool(
+    x: Tensor, kernel: Sequence[int], counts: Sequence[int], samples: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each channel has its own irregular windows, which one random sample for each axis places."""
+    rank = 2 if samples.shape[-1] == 2 else 3
+    leading = x.shape[:-rank]
+    samples = samples[: leading[0] if len(leading) == 2 else 1].reshape(*leading, 1, rank)
+    offsets = samples.unbind(-1)[:: -1 if rank == 2 else 1]  # for images, the first is the width's
+    positions = torch.zeros([1] * 2 * rank, dtype=torch.int64)
+    axes = zip(x.shape[-rank:], per_axis(kernel, rank), per_axis(counts, rank), offsets)
+    for axis, (size, length, count, offset) in enumerate(axes):
+        ordinals = torch.arange(count)
+        step = offset.new_full((), size - length) / max(count - 1, 1)
+        starts = ((ordinals + offset) * step).long() - (offset * step).long()
+        starts = torch.where(ordinals == count - 1, size - length, starts)
+        shape: list[Any] = [1] * 2 * rank
+        shape[axis], shape[rank + axis] = count, length
+        positions = positions * size + (starts[..., None] + torch.arange(length)).view(*leading, *shape)
+    positions = positions.flatten(-rank)
+    values, best = x.flatten(-rank).gather(-1, positions.flatten(len(leading))).view_as(positions).max(-1)
+    return values, positions.gather(-1, best[..., None])[..., 0]

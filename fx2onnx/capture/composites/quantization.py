@@ -59,7 +59,7 @@ def observe_and_fake_quantize(
     with _disable_current_modes():
         buffers = [value_of(node).clone() for node in nodes]
         aten.fused_moving_avg_obs_fake_quant(
-            torch.zeros(buffers[2].numel()), *buffers, momentum, low, high, 0, per_channel, symmetric
+            torch.zeros(buffers[2].numel(), 1), *buffers, momentum, low, high, 0, per_channel, symmetric
         )
     scale, zero = map(tracer.literal, buffers[-2:])
     if per_channel:
