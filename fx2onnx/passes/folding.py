@@ -57,11 +57,9 @@ def fold_weights(g: Builder, node: ir.Node) -> list[Value] | None:
     steps = 1 + _steps_behind(weights)
     is_shared = not all(_is_only_read_by(weight, node) for weight in weights)
     widens = node.op_type == "Cast" and result_of(node).dtype.bitwidth > weights[0].dtype.bitwidth
-    if (
-        widens
-        or steps > _MOST_LAZY_STEPS
-        or not _is_worth_storing(node, 0 if is_shared else _MOST_BYTES_ADDED)
-    ):
+    # A shared weight's norm is small, and with it known the weight's other reader folds too.
+    allowance = 0 if is_shared and node.op_type != "ReduceL2" else _MOST_BYTES_ADDED
+    if widens or steps > _MOST_LAZY_STEPS or not _is_worth_storing(node, allowance):
         return None
 
     name = weights[0].meta["name"]
