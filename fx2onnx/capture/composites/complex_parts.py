@@ -89,6 +89,11 @@ def view_as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 # Conversions
 
 
+@infers(aten.complex)
+def _complex(real: Tensor, imag: Tensor) -> Tensor:
+    return real.new_empty((real + imag).shape, dtype=real.dtype.to_complex())
+
+
 @expands(aten.polar)
 def polar(length: Tensor, angle: Tensor) -> Tensor:
     return torch.complex(length * angle.cos(), length * angle.sin())

@@ -24,7 +24,9 @@ def _data_of(given: dict[str, Any]) -> tuple[dict[str, Any], torch.dtype]:
     data = {name: given[name] for name in _DATA if given.get(name) is not None}
     first = next(iter(data.values()))
     dtype = given.get("dtype") or promoted_dtype(*flattened(first))
-    return {name: map_nested(lambda x: x.to(dtype) if torch.is_tensor(x) else x, x) for name, x in data.items()}, dtype
+    return {
+        name: map_nested(lambda x: x.to(dtype) if torch.is_tensor(x) else x, x) for name, x in data.items()
+    }, dtype
 
 
 @expands_each(
@@ -54,7 +56,7 @@ def along_axes(op: OpOverload, given: dict[str, Any]) -> Any:
     *(aten.index.Tensor, aten._unsafe_index, aten.index_put, aten._unsafe_index_put, aten.gather, aten.take),
     *(aten.scatter.src, aten.scatter.value, aten.scatter_add, aten.index_copy, aten.index_fill, aten.put),
     *(aten.masked_fill, aten.masked_select, aten.masked_scatter, aten.embedding, aten.diagonal_scatter),
-    *(aten.tril, aten.triu, aten.diag_embed, aten.trace, aten.roll, aten.repeat, aten.as_strided_scatter),
+    *(aten.tril, aten.triu, aten.diag_embed, aten.roll, aten.repeat, aten.as_strided_scatter),
     *(aten.repeat_interleave.self_int, aten.repeat_interleave.self_Tensor, aten.im2col, aten.col2im),
     *(aten.pad, aten.constant_pad_nd, aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d),
     *(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d, aten.sum, aten.mean),

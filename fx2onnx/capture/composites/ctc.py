@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fx2onnx.capture.composites.losses import MEAN, NONE
 from fx2onnx.capture.composites.matrices import iterate
 from fx2onnx.capture.composites.registry import expands
 from fx2onnx.capture.python_data import tensor_of
 
 aten = torch.ops.aten
 Lengths = Tensor | Sequence[Any]
-
-_NONE, _MEAN = 0, 1
 
 
 def _vector(lengths: Lengths) -> Tensor:
@@ -46,7 +45,7 @@ def ctc_loss(
     input_lengths: Lengths,
     target_lengths: Lengths,
     blank: int = 0,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
     zero_infinity: bool = False,
 ) -> Tensor:
     frames = log_probs if log_probs.ndim == 3 else log_probs.unsqueeze(1)
@@ -65,6 +64,6 @@ def ctc_loss(
     losses = -torch.where((places == last) | (places == last - 1), paths, -math.inf).logsumexp(1)
     if zero_infinity:
         losses = torch.where(losses == math.inf, 0, losses)
-    if reduction == _NONE:
+    if reduction == NONE:
         return losses if log_probs.ndim == 3 else losses.select(0, 0)
-    return (losses / lengths.clamp(min=1)).mean() if reduction == _MEAN else losses.sum()
+    return (losses / lengths.clamp(min=1)).mean() if reduction == MEAN else losses.sum()

@@ -83,7 +83,9 @@ def _register(name: str, transform: Callable[..., Tensor], forward: bool) -> Non
     def along_many(x: Tensor, sizes: Sizes = None, dims: Sizes = None, norm: str | None = None) -> Tensor:
         if norm not in _NORMALIZATIONS:
             raise RuntimeError(f"Invalid normalization mode: {norm!r}")
-        return transform(x, sizes, dims, _NORMALIZATIONS[norm] if forward else 2 - _NORMALIZATIONS[norm], forward)
+        return transform(
+            x, sizes, dims, _NORMALIZATIONS[norm] if forward else 2 - _NORMALIZATIONS[norm], forward
+        )
 
     def along_two(x: Tensor, sizes: Sizes = None, dims: Sizes = (-2, -1), norm: str | None = None) -> Tensor:
         return along_many(x, sizes, dims, norm)

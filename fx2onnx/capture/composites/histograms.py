@@ -55,15 +55,16 @@ def _even_edges(low: Tensor, high: Tensor, count: int) -> Tensor:
     return edges.to(low.dtype)
 
 
-def _coordinates(points: Tensor) -> Sequence[Tensor]:
-    return points.flatten(0, -2).unbind(-1)
+def _coordinates(points: Tensor, count: int) -> Sequence[Tensor]:
+    torch._check(points.shape[-1] == count, lambda: "each coordinate needs its bins")
+    return [points.select(-1, axis).flatten() for axis in range(count)]
 
 
 @expands(aten._histogramdd_bin_edges)
 def bin_edges(points: Tensor, counts: Sequence[int], range: Range = None, **weighting: Any) -> list[Tensor]:
     return [
         _even_edges(*_outer_edges(x, range and range[2 * axis : 2 * axis + 2], margin=0.5), count)
-        for axis, (x, count) in enumerate(zip(_coordinates(points), counts, strict=True))
+        for axis, (x, count) in enumerate(zip(_coordinates(points, len(counts)), counts))
     ]
 
 
@@ -71,7 +72,7 @@ def bin_edges(points: Tensor, counts: Sequence[int], range: Range = None, **weig
 def count_between(
     points: Tensor, edges: Sequence[Tensor], weight: Tensor | None = None, density: bool = False
 ) -> Tensor:
-    coordinates, counts = _coordinates(points), [along.shape[0] - 1 for along in edges]
+    coordinates, counts = _coordinates(points, len(edges)), [along.shape[0] - 1 for along in edges]
     weights = torch.ones_like(coordinates[0]) if weight is None else weight.flatten()
     bins = torch.zeros_like(weights, dtype=torch.int64)
     for x, along, count in zip(coordinates, edges, counts, strict=True):

@@ -16,27 +16,22 @@ from fx2onnx.capture.composites.matrices import (
     batched_like,
     column,
     diagonal,
+    exchanged,
     first_failure,
     identity,
     iterate,
     nonzero_or_one,
+    pivot_sizes,
     positions,
     row,
     rows_at,
     shorter_side,
     square,
+    unpermuted,
 )
 from fx2onnx.capture.composites.registry import expands
 
 aten = torch.ops.aten
-
-
-def _exchanged(rows: Tensor, first: Any, second: Any) -> Tensor:
-    return torch.where(rows == first, second, torch.where(rows == second, first, rows))
-
-
-def _unpermuted(a: Tensor) -> Tensor:
-    return positions(a)[0].expand(*a.shape[:-1], 1)
 
 
 def _factor(a: Tensor, pivot: bool = True) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,10 +41,8 @@ def _factor(a: Tensor, pivot: bool = True) -> tuple[Tensor, Tensor, Tensor]:
 
     def eliminate(k: Any, lu: Tensor, pivots: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if pivot:
-            heads = column(lu, k)
-            sizes = heads.real.abs() + heads.imag.abs() if heads.is_complex() else heads.abs()
-            best = torch.where(rows >= k, sizes, -1).argmax(-2, keepdim=True)
-            exchange = _exchanged(rows, k, best)
+            best = torch.where(rows >= k, pivot_sizes(column(lu, k)), -1).argmax(-2, keepdim=True)
+            exchange = exchanged(rows, k, best)
             lu, order = rows_at(lu, exchange), rows_at(order, exchange)
             pivots = torch.where(steps == k, best.squeeze(-1), pivots)
         top = row(lu, k)
@@ -58,7 +51,7 @@ def _factor(a: Tensor, pivot: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         return torch.where((rows > k) & (columns >= k), below, lu), pivots, order
 
     unmoved = steps.expand(*a.shape[:-2], steps.shape[0])
-    lu, pivots, order = iterate(steps.shape[0], eliminate, a, unmoved, _unpermuted(a))
+    lu, pivots, order = iterate(steps.shape[0], eliminate, a, unmoved, unpermuted(a))
     return lu, (pivots + 1).int(), order
 
 
@@ -66,9 +59,9 @@ def _order_of(lu: Tensor, pivots: Tensor) -> Tensor:
     rows, targets = positions(lu)[0], pivots.long().unsqueeze(-1) - 1
 
     def exchange(k: Any, order: Tensor) -> tuple[Tensor]:
-        return (rows_at(order, _exchanged(rows, k, row(targets, k))),)
+        return (rows_at(order, exchanged(rows, k, row(targets, k))),)
 
-    return iterate(pivots.shape[-1], exchange, _unpermuted(lu))[0]
+    return iterate(pivots.shape[-1], exchange, unpermuted(lu))[0]
 
 
 def _info(lu: Tensor) -> Tensor:

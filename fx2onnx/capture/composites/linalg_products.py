@@ -58,6 +58,11 @@ def cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
     return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)
 
 
+@expands(aten.trace)
+def trace(a: Tensor) -> Tensor:
+    return a.diagonal().sum()
+
+
 @expands(aten.kron)
 def kron(a: Tensor, b: Tensor) -> Tensor:
     rank = max(a.ndim, b.ndim)

@@ -1,6 +1,6 @@
 """What the algorithms of linear algebra share.
 
-Each works on whole batches of matrices. A step picks its rows and columns with masks, so no size ever changes.
+Each works on whole batches of matrices. A step picks rows and columns with masks, so sizes never change.
 """
 
 from collections.abc import Callable, Sequence
@@ -76,6 +76,19 @@ def batched_like(b: Tensor, a: Tensor) -> Tensor:
 def rows_at(a: Tensor, order: Tensor) -> Tensor:
     """The order is a column of row numbers for each matrix."""
     return a.gather(-2, order.expand(a.shape))
+
+
+def unpermuted(a: Tensor) -> Tensor:
+    return positions(a)[0].expand(*a.shape[:-1], 1)
+
+
+def exchanged(rows: Tensor, first: Any, second: Any) -> Tensor:
+    return torch.where(rows == first, second, torch.where(rows == second, first, rows))
+
+
+def pivot_sizes(x: Tensor) -> Tensor:
+    """What LAPACK compares when it looks for a pivot."""
+    return x.real.abs() + x.imag.abs() if x.is_complex() else x.abs()
 
 
 def hermitian(lower: Tensor) -> Tensor:

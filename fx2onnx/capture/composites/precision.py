@@ -15,7 +15,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def in_double(composite: Callable[..., Any]) -> Callable[..., Any]:
-    """Widens the tensors among the positional arguments, and rounds the results to the first one's precision."""
+    """Widens the positional arguments, and rounds the results to the first one's precision."""
 
     @functools.wraps(composite)
     def wrapper(first: Tensor, *args: Any, **kwargs: Any) -> Any:
