@@ -29,7 +29,7 @@ def check_mask(x: Tensor, mask: Tensor, axis: int) -> None:
 
 
 def without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Each mask becomes the positions where it is true. The same mask always gives the same symbolic count."""
+    """Each mask becomes the positions where it is true. One mask always gives one symbolic count."""
     plain: list[Tensor | None] = []
     for index in indices:
         if index is None or not is_mask(index):
@@ -94,7 +94,7 @@ def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor
     dim %= x.ndim
     others = torch.broadcast_shapes(*(t.shape[:dim] + t.shape[dim + 1 :] for t in (x, indices)))
     x, indices = (t.expand(*others[:dim], -1, *others[dim:]) for t in (x, indices))
-    return x.gather(dim, indices)
+    return x.gather(dim, indices % torch.sym_max(x.shape[dim], 1))  # eager wraps any index
 
 
 @expands(aten.one_hot)
@@ -148,14 +148,16 @@ def embedding_bag(
 ) -> tuple[Tensor, ...]:
     """The three results after the first serve only the backward pass, and differ among torch's kernels."""
     count = offsets.shape[0] - include_last_offset
-    bags = _segments(offsets[1:].long(), indices.shape[0])
+    bags = targets = _segments(offsets[1:count].long(), indices.shape[0])
     if padding_idx is not None and padding_idx >= 0:
-        bags = bags.masked_fill(indices == padding_idx, count)  # a spare bag, which is dropped
+        bags = targets = bags.masked_fill(indices == padding_idx, count)  # a spare bag, which is dropped
+    elif include_last_offset and mode != _MAX and weight.dtype != torch.float64:
+        targets = _segments(offsets[1:].long(), indices.shape[0])  # only this kernel stops at the last offset
     rows = functional.embedding(indices, weight)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.unsqueeze(1)
     sizes = bags.new_zeros([count + 1]).index_add(0, bags, torch.ones_like(bags))
-    empty, spread = weight.new_zeros([count + 1, weight.shape[1]]), bags.unsqueeze(1).expand_as(rows)
+    empty, spread = weight.new_zeros([count + 1, weight.shape[1]]), targets.unsqueeze(1).expand_as(rows)
     if mode == _MAX:
         pooled = empty.scatter_reduce(0, spread, rows, "amax", include_self=False)
     else:
