@@ -17,8 +17,9 @@ from fx2onnx.passes.matching import (
     operand,
     produced_by,
     result_of,
+    source_of,
 )
-from fx2onnx.passes.rewriting import Rules
+from fx2onnx.passes.rewriting import Rules, emit_like
 from fx2onnx.symbolic import is_static
 
 rules = Rules()
@@ -63,6 +64,33 @@ def fuse_batch_norm(g: Builder, node: ir.Node) -> Value | None:
     attributes = {name: value for name, value in attributes_of(layer).items() if name != "beta"}
     op_type = "Gemm" if layer.op_type == "MatMul" else layer.op_type
     return g.op(op_type, inputs_of(layer)[0], *fused[key], outputs=result.typed, **attributes)
+
+
+@rules.rewrites("BatchNormalization")
+def flatten_before_product(g: Builder, node: ir.Node) -> Value | None:
+    """For a linear layer whose tokens are flattened to be normalised. Flattened first, it can fuse."""
+    flat, *statistics = inputs_of(node)
+    reshape = produced_by(flat, "Flatten", "Reshape")
+    if reshape is None or flat.rank != 2 or not is_used_once(flat) or not _as_step(node):
+        return None
+    tokens, bias = source_of(reshape), None
+    if (add := produced_by(tokens, "Add")) and is_used_once(tokens):
+        tokens, bias = inputs_of(add)
+    layer = produced_by(tokens, "MatMul")
+    if layer is None or not is_used_once(tokens) or tokens.dims[-1:] != flat.dims[1:]:
+        return None
+    x, weight = inputs_of(layer)
+    if (
+        not weight.is_weight
+        or weight.rank != 2
+        or not (bias is None or (bias.is_weight and bias.dims == flat.dims[1:]))
+    ):
+        return None
+    g.origin = origin_of(layer)
+    product = g.MatMul(g.reshape(x, [flat.dims[0], x.dims[-1]]), weight, outputs=flat.typed)
+    product = product if bias is None else g.Add(product, bias, outputs=flat.typed)
+    g.origin = origin_of(node)
+    return emit_like(g, node, product, *statistics)
 
 
 def _as_step(node: ir.Node) -> tuple[Value, _Step] | None:

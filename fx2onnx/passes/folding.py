@@ -175,13 +175,13 @@ def _steps_behind(weights: Sequence[Value]) -> int:
 
 
 def _is_worth_storing(node: ir.Node, allowance: int) -> bool:
-    """Whether the file grows by no more than the allowance."""
+    """Whether the file grows by no more than the allowance, or by a reduction, which is no second copy."""
     added = _bytes_of(outputs_of(node))
     if node.op_type in ("Expand", "ConstantOfShape") and added > _MOST_BYTES_FILLED:
         readers = result_of(node).consumers()
         if all(reader.op_type in ELEMENTWISE for reader in readers):
             return False  # they can broadcast
-    if added <= allowance:
+    if added <= allowance or (node.op_type.startswith("Reduce") and added < _bytes_of([source_of(node)])):
         return True
     inputs = [value for value in dict.fromkeys(inputs_of(node)) if value is not None]
     if allowance == 0:

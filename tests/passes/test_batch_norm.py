@@ -95,10 +95,15 @@ def test_a_shared_convolution(norms, stored):
             IMAGE,
             "BatchNormalization",
         ),
+        (
+            lambda g, x: module(g, g.reshape(x @ weight(g, "w", 4, 3), [-1, 6])),
+            f32(B, 2, 4),
+            "BatchNormalization",
+        ),
         (lambda g, x: conv(g, x) * weight(g, "a", 2) + weight(g, "b", 2), IMAGE, "Mul"),
         (lambda g, x: module(g, conv(g, x)) + 1e-8, IMAGE, "Add"),
     ],
-    ids=["read twice", "features last", "training", "other axis", "literal"],
+    ids=["read twice", "features last", "training", "features regrouped", "other axis", "literal"],
 )
 def test_what_must_not_fuse(body, typed, kept):
     assert kept in ops(optimized(body, typed, tolerance=1e-5))
@@ -129,3 +134,8 @@ def test_the_history_says_where_it_went():
     model = optimized(body, IMAGE, tolerance=1e-5)
     assert origin_of(model.graph[0]) == Origin(step="conv1", passes=("fuse_batch_norm",))
     assert {step: str(fate) for step, fate in model.meta["history"].items()} == {"bn1": "folded into conv1"}
+
+
+def test_tokens_that_are_flattened_to_be_normalised():
+    model = optimized(lambda g, x: module(g, g.reshape(matmul(g, x), [-1, 6])), f32(B, 5, 4), tolerance=1e-5)
+    assert ops(model) == ["Reshape", "Gemm"]

@@ -19,7 +19,7 @@ CALLS = [
     *((name, [data, data[1]], {}) for name in ON_TWO.split() for data in (REALS, WHOLE)),
     *((name, [TRUTHS, TRUTHS[0]], {}) for name in ("And", "Or", "Xor")),
     *((f"Bitwise{name}", [WHOLE, WHOLE[0]], {}) for name in ("And", "Or", "Xor")),
-    *((f"Reduce{name}", [REALS, [-1]], {"keepdims": 0}) for name in ("Max", "Min", "Sum")),
+    *((f"Reduce{name}", [REALS, [-1]], {"keepdims": 0}) for name in ("L2", "Max", "Min", "Sum")),
     ("BitwiseNot", [WHOLE], {}),
     ("Cast", [REALS], {"to": DType.INT32}),
     ("Cast", [WHOLE * 50], {"to": DType.UINT8}),
@@ -132,6 +132,14 @@ def test_a_weight_that_is_cut_into_parts_folds():
     assert [tensor.size for tensor in stored(model).values()] == [16, 16]
 
 
+def test_a_normalised_weight_folds():
+    def body(g, x):
+        direction = weight(g, "direction", 4, 4)
+        return x @ (direction * (weight(g, "length", 4, 1) / g.ReduceL2(direction, [1])))
+
+    assert ops(optimized(body, f32(B, N, 4), tolerance=1e-5)) == ["MatMul"]
+
+
 def test_a_long_chain_on_a_weight_can_still_be_read():
     def body(g, x):
         w = weight(g, "w", 2)
@@ -145,4 +153,5 @@ def test_a_long_chain_on_a_weight_can_still_be_read():
 def test_sizes():
     assert ops(optimized(lambda g, x: x * g.Shape(x, start=-1), i64(N, 4))) == ["Mul"]
     assert ops(optimized(lambda g, x: g.Shape(g.Exp(x), end=1), f32(N, 4))) == ["Shape"]
+    assert "Concat" not in ops(optimized(lambda g, x: g.Shape(g.concat([x, x], 0), end=1), f32(N, 4)))
     assert ops(optimized(lambda g, x: g.Shape(g.NonZero(x)), Type(DType.BOOL, (N,)))) == ["NonZero", "Shape"]
