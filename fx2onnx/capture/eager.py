@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fx2onnx.capture.snapshot import Snapshot
 from fx2onnx.capture.weights import Members
+from fx2onnx.structure import map_leaves
 
 
 class _SavingParameters(TorchFunctionMode):
@@ -29,6 +30,12 @@ class _SavingParameters(TorchFunctionMode):
                 if isinstance(arg, nn.Parameter) and arg not in self.saved:
                     self.saved[arg] = arg.detach().clone()
         return func(*args, **kwargs)
+
+
+def copied(value: Any) -> Any:
+    return map_leaves(
+        lambda _, leaf: leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf, value
+    )
 
 
 @contextmanager

@@ -105,7 +105,7 @@ _BY_NAME: dict[str, Function] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,
-    "map_impl": lambda body, xs, extras: _scan(body, [], xs, extras),
+    "map_impl": lambda body, xs, extras, **_: _scan(body, [], xs, extras),
     "associative_scan": _associative_scan,
     "wrap_with_autocast": _with_autocast,
     "wrap_with_set_grad_enabled": lambda enabled, body, *args, **kwargs: body(*args, **kwargs),

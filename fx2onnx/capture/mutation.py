@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx2onnx.capture.inference import flattened
-from fx2onnx.capture.tensors import Clouded, Traced, ViewStep, Window
+from fx2onnx.capture.tensors import Clouded, Traced, ViewStep
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.capture.types import TensorType
 from fx2onnx.operators import arguments_of, bind, overloads_of
@@ -70,7 +70,7 @@ def write(tracer: Tracer, target: Tensor, value: Tensor) -> None:
     tracer.overwrite(memory, tracer.argument(value))
     for view, node in refreshed:
         view.node, view.seen = node, memory.node
-    for other in [*memory.maybe_shared, *_overlapping_weights(tracer, window)]:
+    for other in memory.maybe_shared:
         tracer.overwrite(other, Clouded(tracer.locator.here()))
 
 
@@ -92,30 +92,39 @@ def as_strided(
     tracer: Tracer, x: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None
 ) -> Tensor:
     """Strides count in the memory under x, so the view is taken from that memory, laid out flat."""
+    base, _ = _derivation(tracer, x)
+    typed, guess = base.window.type, tracer.symbols.guess
+    distances = [n if isinstance(n, int) else guess(n.expr) for n in typed.strides]
+    order = sorted(range(len(distances)), key=lambda axis: -distances[axis])
+    shape, strides = (tuple(part[axis] for axis in order) for part in (typed.shape, typed.strides))
+    if not TensorType(typed.dtype, shape, strides).is_contiguous or typed.dtype != x.dtype:
+        tracer.abort(
+            "as_strided reads memory whose layout has gaps.", "Call `.contiguous()` on the tensor first."
+        )
+    with tracer.listening():
+        flat = base.permute(order).view(-1)
+    offset = storage_offset(tracer, x) if offset is None else offset
+    return tracer.record(aten.as_strided.default, (flat, size, stride, offset), {})
+
+
+def storage_offset(tracer: Tracer, x: Tensor) -> Any:
+    """Types leave it out, so that all the rows of a tensor share one. It is found by taking the views anew."""
+    base, steps = _derivation(tracer, x)
+    if all(step.op in _KEEP_THE_START for step in steps):
+        return 0
+    with tracer.listening():
+        positions = torch.arange(base.numel()).as_strided(base.shape, base.stride(), 0)
+        return functools.reduce(_take_view, steps, positions).reshape(-1)[0].item()
+
+
+def _derivation(tracer: Tracer, x: Tensor) -> tuple[Traced, list[ViewStep]]:
+    """The tensor that owns x's memory, and the views that lead from it to x."""
     steps: list[ViewStep] = []
     window = tracer.traced(x).window
     while window.parent is not None and window.step is not None:
         steps.insert(0, window.step)
         window = window.parent
-    typed, guess = window.type, tracer.symbols.guess
-    distances = [n if isinstance(n, int) else guess(n.expr) for n in typed.strides]
-    order = sorted(range(len(distances)), key=lambda axis: -distances[axis])
-    laid_out = TensorType(
-        typed.dtype, *(tuple(part[axis] for axis in order) for part in (typed.shape, typed.strides))
-    )
-    if not laid_out.is_contiguous or typed.dtype != x.dtype:
-        tracer.abort(
-            "as_strided reads memory whose layout has gaps.", "Call `.contiguous()` on the tensor first."
-        )
-    with tracer.listening():
-        base = Traced(tracer, window)
-        flat = base.permute(order).view(-1)
-        if offset is None and any(step.op not in _KEEP_THE_START for step in steps):
-            positions = torch.arange(flat.numel()).as_strided(base.shape, base.stride(), 0)
-            offset = functools.reduce(_take_view, steps, positions).reshape(-1)[0].item()
-    return tracer.record(
-        aten.as_strided.default, (flat, size, stride, offset if offset is not None else 0), {}
-    )
+    return Traced(tracer, window), steps
 
 
 @functools.cache
@@ -132,15 +141,6 @@ def _functional_twin(op: OpOverload) -> OpOverload | None:
 
 
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
-
-
-def _overlapping_weights(tracer: Tracer, window: Window) -> list[Any]:
-    """The memory of real tensors that share this one's storage under another shape."""
-    if "weight" not in window.node.meta:
-        return []
-    storage = window.node.meta["weight"].tensor.untyped_storage()._cdata
-    twins = (twin for identity, (_, twin) in tracer.weights.items() if identity[0] == storage)
-    return [twin.window.memory for twin in twins if twin.window is not window]
 
 
 # How a view's new content goes back into its parent: (parent, content, step) -> the parent's new content.

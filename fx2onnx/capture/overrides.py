@@ -14,6 +14,7 @@ from fx2onnx.capture.constants import is_constant, value_of
 from fx2onnx.capture.higher_order import trace_higher_order
 from fx2onnx.capture.python_data import tensor_of
 from fx2onnx.capture.sequences import TracedList
+from fx2onnx.capture.signals import NeedsAutograd
 from fx2onnx.capture.tracer import Tracer
 
 aten = torch.ops.aten
@@ -110,7 +111,9 @@ def _allclose(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
 @overrides(torch._assert)
 def _assert(tracer: Tracer, condition: Any, message: str) -> Any:
     """Like `assert`, this exports the path that does not raise."""
-    return None if isinstance(condition, Tensor) else NotImplemented
+    if isinstance(condition, torch.SymBool):
+        tracer.symbols.listener.insist(condition.node.expr)  # type: ignore[attr-defined]
+    return None if isinstance(condition, (Tensor, torch.SymBool)) else NotImplemented
 
 
 # Indexing
@@ -147,16 +150,33 @@ def _get_data(tracer: Tracer, x: Tensor) -> Tensor:
     return x.detach()
 
 
+overrides(Tensor.storage_offset)(mutation.storage_offset)
+
+
+@overrides(Tensor.data_ptr)
+def _data_ptr(tracer: Tracer, x: Tensor) -> int:
+    """Good for telling whether two tensors are the same one, and for nothing else."""
+    return id(tracer.traced(x).window)
+
+
 @overrides(Tensor.__deepcopy__)
 def _deepcopy(tracer: Tracer, x: Tensor, memo: Any) -> Tensor:
     return x.clone()
 
 
-@overrides(Tensor.backward, torch.autograd.grad, torch.autograd.backward)
-def _gradients(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
-    tracer.abort(
-        "The model runs autograd, which is off while it is traced.", "Write the derivative out with torch."
-    )
+# Autograd
+
+
+@overrides(torch.autograd.grad)
+def _grad(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    if not tracer.has_autograd:
+        raise NeedsAutograd
+    return NotImplemented
+
+
+@overrides(Tensor.backward, torch.autograd.backward)
+def _backward(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
+    tracer.abort("The model calls backward(), which stores gradients in tensors.", "Use torch.autograd.grad.")
 
 
 # Lists of varying length

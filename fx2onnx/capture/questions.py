@@ -105,6 +105,16 @@ class Questions:
             )
             self.warnings.append(Problem(what, self._tracer.locator.here(), remedy))
 
+    def insist(self, condition: Boolean) -> None:
+        """As for `torch._assert`. An exported program asserts that sizes are not 0 or 1, but works there."""
+        inquiry = Inquiry(self._symbols)
+        if self._symbols.is_sure_of(condition) and not inquiry.require(condition):
+            raise AssertionError(f"{self._spelt(condition)} does not hold")
+        for requirement in inquiry.requirements:
+            self.learn(requirement)
+            if self._symbols.known(requirement := self._symbols.replace(requirement)) is None:
+                self.check(requirement)
+
     def check(self, condition: Boolean) -> None:
         """Makes the graph fail where the condition does not hold."""
         message = f"{self._tracer.locator.here().source} needs {self._spelt(condition)}"

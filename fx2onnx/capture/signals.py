@@ -7,6 +7,10 @@ class Retrace(BaseException):
     """Something was learnt that the trace should have known from its start."""
 
 
+class NeedsAutograd(Retrace):
+    """The model differentiates. Autograd is otherwise off, since it takes operators such as `linear` apart."""
+
+
 class Abort(BaseException):
     """The model cannot be traced."""
 

@@ -11,13 +11,13 @@ from torch._dynamo import OptimizedModule
 from torch.export import ExportedProgram
 
 from fx2onnx.capture.dynamic_shapes import Declared, declared_by_shapes
-from fx2onnx.capture.eager import left_as_found
+from fx2onnx.capture.eager import copied, left_as_found
 from fx2onnx.capture.examples import find_inputs
 from fx2onnx.capture.graph_modules import dimensions_of, example_of, replay
 from fx2onnx.capture.weights import Members
 from fx2onnx.errors import InputError
 from fx2onnx.signature import Call, Dimension, Parameters, Signature
-from fx2onnx.structure import leaves, map_leaves
+from fx2onnx.structure import leaves
 
 
 class Source:
@@ -28,7 +28,7 @@ class Source:
         self.exported_program = model if isinstance(model, ExportedProgram) else None
         if self.exported_program is not None:
             first = first if first.args or first.kwargs else example_of(model)
-            model = model.module(check_guards=False)
+            model = model.module()
         self.model: Callable[..., Any] = _unwrapped(model)
         self.parameters = Parameters(self.model.forward if isinstance(self.model, nn.Module) else self.model)
         if isinstance(examples, (torch.Tensor, Mapping)):
@@ -52,17 +52,13 @@ class Source:
         is_plain_graph = isinstance(self.model, fx.GraphModule) and not call.kwargs
         return (replay(self.model) if is_plain_graph else self.model)(*call.args, **call.kwargs)  # type: ignore[arg-type]
 
-    def run_eagerly(self, call: Call) -> Any:
-        """The model's own answer. The model, the arguments and the random state are left as they were."""
-        args, kwargs = map_leaves(lambda _, leaf: _copy(leaf), call)
-        with left_as_found(self.model), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return map_leaves(lambda _, leaf: _copy(leaf), self.model(*args, **kwargs))
-
     def rejection_of_example(self) -> Exception | None:
         if any(tensor.is_meta for tensor in Members(self.model).tensors.values()):
             return None
         try:
-            self.run_eagerly(self.calls[0])
+            args, kwargs = copied(self.calls[0])
+            with left_as_found(self.model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+                self.model(*args, **kwargs)
         except Exception as error:
             return error
         return None
@@ -105,10 +101,6 @@ class Source:
 
 def _as_tuple(args: Any) -> tuple[Any, ...]:
     return tuple(args) if type(args) in (tuple, list) else (args,)
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _renamed(dimension: Dimension, wanted: Dimension | None) -> Dimension:

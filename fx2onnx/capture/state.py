@@ -1,8 +1,11 @@
 """The tensors of the model that `forward` updates, in place or by assignment."""
 
+import pickle
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -10,6 +13,12 @@ from fx2onnx.capture.snapshot import Snapshot
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.capture.weights import Members, identity_of
 from fx2onnx.errors import Problem
+
+PYTHON_RANDOMNESS = Problem(
+    "forward draws from Python's or NumPy's random numbers. The graph repeats this one draw for ever.",
+    None,
+    "Draw with torch.rand and its kin, which are exported.",
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,10 @@ def find_updates(tracer: Tracer, members: Members) -> Iterator[Update]:
             before, after = tracer.weights[identity][0], tracer.argument(now)
             if after is not before:
                 yield Update(name, initial, before, after)
+
+
+def python_random_state() -> object:
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def python_state_warnings(members: Members, snapshot: Snapshot) -> Iterator[Problem]:

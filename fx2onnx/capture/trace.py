@@ -19,10 +19,16 @@ from fx2onnx.capture.overrides import Overrides
 from fx2onnx.capture.python_flow import PythonFlow
 from fx2onnx.capture.questions import Questions
 from fx2onnx.capture.routing import route
-from fx2onnx.capture.signals import Abort, Retrace
+from fx2onnx.capture.signals import Abort, NeedsAutograd, Retrace
 from fx2onnx.capture.snapshot import Snapshot
 from fx2onnx.capture.source import Source
-from fx2onnx.capture.state import Update, find_updates, python_state_warnings
+from fx2onnx.capture.state import (
+    PYTHON_RANDOMNESS,
+    Update,
+    find_updates,
+    python_random_state,
+    python_state_warnings,
+)
 from fx2onnx.capture.symbols import Symbols
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.capture.types import TensorType
@@ -53,6 +59,7 @@ class Lessons:
     state: dict[str, set[int]] = field(
         default_factory=dict
     )  # updated tensors, with their axes that change size
+    has_autograd: bool = False
     flow: PythonFlow = field(default_factory=PythonFlow)
 
 
@@ -62,7 +69,8 @@ def capture(source: Source, signature: Signature, lessons: Lessons, state_as_inp
         attempt = _Attempt(source, signature, members, lessons, state_as_inputs)
         try:
             return attempt.run()
-        except Retrace:
+        except Retrace as retrace:
+            lessons.has_autograd |= isinstance(retrace, NeedsAutograd)
             continue
         except Abort as abort:
             problem, cause = abort.problem, None
@@ -87,13 +95,14 @@ class _Attempt:
         self._state_as_inputs = state_as_inputs
         symbols = Symbols()
         self.tracer = Tracer(symbols, Inference(symbols), Locator(members.modules), route)
-        self.tracer.weight_names = members.names
+        self.tracer.weight_names, self.tracer.has_autograd = members.names, lessons.has_autograd
         self._sizes = InputSizes(symbols, lessons.static_dimensions)
         self._questions = symbols.listener = Questions(self.tracer, self._sizes, lessons.flow)
 
     def run(self) -> Captured:
         tracer, flow = self.tracer, self._lessons.flow
         snapshot = Snapshot([*self._members.modules, self._source.model, self._signature.arguments])
+        chance = python_random_state()
         try:
             with exporting(), tracer.locator.following(sys._getframe()), tracer.tracing(), Overrides(tracer):
                 self._declare_state()
@@ -102,6 +111,7 @@ class _Attempt:
                 nodes = [send(tracer, value, form_of(tracer, value)) for value in results.values()]
                 updates = list(find_updates(tracer, self._members))
             warnings = [*self._questions.warnings, *python_state_warnings(self._members, snapshot)]
+            warnings += [PYTHON_RANDOMNESS] * (python_random_state() != chance)
         finally:
             snapshot.restore()
         self._learn_state(updates)

@@ -1,6 +1,7 @@
 """Records the aten operators that the model calls, as an fx graph without mutation."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -19,8 +20,8 @@ from fx2onnx.capture.signals import Abort
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES, Symbols
 from fx2onnx.capture.tensors import Clouded, Memory, Traced, ViewStep, Window
 from fx2onnx.capture.types import TensorType
-from fx2onnx.capture.weights import Weight, identity_of
-from fx2onnx.errors import Problem, Refusal
+from fx2onnx.capture.weights import Weight, identity_of, overlap
+from fx2onnx.errors import Location, Problem, Refusal
 from fx2onnx.primitives import Primitive
 from fx2onnx.symbolic import Symbolic
 
@@ -50,10 +51,12 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.symbols, self.infer, self.locator, self._route = symbols, infer, locator, route
         self.scopes = [Scope()]
+        self.has_autograd = False
         self.weight_names: dict[tuple[Any, ...], str] = {}
         self.variable_weights: dict[str, TensorType] = {}  # state, which must not be taken for constant
         self.weights: dict[tuple[Any, ...], tuple[fx.Node, Traced]] = {}
         self.expanding: list[OpOverload] = []  # the composites being run, outermost first
+        self._by_storage: defaultdict[int, list[tuple[fx.Node, Memory]]] = defaultdict(list)
         self._twins: dict[int, tuple[torch.Tensor, Traced]] = {}
 
     @classmethod
@@ -71,7 +74,8 @@ class Tracer(TorchDispatchMode):
         token = _active.set(self)
         try:
             # Below autograd, operators such as `linear` arrive whole.
-            with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), self:
+            level = nullcontext() if self.has_autograd else torch._C._AutoDispatchBelowADInplaceOrView()
+            with torch.set_grad_enabled(self.has_autograd), level, self:
                 yield
         finally:
             _active.reset(token)
@@ -250,8 +254,23 @@ class Tracer(TorchDispatchMode):
             )
             node.meta["constant"] &= typed is None
             twin = Traced(self, Window(node, Memory(node, depth=1)))
+            self._link_overlapping(node, twin.window.memory)
             self.weights[identity] = node, twin
         return self.weights[identity][1]
+
+    def _link_overlapping(self, node: fx.Node, memory: Memory) -> None:
+        """Real tensors that are different views of one storage cannot follow each other's writes."""
+        tensor = node.meta["weight"].tensor
+        neighbours = self._by_storage[tensor.untyped_storage()._cdata]
+        for other_node, other in neighbours:
+            if overlap(tensor, other_node.meta["weight"].tensor):
+                memory.maybe_shared[other] = other.maybe_shared[memory] = None
+                if other.node is not other_node:
+                    is_clouded = isinstance(other.node, Clouded)
+                    memory.node = (
+                        other.node if is_clouded else Clouded(other.node.meta.get("location", Location()))
+                    )  # type: ignore[union-attr]
+        neighbours.append((node, memory))
 
     def _attribute(self, weight: Weight, typed: TensorType) -> fx.Node:
         node = self.scopes[0].graph.create_node("get_attr", weight.name or "constant", name="weight")

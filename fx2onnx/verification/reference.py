@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from fx2onnx.capture.eager import left_as_found
+from fx2onnx.capture.eager import copied, left_as_found
 from fx2onnx.capture.weights import Members
 from fx2onnx.conversion import Conversion
 from fx2onnx.signature import Call, name_of
-from fx2onnx.structure import leaves, map_leaves
+from fx2onnx.structure import leaves
 
 
 @dataclass(frozen=True)
@@ -22,23 +22,19 @@ class Reference:
 def run_eagerly(conversion: Conversion, call: Call) -> Reference:
     """Leaves the model, the arguments and the random state as they were."""
     model, captured = conversion.source.model, conversion.captured
-    args, kwargs = _copied(call)
+    args, kwargs = copied(call)
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     with left_as_found(model), torch.no_grad(), torch.random.fork_rng(devices=gpus):
         before = _random_state(gpus)
-        result = _copied(model(*args, **kwargs))
+        result = copied(model(*args, **kwargs))
         drew = not torch.equal(before, _random_state(gpus))
         tensors = Members(model).tensors if captured.updates else {}
-        state = _copied([tensors.get(update.name) for update in captured.updates])
+        state = copied([tensors.get(update.name) for update in captured.updates])
 
     found = dict(leaves(result, is_leaf=set(captured.result_paths).__contains__))
     outputs = [found.pop(path, None) for path in captured.result_paths]
     further = [name_of(path) for path, leaf in found.items() if isinstance(leaf, torch.Tensor)]
     return Reference([*outputs, *state], further, drew)
-
-
-def _copied(value: Any) -> Any:
-    return map_leaves(lambda _, v: v.detach().clone() if isinstance(v, torch.Tensor) else v, value)
 
 
 def _random_state(gpus: list[int]) -> torch.Tensor:

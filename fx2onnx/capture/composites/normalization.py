@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from fx2onnx.capture.composites.registry import expands
+from fx2onnx.capture.overrides import overrides
+from fx2onnx.capture.tracer import Tracer
 
 aten = torch.ops.aten
 Maybe = Tensor | None
@@ -93,6 +95,17 @@ def batch_norm(
     if not training:
         return NotImplemented
     return native_batch_norm(x, weight, bias, means, variances, training, momentum, eps)[0]
+
+
+@overrides(torch.nn.functional.batch_norm)
+def batch_norm_with_a_symbolic_momentum(
+    tracer: Tracer, x: Tensor, means: Maybe, variances: Maybe, **options: Any
+) -> Any:
+    """A cumulative average has the momentum 1 / num_batches_tracked, and the operator takes a plain float."""
+    if not isinstance(options["momentum"], torch.SymFloat):
+        return NotImplemented
+    settings = (options[name] for name in ("training", "momentum", "eps"))
+    return native_batch_norm(x, options["weight"], options["bias"], means, variances, *settings)[0]
 
 
 @expands(aten.instance_norm.default)

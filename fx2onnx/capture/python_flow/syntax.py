@@ -103,5 +103,9 @@ def _children_around(node: ast.AST, start: Any, end: Any) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
         if not hasattr(child, "lineno"):  # such as a comprehension's clauses
             yield from _children_around(child, start, end)
-        elif (child.lineno, child.col_offset) <= start and end <= (child.end_lineno, child.end_col_offset):  # type: ignore[attr-defined]
+        elif _start_of(child) <= start and end <= (child.end_lineno, child.end_col_offset):  # type: ignore[attr-defined]
             yield child
+
+
+def _start_of(node: Any) -> tuple[int, int]:
+    return min((part.lineno, part.col_offset) for part in (node, *getattr(node, "decorator_list", ())))
