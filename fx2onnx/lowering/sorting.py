@@ -17,6 +17,8 @@ aten = torch.ops.aten
 @lowers(aten.topk)
 def topk(g: Builder, x: Value, k: Size, dim: int, largest: bool, is_sorted: bool = True) -> Sequence[Operand]:
     """Sorted whether asked to or not, which is one of the orders allowed."""
+    if k == 0:  # ONNX wants a positive count
+        return [g.full(typed.dims, 0, typed.dtype) for typed in g.results]
     return g.TopK(x, [k], axis=dim % x.rank, largest=largest, outputs=2) if x.rank else (x, 0)
 
 
