@@ -22,9 +22,6 @@ pointwise(
         aten.log_sigmoid: lambda g, x: -softplus(g, -x),
         aten.hardshrink: lambda g, x, limit: g.Where(g.Abs(x) <= limit, 0, x),
         aten.softshrink: lambda g, x, limit: x - clamp(g, x, -limit, limit),
-        aten.threshold: lambda g, x, limit, fill: g.Where(
-            x <= g.value(limit, x.dtype), g.value(fill, x.dtype), x
-        ),
     }
 )
 
@@ -32,6 +29,12 @@ pointwise(
 def _fits_attributes(x: Value, *numbers: Number) -> bool:
     """ONNX stores a float attribute as a constant float32."""
     return x.dtype != DType.DOUBLE and all(isinstance(number, (int, float)) for number in numbers)
+
+
+@lowers(aten.threshold)
+def threshold(g: Builder, x: Value, limit: Number, fill: Number) -> Value:
+    compared = precise(g, x)
+    return g.Where(compared <= g.value(limit, compared.dtype), g.value(fill, x.dtype), x)
 
 
 @lowers(aten.hardtanh)
@@ -88,11 +91,11 @@ def gelu(g: Builder, x: Value, *, approximate: str) -> Value:
 
 
 @lowers(aten.softplus, promote=Promote.PRECISE)
-def softplus_(g: Builder, x: Value, beta: Number, threshold: Number) -> Value:
-    if beta == 1 and threshold == 20 and x.dtype == DType.FLOAT:  # from there on, it rounds to x by itself
+def softplus_(g: Builder, x: Value, beta: Number, limit: Number) -> Value:
+    if beta == 1 and limit == 20 and x.dtype == DType.FLOAT:  # from there on, it rounds to x by itself
         return g.Softplus(x)
     scaled = x * beta
-    return g.Where(scaled > threshold, x, softplus(g, scaled) / beta)
+    return g.Where(scaled > limit, x, softplus(g, scaled) / beta)
 
 
 @lowers(aten.mish)

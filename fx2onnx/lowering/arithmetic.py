@@ -157,7 +157,7 @@ def pow_(g: Builder, x: Value | Number, exponent: Value | Number) -> Value:
         return g.Sqrt(base) if number == 0.5 else g.Reciprocal(g.Sqrt(precise(g, base)))
     if number not in (2, 3):
         base = g.value(x, computing_dtype(base.dtype))
-    return g.Pow(base, g.value(exponent, base.dtype))
+    return g.Pow(base, g.cast(g.value(exponent, g.result.dtype), base.dtype))
 
 
 def _repeated_product(g: Builder, x: Value, count: int) -> Value:

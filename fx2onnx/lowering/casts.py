@@ -2,18 +2,33 @@
 
 import torch
 
-from fx2onnx.builder import Builder, Value
+from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.errors import Refusal
 from fx2onnx.lowering.registry import lowers
+from fx2onnx.symbolic import Number
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+# Whether PyTorch turns a number that is too large for the dtype into the largest.
+_SATURATES = {
+    DType.FLOAT8E4M3FN: True,
+    DType.FLOAT8E4M3FNUZ: False,
+    DType.FLOAT8E5M2: False,
+    DType.FLOAT8E5M2FNUZ: False,
+}
 
 
 @lowers(aten.to, aten._to_copy, aten.type_as, prims.convert_element_type, prims.device_put)
 def convert(g: Builder, x: Value, *target: object, **options: object) -> Value:
     """However the target is spelt, the traced result has its dtype, and nothing else exists in ONNX."""
-    return g.cast(x, g.result.dtype)
+    dtype = g.result.dtype
+    if dtype == x.dtype or dtype not in _SATURATES:
+        return g.cast(x, dtype)
+    if g.opset < 19:
+        raise Refusal("ONNX has float8 from opset 19. Pass opset_version=19.")
+    return g.Cast(x, to=dtype, saturate=_SATURATES[dtype], outputs=Type(dtype, x.dims))
 
 
 @lowers(aten.copy.default)
-def copy(g: Builder, x: Value, source: Value) -> Value:
-    return g.expand(g.value(source, x.dtype), x.dims)
+def copy(g: Builder, x: Value, source: Value | Number) -> Value:
+    return g.expand(convert(g, source) if isinstance(source, Value) else g.value(source, x.dtype), x.dims)

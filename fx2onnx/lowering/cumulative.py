@@ -16,7 +16,7 @@ aten = torch.ops.aten
 def doubling(
     g: Builder, limit: Size, carries: Sequence[Value], step: Callable[..., Sequence[Value]]
 ) -> Sequence[Value]:
-    """Runs `step(stride, *carries)` for the strides 1, 2, 4... below `limit`: in a Loop only if that is dynamic."""
+    """Runs `step(stride, *carries)` for strides 1, 2, 4... below `limit`. A dynamic one takes a Loop."""
     if isinstance(limit, int):
         for power in range(max(limit - 1, 0).bit_length()):
             carries = step(2**power, *carries)

@@ -19,7 +19,12 @@ def topk(g: Builder, x: Value, k: Size, dim: int, largest: bool, is_sorted: bool
     """Sorted whether asked to or not, which is one of the orders allowed."""
     if k == 0:  # ONNX wants a positive count
         return [g.full(typed.dims, 0, typed.dtype) for typed in g.results]
-    return g.TopK(x, [k], axis=dim % x.rank, largest=largest, outputs=2) if x.rank else (x, 0)
+    if x.rank == 0:
+        return x, 0
+    if k == 0:  # which ONNX's checker rejects, although it runs
+        nothing = g.slice(x, dim, end=0)
+        return nothing, g.cast(nothing, DType.INT64)
+    return g.TopK(x, [k], axis=dim % x.rank, largest=largest, outputs=2)
 
 
 @lowers(aten.sort.default, aten.sort.stable)

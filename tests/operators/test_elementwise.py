@@ -119,6 +119,15 @@ def test_half_is_scaled_by_a_number_that_it_cannot_hold():
     check_edges(lambda x: (x * 1e5, x / 1e6, x * 1e-8), torch.tensor([0.0, 0.01, 6e4]).half(), rtol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"])
+def test_overflow_of_float8(name):
+    check_edges(lambda x: x.to(getattr(torch, f"float8_{name}")).float(), FLOATS)
+
+
+def test_numbers_beside_bfloat16_are_rounded_as_in_eager():
+    check_edges(lambda x: (x**1.7, F.threshold(x, 0.1, 2), x > 0.1), FLOATS.bfloat16(), rtol=1e-2)
+
+
 def test_promotion():
     def mixed(i, f, b):
         return i / 2, i * 0.5, i + b, b + b, b * b, i < 1.5, f + i, i.clamp(0.5, 2), torch.where(b, i, 0.5)

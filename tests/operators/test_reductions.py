@@ -67,7 +67,12 @@ def test_at_any_length_but_0(name):
 @pytest.mark.parametrize("opset", [17, 20])
 def test_variance_without_enough_elements(opset):
     def spread(x):
-        return x.var(1), *torch.std_mean(x + 100, 1, correction=0), x.var(1, correction=2.5)
+        return (
+            x.var(1),
+            *torch.std_mean(x, 1, False),
+            *torch.std_mean(x + 100, 1, correction=0),
+            x.var(1, correction=2.5),
+        )
 
     check(spread, *rows(3, 0, 1, 2, 7), dynamic_shapes=COLUMNS, opset_version=opset)
 
@@ -93,6 +98,10 @@ def test_common_reductions_stay_lean():
 
 def test_a_zero_ends_a_running_product_that_would_overflow():
     check(lambda x: x.cumprod(0), torch.ones(4), torch.tensor([0, 1e30, 1e30, 1e30]))
+
+
+def test_nothing_to_sort():
+    check(lambda x: (*x[:0].sort(0), *x.topk(0)), *rows(3))
 
 
 def test_mode_is_the_smallest_of_the_most_frequent():

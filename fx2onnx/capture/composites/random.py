@@ -61,6 +61,13 @@ def primitive_uniform(
     return torch.rand(shape, dtype=dtype, generator=generator) * (high - low) + low
 
 
+@expands(prims.normal.default)
+def primitive_normal(
+    shape: Any, *, mean: float, std: float, dtype: Any, generator: Any = None, **_: Any
+) -> Tensor:
+    return normal(mean, std, shape, dtype=dtype, generator=generator)
+
+
 @expands(aten.log_normal.default)
 def log_normal(x: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Any = None) -> Tensor:
     return normal_like(x, mean, std, generator=generator).exp()
@@ -173,10 +180,21 @@ def other_dropout(x: Tensor, p: float, train: bool) -> Any:
     return NotImplemented if train and p else x
 
 
-@expands(aten.rrelu.default)
-def rrelu(
-    x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
-) -> Tensor:
+@expands(aten.rrelu_with_noise_functional.default)
+def rrelu_with_slopes(
+    x: Tensor,
+    slopes: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> tuple[Tensor, Tensor]:
     if not training:
-        return F.leaky_relu(x, (lower + upper) / 2)
-    return torch.where(x > 0, x, x * uniform(x, lower, upper, generator=generator))
+        return F.leaky_relu(x, (lower + upper) / 2), slopes.clone()
+    slopes = torch.where(x > 0, 1, uniform(x, lower, upper, generator=generator))
+    return x * slopes, slopes
+
+
+@expands(aten.rrelu.default)
+def rrelu(x: Tensor, *options: Any) -> Tensor:
+    return rrelu_with_slopes(x, x, *options)[0]
