@@ -86,6 +86,11 @@ def add_product(addend: Tensor, x: Tensor, y: Tensor, beta: Any = 1, alpha: Any 
     return product if beta == 0 else product.add(addend, alpha=beta)
 
 
+@expands(aten.addbmm, complex=True)
+def add_products(addend: Tensor, x: Tensor, y: Tensor, **factors: Any) -> Tensor:
+    return add_product(addend, x.transpose(0, 1).flatten(1), y.flatten(0, 1), **factors)
+
+
 @expands(aten.einsum, complex=True)
 def einsum(equation: str, operands: list[Tensor], path: Any = None) -> Tensor:
     if len(operands) == 2:

@@ -90,12 +90,6 @@ def expand(z: Tensor, size: Sequence[Any], implicit: bool = False) -> Tensor:
     return torch.view_as_complex(torch.view_as_real(z).expand([*size, 2]))
 
 
-@expands(aten.as_strided.default, complex=True)
-def as_strided(z: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None) -> Tensor:
-    strides, start = [2 * step for step in stride], None if offset is None else 2 * offset
-    return torch.view_as_complex(torch.view_as_real(z).as_strided([*size, 2], [*strides, 1], start))
-
-
 @expands(aten.index_add.default, complex=True)
 def index_add(z: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
     pairs = zip(parts(z), parts(source * alpha))
@@ -111,3 +105,21 @@ def spread(op: OpOverload, given: dict[str, Any]) -> Tensor:
 @expands(aten.linalg_vector_norm, complex=True)
 def vector_norm(z: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
     return aten.linalg_vector_norm(z.to(dtype or z.dtype).abs(), *args)
+
+
+@expands_each(aten.var_mean.correction, aten.std_mean.correction)
+def spread_and_mean(op: OpOverload, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    alone = aten.var.correction if op is aten.var_mean.correction else aten.std.correction
+    return spread(alone, given), given["self"].mean(given["dim"], given["keepdim"])
+
+
+@expands_each(aten.prod, aten.cumprod)
+def product(op: OpOverload, given: dict[str, Any]) -> Tensor:
+    """Lengths multiply, and angles add up."""
+    z = given["self"].to(given["dtype"] or given["self"].dtype)
+    if not z.is_complex():
+        return call(op, given | {"self": z})
+    lengths = call(op, given | {"self": z.abs(), "dtype": None})
+    axes = [given[name] for name in ("dim", "keepdim") if name in given]
+    angles = (torch.cumsum if op is aten.cumprod.default else torch.sum)(z.angle().double(), *axes)
+    return torch.polar(lengths.double(), angles).to(z.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx2onnx.capture.composites.registry import expands
+from fx2onnx.capture.overrides import overrides
 from fx2onnx.capture.shape_rules import infers
 
 aten = torch.ops.aten
@@ -124,6 +125,15 @@ def fftfreq(n: Any, d: float = 1.0, dtype: torch.dtype | None = None, **placemen
 @expands(aten.fft_rfftfreq)
 def rfftfreq(n: Any, d: float = 1.0, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
     return torch.arange(n // 2 + 1).to(dtype or torch.get_default_dtype()) / (n * d)
+
+
+def _without_tracer(function: Callable[..., Tensor], tracer: Any, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if kwargs.get("out") is not None else function(*args, **kwargs)
+
+
+# Their schemas take a plain int, which would fix a dynamic size.
+overrides(torch.fft.fftfreq)(functools.partial(_without_tracer, fftfreq))
+overrides(torch.fft.rfftfreq)(functools.partial(_without_tracer, rfftfreq))
 
 
 def _centred_window(x: Tensor, window: Tensor | None, length: int | None, n_fft: int) -> Tensor:

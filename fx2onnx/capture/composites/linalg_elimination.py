@@ -30,6 +30,7 @@ from fx2onnx.capture.composites.matrices import (
     unpermuted,
 )
 from fx2onnx.capture.composites.registry import expands
+from fx2onnx.capture.shape_rules import infers
 
 aten = torch.ops.aten
 
@@ -203,7 +204,15 @@ def det_and_factor(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return _signed_product(diagonal(lu), pivots), lu, pivots
 
 
-expands(aten.linalg_det, aten.det)(lambda a: det_and_factor(a)[0])
+@expands(aten.linalg_det)
+def det(a: Tensor) -> Any:
+    """ONNX Runtime's Det takes only float32 matrices that are not empty."""
+    n = square(a).shape[-1]
+    return NotImplemented if a.dtype == torch.float32 and isinstance(n, int) and n else det_and_factor(a)[0]
+
+
+infers(aten.linalg_det)(lambda a: a.new_empty(a.shape[:-2]))
+expands(aten.det)(torch.linalg.det)
 
 
 @expands(aten._linalg_slogdet)

@@ -88,7 +88,7 @@ expands(aten.linalg_ldl_factor)(lambda a, hermitian=False: ldl_factor_ex(a, herm
 
 @expands(aten.linalg_ldl_solve)
 def ldl_solve(packed: Tensor, pivots: Tensor, b: Tensor, hermitian: bool = False) -> Tensor:
-    """Each exchange is carried into the earlier columns, which leaves one order of rows and a plain product."""
+    """Each exchange is carried into the earlier columns, which leaves one order of rows and a product."""
     (rows, columns), pivots = positions(packed), pivots.long().unsqueeze(-1)
     is_second = (pivots < 0) & ((pivots < 0).cumsum(-2) % 2 == 0)
     targets = torch.where((pivots > 0) | is_second, pivots.abs() - 1, rows)
