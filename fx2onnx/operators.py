@@ -49,6 +49,14 @@ def name_of(target: Any) -> str | None:
     return target._schema.name if isinstance(target, OpOverload) else None
 
 
+def registered_overloads(namespace: str) -> Iterator[OpOverload]:
+    for qualified in torch._C._dispatch_get_all_op_names():
+        owner, _, rest = qualified.partition("::")
+        if owner == namespace:
+            name, _, overload = rest.partition(".")
+            yield getattr(getattr(getattr(torch.ops, owner), name), overload or "default")
+
+
 def overloads_of(*operators: Operators) -> Iterator[OpOverload]:
     for operator in operators:
         if not isinstance(operator, OpOverloadPacket):

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Returns NotImplemented if the operator has no functional twin."""
-    twin = _functional_twin(op)
+    twin = functional_twin(op)
     if twin is None:
         return NotImplemented
     given = bind(op, args, kwargs)
@@ -128,7 +128,7 @@ def _derivation(tracer: Tracer, x: Tensor) -> tuple[Traced, list[ViewStep]]:
 
 
 @functools.cache
-def _functional_twin(op: OpOverload) -> OpOverload | None:
+def functional_twin(op: OpOverload) -> OpOverload | None:
     def outline(candidate: OpOverload) -> list[tuple[str, bool]]:
         shown = (a for a in arguments_of(candidate) if not a.is_out and a.name not in _FACTORY_OPTIONS)
         return [(a.type, a.is_keyword) for a in shown]

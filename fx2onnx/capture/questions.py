@@ -85,7 +85,9 @@ class Questions:
         if not symbols or not symbols <= self._sizes.sizes.keys() or not self._symbols.hint(condition):
             return
         difference = sympy.expand(condition.lhs - condition.rhs)
-        if len(symbols) == 1 and difference.is_polynomial() and not difference.is_number:
+        if difference.is_number:
+            return
+        if len(symbols) == 1 and difference.is_polynomial():
             self._fix(*symbols)
         elif len(symbols) == 2 and difference.is_polynomial() and difference.subs(*symbols) == 0:
             self._sizes.unify(*symbols)

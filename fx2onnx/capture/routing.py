@@ -39,6 +39,11 @@ def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str,
     )
 
 
+def is_handled_while_tracing(op: OpOverload) -> bool:
+    """Whether the tracer deals with the operator itself, so that it needs no lowering or composite."""
+    return op in _ANSWERS or op in _VIEWS_OF_SEVERAL or op.overloadpacket in _SIZE_QUERIES
+
+
 def _composites_for(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Callable[..., Any]]:
     found = [COMPOSITES[op]] if op in COMPOSITES else []
     if op in COMPLEX_COMPOSITES and any(map(_is_complex, flattened((args, tuple(kwargs.values()))))):
@@ -71,6 +76,14 @@ def _new_tensor(tracer: Tracer, data: torch.Tensor) -> torch.Tensor:
 # A traced view has one parent, so these are taken apart into one view each.
 _VIEWS_OF_SEVERAL = frozenset(
     overloads_of(aten.broadcast_tensors, aten.meshgrid, aten.atleast_1d, aten.atleast_2d, aten.atleast_3d)
+)
+# A traced tensor answers these without dispatching them.
+_SIZE_QUERIES = (
+    aten.sym_size,
+    aten.sym_numel,
+    aten.sym_stride,
+    aten.sym_storage_offset,
+    aten.sym_is_contiguous,
 )
 _IGNORED = (
     *(aten._assert_async, aten._assert_scalar, aten._assert_tensor_metadata, aten._linalg_check_errors),

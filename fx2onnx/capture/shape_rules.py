@@ -54,11 +54,17 @@ def data_dependent_size(fake: Tensor) -> torch.SymInt:
 
 
 @infers(aten.scaled_dot_product_attention.default)
-def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
     torch._check(query.shape[-1] == key.shape[-1], lambda: "queries and keys differ in their last size")
     torch._check(key.shape[-2] == value.shape[-2], lambda: "keys and values differ in length")
     kept = 3 if kwargs.get("enable_gqa") else 2
     batch = torch.broadcast_shapes(*(x.shape[:-kept] for x in (query, key, value)))
+    if attn_mask is not None:
+        attn_mask.expand(
+            [*batch, *query.shape[-kept:-1], key.shape[-2]]
+        )  # so that its sizes are known to match
     return query.new_empty([*batch, *query.shape[-kept:-1], value.shape[-1]])
 
 

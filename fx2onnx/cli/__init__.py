@@ -9,6 +9,7 @@ import typer
 from fx2onnx import __version__
 from fx2onnx.cli.command import command
 from fx2onnx.cli.export import export
+from fx2onnx.cli.ops import ops
 
 app = typer.Typer(
     add_completion=False,
@@ -18,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # it would take the sizes in x=float32[batch=2,3] for markup
 )
 app.command()(command(export))
+app.command()(command(ops))
 
 
 def _show_version(asked: bool) -> None:

@@ -55,13 +55,31 @@ def judge(case: Case, samples: int = 6, seed: int = 0, opset: int | None = None)
             expected = trial(copies(inputs))
         if len(results) < len(expected):
             return Outcome(case, Verdict.WRONG, f"{len(results)} outputs, not {len(expected)}")
-        for index, compared in enumerate(zip(results, expected, program.model.graph.outputs)):
-            if difference := _difference(*compared, least):
+        for index, (actual, declared) in enumerate(
+            zip(results[: len(expected)], program.model.graph.outputs)
+        ):
+            difference = _difference(actual, expected[index], least)
+            if difference and case.dtype == "float16" and _is_more_precise(trial, inputs, index, actual):
+                difference = ""
+            if any(isinstance(dim, int) and dim != size for dim, size in zip(declared.shape, actual.shape)):
+                difference = f"declared as {declared.shape}, but is {list(actual.shape)}"
+            if difference:
                 return Outcome(case, Verdict.WRONG, brief(f"input {which}, output {index}: {difference}"))
     return Outcome(case, Verdict.PASS)
 
 
-def _difference(actual: torch.Tensor, expected: Any, declared: Any, least_tolerance: float) -> str:
+def _is_more_precise(trial: Trial, inputs: list[torch.Tensor], index: int, actual: torch.Tensor) -> bool:
+    """Some of eager's float16 kernels round at every step. Matching its float32 kernel is right too."""
+    if actual.dtype != torch.float16:
+        return False
+    try:
+        precise = trial(copies([x.float() if x.dtype == torch.float16 else x for x in inputs]))[index]
+    except RuntimeError:  # the sample names a dtype of its own
+        return False
+    return precise.is_floating_point() and not _difference(actual, precise.half(), _TOLERANCE)
+
+
+def _difference(actual: torch.Tensor, expected: Any, least_tolerance: float) -> str:
     if not isinstance(expected, torch.Tensor):
         expected = torch.tensor(expected, dtype=actual.dtype)
     is_exact = not (expected.is_floating_point() or expected.is_complex())
@@ -70,6 +88,4 @@ def _difference(actual: torch.Tensor, expected: Any, declared: Any, least_tolera
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance / 10, equal_nan=True)
     except AssertionError as error:
         return str(error)
-    if any(isinstance(dim, int) and dim != size for dim, size in zip(declared.shape, actual.shape)):
-        return f"declared as {declared.shape}, but is {list(actual.shape)}"
     return ""

@@ -12,13 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fx2onnx.capture.composites.registry import expands
 from fx2onnx.capture.overrides import overrides
+from fx2onnx.capture.shape_rules import infers
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer import Tracer, active_tracer
 from fx2onnx.operators import overloads_of
+from fx2onnx.symbolic import ceil_div
 
 aten = torch.ops.aten
 Formula = Callable[..., Tensor]
@@ -95,6 +98,24 @@ def logspace(
     dtype = _spaced_dtype(start, end, dtype)
     exponents = _spaced(start, end, _length(steps), dtype, torch.promote_types(dtype, torch.float64))
     return torch.pow(base, exponents).to(dtype)
+
+
+def _arange(op: OpOverload, *bounds: Any, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
+    """The shape function. Torch's own has a formula for each of several cases."""
+    if not _is_dynamic(bounds, {}):
+        return op(*bounds, dtype=dtype, **placement)
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if any(isinstance(bound, (float, torch.SymFloat)) for bound in bounds):
+        count, natural = math.ceil((end - start) / step), torch.get_default_dtype()
+    else:
+        is_rising = statically_known_true(step > 0)
+        count, natural = ceil_div(end - start, step) if is_rising else -((start - end) // step), torch.int64
+    torch._check(count >= 0, lambda: "the bounds of arange do not fit the sign of its step")
+    return torch.empty([count], dtype=dtype or natural, device="cpu")
+
+
+for _op in overloads_of(aten.arange):
+    infers(_op)(functools.partial(_arange, _op))
 
 
 def _window(name: str, shape: Callable[..., Tensor]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from fx2onnx.capture.composites.registry import expands
@@ -46,6 +47,17 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
 
 
 expands(aten._unsafe_index.Tensor)(lambda x, indices: aten.index(x, indices))
+
+
+def clamped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [i if i is None else i.clamp(-size, size - 1) for i, size in zip(indices, x.shape)]
+
+
+@expands(aten._unsafe_masked_index)
+def masked_index(x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], fill: Any) -> Tensor:
+    if statically_known_true(x.numel() == 0):
+        return x.new_full(_index(x, indices).shape, fill)
+    return aten.index(x, clamped(x, indices)).masked_fill(~mask, fill)
 
 
 @infers(aten.index.Tensor)

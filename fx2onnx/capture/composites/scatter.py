@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fx2onnx.capture.composites.indexing import check_mask, is_mask, without_masks
+from fx2onnx.capture.composites.indexing import check_mask, clamped, is_mask, without_masks
 from fx2onnx.capture.composites.registry import expands
 from fx2onnx.capture.shape_rules import infers
-from fx2onnx.capture.tracer import active_tracer
-from fx2onnx.errors import Refusal
-from fx2onnx.symbolic import product
 
 aten = torch.ops.aten
 
@@ -43,7 +41,14 @@ def unchecked_index_put(
     return aten.index_put(x, indices, values, accumulate)
 
 
-@infers(aten.slice_scatter, aten.select_scatter)
+@expands(aten._unsafe_masked_index_put_accumulate)
+def masked_accumulate(x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Tensor:
+    if statically_known_true(x.numel() == 0):
+        return x.clone()
+    return aten.index_put(x, clamped(x, indices), values.masked_fill(~mask, 0), True)
+
+
+@infers(aten.slice_scatter, aten.select_scatter, aten.index_put)
 def _like_the_first(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return torch.empty_like(x)
 
@@ -105,18 +110,3 @@ def diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim
     positions = (steps + max(-offset, 0)) * matrices.shape[-1] + steps + max(offset, 0)
     flat = put_slices(matrices.flatten(-2), -1, positions, src)
     return flat.view(matrices.shape).movedim((-2, -1), (dim1, dim2))
-
-
-@expands(aten.as_strided_scatter)
-def as_strided_scatter(
-    x: Tensor, src: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None
-) -> Tensor:
-    """Strides count in the memory under x, and a copy has the same only if x shows all of it."""
-    root = window = active_tracer().traced(x).window
-    while root.parent is not None:
-        root = root.parent
-    if product(root.type.shape) != product(window.type.shape):
-        raise Refusal("It counts in memory of which the tensor is only a part. Call `.clone()` on it first.")
-    result = x.clone()
-    result.as_strided(size, stride, offset).copy_(src)
-    return result

@@ -1,6 +1,7 @@
 """Views and rearrangements that are made of simpler ones."""
 
 import functools
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from fx2onnx.capture.composites.registry import expands
 from fx2onnx.capture.tracer import active_tracer
 from fx2onnx.operators import overloads_of
+from fx2onnx.symbolic import ceil_div
 
 aten = torch.ops.aten
 
@@ -86,6 +88,18 @@ for _name in _COPIED_VIEWS.split():
     for _op in overloads_of(getattr(aten, f"{_name}_copy")):
         _view = getattr(getattr(aten, _name), _op._overloadname)
         expands(_op)(functools.partial(_copy_of_view, _view))
+
+
+@expands(aten._chunk_cat)
+def chunk_cat(tensors: Sequence[Tensor], dim: int, chunks: int) -> Tensor:
+    dim %= tensors[0].ndim
+
+    def in_chunks(x: Tensor) -> Tensor:
+        length, inner = ceil_div(x.shape[dim], chunks), x.shape[dim + 1 :]
+        padded = aten.constant_pad_nd(x, [0, 0] * len(inner) + [0, length * chunks - x.shape[dim]])
+        return padded.reshape(*x.shape[:dim], chunks, length * math.prod(inner))
+
+    return torch.cat(list(map(in_chunks, tensors)), dim + 1)
 
 
 @expands(aten.diag_embed)

@@ -1,0 +1,36 @@
+import json
+
+from typer.testing import CliRunner
+
+from fx2onnx.cli import app
+
+
+def ops(*arguments):
+    return CliRunner().invoke(app, ["ops", *arguments])
+
+
+def test_says_how_each_operator_is_supported():
+    listed = json.loads(ops("--json").stdout)
+    assert listed["aten.permute"] == ["lowering"]
+    assert listed["aten.take"] == ["composite"]
+    assert listed["aten.index_put"] == listed["aten.index_put_"] == ["composite", "lowering"]
+    assert listed["aten.rot90"] == ["decomposition"]
+    assert listed["aten.item"] == ["tracer"]
+    assert all(listed.values())
+
+
+def test_a_name_filters_and_shows_what_is_unsupported():
+    assert ops("aten::PIXEL_unshuffle").stdout.split() == ["aten.pixel_unshuffle", "composite"]
+    assert ops("cudnn_convolution_relu").stdout.split() == ["aten.cudnn_convolution_relu", "unsupported"]
+
+
+def test_lists_what_is_missing():
+    missing = json.loads(ops("convolution", "--missing", "--json").stdout)
+    assert "aten.cudnn_convolution_relu" in missing
+    assert not any(missing.values())
+
+
+def test_an_unknown_name_is_an_error():
+    result = ops("no such [thing")
+    assert result.exit_code == 1
+    assert "No operator's name contains 'no such [thing'" in result.stderr
