@@ -48,6 +48,14 @@ def overrides(*functions: Any) -> Callable[[Function], Function]:
     return register
 
 
+def with_overrides_inside(function: Function, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs one of torch's Python functions. Ordinarily, the calls that it makes are not overridden."""
+    if not hasattr(torch.overrides, "redispatch_function"):
+        return NotImplemented
+    with Overrides(tracer):
+        return torch.overrides.redispatch_function(function, (), args, kwargs)
+
+
 # Tensors from Python data
 
 

@@ -18,6 +18,8 @@ POOLS = {
     "adaptive max": lambda x: F.adaptive_max_pool2d(x, (3, None), return_indices=True),
     "dynamic kernel": lambda x: F.avg_pool2d(x, (x.shape[2] // 2, x.shape[3]), ceil_mode=True),
     "dynamic square kernel": lambda x: F.max_pool2d(x, x.shape[2] // 2, stride=1, padding=1),
+    "dynamic norm": lambda x: F.lp_pool2d(x, 2, x.shape[2:]),
+    "area": lambda x: F.interpolate(x[0], scale_factor=0.6, mode="area"),
     "dynamic count": lambda x: F.adaptive_max_pool1d(x[0], x.shape[3] // 3),
     "unpool": lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape),
 }

@@ -64,6 +64,14 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return x.new_empty([*x.shape[:-1], weight.shape[0]])
 
 
+@infers(aten.bilinear)
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    expected = (*a.shape[:-1], weight.shape[2], weight.shape[1])
+    for size, wanted in zip((*b.shape, a.shape[-1]), expected, strict=True):
+        _require_parameters(a, size, wanted, b, weight, bias)
+    return a.new_empty([*a.shape[:-1], weight.shape[0]])
+
+
 @infers(aten.conv1d, aten.conv2d, aten.conv3d)
 def _conv(
     x: Tensor,

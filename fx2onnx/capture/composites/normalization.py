@@ -37,7 +37,8 @@ def _normalise_by_own_statistics(
             running.copy_(running * (1 - momentum) + batch.flatten(1).mean(0) * momentum)
     y = y if weight is None else y * _per_channel(weight, x)
     y = y if bias is None else y + _per_channel(bias, x)
-    return y.to(x.dtype), mean.flatten(), inverse_deviation.flatten()
+    kept = next((p for p in (weight, bias, means, variances) if p is not None), x).dtype
+    return y.to(x.dtype), mean.flatten().to(kept), inverse_deviation.flatten().to(kept)
 
 
 @expands(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)

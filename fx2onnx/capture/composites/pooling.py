@@ -1,5 +1,6 @@
 """Pooling: shape rules that hold at every size, and windows that are dynamic or irregular."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch._ops import OpOverload
 from fx2onnx.capture.composites.layers import new_images, plain, require_rank, require_some
 from fx2onnx.capture.composites.registry import expands
 from fx2onnx.capture.inference import flattened
-from fx2onnx.capture.overrides import overrides
+from fx2onnx.capture.overrides import overrides, with_overrides_inside
 from fx2onnx.capture.shape_rules import infers
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.operators import arguments_of, bind
@@ -72,6 +73,8 @@ def _register(rank: int) -> None:
             _allow_dynamic_windows(getattr(F, name), op, rank)
         if hasattr(torch, name):
             _allow_dynamic_windows(getattr(torch, name), op, rank)
+    lp_pool = getattr(F, f"lp_pool{rank}d")
+    overrides(lp_pool)(functools.partial(with_overrides_inside, lp_pool))
 
 
 for _rank in (1, 2, 3):

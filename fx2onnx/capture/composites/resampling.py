@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from fx2onnx.capture.composites.layers import new_images, plain, require_some
-from fx2onnx.capture.overrides import overrides
+from fx2onnx.capture.overrides import overrides, with_overrides_inside
 from fx2onnx.capture.shape_rules import infers
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.operators import bind, overloads_of
@@ -77,6 +77,9 @@ def _interpolate(
     antialias: bool = False,
 ) -> Any:
     """The schemas say `float[]`, so torch would fix a dynamic scale factor. The tracer itself takes one."""
+    if mode == "area":  # which is pooling
+        settings = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+        return with_overrides_inside(F.interpolate, tracer, x, *settings)
     operator = _OPERATORS.get((mode, bool(antialias), x.ndim - 2))
     if operator is None or size is not None or scale_factor is None or recompute_scale_factor:
         return NotImplemented
