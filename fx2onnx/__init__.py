@@ -15,6 +15,7 @@ from fx2onnx.errors import (
 
 if TYPE_CHECKING:
     from fx2onnx.exporter import export
+    from fx2onnx.integrations.transformers import export_pretrained
     from fx2onnx.program import Program
 
 __version__ = "0.1.0"
@@ -28,12 +29,14 @@ __all__ = [
     "UnsupportedError",
     "VerificationError",
     "export",
+    "export_pretrained",
 ]
 
 # Loaded on first use, so that `fx2onnx --help` does not wait for torch.
 _HOME_OF = {
     "Program": "fx2onnx.program",
     "export": "fx2onnx.exporter",
+    "export_pretrained": "fx2onnx.integrations.transformers",
 }
 
 

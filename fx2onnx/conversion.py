@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
-import torch
 
 from fx2onnx import passes
 from fx2onnx.builder import Builder, empty_model
+from fx2onnx.builder.fragments import unseal_fragments
 from fx2onnx.capture.source import Source
 from fx2onnx.capture.trace import Captured
 from fx2onnx.errors import InputError, Problem, brief
 from fx2onnx.interpreter import Interpreter
 from fx2onnx.interpreter.failures import Failure, failures_in, report
+from fx2onnx.interpreter.weights import Replacements, weights_without_data
 from fx2onnx.lowering import LOWERINGS
 from fx2onnx.options import Options
 from fx2onnx.passes.matching import subgraphs_of
@@ -36,7 +37,7 @@ class Conversion:
     signature: Signature
     captured: Captured
     options: Options
-    weights: Mapping[str, torch.Tensor] = field(default_factory=dict)  # in place of the model's own
+    weights: Replacements = field(default_factory=dict)  # in place of the model's own
     warnings: list[Problem] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -47,6 +48,8 @@ class Conversion:
         passes.remove_dead_code(model)
         if failures := failures_in(model):
             self._raise(failures)
+        if self.weights:
+            self._require_data(model)
         self.warnings = [
             *self.captured.warnings,
             *interpreter.warnings,
@@ -55,14 +58,16 @@ class Conversion:
         if self.options.optimize:
             passes.optimize(model, self.options.target)
         passes.widen_dtypes(model, self.options.native_dtypes)
+        unseal_fragments(model)
         self.name(model)
-        return model
+        return self.options.extensions.run_passes(model)
 
     def interpret(self) -> tuple[ir.Model, Interpreter]:
         """The graph as the lowerings emit it."""
         model = empty_model(self.options.opset)
         interpreter = Interpreter(self.captured, Builder(model, self.options.target), LOWERINGS)
         interpreter.replaced_weights = self.weights
+        interpreter.custom_lowerings = self.options.extensions.lowerings
         interpreter.lower(self.signature.inputs, self.options.state_as_inputs)
         return model, interpreter
 
@@ -115,6 +120,17 @@ class Conversion:
             raise SizesMustBeStatic(fixable)
         model = self.source.model
         raise report(failures, getattr(model, "__name__", type(model).__name__), self.options.opset)
+
+    def _require_data(self, model: ir.Model) -> None:
+        """A graph whose weights are replaced must take all their values from the replacements."""
+        if absent := weights_without_data(model):
+            what = f"{len(absent)} tensor(s) on the meta device are not among the weights given: {', '.join(absent)}"
+            remedy = "Check their names. Create buffers that are not persistent on the CPU."
+            raise InputError.of(Problem(what, None, remedy))
+        for node in self.captured.graph.find_nodes(op="get_attr", sort=False):
+            if (weight := node.meta["weight"]).is_baked_in and weight.name in self.weights:
+                what = f"The model's Python reads the value of {weight.name}, so it cannot be replaced"
+                raise InputError.of(Problem(what, None, "Load it into the model, and export again."))
 
     def _state_warnings(self, model: ir.Model, interpreter: Interpreter) -> list[Problem]:
         if self.options.state_as_inputs or not self.captured.updates:

@@ -10,6 +10,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 # One overload, or a packet, which stands for all its overloads that write to nothing.
 Operators: TypeAlias = OpOverload | OpOverloadPacket
+# Where a tensor lives, and how it is laid out, mean nothing in ONNX.
+PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """The options of one export, checked once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fx2onnx.customization import Extensions, registered
 from fx2onnx.errors import InputError
 
 OPSETS = range(17, 24)
@@ -20,7 +21,7 @@ class Options:
     opset_version: int | None = None
     target: str = "portable"
     optimize: bool = True
-    translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    extensions: Extensions = field(default_factory=registered)
     state_as_inputs: bool = False
     native_dtypes: bool = False
 

@@ -8,7 +8,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from fx2onnx.errors import InputError, brief
-from fx2onnx.structure import Path, describe_path, leaves
+from fx2onnx.structure import NamedKey, Path, describe_path, leaves
+
+# For objects with state that their leaves do not carry. Each returns the arguments with that state set.
+RECONCILERS: list[Callable[[Mapping[str, Any]], Mapping[str, Any]]] = []
 
 
 class Call(NamedTuple):
@@ -81,6 +84,8 @@ class Parameters:
 
     def unbind(self, arguments: Mapping[str, Any], like: Call) -> Call:
         """The inverse of `bind`, passing by position what `like` passes by position."""
+        for reconcile in RECONCILERS:
+            arguments = reconcile(arguments)
         positional = self._signature.bind_partial(*like.args).arguments
         args: list[Any] = []
         for name in positional:
@@ -145,7 +150,9 @@ def _require_same(path: Path, baked: Any, given: Any) -> None:
         )
 
 
-def name_of(path: Sequence[Any]) -> str:
+def name_of(path: Sequence[Any], *, is_input: bool = False) -> str:
     """The default name of a graph input or output."""
+    if path and isinstance(key := path[-1], NamedKey):
+        return key.input_name if is_input else key.output_name
     keys = list(path) if path and isinstance(path[0], str) else ["output", *path]
     return "_".join(map(str, keys))

@@ -17,6 +17,15 @@ class Container(NamedTuple):
 
     items: Mapping[Any, Any]
     rebuild: Callable[[Sequence[Any]], Any]
+    # Where `dynamic_shapes` need not mirror the value: from its entry to one part for each item.
+    spread: Callable[[Any], Any] | None = None
+
+
+class NamedKey(str):
+    """The key of an item that has a customary name in graphs, whatever leads to it."""
+
+    input_name: str
+    output_name: str
 
 
 # For classes, and their subclasses, that the general rules below would take apart wrongly.

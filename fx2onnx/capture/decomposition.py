@@ -15,7 +15,6 @@ from fx2onnx.capture.environment import quiet_shape_functions
 from fx2onnx.capture.inference import Inference, call_key, map_nested, sizes_in
 from fx2onnx.capture.inquiry import Exploration, Inquiry
 from fx2onnx.capture.locations import Locator
-from fx2onnx.capture.routing import route
 from fx2onnx.capture.signals import Abort
 from fx2onnx.capture.symbols import Symbols
 from fx2onnx.capture.tracer import Tracer
@@ -41,8 +40,8 @@ class _SizesAreSettled(Inquiry):
 class Decomposer:
     """Decompositions are cached by operator and argument types."""
 
-    def __init__(self, symbols: Symbols, infer: Inference) -> None:
-        self._symbols, self._infer = symbols, infer
+    def __init__(self, symbols: Symbols, infer: Inference, route: Callable[..., Any]) -> None:
+        self._symbols, self._infer, self._route = symbols, infer, route
         self._known: dict[tuple[Any, ...], Decomposition] = {}
 
     def __call__(self, node: fx.Node) -> Decomposition | None:
@@ -88,7 +87,7 @@ class Decomposer:
     def _trace(
         self, op: OpOverload, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> fx.Graph:
-        tracer = Tracer(self._symbols, self._infer, Locator({}), route)
+        tracer = Tracer(self._symbols, self._infer, Locator({}), self._route)
 
         def stand_in(arg: Any) -> Any:
             if isinstance(arg, tuple):

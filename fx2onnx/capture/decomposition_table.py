@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch._refs  # noqa: F401  (importing these fills the table)
+import torch._refs  # importing these fills the table
+import torch.onnx.ops
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
@@ -15,4 +16,5 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
 def decompositions_of(op: OpOverload) -> list[Callable[..., Any]]:
     """First what eager itself runs, where the operator is made of others; then the compiler's version."""
     found = [op.decompose] if op._can_decompose() else []
-    return found + ([decomposition_table[op]] if op in decomposition_table else [])
+    table = torch.onnx.ops.aten_decompositions() if op.namespace == "onnx" else decomposition_table
+    return found + ([table[op]] if op in table else [])

@@ -79,6 +79,7 @@ def _walk(spec: Any, value: Any, path: Path) -> Iterator[tuple[Path, dict[int, D
     if isinstance(value, torch.Tensor):
         yield path, _axes(spec, value, path)
     elif (container := open_container(value)) is not None:
+        spec = container.spread(spec) if container.spread else spec
         for key, part in _matched(spec, container.items, path):
             yield from _walk(part, container.items[key], (*path, key))
     elif isinstance(value, (int, float)) and not isinstance(spec, (Mapping, tuple, list)):

@@ -38,7 +38,7 @@ def find_inputs(
 
 def _inputs(values: list[Any], path: Path, declared: Declared) -> Iterator[tuple[Input, list[Any]]]:
     def entry(kind: Any, example: Any) -> tuple[Input, list[Any]]:
-        return Input(name_of(path), path, kind, example, dict(declared.get(path, {}))), values
+        return Input(name_of(path, is_input=True), path, kind, example, dict(declared.get(path, {}))), values
 
     first, present = values[0], [value for value in values if value is not None]
     if present and all(isinstance(value, torch.Tensor) for value in present):

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import Max
 
 from fx2onnx.capture.inquiry import Exploration
-from fx2onnx.capture.shape_rules import SHAPE_RULES, has_one_formula
+from fx2onnx.capture.shape_rules import SHAPE_RULES, broadcast, has_one_formula, is_pointwise
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES, Symbols
 from fx2onnx.capture.types import TensorType
 from fx2onnx.symbolic import Symbolic, expr_of, from_expr
@@ -110,15 +110,37 @@ class Inference:
         return Inferred(result, inferred.is_view, inferred.is_identity, depends_on_data, *conditions)
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
+        tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, TensorType)]
+        if is_pointwise(op) and op not in SHAPE_RULES and _are_dynamic_and_contiguous(tensors):
+            return self._run_pointwise(op, args, kwargs, tensors)
         self._mode.epoch += 1  # a fake stands for every tensor of its type, so it must remember no data
         with self._mode, enable_python_dispatcher():
             fakes = [self._fake(arg, is_first=index == 0) for index, arg in enumerate(args)]
             named = {name: self._fake(arg, is_first=False) for name, arg in kwargs.items()}
             result = SHAPE_RULES.get(op, op)(*fakes, **named)
         first = fakes[0] if fakes and isinstance(fakes[0], torch.Tensor) else None
-        tensors = [item for item in flattened(result) if isinstance(item, torch.Tensor)]
-        is_view = first is not None and any(torch._C._is_alias_of(first, tensor) for tensor in tensors)
+        results = [item for item in flattened(result) if isinstance(item, torch.Tensor)]
+        is_view = first is not None and any(torch._C._is_alias_of(first, tensor) for tensor in results)
         return Inferred(map_nested(self._type_of, result), is_view, is_view and result is first)
+
+    def _run_pointwise(
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[TensorType]
+    ) -> Inferred:
+        """Torch is asked for the dtype alone, on tensors of one element: its rule for strides is slow."""
+
+        def shrunk(arg: Any) -> Any:
+            return (
+                TensorType.contiguous(arg.dtype, [1] * min(len(arg.shape), 1))
+                if isinstance(arg, TensorType)
+                else arg
+            )
+
+        sample = self(op, tuple(map(shrunk, args)), {name: shrunk(arg) for name, arg in kwargs.items()})
+        sizes = broadcast(*([self._symbols.wrap(size) for size in typed.shape] for typed in tensors))
+        shape = [self._symbols.unwrap(size) for size in sizes]
+        return replace(
+            sample, result=map_nested(lambda typed: TensorType.contiguous(typed.dtype, shape), sample.result)
+        )
 
     def _fake(self, arg: Any, is_first: bool) -> Any:
         if isinstance(arg, tuple):
@@ -162,6 +184,10 @@ class Inference:
         return TensorType(
             typed.dtype, shape, tuple(from_expr(expr_of(n).xreplace(changes)) for n in typed.strides)
         )
+
+
+def _are_dynamic_and_contiguous(tensors: list[TensorType]) -> bool:
+    return bool(sizes_in(tensors)) and all(typed.is_contiguous for typed in tensors)
 
 
 def _outline(result: Any) -> Any:

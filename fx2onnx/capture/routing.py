@@ -21,7 +21,7 @@ def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str,
     if op in _ANSWERS:
         return _ANSWERS[op](tracer, *args, **kwargs)
     refusal = None
-    for composite in _composites_for(op, args, kwargs):
+    for composite in composites_for(op, args, kwargs):
         try:
             if (result := _expand(tracer, op, composite, args, kwargs)) is not NotImplemented:
                 return result
@@ -44,13 +44,17 @@ def is_handled_while_tracing(op: OpOverload) -> bool:
     return op in _ANSWERS or op in _VIEWS_OF_SEVERAL or op.overloadpacket in _SIZE_QUERIES
 
 
-def _composites_for(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Callable[..., Any]]:
+def composites_for(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Callable[..., Any]]:
     found = [COMPOSITES[op]] if op in COMPOSITES else []
-    if op in COMPLEX_COMPOSITES and any(map(_is_complex, flattened((args, tuple(kwargs.values()))))):
+    if op in COMPLEX_COMPOSITES and has_complex(args, kwargs):
         found.insert(0, COMPLEX_COMPOSITES[op])
     if op in _VIEWS_OF_SEVERAL:
         found.append(op.decompose)
     return found
+
+
+def has_complex(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return any(map(_is_complex, flattened((args, tuple(kwargs.values())))))
 
 
 def _is_complex(arg: Any) -> bool:

@@ -3,7 +3,7 @@
 A rule is written like a meta kernel: it takes fake tensors and `SymInt`s, and returns fake tensors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,28 @@ def infers(*operators: Operators) -> Callable[[Callable[..., Any]], Callable[...
 
 
 def has_one_formula(op: OpOverload) -> bool:
-    return op in SHAPE_RULES or op in _ONE_FORMULA or torch.Tag.pointwise in op.tags
+    return op in SHAPE_RULES or op in _ONE_FORMULA or is_pointwise(op)
+
+
+def is_pointwise(op: OpOverload) -> bool:
+    is_tagged = torch.Tag.pointwise in op.tags and op not in _ONE_FORMULA
+    return is_tagged or op._opname in ("__and__", "__or__", "__xor__", "gelu", "hardswish")
+
+
+def broadcast(*shapes: Sequence[Any]) -> list[Any]:
+    """As `torch.broadcast_shapes`, which asks several times as many questions."""
+    result: list[Any] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        size: Any = 1
+        for other in (shape[axis] for shape in shapes if len(shape) >= -axis):
+            if other is size or (isinstance(other, int) and other == 1):
+                continue
+            if size == 1:
+                size = other
+            elif other != 1:
+                torch._check(size == other, lambda: f"the shapes {shapes} do not broadcast")
+        result.append(size)
+    return result
 
 
 def symbols_of(fake: Tensor) -> Symbols:
@@ -60,7 +81,7 @@ def _attention(
     torch._check(query.shape[-1] == key.shape[-1], lambda: "queries and keys differ in their last size")
     torch._check(key.shape[-2] == value.shape[-2], lambda: "keys and values differ in length")
     kept = 3 if kwargs.get("enable_gqa") else 2
-    batch = torch.broadcast_shapes(*(x.shape[:-kept] for x in (query, key, value)))
+    batch = broadcast(*(x.shape[:-kept] for x in (query, key, value)))
     if attn_mask is not None:
         attn_mask.expand(
             [*batch, *query.shape[-kept:-1], key.shape[-2]]

@@ -255,6 +255,6 @@ class Symbols(ShapeEnv):
 
     def constrain_symbol_range(self, s: sympy.Symbol, compiler_min: int, compiler_max: int) -> None:
         # Only the lower bound of a new size is kept. Torch's upper bounds leave out sizes 0 and 1.
-        if s not in self.hints and len(self.facts.maps) == 1 or s in self.pending_fresh_unbacked_symbols:
+        if (s not in self.hints and len(self.facts.maps) == 1) or s in self.pending_fresh_unbacked_symbols:
             self.var_to_range[s] &= ValueRanges(min(compiler_min, 0), int_oo)
             self._proofs = {expr: known for expr, known in self._proofs.items() if not expr.has(s)}

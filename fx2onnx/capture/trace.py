@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +10,18 @@ import sympy
 from torch import fx
 
 from fx2onnx.capture.arguments import call_traced
+from fx2onnx.capture.custom_operators import CustomOperators
 from fx2onnx.capture.decomposition import Decomposer
 from fx2onnx.capture.environment import exporting
 from fx2onnx.capture.inference import Inference
 from fx2onnx.capture.input_sizes import InputSizes
+from fx2onnx.capture.intermediates import Intermediate
 from fx2onnx.capture.joining import form_of, send
+from fx2onnx.capture.journal import Journal
 from fx2onnx.capture.locations import Locator
 from fx2onnx.capture.overrides import Overrides
 from fx2onnx.capture.python_flow import PythonFlow
 from fx2onnx.capture.questions import Questions
-from fx2onnx.capture.routing import route
 from fx2onnx.capture.signals import Abort, NeedsAutograd, Retrace
 from fx2onnx.capture.snapshot import Snapshot
 from fx2onnx.capture.source import Source
@@ -40,7 +43,7 @@ from fx2onnx.structure import Path
 
 @dataclass
 class Captured:
-    """A traced model. Its graph takes the signature's inputs, and returns the results, then the updates."""
+    """A traced model. Its graph takes the signature's inputs, and returns results, updates and intermediates."""
 
     graph: fx.Graph
     result_paths: list[Path]
@@ -49,6 +52,7 @@ class Captured:
     definitions: dict[sympy.Symbol, sympy.Expr]
     decompose: Decomposer
     warnings: list[Problem]
+    intermediates: list[Intermediate] = field(default_factory=list)
 
 
 @dataclass
@@ -63,12 +67,20 @@ class Lessons:
     flow: PythonFlow = field(default_factory=PythonFlow)
 
 
-def capture(source: Source, signature: Signature, lessons: Lessons, state_as_inputs: bool) -> Captured:
+def capture(
+    source: Source,
+    signature: Signature,
+    lessons: Lessons,
+    state_as_inputs: bool,
+    custom: CustomOperators,
+    journal: Journal | None = None,
+) -> Captured:
     members = Members(source.model)
     while True:
-        attempt = _Attempt(source, signature, members, lessons, state_as_inputs)
+        attempt = _Attempt(source, signature, members, lessons, state_as_inputs, custom, journal)
         try:
-            return attempt.run()
+            with journal.following(attempt.tracer, attempt.sizes, members) if journal else nullcontext():
+                return attempt.run()
         except Retrace as retrace:
             lessons.has_autograd |= isinstance(retrace, NeedsAutograd)
             continue
@@ -89,25 +101,39 @@ def capture(source: Source, signature: Signature, lessons: Lessons, state_as_inp
 
 class _Attempt:
     def __init__(
-        self, source: Source, signature: Signature, members: Members, lessons: Lessons, state_as_inputs: bool
+        self,
+        source: Source,
+        signature: Signature,
+        members: Members,
+        lessons: Lessons,
+        state_as_inputs: bool,
+        custom: CustomOperators,
+        journal: Journal | None,
     ) -> None:
         self._source, self._signature, self._members, self._lessons = source, signature, members, lessons
-        self._state_as_inputs = state_as_inputs
+        self._state_as_inputs, self._custom = state_as_inputs, custom
         symbols = Symbols()
+        route = journal.noting(custom.route) if journal else custom.route
         self.tracer = Tracer(symbols, Inference(symbols), Locator(members.modules), route)
         self.tracer.weight_names, self.tracer.has_autograd = members.names, lessons.has_autograd
-        self._sizes = InputSizes(symbols, lessons.static_dimensions)
-        self._questions = symbols.listener = Questions(self.tracer, self._sizes, lessons.flow)
+        self.sizes = InputSizes(symbols, lessons.static_dimensions)
+        self._questions = symbols.listener = Questions(self.tracer, self.sizes, lessons.flow)
 
     def run(self) -> Captured:
         tracer, flow = self.tracer, self._lessons.flow
         snapshot = Snapshot([*self._members.modules, self._source.model, self._signature.arguments])
         chance = python_random_state()
         try:
-            with exporting(), tracer.locator.following(sys._getframe()), tracer.tracing(), Overrides(tracer):
+            with (
+                exporting(),
+                tracer.locator.following(sys._getframe()),
+                tracer.tracing(),
+                self._custom.traced_through(tracer),
+                Overrides(tracer),
+            ):
                 self._declare_state()
                 with flow.following(tracer, self._questions, self._members.owners):
-                    results = call_traced(tracer, self._sizes, self._signature, self._runner(snapshot))
+                    results = call_traced(tracer, self.sizes, self._signature, self._runner(snapshot))
                 nodes = [send(tracer, value, form_of(tracer, value)) for value in results.values()]
                 updates = list(find_updates(tracer, self._members))
             warnings = [*self._questions.warnings, *python_state_warnings(self._members, snapshot)]
@@ -118,9 +144,9 @@ class _Attempt:
         if not nodes and not updates:
             raise InputError("The model returns no tensor or number, so there is nothing to export.")
         tracer.graph.output((*nodes, *(update.after for update in updates)))
-        decompose = Decomposer(tracer.symbols, tracer.infer)
+        decompose = Decomposer(tracer.symbols, tracer.infer, self._custom.route)
         return Captured(
-            tracer.graph, list(results), updates, self._sizes, tracer.symbols.definitions, decompose, warnings
+            tracer.graph, list(results), updates, self.sizes, tracer.symbols.definitions, decompose, warnings
         )
 
     def problem_of(self, error: Exception) -> Problem:
@@ -156,7 +182,7 @@ class _Attempt:
         for name, axes in self._lessons.state.items():
             tensor = self._members.tensors[name]
             dimensions = {axis: Dimension(f"{name}_dim{axis}", declared=False) for axis in axes}
-            shape = self._sizes.shape_of(name, tensor, dimensions)
+            shape = self.sizes.shape_of(name, tensor, dimensions)
             self.tracer.variable_weights[name] = TensorType.contiguous(tensor.dtype, shape)
 
     def _learn_state(self, updates: list[Update]) -> None:

@@ -14,11 +14,9 @@ from fx2onnx.builder import Builder, DType, Value
 from fx2onnx.dtypes import onnx_dtype, to_torch_dtype
 from fx2onnx.errors import Refusal
 from fx2onnx.lowering import Lowering, Promote
-from fx2onnx.operators import Argument, arguments_of, bind
+from fx2onnx.operators import PLACEMENT, Argument, arguments_of, bind
 from fx2onnx.symbolic import Symbolic
 
-# Where a tensor lives, and how it is laid out, mean nothing in ONNX.
-_PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking"})
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 
@@ -32,9 +30,13 @@ def call_lowering(g: Builder, lowering: Lowering, node: fx.Node, args: Any, kwar
     if not isinstance(op, OpOverload):
         return lowering.function(g, *args, **kwargs)
     given = bind(op, args, kwargs)
-    schema = [argument for argument in arguments_of(op) if argument.name not in _PLACEMENT]
+    schema = [argument for argument in arguments_of(op) if argument.name not in PLACEMENT]
     if lowering.promote is not None:
         given |= _promoted(g, lowering, {a.name: given[a.name] for a in schema if _is_operand(a, lowering)})
+    if lowering.as_called:
+        return lowering.function(
+            g, *list(given.values())[: len(args)], **{name: given[name] for name in kwargs}
+        )
 
     accepts = _accepted_by(lowering.function)
     positional, named = [], {}

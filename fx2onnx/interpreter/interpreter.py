@@ -17,13 +17,16 @@ from fx2onnx.dtypes import onnx_dtype
 from fx2onnx.errors import Problem, Refusal, brief
 from fx2onnx.interpreter.binding import call_lowering
 from fx2onnx.interpreter.failures import Failure, stand_in
-from fx2onnx.interpreter.weights import weight_value
+from fx2onnx.interpreter.weights import Replacements, weight_value
 from fx2onnx.lowering import Lowering
 from fx2onnx.operators import name_of
 from fx2onnx.signature import Input
 from fx2onnx.symbolic import Symbolic, expr_of, is_static
 
-_NO_LOWERING = "It has no lowering. Move the call out of the model, or add it to custom_translation_table."
+_NO_LOWERING = (
+    "It has no lowering. Move the call out of the model, add it to custom_translation_table, "
+    "or see fx2onnx.extend."
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ class Interpreter(fx.Interpreter):
         self._final = captured.sizes.final
         self._types: dict[Any, Type] = {}
         self._decomposing: list[Any] = []
-        self.replaced_weights: Mapping[str, torch.Tensor] = {}
+        self.replaced_weights: Replacements = {}
+        self.custom_lowerings: Mapping[Any, Lowering] = {}
         self.warnings: list[Problem] = []
 
     def lower(self, inputs: Sequence[Input], state_as_inputs: bool) -> None:
@@ -126,11 +130,12 @@ class Interpreter(fx.Interpreter):
             return self._fail(node, [*flattened(args), *kwargs.values()], error)
 
     def _lower(self, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
-        lowering = self._lowerings.get(node.target) or self._lowerings.get(name_of(node.target))
-        if lowering is not None and (lowering.takes_complex or not _has_complex(node)):
-            result = call_lowering(self._g, lowering, node, args, kwargs)
-            if result is not NotImplemented:
-                return result
+        ours = self._lowerings.get(node.target) or self._lowerings.get(name_of(node.target))
+        for lowering in (self.custom_lowerings.get(node.target), ours):
+            if lowering is not None and (lowering.takes_complex or not _has_complex(node)):
+                result = call_lowering(self._g, lowering, node, args, kwargs)
+                if result is not NotImplemented:
+                    return result
         try:
             decomposition = None if node.target in self._decomposing else self._captured.decompose(node)
         except Refusal:

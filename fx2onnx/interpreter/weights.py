@@ -1,20 +1,45 @@
 """Real tensors as initializers. A weight stays the model's own tensor until it is written."""
 
 from collections.abc import Mapping
+from typing import NoReturn, TypeAlias
 
+import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
 from fx2onnx.builder import Builder, Value
 from fx2onnx.capture.weights import Weight
+from fx2onnx.dtypes import onnx_dtype
 
 _LARGEST_LITERAL = 1024
 
+# By name, what stands in for the model's own tensors. An ONNX tensor may be read only when it is written.
+Replacements: TypeAlias = Mapping[str, torch.Tensor | ir.TensorProtocol]
 
-def weight_value(g: Builder, weight: Weight, replaced: Mapping[str, torch.Tensor]) -> Value:
+
+def weight_value(g: Builder, weight: Weight, replaced: Replacements) -> Value:
     tensor = replaced.get(weight.name, weight.tensor)
+    if not isinstance(tensor, torch.Tensor):
+        return g.weight(tensor, weight.name)
+    if tensor.is_meta:
+        shape = ir.Shape([*tensor.shape, *[2] * tensor.is_complex()])
+        return g.weight(_Absent(_no_data, onnx_dtype(tensor.dtype), shape), weight.name or "constant")
     tensor = tensor.detach().resolve_conj().resolve_neg()
     stored = TorchTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
     if not weight.name and tensor.numel() <= _LARGEST_LITERAL:
         return g.constant(stored.numpy().copy())
     return g.weight(stored, weight.name or "constant")
+
+
+def weights_without_data(model: ir.Model) -> list[str]:
+    """The names of those in use that are on the meta device. For use before any weight is folded."""
+    initializers = model.graph.initializers.values()
+    return [v.meta["name"] for v in initializers if isinstance(v.const_value, _Absent) and v.uses()]
+
+
+class _Absent(ir.LazyTensor):
+    """A weight on the meta device. The graph can be built and inspected without it, but not saved or run."""
+
+
+def _no_data() -> NoReturn:
+    raise ValueError("it is on the meta device, and export was given no checkpoint as `weights`")

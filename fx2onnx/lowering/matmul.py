@@ -1,20 +1,13 @@
-"""Matrix products and tensor contractions."""
-
-import string
-from collections.abc import Hashable, Sequence
+"""Matrix products."""
 
 import torch
 
-from fx2onnx.builder import Builder, DType, Type, Value
-from fx2onnx.errors import Refusal
+from fx2onnx.builder import Builder, DType, Value
 from fx2onnx.lowering.reductions import sum_
 from fx2onnx.lowering.registry import Promote, lowers
 from fx2onnx.symbolic import Number, Size, is_static
 
 aten = torch.ops.aten
-
-# A name for each axis of a tensor. Axes with the same name are matched, as in einsum.
-Labels = Sequence[Hashable]
 
 
 @lowers(
@@ -80,71 +73,3 @@ def outer(g: Builder, a: Value, b: Value) -> Value:
 @lowers(aten.addr, promote=Promote.PRECISE)
 def addr(g: Builder, start: Value, a: Value, b: Value, *, beta: Number, alpha: Number) -> Value:
     return _added(g, start, outer(g, a, b), beta, alpha)
-
-
-def contract(g: Builder, operands: Sequence[tuple[Value, Labels]], output: Labels) -> Value:
-    """An Einsum in its plainest form, on which runtimes agree: lower case, no ellipsis, no broadcasting."""
-    sizes: dict[Hashable, Size] = {}
-    for x, labels in operands:
-        sizes |= {label: size for label, size in zip(labels, x.dims) if sizes.get(label, 1) == 1}
-    if len(sizes) > len(string.ascii_lowercase):
-        raise Refusal("Einsum has 26 letters for its axes. Split the contraction in two.")
-    letters = dict(zip(sizes, string.ascii_lowercase))
-    dtype = DType.INT64 if operands[0][0].dtype == DType.BOOL else operands[0][0].dtype
-    inputs, terms = [], []
-    for x, labels in operands:
-        broadcast = [axis for axis, label in enumerate(labels) if x.dims[axis] == 1 and sizes[label] != 1]
-        inputs.append(g.cast(g.squeeze(x, *broadcast), dtype))
-        terms.append("".join(letters[label] for axis, label in enumerate(labels) if axis not in broadcast))
-    equation = f"{','.join(terms)}->{''.join(letters[label] for label in output)}"
-    return g.Einsum(*inputs, equation=equation, outputs=Type(dtype, tuple(sizes[label] for label in output)))
-
-
-def _labels(term: str, rank: int) -> list[Hashable]:
-    """An ellipsis becomes numbers that count from its end, since that is how it broadcasts."""
-    head, _, tail = term.partition("...")
-    return [*head, *range(len(head) + len(tail) - rank, 0), *tail]
-
-
-@lowers(aten.einsum, promote=Promote.RESULT)
-def einsum(g: Builder, equation: str, tensors: Sequence[Value], *, path: Sequence[int] | None) -> Value:
-    """`path` only suggests an order for the products."""
-    terms, arrow, output = equation.replace(" ", "").partition("->")
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in terms if c.isalpha() and terms.count(c) == 1))
-    operands = [(x, _labels(term, x.rank)) for x, term in zip(tensors, terms.split(","), strict=True)]
-    return contract(g, operands, _labels(output, g.result.rank))
-
-
-@lowers(aten.tensordot, promote=Promote.RESULT)
-def tensordot(g: Builder, a: Value, b: Value, a_axes: Sequence[int], b_axes: Sequence[int]) -> Value:
-    partners = {theirs % b.rank: ours % a.rank for ours, theirs in zip(a_axes, b_axes)}
-    left, right = range(a.rank), [partners.get(axis, a.rank + axis) for axis in range(b.rank)]
-    return contract(g, [(a, left), (b, right)], sorted(set(left) ^ set(right)))
-
-
-@lowers(aten.bilinear, promote=Promote.RESULT)
-def bilinear(g: Builder, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
-    batch = range(a.rank - 1)
-    y = contract(g, [(a, [*batch, "i"]), (weight, "oij"), (b, [*batch, "j"])], [*batch, "o"])
-    return y if bias is None else y + bias
-
-
-@lowers(aten._trilinear)
-def trilinear(
-    g: Builder,
-    a: Value,
-    b: Value,
-    c: Value,
-    a_lacks: Sequence[int],
-    b_lacks: Sequence[int],
-    c_lacks: Sequence[int],
-    summed: Sequence[int],
-    unroll_dim: int,
-) -> Value:
-    rank = a.rank + len(a_lacks)
-
-    def without(axes: Sequence[int]) -> list[int]:
-        return sorted(set(range(rank)) - {axis % rank for axis in axes})
-
-    return contract(g, [(a, without(a_lacks)), (b, without(b_lacks)), (c, without(c_lacks))], without(summed))

@@ -29,6 +29,7 @@ class Lowering:
     promote: Promote | None = None
     keep: tuple[str, ...] = ()  # tensor arguments that are no operands, such as a mask or indices
     takes_complex: bool = False
+    as_called: bool = False  # it gets the arguments that the call has, with no defaults filled in
 
 
 LOWERINGS: dict[Any, Lowering] = {}

@@ -29,12 +29,12 @@ def replacing(paths: Sequence[Path]) -> Iterator[list[BinaryIO]]:
         if len(paths) == 1:
             os.replace(drafts[0], paths[0])
         else:
-            _swap(drafts, paths)
+            swap(drafts, paths)
     finally:
         _remove(drafts)
 
 
-def _swap(drafts: Sequence[Path], paths: Sequence[Path]) -> None:
+def swap(drafts: Sequence[Path], paths: Sequence[Path]) -> None:
     """The first file leaves first and arrives last, so not even a killed process mixes old with new."""
     backups = [_beside(path, "old") for path in paths]
     moves = list(zip(drafts, paths, backups))

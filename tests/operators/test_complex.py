@@ -47,7 +47,24 @@ def test_at_any_size(name):
 
 
 def test_axes_and_branch_cuts():
-    names = ["abs", "angle", "sgn", "sqrt", "log", "exp", "expm1", "log1p", "sin", "cosh", "tanh", "asin", "acos", "acosh", "asinh", "atan"]
+    names = [
+        "abs",
+        "angle",
+        "sgn",
+        "sqrt",
+        "log",
+        "exp",
+        "expm1",
+        "log1p",
+        "sin",
+        "cosh",
+        "tanh",
+        "asin",
+        "acos",
+        "acosh",
+        "asinh",
+        "atan",
+    ]
     parts = torch.tensor([-2.0, -0.5, -0.0, 0.0, 1e-6, 0.5, 3.0])
     z = torch.complex(*torch.meshgrid(parts, parts, indexing="ij"))
     check(lambda z: [getattr(z, name)() for name in names], z)

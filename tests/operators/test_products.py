@@ -43,6 +43,9 @@ def test_a_product_over_nothing_is_zero():
         ("i...,i...->i", [(2, 3), (2, 4, 3)]),
         ("ij,jk->ik", [(2, 1), (3, 4)]),
         ("iij->ji", [(3, 3, 2)]),
+        ("ij,jk,kl,m->li", [(2, 3), (3, 4), (4, 5), (2,)]),
+        ("bhwc,hkc->bhwk", [(2, 3, 4, 5), (3, 2, 5)]),
+        ("ii,jij", [(3, 3), (2, 3, 2)]),
         (",i", [(), (3,)]),
     ],
 )
@@ -50,6 +53,12 @@ def test_a_product_over_nothing_is_zero():
 def test_einsum(equation, shapes, dtype):
     operands = [(torch.randn(shape) * 9).to(dtype) for shape in shapes]
     check(net(lambda self, xs: torch.einsum(equation, xs)), (operands,), atol=1e-3)
+
+
+def test_einsum_on_an_empty_batch_is_a_matrix_product():
+    model = net(lambda self, x: torch.einsum("bld,bmd->blm", x, x))
+    program = check(model, torch.randn(2, 3, 4), torch.randn(0, 3, 4), dynamic_shapes=(ROWS,))
+    assert operators(program) == ["Transpose", "MatMul"]
 
 
 @pytest.mark.parametrize(

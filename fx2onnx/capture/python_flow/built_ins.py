@@ -195,12 +195,41 @@ def _tolist(x: Tensor) -> Any:
     return NotImplemented if rows is None else Rows(rows.length, lambda index: rows.at(index).tolist())
 
 
-_REAL_FUNCTIONS = "ceil floor trunc sqrt exp log log2 pow sin cos tan tanh asin acos atan sinh cosh".split()
+_REAL_FUNCTIONS = [
+    "ceil",
+    "floor",
+    "trunc",
+    "sqrt",
+    "exp",
+    "log",
+    "log2",
+    "pow",
+    "sin",
+    "cos",
+    "tan",
+    "tanh",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+]
 _REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(original): replacement
     for original, replacement in {
-        **{len: _len, int: _int, float: _float, bool: truth, range: _range, enumerate: _enumerate, zip: _zip},
-        **{reversed: _reversed, list: _as_list, tuple: _as_list, sum: _sum, any: any_, all: all_},
+        len: _len,
+        int: _int,
+        float: _float,
+        bool: truth,
+        range: _range,
+        enumerate: _enumerate,
+        zip: _zip,
+        reversed: _reversed,
+        list: _as_list,
+        tuple: _as_list,
+        sum: _sum,
+        any: any_,
+        all: all_,
         min: functools.partial(_extreme, min, torch.sym_min, operator.lt),
         max: functools.partial(_extreme, max, torch.sym_max, operator.gt),
         **{getattr(math, name): functools.partial(_real_function, name) for name in _REAL_FUNCTIONS},

@@ -145,9 +145,16 @@ def _is_among(item: Any, items: Any) -> Any:
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    **{"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge},
-    **{"Is": operator.is_, "IsNot": operator.is_not, "Eq": _equal, "NotEq": _not_equal},
-    **{"In": _is_among, "NotIn": lambda item, items: not_(_is_among(item, items))},
+    "Lt": operator.lt,
+    "LtE": operator.le,
+    "Gt": operator.gt,
+    "GtE": operator.ge,
+    "Is": operator.is_,
+    "IsNot": operator.is_not,
+    "Eq": _equal,
+    "NotEq": _not_equal,
+    "In": _is_among,
+    "NotIn": lambda item, items: not_(_is_among(item, items)),
 }
 
 

@@ -1,0 +1,107 @@
+"""Brings in nodes that were built elsewhere, as a small graph whose inputs stand for values of ours.
+
+Passes need the type of every value and know only standard operators. A fragment that they could misread
+stays sealed in one node while they run.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from fx2onnx.builder.builder import Builder
+from fx2onnx.builder.emitter import origin_of
+from fx2onnx.builder.values import DType, Type, Value, outputs_of
+from fx2onnx.errors import Refusal
+from fx2onnx.symbolic import Size
+
+_SEALED = "fx2onnx.sealed"
+
+
+def emit_fragment(
+    g: Builder, fragment: ir.Graph, inputs: Sequence[Value], results: Sequence[Type]
+) -> Sequence[Value]:
+    """Emits the fragment, whose outputs are known to have the types `results`. It cannot be used again."""
+    for domain in {node.domain for node in fragment.all_nodes()} - {""}:
+        version = fragment.opset_imports[domain]
+        if g.model.opset_imports.setdefault(domain, version) != version:
+            raise Refusal(f"The domain {domain!r} is used at two versions. Use one throughout.")
+    sizes = {str(dim): dim for value in inputs for dim in value.dims}
+    _forget_other_sizes(fragment, sizes)
+    known = dict(zip(fragment.outputs, results, strict=True))
+    if not all(_is_ordinary(node, known) for node in fragment):
+        values = g.custom_op(_SEALED, "Fragment", *inputs, outputs=results)
+        g.emitted[-1].meta["fragment"] = fragment
+        return values
+
+    ours: dict[Any, Any] = {None: None, **dict(zip(fragment.inputs, inputs, strict=True))}
+    for node in fragment:
+        types = [known.get(value) or _type_of(g, value, sizes) for value in node.outputs]
+        ours.update(zip(node.outputs, _emit(g, node, [ours[value] for value in node.inputs], types)))
+    return [ours[value] for value in fragment.outputs]
+
+
+def unseal_fragments(model: ir.Model) -> None:
+    """Call this once the passes are done."""
+    if model.opset_imports.pop(_SEALED, None) is None:
+        return
+    for sealed in [node for node in model.graph.all_nodes() if node.domain == _SEALED]:
+        fragment: ir.Graph = sealed.meta["fragment"]
+        results = [Value(old.typed, old.name) for old in outputs_of(sealed)]
+        fragment.extend(
+            [ir.Node("", "Identity", [x], outputs=[y]) for x, y in zip(fragment.outputs, results)]
+        )
+        fragment.outputs.clear()
+        ir.convenience.replace_all_uses_with(list(fragment.inputs), sealed.inputs)  # type: ignore[arg-type]
+        for node in fragment.all_nodes():
+            node.meta["origin"] = origin_of(sealed)
+            node.metadata_props.update(sealed.metadata_props)
+        nodes = list(fragment)
+        fragment.remove(nodes)
+        assert sealed.graph is not None
+        sealed.graph.insert_before(sealed, nodes)
+        ir.convenience.replace_all_uses_with(sealed.outputs, results, replace_graph_outputs=True)
+        sealed.graph.remove(sealed, safe=True)
+
+
+def _forget_other_sizes(fragment: ir.Graph, sizes: dict[str, Size]) -> None:
+    """Inference makes names up, and the same name in two fragments would claim the same size."""
+    carried = (value for graph in fragment.subgraphs() for value in graph.inputs)
+    for value in [*carried, *(value for node in fragment.all_nodes() for value in node.outputs)]:
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [d if isinstance(d, int) or str(d) in sizes else None for d in value.shape]
+            )
+
+
+def _is_ordinary(node: ir.Node, known: dict[ir.Value, Type]) -> bool:
+    typed = (v in known or (isinstance(v.type, ir.TensorType) and v.shape is not None) for v in node.outputs)
+    has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+    has_text = any(value.dtype == DType.STRING for value in node.outputs)
+    return all(typed) and not has_body and not has_text and bool(node.domain or onnx.defs.has(node.op_type))
+
+
+def _type_of(g: Builder, value: ir.Value, sizes: dict[str, Size]) -> Type:
+    assert value.dtype is not None and value.shape is not None
+    return Type(
+        value.dtype, g.known_dims([d if isinstance(d, int) else sizes.get(str(d)) for d in value.shape])
+    )
+
+
+def _emit(g: Builder, node: ir.Node, inputs: list[Any], types: list[Type]) -> Sequence[Value]:
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    if node.domain:
+        version = g.model.opset_imports[node.domain]
+        values = g.custom_op(node.domain, node.op_type, *inputs, outputs=types, version=version)
+        g.emitted[-1].attributes.update(node.attributes)
+    elif node.op_type == "Constant":
+        (content,) = attributes.values()
+        return [g.constant(content.numpy() if "value" in attributes else np.array(content), types[0].dtype)]
+    elif node.op_type == "CastLike":
+        return [g.cast(inputs[0], inputs[1].dtype)]
+    else:
+        values = g.op(node.op_type, *inputs, outputs=types, **attributes)
+    g.emitted[-1].metadata_props.update(node.metadata_props)
+    return values

@@ -1,0 +1,64 @@
+"""What the user asked of some operators: to be kept whole for their own lowering, or to be traced through."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef, _maybe_get_opdef
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.overrides import TorchFunctionMode
+
+from fx2onnx.capture.overrides import Overrides
+from fx2onnx.capture.routing import has_complex, route
+from fx2onnx.capture.tracer import Tracer
+from fx2onnx.errors import InputError, brief
+
+
+@dataclass(frozen=True)
+class CustomOperators:
+    kept_whole: Collection[OpOverload] = ()
+    bodies: Mapping[OpOverload, Callable[..., Any]] = field(default_factory=dict)
+
+    def route(self, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op in self.kept_whole and not has_complex(args, kwargs):
+            return tracer.record(op, args, kwargs)
+        return route(tracer, op, args, kwargs)
+
+    def traced_through(self, tracer: Tracer) -> AbstractContextManager[Any]:
+        return _TracingThrough(tracer, self.bodies) if self.bodies else nullcontext()
+
+
+class _TracingThrough(TorchFunctionMode):
+    """Calls a body before anything is dispatched, so that it is traced just as the model's own code is."""
+
+    def __init__(self, tracer: Tracer, bodies: Mapping[OpOverload, Callable[..., Any]]) -> None:
+        super().__init__()
+        self._tracer, self._bodies = tracer, bodies
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, kwargs = func, kwargs or {}
+        if isinstance(func, OpOverloadPacket) and any(op.overloadpacket is func for op in self._bodies):
+            op = getattr(func, torch._C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs))
+        if op not in self._bodies:
+            return func(*args, **kwargs)
+        with self, Overrides(self._tracer):
+            return self._bodies[op](*args, **kwargs)
+
+
+def operator_of(given: Any) -> OpOverload | OpOverloadPacket:
+    """The operator that the user means, who may hold what `torch.library.custom_op` returned."""
+    operator = given._opoverload if isinstance(given, CustomOpDef) else given
+    if not isinstance(operator, (OpOverload, OpOverloadPacket)):
+        raise InputError(
+            f"{brief(repr(given))} is no operator. Give one such as torch.ops.aten.gelu.default, "
+            "or a function made by torch.library.custom_op."
+        )
+    return operator
+
+
+def body_of(op: OpOverload) -> Callable[..., Any] | None:
+    """The function that `torch.library.custom_op` was applied to."""
+    definition = _maybe_get_opdef(op)
+    return None if definition is None else definition._init_fn

@@ -1,0 +1,1 @@
+"""Bridges to other libraries. Nothing below the exporter imports them."""

@@ -1,0 +1,174 @@
+"""Takes transformers' caches apart into tensors with the names that runtimes expect. Importing registers it."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
+
+from fx2onnx.errors import InputError, Problem
+from fx2onnx.signature import RECONCILERS
+from fx2onnx.structure import OPENERS, Container, NamedKey, leaves, open_container
+
+_LENGTH_AXIS = 2
+
+
+class _FullLayer(DynamicLayer):
+    """Does not ask whether it is empty, so that one trace holds for a past of any length."""
+
+    def get_seq_length(self) -> int:
+        return self.keys.shape[_LENGTH_AXIS]  # type: ignore[union-attr]
+
+
+class _WindowLayer(DynamicSlidingWindowLayer):
+    """Does not ask whether it is full. Its tensors hold the last tokens, however many those are."""
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        held = self.keys.shape[_LENGTH_AXIS]  # type: ignore[union-attr]
+        return held + query_length, self.cumulative_length - held
+
+
+_BRANCHLESS = {DynamicLayer: _FullLayer, DynamicSlidingWindowLayer: _WindowLayer}
+_PLAIN = (*_BRANCHLESS, *_BRANCHLESS.values())
+
+
+class _Slot(NamedTuple):
+    """Where an item is kept: an attribute of a layer or of the cache, or a place in the list of layers."""
+
+    holder: Any
+    place: str | int
+    length_suffix: str = ""  # set where the length differs from that of the cache's other tensors
+
+    def get(self) -> Any:
+        return self.holder[self.place] if isinstance(self.place, int) else getattr(self.holder, self.place)
+
+    def set(self, item: Any) -> None:
+        (self.holder if isinstance(self.place, int) else vars(self.holder))[self.place] = item
+
+
+def _open(cache: Cache) -> Container:
+    slots = dict(_slots(cache))
+
+    def rebuild(items: Sequence[Any]) -> Cache:
+        duplicate = _copy(cache)
+        for (_, slot), item in zip(_slots(duplicate), items):
+            slot.set(item)
+        return duplicate
+
+    items = {key: slot.get() for key, slot in slots.items()}
+    is_plain = all(isinstance(key, NamedKey) for key in slots)
+    return Container(items, rebuild, (lambda spec: _spread(spec, [*slots.values()])) if is_plain else None)
+
+
+def _parts(cache: Cache) -> dict[str, Cache]:
+    if isinstance(cache, EncoderDecoderCache):
+        return {"decoder.": cache.self_attention_cache, "encoder.": cache.cross_attention_cache}
+    return {"": cache}
+
+
+def _copy(cache: Cache) -> Cache:
+    duplicate = copy.copy(cache)
+    if isinstance(duplicate, EncoderDecoderCache):
+        duplicate.self_attention_cache, duplicate.cross_attention_cache = map(_copy, _parts(cache).values())
+        duplicate.is_updated = dict(duplicate.is_updated)
+    else:
+        duplicate.layers = [copy.copy(layer) for layer in _layers(cache)]
+    return duplicate
+
+
+def _layers(cache: Cache) -> list[Any]:
+    return getattr(cache, "layers", [])  # a model's own kind of cache may have none
+
+
+def _slots(cache: Cache) -> Iterator[tuple[Any, _Slot]]:
+    """Layer by layer, key before value."""
+    parts = _parts(cache)
+    for index in range(max(len(_layers(part)) for part in parts.values())):
+        for role, part in parts.items():
+            if index >= len(_layers(part)):
+                continue
+            layer = part.layers[index]
+            if type(layer) not in _PLAIN:
+                yield f"{role}{index}", _Slot(part.layers, index)
+            elif _is_filled(layer) and (role != "encoder." or cache.is_updated.get(index)):  # type: ignore[attr-defined]
+                is_shorter = layer.is_sliding and not all(part.is_sliding)  # type: ignore[union-attr]
+                suffix = "_of_encoder" if role == "encoder." else "_in_window" * is_shorter
+                for attribute, kind in (("keys", "key"), ("values", "value")):
+                    key = NamedKey(f"{index}.{role}{kind}")
+                    key.input_name, key.output_name = f"past_key_values.{key}", f"present.{key}"
+                    yield key, _Slot(layer, attribute, suffix)
+    for name, value in vars(cache).items():
+        if name != "layers" and not isinstance(value, Cache):
+            if any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(value)):
+                yield name, _Slot(cache, name)
+
+
+def _is_filled(layer: Any) -> bool:
+    """Whether it has its shape, if only for no tokens."""
+    return layer.keys is not None and layer.keys.ndim > _LENGTH_AXIS
+
+
+def _spread(spec: Any, slots: list[_Slot]) -> Any:
+    """One entry of `dynamic_shapes` for each tensor, from one for all, or from one each in any nesting."""
+    entries = list(_entries(spec))
+    entries *= len(slots) if len(entries) == 1 else 1
+    if len(entries) != len(slots):
+        return spec
+    shared = [_length_in(entry) for entry, slot in zip(entries, slots) if not slot.length_suffix]
+    for index, (entry, slot) in enumerate(zip(entries, slots)):
+        length = _length_in(entry)
+        name = length if isinstance(length, str) else getattr(length, "__name__", None)
+        # A name vouches that sizes are equal, and these part ways as generation goes on.
+        if slot.length_suffix and name and length in shared:
+            others = {axis: size for axis, size in entry.items() if axis % 4 != _LENGTH_AXIS}
+            entries[index] = others | {_LENGTH_AXIS: name + slot.length_suffix}
+    return entries
+
+
+def _length_in(entry: Any) -> Any:
+    return entry and entry.get(_LENGTH_AXIS, entry.get(_LENGTH_AXIS - 4))
+
+
+def _entries(spec: Any) -> Iterator[Mapping[int, Any] | None]:
+    if spec is None:
+        yield None
+    elif (container := open_container(spec)) is not None:
+        parts = container.items
+        if any(isinstance(part, (Mapping, tuple, list)) for part in parts.values()):
+            yield from (entry for part in parts.values() for entry in _entries(part))
+        elif all(isinstance(axis, int) for axis in parts):
+            yield parts
+
+
+def _reconcile(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Makes the state that a cache keeps besides its tensors follow from the sizes of the call."""
+    caches = {name: _copy(value) for name, value in arguments.items() if isinstance(value, Cache)}
+    for cache in caches.values():
+        own = _layers(next(iter(_parts(cache).values())))
+        for layer in (layer for part in _parts(cache).values() for layer in _layers(part)):
+            if type(layer) in _BRANCHLESS and _is_filled(layer) and not getattr(layer, "record_past", False):
+                layer.__class__ = _BRANCHLESS[type(layer)]
+        for layer in own:
+            if isinstance(layer, _WindowLayer):
+                layer.cumulative_length = _tokens_seen(own, arguments, isinstance(cache, EncoderDecoderCache))
+    return {**arguments, **caches}
+
+
+def _tokens_seen(layers: list[Any], arguments: Mapping[str, Any], has_encoder: bool) -> int:
+    if full := next((layer for layer in layers if isinstance(layer, _FullLayer)), None):
+        return full.get_seq_length()
+    prefix = "decoder_" * has_encoder
+    mask, ids, embeddings = (
+        arguments.get(prefix + n) for n in ("attention_mask", "input_ids", "inputs_embeds")
+    )
+    tokens = embeddings if ids is None else ids
+    if tokens is None or not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+        what = "The tensors of a sliding-window cache do not say how many tokens came before them"
+        remedy = f"Pass {prefix}input_ids and a 2-D {prefix}attention_mask for past and new tokens, by those names."
+        raise InputError.of(Problem(what, None, remedy))
+    return mask.shape[1] - tokens.shape[1]
+
+
+OPENERS[Cache] = _open
+RECONCILERS.append(_reconcile)

@@ -1,0 +1,71 @@
+"""Replaces the files that an earlier export left in a folder, all together or not at all."""
+
+import errno
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fx2onnx.errors import Problem, SaveError
+from fx2onnx.saving.atomic import swap
+from fx2onnx.saving.destination import as_save_error, real_path
+
+# Lists what an export wrote, so that the next one can tell its leftovers from the user's own files.
+_MANIFEST = ".fx2onnx.json"
+
+
+@contextmanager
+def replacing_folder(destination: str | os.PathLike[str]) -> Iterator[Path]:
+    """An empty folder, whose files go to `destination` when the block ends without an error."""
+    folder = real_path(Path(destination))
+    if not os.fspath(destination) or (folder.exists() and not folder.is_dir()):
+        what = f"Cannot write {os.fspath(destination)!r}: it is not a folder"
+        raise SaveError.of(Problem(what, None, "Give the name of a folder."))
+    # Inside the folder if there is one, as that may be a disk of its own.
+    draft = (folder if folder.exists() else folder.parent) / f".fx2onnx.{secrets.token_hex(6)}.new"
+    try:
+        with as_save_error(destination):
+            draft.mkdir()
+        yield draft
+        with as_save_error(destination):
+            names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
+            (draft / _MANIFEST).write_text(json.dumps(names, indent=2))
+            if folder.exists():
+                _move_into(folder, draft, names)
+            else:
+                draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _move_into(folder: Path, draft: Path, names: list[str]) -> None:
+    leftovers = _written_before(folder) - {folder / name for name in names}
+    # Graphs leave first and arrive last, so that none is ever beside another export's weights.
+    names = sorted([*names, _MANIFEST], key=lambda name: not name.endswith(".onnx"))
+    paths = [folder / name for name in names]
+    if taken := next((path for path in paths if path.is_dir()), None):
+        raise OSError(errno.EEXIST, f"{taken} is a folder")
+    missing = sorted({path.parent for path in paths if not path.parent.is_dir()})
+    try:
+        for parent in missing:
+            parent.mkdir(parents=True)
+        swap([draft / name for name in names], paths)
+    except BaseException:
+        for parent in reversed(missing):
+            with suppress(OSError):
+                parent.rmdir()
+        raise
+    for path in leftovers:
+        with suppress(OSError):  # the new model is in place and does not need it gone
+            path.unlink()
+
+
+def _written_before(folder: Path) -> set[Path]:
+    try:
+        paths = {folder / name for name in json.loads((folder / _MANIFEST).read_bytes())}
+        return {path for path in paths if real_path(path) == path and path.is_relative_to(folder)}
+    except (OSError, ValueError, TypeError):
+        return set()

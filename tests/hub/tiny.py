@@ -1,0 +1,87 @@
+"""Small transformers models with random weights, and generation in plain ONNX Runtime."""
+
+import numpy as np
+import onnxruntime
+import torch
+import transformers
+
+VOCABULARY = 50
+_LAYERS = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_TEXT = _LAYERS | {"vocab_size": VOCABULARY, "initializer_range": 0.3}
+_DECODER = _TEXT | {
+    "num_key_value_heads": 2,
+    "head_dim": 4,
+    "max_position_embeddings": 64,
+    "eos_token_id": 49,
+}
+_SEQ2SEQ = {
+    "vocab_size": VOCABULARY,
+    "d_model": 16,
+    "encoder_layers": 1,
+    "decoder_layers": 2,
+    "init_std": 0.3,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 32,
+    "decoder_ffn_dim": 32,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "decoder_start_token_id": 1,
+}
+_SETTINGS = {
+    "llama": _DECODER | {"tie_word_embeddings": True},
+    "mistral": _DECODER | {"sliding_window": 4},
+    "gemma3_text": _DECODER | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": _TEXT | {"n_positions": 64, "bos_token_id": 1, "eos_token_id": 49},
+    "mamba": {"vocab_size": VOCABULARY, "hidden_size": 8, "state_size": 2, "num_hidden_layers": 1},
+    "bert": _TEXT | {"num_hidden_layers": 1},
+    "t5": {"vocab_size": VOCABULARY, "d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    | {"decoder_start_token_id": 0},
+    "bart": _SEQ2SEQ,
+    "whisper": _SEQ2SEQ | {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 64},
+    "wav2vec2": _TEXT
+    | {"conv_dim": (8, 8), "conv_kernel": (10, 8), "conv_stride": (10, 8), "num_hidden_layers": 1}
+    | {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "initializer_range": 0.02},
+    "vit": _LAYERS | {"image_size": 16, "patch_size": 8, "num_hidden_layers": 1},
+    "resnet": {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1]},
+    "yolos": _LAYERS | {"image_size": [32, 32], "num_detection_tokens": 3, "num_hidden_layers": 1},
+}
+
+
+def tiny(kind, head="CausalLM", **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **_SETTINGS[kind] | settings)
+    return getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel").from_config(config).eval()
+
+
+def left_padded(*lengths):
+    ids = torch.randint(3, 45, (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(1))
+    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
+    return ids * mask, mask.long()
+
+
+def greedy_in_torch(model, ids, mask, steps):
+    settings = {"max_new_tokens": steps, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    return model.generate(ids, attention_mask=mask, **settings)[:, -steps:].tolist()
+
+
+def greedy_in_runtime(path, ids, mask, steps, **constant):
+    """Uses nothing but the customary names."""
+    session = onnxruntime.InferenceSession(path)
+    ids, mask, tokens = ids.numpy(), mask.numpy(), []
+    feeds = {
+        port.name: np.zeros((len(ids), port.shape[1], 0, port.shape[3]), np.float32)
+        for port in session.get_inputs()
+        if port.name.startswith("past_key_values.")
+    }
+    for _ in range(steps):
+        positions = (mask.cumsum(1) - 1).clip(0)[:, -ids.shape[1] :]
+        feeds |= {"input_ids": ids, "attention_mask": mask, "position_ids": positions, **constant}
+        results = session.run(None, {port.name: feeds[port.name] for port in session.get_inputs()})
+        feeds |= {
+            o.name.replace("present", "past_key_values"): r for o, r in zip(session.get_outputs(), results)
+        }
+        ids, mask = feeds["logits"][:, -1:].argmax(-1), np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
+        tokens.append(ids)
+    return np.concatenate(tokens, 1).tolist()
