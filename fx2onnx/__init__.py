@@ -14,7 +14,9 @@ from fx2onnx.errors import (
 )
 
 if TYPE_CHECKING:
+    from fx2onnx.explanation import explain
     from fx2onnx.exporter import export
+    from fx2onnx.integrations.torch_onnx import torch_onnx_backend
     from fx2onnx.integrations.transformers import export_pretrained
     from fx2onnx.program import Program
 
@@ -28,15 +30,19 @@ __all__ = [
     "SaveError",
     "UnsupportedError",
     "VerificationError",
+    "explain",
     "export",
     "export_pretrained",
+    "torch_onnx_backend",
 ]
 
 # Loaded on first use, so that `fx2onnx --help` does not wait for torch.
 _HOME_OF = {
     "Program": "fx2onnx.program",
+    "explain": "fx2onnx.explanation",
     "export": "fx2onnx.exporter",
     "export_pretrained": "fx2onnx.integrations.transformers",
+    "torch_onnx_backend": "fx2onnx.integrations.torch_onnx",
 }
 
 
