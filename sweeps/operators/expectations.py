@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sweeps.operators.cases import DTYPES, SIZES, Case
-from sweeps.operators.judging import Outcome, Verdict
+from sweeps.outcomes import Outcome, Verdict
 
 TABLE = Path(__file__).with_name("expectations.toml")
 

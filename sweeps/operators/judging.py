@@ -1,7 +1,5 @@
 """Gives one case its verdict."""
 
-import enum
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
@@ -10,24 +8,10 @@ import torch
 import fx2onnx
 from fx2onnx.errors import brief
 from sweeps.operators.cases import Case, Trial, copies
+from sweeps.outcomes import Outcome, Verdict
 
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 5e-2, torch.complex32: 2e-2}
 _TOLERANCE = 1e-3
-
-
-class Verdict(enum.StrEnum):
-    PASS = "pass"
-    NO_SAMPLES = "no samples"  # none that is dense, and that has one answer in eager
-    REFUSED = "refused"  # with an ExportError
-    BROKEN = "broken"  # the export, the checker or the runtime failed in any other way
-    WRONG = "WRONG"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    case: Case
-    verdict: Verdict
-    detail: str = ""
 
 
 def judge(case: Case, samples: int = 6, seed: int = 0, opset: int | None = None) -> Outcome:
@@ -42,12 +26,7 @@ def judge(case: Case, samples: int = 6, seed: int = 0, opset: int | None = None)
         onnx.checker.check_model(program.model_proto, full_check=True)
         answers = [program(copies(inputs)) for inputs in trial.inputs]
     except Exception as error:
-        if isinstance(error, fx2onnx.ExportError) and error.problems:
-            problem = error.problems[0]
-            is_fault = "Please report this" in problem.remedy
-            detail = brief(f"{problem.what[:100]}: {problem.remedy}")
-            return Outcome(case, Verdict.BROKEN if is_fault else Verdict.REFUSED, detail)
-        return Outcome(case, Verdict.BROKEN, brief(f"{type(error).__name__}: {error}"))
+        return Outcome.of_error(case, error)
 
     least = _TOLERANCES.get(getattr(torch, case.dtype), _TOLERANCE)
     for which, (inputs, results) in enumerate(zip(trial.inputs, answers)):

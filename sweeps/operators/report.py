@@ -1,25 +1,21 @@
 """What a sweep prints: a summary in Markdown, and drafts for the table of expectations."""
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from itertools import product
 
 from sweeps.operators.cases import DTYPES, SIZES, Case, all_cases
 from sweeps.operators.expectations import Expectations
-from sweeps.operators.judging import Outcome, Verdict
-
-_COUNTED = (Verdict.PASS, Verdict.REFUSED, Verdict.BROKEN, Verdict.WRONG)
+from sweeps.outcomes import TALLY_HEADER, Outcome, Verdict, table, tally
 
 
 def summary(outcomes: Sequence[Outcome], expectations: Expectations) -> str:
     rows = []
     for dtype, sizes in product(DTYPES, SIZES):
-        tally = Counter(o.verdict for o in outcomes if (o.case.dtype, o.case.sizes) == (dtype, sizes))
-        if judged := sum(tally[verdict] for verdict in _COUNTED):
-            share = f"{tally[Verdict.PASS] / judged:.1%}"
-            rows.append([dtype, sizes, judged, *(tally[verdict] for verdict in _COUNTED), share])
-    header = ["dtype", "Sizes", "Operators", "Pass", "Refused", "Fail otherwise", "Wrong", "Share that pass"]
+        if row := tally(o for o in outcomes if (o.case.dtype, o.case.sizes) == (dtype, sizes)):
+            rows.append([dtype, sizes, *row])
+    header = ["dtype", "Sizes", "Operators", *TALLY_HEADER]
 
     failed = defaultdict(set)
     for outcome in outcomes:
@@ -28,7 +24,7 @@ def summary(outcomes: Sequence[Outcome], expectations: Expectations) -> str:
             only = [*entry.dtypes] * (entry.dtypes != DTYPES) + [*entry.sizes] * (entry.sizes != SIZES)
             failed[", ".join(only) or "all", entry.reason].add(f"`{outcome.case.operator}`")
     reasons = [[", ".join(sorted(names)), *why] for why, names in sorted(failed.items())]
-    tables = _table(header, rows), _table(["Operators", "Cases", "Why they fail"], reasons)
+    tables = table(header, rows), table(["Operators", "Cases", "Why they fail"], reasons)
     return "\n\n".join(tables if reasons else tables[:1])
 
 
@@ -55,7 +51,3 @@ def drafts(surprises: Sequence[Outcome]) -> str:
                 lines.append(f"sizes = {json.dumps(sizes)}")
             entries.append("\n".join(lines))
     return "\n\n".join(entries)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))

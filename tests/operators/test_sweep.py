@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from fx2onnx.lowering import LOWERINGS, Lowering
+from sweeps.isolation import judge_in_forks
 from sweeps.operators import report
 from sweeps.operators.__main__ import main
 from sweeps.operators.cases import Case, Trial, all_cases
 from sweeps.operators.expectations import Entry, Expectations
-from sweeps.operators.isolation import judge_in_forks
-from sweeps.operators.judging import Outcome, Verdict, judge
+from sweeps.operators.judging import judge
+from sweeps.outcomes import Outcome, Verdict
 
 EXPECTED = Expectations.read()
 SLICE = random.Random(0).sample([case for case in all_cases() if EXPECTED.is_swept(case)], 16)

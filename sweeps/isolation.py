@@ -9,16 +9,15 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from fx2onnx.errors import brief
-from sweeps.operators.cases import Case
-from sweeps.operators.judging import Outcome, Verdict
+from sweeps.outcomes import Outcome, Verdict
 
 _SECONDS_ALLOWED = 300
 
 
-def judge_in_forks(judge: Callable[[Case], Outcome], cases: Iterable[Case], jobs: int) -> Iterator[Outcome]:
+def judge_in_forks(judge: Callable[[Any], Outcome], cases: Iterable[Any], jobs: int) -> Iterator[Outcome]:
     """Yields the outcomes as they come. Forking spares each process the imports."""
     context, waiting = multiprocessing.get_context("fork"), iter(cases)
-    running: dict[Any, tuple[Case, Any]] = {}
+    running: dict[Any, tuple[Any, Any]] = {}
     while True:
         for case in islice(waiting, jobs - len(running)):
             receiver, sender = context.Pipe(duplex=False)
@@ -32,7 +31,7 @@ def judge_in_forks(judge: Callable[[Case], Outcome], cases: Iterable[Case], jobs
             yield _collect(receiver, *running.pop(receiver))
 
 
-def _work(judge: Callable[[Case], Outcome], case: Case, sender: Connection) -> None:
+def _work(judge: Callable[[Any], Outcome], case: Any, sender: Connection) -> None:
     signal.alarm(_SECONDS_ALLOWED)
     for stream in (1, 2):  # the runtime logs from C++
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -42,7 +41,7 @@ def _work(judge: Callable[[Case], Outcome], case: Case, sender: Connection) -> N
         sender.send(Outcome(case, Verdict.BROKEN, brief(f"the sweep itself failed: {error!r}")))
 
 
-def _collect(receiver: Any, case: Case, process: Any) -> Outcome:
+def _collect(receiver: Any, case: Any, process: Any) -> Outcome:
     with receiver:
         process.join()  # an outcome is small enough to wait in the pipe
         try:
