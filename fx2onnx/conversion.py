@@ -1,15 +1,20 @@
-"""From a traced model to a finished ONNX model: interpretation, passes and names."""
+"""From a model to a finished ONNX model: capture, interpretation, passes and names."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from fx2onnx import passes
 from fx2onnx.builder import Builder, empty_model
 from fx2onnx.builder.fragments import unseal_fragments
+from fx2onnx.capture.environment import without_garbage_collection
+from fx2onnx.capture.intermediates import add_intermediates, choices_of, journal_for
+from fx2onnx.capture.journal import Journal
+from fx2onnx.capture.nodes import name_nodes_apart
 from fx2onnx.capture.source import Source
-from fx2onnx.capture.trace import Captured
+from fx2onnx.capture.trace import Captured, Lessons, capture
 from fx2onnx.errors import InputError, Problem, brief
 from fx2onnx.interpreter import Interpreter
 from fx2onnx.interpreter.failures import Failure, failures_in, report
@@ -20,6 +25,8 @@ from fx2onnx.passes.matching import subgraphs_of
 from fx2onnx.passes.naming import UniqueNames, name_everything
 from fx2onnx.signature import Output, Signature, State, name_of
 from fx2onnx.symbolic import NeedsStaticSize
+
+T = TypeVar("T")
 
 
 class SizesMustBeStatic(Exception):
@@ -44,7 +51,9 @@ class Conversion:
         self._complete_signature()
 
     def to_onnx(self) -> ir.Model:
-        model, interpreter = self.interpret()
+        return self.finish(*self.interpret())
+
+    def finish(self, model: ir.Model, interpreter: Interpreter) -> ir.Model:
         passes.remove_dead_code(model)
         if failures := failures_in(model):
             self._raise(failures)
@@ -72,8 +81,7 @@ class Conversion:
         return model, interpreter
 
     def name(self, model: ir.Model) -> None:
-        outputs = [*self.signature.outputs, *(state.output for state in self.signature.state)]
-        name_everything(model, [output.name for output in outputs])
+        name_everything(model, [output.name for output in self.signature.graph_outputs])
         for value in model.graph.outputs:
             _name_axes(value, self.options.dynamic_axes.get(value.name or ""))
 
@@ -90,11 +98,13 @@ class Conversion:
                 f"There are {len(given)} output_names for {len(wanted)} outputs. Give at most one each."
             )
         input_names = [entry.name for entry in signature.inputs]
-        if clash := next((name for name in given if name in input_names), None):
+        inner = [intermediate.name for intermediate in captured.intermediates]
+        chosen = inner if isinstance(self.options.intermediates, Mapping) else []
+        if clash := next((name for name in (*given, *chosen) if name in input_names), None):
             raise InputError(f"An input is called {clash!r} already. Give the output another name.")
-        unique = UniqueNames([*input_names, *given])
+        unique = UniqueNames([*input_names, *given, *chosen])
         states = [unique.claim(update.name) for update in captured.updates]
-        names = [*given, *map(unique.claim, wanted[len(given) :])]
+        names = [*given, *map(unique.claim, wanted[len(given) :]), *(chosen or map(unique.claim, inner))]
         if unknown := [name for name in self.options.dynamic_axes if name not in (*input_names, *names)]:
             raise InputError(
                 f"dynamic_axes names {unknown[0]!r}, which is no input or output. "
@@ -108,6 +118,7 @@ class Conversion:
             State(name, update.initial, output, self.options.state_as_inputs)
             for name, update, output in zip(states, captured.updates, outputs[count:])
         ]
+        signature.intermediates = outputs[len(wanted) :]
 
     def _raise(self, failures: list[Failure]) -> None:
         fixable = set()
@@ -143,6 +154,30 @@ class Conversion:
             if names
             else []
         )
+
+
+def convert(
+    source: Source,
+    options: Options,
+    weights: Replacements,
+    build: Callable[[Conversion], T],
+    journal: Journal | None = None,
+) -> T:
+    """Traces the model and builds on it, again with fewer dynamic sizes if an operator needs that."""
+    lessons, choices = Lessons(), choices_of(options.intermediates)
+    journal = journal or journal_for(choices)
+    custom = options.extensions.operators()
+    with without_garbage_collection():
+        while True:
+            signature = source.signature(options.dynamic_shapes, options.dynamic_axes, options.input_names)
+            captured = capture(source, signature, lessons, options.state_as_inputs, custom, journal)
+            if journal and choices:
+                captured.intermediates = add_intermediates(journal, choices)
+            name_nodes_apart(captured.graph)
+            try:
+                return build(Conversion(source, signature, captured, options, weights))
+            except SizesMustBeStatic as needed:
+                lessons.static_dimensions |= needed.names
 
 
 def _sources_of(waiting: list[ir.Value]) -> set[ir.Value]:

@@ -1,11 +1,11 @@
 """The options of one export, checked once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fx2onnx.customization import Extensions, registered
-from fx2onnx.errors import InputError
+from fx2onnx.errors import InputError, brief
 
 OPSETS = range(17, 24)
 DEFAULT_OPSETS = {"portable": 20, "onnxruntime": 23}
@@ -17,6 +17,7 @@ class Options:
 
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
+    dynamic_shapes: Any = None
     dynamic_axes: Mapping[str, Any] = field(default_factory=dict)
     opset_version: int | None = None
     target: str = "portable"
@@ -24,6 +25,7 @@ class Options:
     extensions: Extensions = field(default_factory=registered)
     state_as_inputs: bool = False
     native_dtypes: bool = False
+    intermediates: Sequence[str] | Mapping[str, str] = ()
 
     def __post_init__(self) -> None:
         if self.target not in DEFAULT_OPSETS:
@@ -37,12 +39,23 @@ class Options:
                 f"Opset {self.opset_version!r} is not supported. Use {OPSETS[0]} to {OPSETS[-1]}."
             )
         for option, names in (("input_names", self.input_names), ("output_names", self.output_names)):
-            if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
+            if not _are_names(names):
                 raise InputError(f"{option} must be a list of names, not {names!r}.")
-        given = [*self.input_names, *self.output_names]
+        named = self.intermediates if isinstance(self.intermediates, Mapping) else {}
+        if not _are_names(self.intermediates) or not _are_names(named.values()):
+            raise InputError(
+                'intermediates must be a list such as ["layer1", "bn1:rsqrt"], or a dict from output names '
+                f"to such values, not {brief(repr(self.intermediates))}."
+            )
+        given = [*self.input_names, *self.output_names, *named]
         if repeated := next((name for name in given if given.count(name) > 1), None):
             raise InputError(f"The name {repeated!r} is given twice. Each input and output needs its own.")
 
     @property
     def opset(self) -> int:
         return DEFAULT_OPSETS[self.target] if self.opset_version is None else self.opset_version
+
+
+def _are_names(names: object) -> bool:
+    is_list = isinstance(names, Collection) and not isinstance(names, str)
+    return is_list and all(isinstance(name, str) and name for name in names)  # type: ignore[attr-defined]

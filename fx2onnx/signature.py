@@ -95,13 +95,18 @@ class Parameters:
 
 @dataclass
 class Signature:
-    """The graph's inputs are `inputs`, then any state. Its outputs are `outputs`, then the updated state."""
+    """The graph's inputs are `inputs`, then any state."""
 
     parameters: Parameters
     arguments: dict[str, Any]  # of the first example
     inputs: list[Input]
     outputs: list[Output] = field(default_factory=list)
     state: list[State] = field(default_factory=list)
+    intermediates: list[Output] = field(default_factory=list)
+
+    @property
+    def graph_outputs(self) -> list[Output]:
+        return [*self.outputs, *(state.output for state in self.state), *self.intermediates]
 
     def feeds(self, call: Call) -> dict[str, Any]:
         """The value of each graph input, by name. Refuses a call that differs in something that was baked in."""

@@ -1,7 +1,7 @@
 """An operator as a flat graph of elementary ones, by applying PyTorch's decompositions over and over."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from fx2onnx.capture.decomposition import Decomposer, Decomposition
 from fx2onnx.capture.decomposition_table import decompositions_of
 from fx2onnx.capture.inference import call_key, flattened, map_nested
+from fx2onnx.capture.nodes import ancestors_of
 from fx2onnx.capture.routing import route
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.errors import Refusal
@@ -107,21 +108,6 @@ def copy_steps(steps: Steps, tensors: list[fx.Node], graph: fx.Graph) -> dict[fx
     copies = dict(zip(steps.graph.find_nodes(op="placeholder"), tensors))
     graph.graph_copy(steps.graph, copies)
     return copies
-
-
-def ancestors_of(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    """The nodes, and all that they are computed from."""
-    found, waiting = set(), list(nodes)
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += node.all_input_nodes
-            waiting += (inner for body in bodies_of(node) for inner in body.nodes)
-    return found
-
-
-def bodies_of(node: fx.Node) -> list[fx.Graph]:
-    return [arg for arg in node.args if isinstance(arg, fx.Graph)]
 
 
 def _route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tag, fx
 
-from fx2onnx.capture.elementary import Elementary, ancestors_of, copy_steps, tensors_of
+from fx2onnx.capture.elementary import Elementary, copy_steps, tensors_of
 from fx2onnx.capture.journal import Journal
+from fx2onnx.capture.nodes import ancestors_of
 from fx2onnx.capture.operations import TracedOperation, operations_of
 from fx2onnx.capture.types import TensorType
 from fx2onnx.errors import InputError, Problem

@@ -9,8 +9,9 @@ from typing import Any
 from torch import fx
 from torch._ops import OpOverload
 
-from fx2onnx.capture.elementary import Elementary, Steps, bodies_of
+from fx2onnx.capture.elementary import Elementary, Steps
 from fx2onnx.capture.journal import Journal, OperatorCall
+from fx2onnx.capture.nodes import bodies_of
 from fx2onnx.errors import Location
 from fx2onnx.operators import bind
 
