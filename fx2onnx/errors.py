@@ -3,7 +3,7 @@
 import linecache
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 _MOST_LINES = 24
 _MOST_COLUMNS = 300
@@ -80,6 +80,8 @@ class SaveError(ExportError, OSError):
 
 class VerificationError(ExportError):
     """The exported graph does not compute what the model computes."""
+
+    diagnosis: Any = None  # of a mismatch: its cause and its place
 
 
 class ExportWarning(UserWarning):

@@ -28,7 +28,7 @@ class Argument:
 @functools.cache
 def arguments_of(op: OpOverload) -> tuple[Argument, ...]:
     return tuple(
-        Argument(a.name, str(a.type), a.default_value, a.kwarg_only, a.is_write, a.is_out, a.N)
+        Argument(a.name, str(a.type), a.default_value, a.kwarg_only, a.is_write, a.is_out, a.N)  # type: ignore[attr-defined]
         for a in op._schema.arguments
     )
 

@@ -115,7 +115,7 @@ def _open_registered(value: Any) -> Container:
     children, context = node.flatten_fn(value)
     keys: Any = range(len(children))
     if node.flatten_with_keys_fn is not None:
-        entries = [entry for entry, _ in node.flatten_with_keys_fn(value)[0]]
+        entries: list[Any] = [entry for entry, _ in node.flatten_with_keys_fn(value)[0]]
         keys = [getattr(entry, dataclasses.fields(entry)[0].name) for entry in entries]
     return Container(dict(zip(keys, children)), lambda items: node.unflatten_fn(items, context))
 

@@ -59,7 +59,7 @@ def pooling_windows(
     It is enough to round the count up, but too little for a window to start in it.
     """
     stride = kernel if stride in (None, [], ()) else stride
-    windows = convolution_windows(per_axis(kernel, rank), stride, padding, dilation)  # type: ignore[arg-type]
+    windows = convolution_windows(per_axis(kernel, rank), stride, padding, dilation)
     if ceil_mode:
         return [replace(w, after=minimum(w.after + w.stride - 1, w.span - 1)) for w in windows]
     return windows

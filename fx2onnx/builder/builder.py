@@ -101,7 +101,7 @@ class Builder(Emitter):
     def full(self, dims: Sequence[Size], fill: Number | Value, dtype: DType) -> Value:
         scalar = self.value(fill, dtype)
         if scalar.literal is not None and is_static(*dims) and product(dims) <= _MOST_ELEMENTS_SPELT_OUT:
-            return self.constant(np.full(dims, scalar.literal))  # type: ignore[call-overload]
+            return self.constant(np.full(dims, scalar.literal))
         return self.expand(scalar, dims)
 
     def arange(self, start: Size, end: Size, step: Size = 1) -> Value:
@@ -180,7 +180,7 @@ class Builder(Emitter):
     def check(self, condition: bool | Symbolic | Value, message: str) -> None:
         """Makes the run fail with this message unless the one-element condition holds."""
         if condition is not True:
-            violation = True if condition is False else ~condition  # type: ignore[operator]
+            violation = True if condition is False else ~condition
             self._checks.append(self.sizes.zero_or_failure(self.value(violation), message))
 
     def set_outputs(self, values: Sequence[Value]) -> None:

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ _MOST_SIZES_IN_A_VECTOR = 16
 class Origin:
     """What a node was made for."""
 
-    location: Location = Location()
+    location: Location = field(default_factory=Location)
     step: str = ""  # the name of the traced node
     passes: tuple[str, ...] = ()  # the rewrites that led to the node, in order
 
@@ -47,7 +47,7 @@ def empty_model(opset: int) -> ir.Model:
 
 
 class Emitter:
-    """Emits standard operators as methods. Python numbers, lists and sizes become operands of the right dtype."""
+    """Emits standard operators as methods. Numbers, lists and sizes become operands of the right dtype."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model

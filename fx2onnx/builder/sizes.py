@@ -70,16 +70,17 @@ class Sizes:
         key = ("vector", *items)
         if key not in self._computed:
             parts: list[Value] = []
-            for is_plain, run in groupby(items, lambda item: not isinstance(item, (Symbolic, Value))):
-                parts += [self._g.constant(list(run), DType.INT64)] if is_plain else map(self._part, run)
+            for is_plain, group in groupby(items, lambda item: not isinstance(item, (Symbolic, Value))):
+                run = list(group)
+                parts += [self._g.constant(run, DType.INT64)] if is_plain else map(self._part, run)
             vector = parts[0] if len(parts) == 1 else self._g.Concat(*parts, axis=0)
             if not any(isinstance(item, Value) for item in items):
-                vector.content = tuple(items)  # type: ignore[arg-type]
+                vector.content = tuple(items)
             self._computed[key] = vector
         return self._computed[key]
 
     def zero_or_failure(self, violation: Value, message: str) -> Value:
-        """[0] where the one-element `violation` is zero or false. Elsewhere the run fails, showing `message`."""
+        """[0] where the one-element `violation` is zero or false. Elsewhere the run fails with `message`."""
         g = self._g
         zero = g.Gather(
             [0], g.cast(violation if violation.rank else g.Unsqueeze(violation, [0]), DType.INT64)
@@ -170,6 +171,7 @@ _NAMESAKES: dict[type, str] = {
     fn.BitwiseFn_bitwise_or: "BitwiseOr",
     fn.BitwiseFn_bitwise_xor: "BitwiseXor",
 }
+_REAL_FUNCTIONS = ("Sqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Asin", "Acos", "Atan")
 _ON_FLOATS: dict[type, str] = {
     fn.IntTrueDiv: "Div",
     fn.FloatTrueDiv: "Div",
@@ -179,23 +181,7 @@ _ON_FLOATS: dict[type, str] = {
     fn.RoundToInt: "Round",
     sympy.floor: "Floor",
     sympy.ceiling: "Ceil",
-    **{
-        getattr(fn, f"OpaqueUnaryFn_{name.lower()}"): name
-        for name in (
-            "Sqrt",
-            "Exp",
-            "Log",
-            "Sin",
-            "Cos",
-            "Tan",
-            "Sinh",
-            "Cosh",
-            "Tanh",
-            "Asin",
-            "Acos",
-            "Atan",
-        )
-    },
+    **{getattr(fn, f"OpaqueUnaryFn_{name.lower()}"): name for name in _REAL_FUNCTIONS},
 }
 
 

@@ -66,7 +66,7 @@ class Value(ir.Value):
         self.type, self.shape = _declaration(typed)
 
     @property  # type: ignore[misc]
-    def dtype(self) -> DType:  # type: ignore[override]
+    def dtype(self) -> DType:
         return self.typed.dtype
 
     @property

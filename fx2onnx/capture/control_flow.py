@@ -144,9 +144,7 @@ class _LoopBody:
     def __init__(self, tracer: Tracer, carries: Sequence[Any]) -> None:
         self._tracer, self._carries = tracer, list(carries)
         self._forms = [form_of(tracer, carry) for carry in carries]
-        self._sources = [
-            [memory_of(tracer, carry)] for carry in carries
-        ]  # what each carry may be an alias of
+        self._sources = [[memory_of(tracer, carry)] for carry in carries]  # what each may be an alias of
         self._written: dict[Memory, Form] = {}
         self._clouded: dict[Memory, Clouded] = {}
         self._free_sizes: set[Any] = set()
@@ -202,7 +200,7 @@ class _LoopBody:
         tracer, turn = self._tracer, self._turn
         forms = [*self._forms, *self._written.values()]
         with tracer.inside(self._scope):
-            goes_on = condition_of(tracer, turn.goes_on)
+            goes_on: Any = condition_of(tracer, turn.goes_on)
             lasts = [*turn.carries, *(memory.node for memory in self._written)]
             rows = [tracer.argument(row) for row in turn.rows]
             self._scope.graph.output((goes_on, *(send(tracer, *pair) for pair in zip(lasts, forms)), *rows))
@@ -222,8 +220,8 @@ class _LoopBody:
         finals = [receive(tracer, item, form) for item, form in zip(items, self._forms)]
         for final, last, sources in zip(finals, turn.carries, self._sources):
             entangle(memory_of(tracer, final), memory_of(tracer, last), *sources)
-        for memory, item in [*zip(self._written, items[len(finals) :]), *self._clouded.items()]:
-            tracer.overwrite(memory, item)
+        for memory, content in (dict(zip(self._written, items[len(finals) :])) | self._clouded).items():
+            tracer.overwrite(memory, content)
         return finals, [tracer.results(item) for item in items[len(forms) :]]
 
     def _after(self, form: Form) -> Form:

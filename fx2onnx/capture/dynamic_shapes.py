@@ -49,7 +49,7 @@ def _by_name(spec: Any, parameters: Parameters, arguments: dict[str, Any]) -> Ma
         for name in spec:
             if name not in arguments and (spec[name] is not None or name not in parameters.names):
                 raise InputError(
-                    f"dynamic_shapes names {name!r}, which is not among the arguments: {brief(list(arguments))}. "
+                    f"dynamic_shapes names {name!r}, which is not among {brief(list(arguments))}. "
                     "Use the names of the model's parameters, or a tuple in their order."
                 )
         return {name: part for name, part in spec.items() if name in arguments}

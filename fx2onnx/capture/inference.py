@@ -55,7 +55,7 @@ def sizes_in(types: Any) -> set[sympy.Basic]:
 def call_key(
     symbols: Symbols, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
-    """Equal for calls that behave alike. 1, 1.0 and True differ, and so do branches that know different things."""
+    """Equal for calls that behave alike. 1, 1.0 and True differ, as do branches that know other facts."""
     numbers = [repr(x) for x in flattened((args, tuple(kwargs.values()))) if isinstance(x, (bool, float))]
     facts = [fact for scope in symbols.facts.maps[:-1] for fact in scope.items()]
     return op, args, *kwargs.items(), *numbers, *facts
@@ -120,7 +120,7 @@ class Inference:
             result = SHAPE_RULES.get(op, op)(*fakes, **named)
         first = fakes[0] if fakes and isinstance(fakes[0], torch.Tensor) else None
         results = [item for item in flattened(result) if isinstance(item, torch.Tensor)]
-        is_view = first is not None and any(torch._C._is_alias_of(first, tensor) for tensor in results)
+        is_view = first is not None and any(torch._C._is_alias_of(first, tensor) for tensor in results)  # type: ignore[attr-defined]
         return Inferred(map_nested(self._type_of, result), is_view, is_view and result is first)
 
     def _run_pointwise(

@@ -19,9 +19,8 @@ from fx2onnx.symbolic import Size, Symbolic, from_expr
 @dataclass
 class InputSize:
     dimension: Dimension
-    axes: list[tuple[str, int]] = field(
-        default_factory=list
-    )  # input and axis; the graph checks that they agree
+    # Each an input and an axis. The graph checks that they agree.
+    axes: list[tuple[str, int]] = field(default_factory=list)
 
 
 class InputSizes:
@@ -43,8 +42,9 @@ class InputSizes:
             symbol = self._named[dimension.name]
             if self._symbols.hints[symbol] != shape[axis]:
                 raise InputError(
-                    f"The dimension {dimension.name!r} is {shape[axis]} in {name}, but {self._symbols.hints[symbol]} "
-                    f"in {self.sizes[symbol].axes[0][0]}. Give different sizes different names."
+                    f"The dimension {dimension.name!r} is {shape[axis]} in {name}, "
+                    f"but {self._symbols.hints[symbol]} in {self.sizes[symbol].axes[0][0]}. "
+                    "Give different sizes different names."
                 )
             if not (dimension.declared and self.sizes[symbol].axes):
                 self.sizes[symbol].axes.append((name, axis))

@@ -116,7 +116,7 @@ class Inquiry:
 
 
 class Exploration(Generic[T]):
-    """A run of a function whose tensor arguments have these `sizes`. If it raises, other answers are tried."""
+    """A run of a function whose tensors have these `sizes`. If it raises, other answers are tried."""
 
     def __init__(self, symbols: Symbols, function: Callable[[], T], sizes: Collection[sympy.Basic]) -> None:
         self._symbols, self._function, self._sizes = symbols, function, sizes
@@ -153,7 +153,7 @@ class Exploration(Generic[T]):
         return True
 
     def _other_answers(self) -> Iterator[dict[Boolean, bool]]:
-        """Each doubtful answer reversed on its own; then all of them, as each failure brings more to light."""
+        """Each doubtful answer reversed alone; then all of them, as each failure brings more to light."""
         first = self.inquiry.doubtful_answers()
         for condition in reversed(first):
             yield {condition: not first[condition]}

@@ -79,9 +79,8 @@ class Locator:
         self._running: list[nn.Module] = []
         self._entry: FrameType | None = None
         self._locations: dict[tuple[Any, CodeType | None, int], Location] = {}
-        self.stated: Location | None = (
-            None  # for a graph traced earlier, whose nodes say where they came from
-        )
+        # For a graph traced earlier, whose nodes say where they came from.
+        self.stated: Location | None = None
 
     @contextmanager
     def following(self, entry: FrameType) -> Iterator[None]:

@@ -108,7 +108,7 @@ def as_strided(
 
 
 def storage_offset(tracer: Tracer, x: Tensor) -> Any:
-    """Types leave it out, so that all the rows of a tensor share one. It is found by taking the views anew."""
+    """Types leave it out, so that all rows of a tensor share one. It is found by taking the views anew."""
     base, steps = _derivation(tracer, x)
     if all(step.op in _KEEP_THE_START for step in steps):
         return 0
@@ -148,7 +148,7 @@ _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 def _take_view(parent: Tensor, step: ViewStep) -> Tensor:
     view = step.op(parent, *step.args, **step.kwargs)
-    return view if step.index is None else view[step.index]
+    return view if step.piece is None else view[step.piece]
 
 
 def _scatter_by_position(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
@@ -166,8 +166,8 @@ def _scatter_narrow(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
 def _scatter_piece(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
     dim = bind(step.op, (parent, *step.args), step.kwargs)["dim"]
     if step.op is aten.unbind.int:
-        return aten.select_scatter(parent, content, dim, step.index)
-    start = sum(piece.shape[dim] for piece in step.op(parent, *step.args, **step.kwargs)[: step.index])
+        return aten.select_scatter(parent, content, dim, step.piece)
+    start = sum(piece.shape[dim] for piece in step.op(parent, *step.args, **step.kwargs)[: step.piece])
     return aten.slice_scatter(parent, content, dim, start, start + content.shape[dim])
 
 

@@ -31,12 +31,10 @@ def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str,
         return tracer.record(op, args, kwargs, refusal)
     if (result := mutation.apply_in_place(tracer, op, args, kwargs)) is not NotImplemented:
         return result
-    if decomposition := decomposition_of(op):
-        return _expand(tracer, op, decomposition, args, kwargs)
-    tracer.abort(
-        f"{op} writes to its arguments, and has no functional form.",
-        "Use an operator that returns its result.",
-    )
+    if (decomposition := decomposition_of(op)) is None:
+        what = f"{op} writes to its arguments, and has no functional form."
+        tracer.abort(what, "Use an operator that returns its result.")
+    return _expand(tracer, op, decomposition, args, kwargs)
 
 
 def is_handled_while_tracing(op: OpOverload) -> bool:

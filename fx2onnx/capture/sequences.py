@@ -118,7 +118,7 @@ class TracedList(list[Any]):
         self.extend(tensors)
         return self
 
-    def __add__(self, tensors: Any) -> "TracedList":  # type: ignore[override]
+    def __add__(self, tensors: Any) -> "TracedList":
         return self.copy().__iadd__(tensors)
 
     def __repr__(self) -> str:
@@ -133,9 +133,10 @@ class TracedList(list[Any]):
         )
 
     def _refuse(self, what: str = "this operation", *_: Any, **__: Any) -> NoReturn:
+        what = what if isinstance(what, str) else "this operation"
         self.tracer.abort(
-            f"A list whose length varies does not support {what if isinstance(what, str) else 'this operation'}.",
-            "It can be appended to, indexed, iterated, stacked and concatenated. Stack it first for anything else.",
+            f"A list whose length varies does not support {what}.",
+            "It can be appended to, indexed, iterated, stacked and concatenated. Otherwise, stack it first.",
         )
 
     __setitem__ = __delitem__ = __radd__ = __mul__ = __rmul__ = __imul__ = __contains__ = __eq__ = _refuse  # type: ignore[assignment]

@@ -83,10 +83,16 @@ def _attention(
     kept = 3 if kwargs.get("enable_gqa") else 2
     batch = broadcast(*(x.shape[:-kept] for x in (query, key, value)))
     if attn_mask is not None:
-        attn_mask.expand(
-            [*batch, *query.shape[-kept:-1], key.shape[-2]]
-        )  # so that its sizes are known to match
+        # So that its sizes are known to match.
+        attn_mask.expand([*batch, *query.shape[-kept:-1], key.shape[-2]])
     return query.new_empty([*batch, *query.shape[-kept:-1], value.shape[-1]])
+
+
+@infers(aten._grouped_mm.default)
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch's own has the limits of its GPU kernel."""
+    groups = () if a.ndim != b.ndim else (a.shape[0] if offs is None else offs.shape[0],)
+    return a.new_empty([*groups, a.shape[-2], b.shape[-1]])
 
 
 @infers(aten.rand.generator, aten.randn.generator)

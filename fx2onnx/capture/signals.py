@@ -8,7 +8,7 @@ class Retrace(BaseException):
 
 
 class NeedsAutograd(Retrace):
-    """The model differentiates. Autograd is otherwise off, since it takes operators such as `linear` apart."""
+    """The model differentiates. Autograd is otherwise off, as it takes operators like `linear` apart."""
 
 
 class Abort(BaseException):

@@ -5,7 +5,7 @@ import logging
 import operator
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -29,6 +29,7 @@ _LEAVES = (
     *(torch.Tensor, int, float, str, bytes, type(None), *SYMBOLIC_TYPES),
     *(type, ModuleType, BuiltinFunctionType, logging.Logger),
 )
+_HOMES_OF_NAMESPACES = ("types", "argparse", "collections", "abc")
 _DEEPEST_PLAIN_OBJECT = 4  # below a module; further down lie the internals of other libraries
 
 
@@ -116,7 +117,8 @@ def content_of(holder: Any) -> Any:
             return [holder.cell_contents]
         except ValueError:
             return [MISSING]
-    return dict(holder) if isinstance(holder, dict) else list(holder)
+    base = _built_in_base(holder)
+    return dict(base.items(holder)) if isinstance(holder, dict) else list(base.__iter__(holder))
 
 
 def refill(holder: Any, content: Any) -> None:
@@ -124,29 +126,26 @@ def refill(holder: Any, content: Any) -> None:
         holder.cell_contents = content[0]
         if content[0] is MISSING:
             del holder.cell_contents
-    elif isinstance(holder, dict):
-        # Through the built-in base, since subclasses such as model outputs forbid deletion.
-        base: Any = next(
-            kind for kind in type(holder).__mro__ if kind.__module__ in ("builtins", "collections")
-        )
-        base.clear(holder)
+        return
+    base = _built_in_base(holder)
+    base.clear(holder)
+    if isinstance(holder, dict):
         for key, value in content.items():
             base.__setitem__(holder, key, value)
     else:
-        holder.clear()
-        (holder.update if isinstance(holder, set) else holder.extend)(content)
+        (base.update if isinstance(holder, set) else base.extend)(holder, content)
+
+
+def _built_in_base(holder: Any) -> Any:
+    """Subclasses may forbid deletion, as model outputs do, or make a new item on each read."""
+    return next(kind for kind in type(holder).__mro__ if kind.__module__ in ("builtins", "collections"))
 
 
 def _still_holds(holder: Any, before: Any) -> bool:
-    if isinstance(holder, CellType):
-        return content_of(holder)[0] is before[0]
-    if len(holder) != len(before):
+    now = holder if type(holder) in (dict, list, OrderedDict) else content_of(holder)
+    if len(now) != len(before) or not all(map(operator.is_, now, before)):
         return False
-    if isinstance(holder, dict):
-        return all(map(operator.is_, holder.values(), before.values())) and all(
-            map(operator.is_, holder, before)
-        )
-    return all(map(operator.is_, holder, before))
+    return not isinstance(now, dict) or all(map(operator.is_, now.values(), before.values()))
 
 
 def _fingerprint(value: Any) -> Any:
@@ -162,11 +161,6 @@ def _fingerprint(value: Any) -> Any:
 
 def _is_plain_object(value: Any) -> bool:
     package = type(value).__module__.partition(".")[0]
-    is_foreign = package in sys.stdlib_module_names and package not in (
-        "types",
-        "argparse",
-        "collections",
-        "abc",
-    )
+    is_foreign = package in sys.stdlib_module_names and package not in _HOMES_OF_NAMESPACES
     is_ours = package in ("fx2onnx", "sympy") or isinstance(value, (torch.fx.Graph, torch.fx.Node))
     return isinstance(getattr(value, "__dict__", None), dict) and not is_foreign and not is_ours

@@ -4,6 +4,8 @@ This is a `ShapeEnv` that proves little and remembers no guards. Whenever torch 
 a symbol and the answer is not plain, it hands the question to a listener, which knows who is asking.
 """
 
+# mypy: disable-error-code="override"
+
 import functools
 import itertools
 import operator
@@ -226,7 +228,7 @@ class Symbols(ShapeEnv):
         finally:
             self.listener = outer
 
-    # ShapeEnv's side
+    # ShapeEnv's side. Its own methods are typed as the caches that wrap them.
 
     def replace(self, expr: Any) -> Any:
         return expr.xreplace(self.substitutions) if self.substitutions else expr

@@ -25,12 +25,12 @@ class Clouded:
 
 
 class ViewStep(NamedTuple):
-    """How a view is taken from its parent: `op(parent, *args, **kwargs)[index]`."""
+    """How a view is taken from its parent: `op(parent, *args, **kwargs)[piece]`."""
 
     op: OpOverload
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    index: int | None
+    piece: int | None
 
 
 class Memory:
@@ -94,5 +94,5 @@ class Traced(torch.Tensor):
             )
         return value_of(window.node)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Traced({self.window.type})"

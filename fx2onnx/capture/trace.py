@@ -43,7 +43,7 @@ from fx2onnx.structure import Path
 
 @dataclass
 class Captured:
-    """A traced model. Its graph takes the signature's inputs, and returns results, updates and intermediates."""
+    """A traced model. Its graph takes the signature's inputs, and gives results, updates, intermediates."""
 
     graph: fx.Graph
     result_paths: list[Path]
@@ -60,9 +60,7 @@ class Lessons:
     """What earlier attempts taught."""
 
     static_dimensions: set[str] = field(default_factory=set)
-    state: dict[str, set[int]] = field(
-        default_factory=dict
-    )  # updated tensors, with their axes that change size
+    state: dict[str, set[int]] = field(default_factory=dict)  # updated tensors, and their axes that grow
     has_autograd: bool = False
     flow: PythonFlow = field(default_factory=PythonFlow)
 

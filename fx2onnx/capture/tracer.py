@@ -178,7 +178,7 @@ class Tracer(TorchDispatchMode):
         """What the model sees of a node: tensors, symbolic numbers, or a list of them."""
         typed = node.meta["type"]
         if isinstance(typed, tuple):
-            steps = [step and step._replace(index=index) for index in range(len(typed))]
+            steps = [step and step._replace(piece=index) for index in range(len(typed))]
             return [self.results(self.item_of(node, index), parent, step) for index, step in enumerate(steps)]
         if not isinstance(typed, TensorType):
             return self.symbols.wrap(typed)
@@ -265,11 +265,10 @@ class Tracer(TorchDispatchMode):
         for other_node, other in neighbours:
             if overlap(tensor, other_node.meta["weight"].tensor):
                 memory.maybe_shared[other] = other.maybe_shared[memory] = None
-                if other.node is not other_node:
-                    is_clouded = isinstance(other.node, Clouded)
-                    memory.node = (
-                        other.node if is_clouded else Clouded(other.node.meta.get("location", Location()))
-                    )  # type: ignore[union-attr]
+                if isinstance(other.node, Clouded):
+                    memory.node = other.node
+                elif other.node is not other_node:
+                    memory.node = Clouded(other.node.meta.get("location", Location()))
         neighbours.append((node, memory))
 
     def _attribute(self, weight: Weight, typed: TensorType) -> fx.Node:

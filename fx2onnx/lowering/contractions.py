@@ -54,7 +54,7 @@ def _summed(g: Builder, term: _Term, kept: Collection[Hashable]) -> _Term:
 
 
 def _multiplied(g: Builder, a: _Term, b: _Term, kept: Labels) -> _Term:
-    """The product, summed over the labels that are not `kept`. The others follow that order where they can."""
+    """The product, summed over the labels that are not `kept`. The others follow that order if they can."""
     a, b = _summed(g, a, [*kept, *b.labels]), _summed(g, b, [*kept, *a.labels])
     inner = [label for label in a.labels if label not in kept]
     present = [label for label in kept if label in a.labels or label in b.labels]
@@ -74,7 +74,7 @@ def _multiplied(g: Builder, a: _Term, b: _Term, kept: Labels) -> _Term:
 def contract(
     g: Builder, operands: Sequence[tuple[Value, Labels]], output: Labels, path: Sequence[int] | None = None
 ) -> Value:
-    """`path` names the pairs to multiply in turn, as opt_einsum does. Without it, the order is left to right."""
+    """`path` names the pairs to multiply in turn, as opt_einsum does. By default, left to right."""
     wide = {label for x, labels in operands for label, size in zip(labels, x.dims) if size != 1}
     terms = []
     for x, labels in operands:

@@ -1,4 +1,4 @@
-"""Fake quantisation and PT2E's operators, as QuantizeLinear and DequantizeLinear where those have the range."""
+"""Fake quantisation and PT2E's operators, as QuantizeLinear and DequantizeLinear if those have the range."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,7 @@
 """Which function lowers each operator, and how that function wants its arguments."""
 
 import enum
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -30,6 +31,7 @@ class Lowering:
     keep: tuple[str, ...] = ()  # tensor arguments that are no operands, such as a mask or indices
     takes_complex: bool = False
     as_called: bool = False  # it gets the arguments that the call has, with no defaults filled in
+    registered_at: tuple[str, int] = ("", 0)  # a file and a line
 
 
 LOWERINGS: dict[Any, Lowering] = {}
@@ -59,10 +61,17 @@ def lowers(
         for op in overloads_of(*operators):  # type: ignore[arg-type]
             if op in LOWERINGS:
                 raise ValueError(f"{op} has two lowerings")
-            LOWERINGS[op] = Lowering(function, promote, keep, complex)
+            LOWERINGS[op] = Lowering(function, promote, keep, complex, registered_at=_caller())
         return function
 
     return register
+
+
+def _caller() -> tuple[str, int]:
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename == __file__ and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def pointwise(table: Mapping[Any, str | Callable[..., Any]], promote: Promote = Promote.RESULT) -> None:

@@ -131,7 +131,7 @@ def _regrouped(g: Builder, x: Value, width: int) -> Value:
     own = x.dtype.bitwidth
     if own == width:
         return x
-    unsigned = g.cast(x, DType[f"U{x.dtype.name}"])
+    unsigned = g.cast(x, getattr(DType, f"U{x.dtype.name}"))
     if own > width:
         places = g.constant(range(0, own, width), DType.UINT64)
         parts = g.BitShift(g.unsqueeze(g.cast(unsigned, DType.UINT64), -1), places, direction="RIGHT")

@@ -55,7 +55,7 @@ def _whole_factors(stretches: Sequence[Stretch]) -> list[int] | None:
     """The whole number by which each axis grows, if all do."""
     factors = [s.count // s.size if s.scale is None and s.size != 0 else 0 for s in stretches]
     exact = all(isinstance(n, int) and n * s.size == s.count for n, s in zip(factors, stretches))
-    return factors if exact else None  # type: ignore[return-value]
+    return factors if exact else None
 
 
 def _nearest(g: Builder, x: Value, stretches: Sequence[Stretch], offset: float) -> Value:
@@ -99,7 +99,7 @@ def nearest_exact(g: Builder, x: Value, sizes: Any, *scales: Any) -> Value:
 
 
 def _fits_scales(stretch: Stretch) -> bool:
-    """Whether Resize, given the scale factor in float32, comes to the same size and takes no other shortcut."""
+    """Whether Resize, given the scale factor in float32, gives the same size and takes no other shortcut."""
     size, count, scale = stretch.size, stretch.count, stretch.scale
     if isinstance(size, int) and isinstance(count, int) and is_static(scale):
         rounded = np.float32(count / size if scale is None else scale)

@@ -110,13 +110,13 @@ def text_and_image(kind: str) -> Subject:
 
 
 _ENCODERS = """
-    albert bert camembert convbert deberta deberta-v2 distilbert electra ernie layoutlm megatron-bert mobilebert
-    modernbert mpnet nystromformer rembert roberta roformer squeezebert xlm-roberta xlnet
+    albert bert camembert convbert deberta deberta-v2 distilbert electra ernie layoutlm megatron-bert
+    mobilebert modernbert mpnet nystromformer rembert roberta roformer squeezebert xlm-roberta xlnet
 """
 _DECODERS = """
-    biogpt bloom codegen cohere falcon falcon_mamba gemma gemma2 gemma3_text glm gpt2 gpt_bigcode gpt_neox gpt_oss
-    gptj granite granitemoe llama mamba mistral mixtral mpt nemotron olmo olmo2 olmoe opt persimmon phi phi3 qwen2
-    qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2 xglm
+    biogpt bloom codegen cohere falcon falcon_mamba gemma gemma2 gemma3_text glm gpt2 gpt_bigcode gpt_neox
+    gpt_oss gptj granite granitemoe llama mamba mistral mixtral mpt nemotron olmo olmo2 olmoe opt persimmon
+    phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2 xglm
 """
 _TRANSLATORS = "bart blenderbot m2m_100 marian mbart mt5 pegasus plbart t5 umt5"
 _STAGES = {"depths": [1, 1, 1, 1], "hidden_sizes": [16, 16, 32, 32]}

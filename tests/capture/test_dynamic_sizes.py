@@ -164,7 +164,7 @@ def test_sizes_of_a_deep_network_stay_small():
 @pytest.mark.parametrize(
     ("spec", "reason"),
     [
-        ({"y": {0: "n"}}, "not among the arguments"),
+        ({"y": {0: "n"}}, "which is not among"),
         (({0: "n"}, None), "2 entries for 1 arguments"),
         (({2: "n"},), "does not describe the axes"),
         (({0: "n", 1: "n"},), "different sizes different names"),

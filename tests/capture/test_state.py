@@ -111,3 +111,16 @@ def test_batch_norm_written_out_fuses_like_the_module():
     statistics = {name: nn.Buffer(torch.rand(4) + 0.5) for name in ("mean", "variance", "gain", "shift")}
     model = net(forward, conv=nn.Conv2d(3, 4, 3), **statistics)
     assert operators(check(model, torch.randn(1, 3, 5, 5), torch.randn(1, 3, 5, 5))) == ["Conv"]
+
+
+def test_a_table_that_makes_its_items_on_each_read_is_left_alone():
+    class Factories(dict):
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+        def __iter__(self):
+            return iter(self.keys())
+
+    table = Factories(relu=nn.ReLU)
+    check(net(lambda self, x: self.table["relu"](x), table=table), torch.randn(3))
+    assert dict.get(table, "relu") is nn.ReLU

@@ -1,4 +1,4 @@
-"""Seeded random programs of nested branches and loops, compared with eager on inputs that take other paths."""
+"""Seeded random programs of nested branches and loops, compared with eager on inputs for other paths."""
 
 import itertools
 import random

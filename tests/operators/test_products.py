@@ -105,3 +105,14 @@ def test_a_kernel_for_each_sample_of_a_dynamic_batch():
 
     calls = [(torch.randn(n, 2, 5, 5), torch.randn(n, 2)) for n in (2, 3, 1)]
     check(net(forward, conv=nn.Conv2d(2, 3, 3)), *calls, dynamic_shapes=(ROWS, ROWS))
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [((12, 4), (3, 4, 8)), ((3, 8, 4), (4, 12)), ((8, 12), (12, 8))],
+    ids=["rows", "columns", "inner"],
+)
+def test_grouped_products_take_any_split(a, b):
+    splits = ([4, 8, 12], [0, 12, 12], [4, 4, 12])
+    calls = [(torch.randn(a), torch.randn(b), torch.tensor(ends, dtype=torch.int32)) for ends in splits]
+    check(lambda a, b, ends: torch._grouped_mm(a, b, ends), *calls)

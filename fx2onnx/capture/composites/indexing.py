@@ -106,7 +106,8 @@ def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor
     dim %= x.ndim
     others = torch.broadcast_shapes(*(t.shape[:dim] + t.shape[dim + 1 :] for t in (x, indices)))
     x, indices = (t.expand(*others[:dim], -1, *others[dim:]) for t in (x, indices))
-    return x.gather(dim, indices % torch.sym_max(x.shape[dim], 1))  # eager wraps any index
+    length: Any = torch.sym_max(x.shape[dim], 1)
+    return x.gather(dim, indices % length)  # eager wraps any index
 
 
 @expands(aten.one_hot)

@@ -25,9 +25,11 @@ aten = torch.ops.aten
 def _output_sizes(x: Tensor, rank: int, given: dict[str, Any]) -> Sequence[Size]:
     if "output_size" in given:
         return per_axis(plain(given["output_size"]), rank)
-    settings = plain((given["kernel_size"], given["stride"], given["padding"], given.get("dilation", 1)))
+    kernel, stride, padding = plain((given["kernel_size"], given["stride"], given["padding"]))
     require_rank(x, rank)
-    windows = pooling_windows(rank, *settings, given["ceil_mode"])
+    windows = pooling_windows(
+        rank, kernel, stride, padding, plain(given.get("dilation", 1)), given["ceil_mode"]
+    )
     if any(isinstance(excess := 2 * w.before - w.span, int) and excess > 0 for w in windows):
         raise RuntimeError(f"the padding {given['padding']} is more than half of the kernel")
     sizes = [window.count(size) for window, size in zip(windows, plain(x.shape[-rank:]))]
@@ -98,7 +100,7 @@ def fractional_max_pool(
     samples = samples[: leading[0] if len(leading) == 2 else 1].reshape(*leading, 1, rank)
     offsets = samples.unbind(-1)[:: -1 if rank == 2 else 1]  # for images, the first is the width's
     positions = torch.zeros([1] * 2 * rank, dtype=torch.int64)
-    axes = zip(x.shape[-rank:], per_axis(kernel, rank), per_axis(counts, rank), offsets)
+    axes: Any = zip(x.shape[-rank:], per_axis(kernel, rank), per_axis(counts, rank), offsets)
     for axis, (size, length, count, offset) in enumerate(axes):
         ordinals = torch.arange(count)
         step = offset.new_full((), size - length) / max(count - 1, 1)

@@ -14,7 +14,7 @@ COMPLEX_COMPOSITES: dict[OpOverload, Callable[..., Any]] = {}
 
 
 def expands(*operators: Operators, complex: bool = False) -> Callable[[F], F]:
-    """Registers an operator's definition in PyTorch. With `complex`, only for calls with a complex argument."""
+    """Registers an operator's definition in PyTorch. With `complex`, only for complex arguments."""
     table = COMPLEX_COMPOSITES if complex else COMPOSITES
 
     def register(composite: F) -> F:

@@ -174,8 +174,9 @@ def unique_without_counts(x: Tensor, *options: bool) -> tuple[Tensor, ...]:
 
 
 @infers(aten.unique_dim.default)
-def _unique_dim(x: Tensor, dim: int, *wanted: bool) -> tuple[Tensor, Tensor, Tensor]:
-    shape, length = list(x.shape), x.shape[dim]
+def _unique_dim(x: Tensor, dim: int, *wanted: bool) -> tuple[Tensor, ...]:
+    shape: list[Any] = list(x.shape)
+    length = shape[dim]
     shape[dim] = data_dependent_size(x)
     return x.new_empty(shape), *(x.new_empty(n, dtype=torch.int64) for n in (length, shape[dim]))
 

@@ -1,4 +1,4 @@
-"""Versions of Python's built-ins that keep a symbol symbolic. NotImplemented leaves a call to the original."""
+"""Versions of Python's built-ins that keep a symbol symbolic. NotImplemented calls the original."""
 
 import functools
 import math
@@ -127,13 +127,9 @@ def _reversed(items: Any) -> Any:
 
 
 def _as_list(items: Any = ()) -> Any:
-    return (
-        items.copy()
-        if isinstance(items, TracedList)
-        else items
-        if isinstance(items, Rows)
-        else NotImplemented
-    )
+    if isinstance(items, TracedList):
+        return items.copy()
+    return items if isinstance(items, Rows) else NotImplemented
 
 
 def _sum(items: Any, start: Any = 0) -> Any:
@@ -195,46 +191,27 @@ def _tolist(x: Tensor) -> Any:
     return NotImplemented if rows is None else Rows(rows.length, lambda index: rows.at(index).tolist())
 
 
-_REAL_FUNCTIONS = [
-    "ceil",
-    "floor",
-    "trunc",
-    "sqrt",
-    "exp",
-    "log",
-    "log2",
-    "pow",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-    "asin",
-    "acos",
-    "atan",
-    "sinh",
-    "cosh",
-]
-_REPLACEMENTS: dict[int, Callable[..., Any]] = {
-    id(original): replacement
-    for original, replacement in {
-        len: _len,
-        int: _int,
-        float: _float,
-        bool: truth,
-        range: _range,
-        enumerate: _enumerate,
-        zip: _zip,
-        reversed: _reversed,
-        list: _as_list,
-        tuple: _as_list,
-        sum: _sum,
-        any: any_,
-        all: all_,
-        min: functools.partial(_extreme, min, torch.sym_min, operator.lt),
-        max: functools.partial(_extreme, max, torch.sym_max, operator.gt),
-        **{getattr(math, name): functools.partial(_real_function, name) for name in _REAL_FUNCTIONS},
-    }.items()
+_REAL_FUNCTIONS = "ceil floor trunc sqrt exp log log2 pow sin cos tan tanh asin acos atan sinh cosh"
+_SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
+    len: _len,
+    int: _int,
+    float: _float,
+    bool: truth,
+    range: _range,
+    enumerate: _enumerate,
+    zip: _zip,
+    reversed: _reversed,
+    list: _as_list,
+    tuple: _as_list,
+    sum: _sum,
+    any: any_,
+    all: all_,
+    min: functools.partial(_extreme, min, torch.sym_min, operator.lt),
+    max: functools.partial(_extreme, max, torch.sym_max, operator.gt),
+    **{getattr(math, name): functools.partial(_real_function, name) for name in _REAL_FUNCTIONS.split()},
 }
+# By identity, since what a model calls may not be hashable.
+_REPLACEMENTS = {id(original): version for original, version in _SYMBOLIC_VERSIONS.items()}
 _WHEN_ITERATED: dict[str, Callable[..., Any]] = {"unbind": _unbind, "split": _split, "tolist": _tolist}
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from fx2onnx.capture.control_flow import Turn, loop
 from fx2onnx.capture.joining import JOINABLE, form_of, join
 from fx2onnx.capture.python_flow.merging import branch, condition_in, describe, is_tensor_list, stand_in_for
@@ -144,5 +142,5 @@ def _is_resized(first: list[Any], last: Any) -> bool:
     )
 
 
-def _variable_leaves(value: Any) -> list[torch.Tensor]:
+def _variable_leaves(value: Any) -> list[Any]:
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, JOINABLE)]

@@ -41,7 +41,7 @@ def branch(
 ) -> Any:
     """Runs both arms, and returns the merger of their results.
 
-    `fallbacks` apply if a lost variable is read. `blocks` are the model's functions, if the arms only wrap them.
+    `fallbacks` apply if a lost variable is read. `blocks` are the model's functions that the arms wrap.
     """
     sites, symbols = active_sites.get(), active_tracer().symbols
     if sites.uses(site, Fallback.AS_THE_EXAMPLE):
@@ -86,14 +86,9 @@ def describe(value: Any) -> str:
         return "undefined"
     if isinstance(value, (list, tuple, dict)) and not isinstance(value, TracedList):
         return f"a {type(value).__name__} of {len(value)}"
-    is_literal = value is None or isinstance(value, (str, int, float, torch.dtype))
-    return (
-        brief(repr(value))[:40]
-        if is_literal
-        else "a tensor"
-        if isinstance(value, Tensor)
-        else f"a {type(value).__name__}"
-    )
+    if value is None or isinstance(value, (str, int, float, torch.dtype)):
+        return brief(repr(value))[:40]
+    return "a tensor" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
 def is_tensor_list(value: Any) -> bool:
@@ -222,7 +217,11 @@ def condition_in(test: Any) -> bool | Symbolic:
         test = test.length()
     is_traced = isinstance(test, (Tensor, *NUMBER_TYPES)) and not isinstance(test, (int, float))
     # Another thread may run a patched function, with no trace of its own.
-    return condition_of(active_tracer(), test) if is_traced and active_sites.get(None) else bool(test)
+    return (
+        condition_of(active_tracer(), test)
+        if is_traced and active_sites.get(None) is not None
+        else bool(test)
+    )
 
 
 def _same_attributes(a: Any, b: Any) -> bool:

@@ -65,7 +65,7 @@ def _isinstance(value: Any, kind: Any) -> bool:
 
 @contextmanager
 def symbols_passing_for_numbers(owners: Iterable[Any]) -> Iterator[None]:
-    """Makes `isinstance(size, int)` hold in the files of these classes and functions, and of their helpers."""
+    """Makes `isinstance(size, int)` hold in the files of these classes and functions, and their helpers."""
     modules = {base.__module__ for owner in owners for base in getattr(owner, "__mro__", [owner])}
     spaces = [vars(sys.modules[name]) for name in modules if name in sys.modules]
     spaces += [owner.__globals__ for owner in owners if type(owner) is FunctionType]

@@ -95,6 +95,11 @@ def _define(name: str, parameters: ast.arguments, body: list[ast.stmt]) -> ast.F
     return function
 
 
+def _constant(items: Any) -> ast.expr:
+    """The compiler takes tuples too, though the type of `ast.Constant` leaves them out."""
+    return ast.Constant(items)
+
+
 def _runtime(name: str) -> ast.expr:
     return ast.Attribute(ast.Constant(_RUNTIME), name, ast.Load())
 
@@ -200,7 +205,7 @@ class _Rewriter(ast.NodeTransformer):
     # Statements
 
     def _site(self, node: Any) -> ast.expr:
-        return ast.Constant((self._filename, node.lineno, node.col_offset, tuple(self._nonlocals)))
+        return _constant((self._filename, node.lineno, node.col_offset, tuple(self._nonlocals)))
 
     def _dispatch(
         self, node: ast.stmt, name: str, first: list[ast.expr], *blocks: ast.FunctionDef
@@ -280,7 +285,7 @@ class _Rewriter(ast.NodeTransformer):
         is_plain = len(node.ops) == 1 and not isinstance(node.ops[0], (ast.Eq, ast.NotEq, ast.In, ast.NotIn))
         if is_plain or _binds_names(*node.comparators):
             return self.generic_visit(node)
-        kinds = ast.Constant(tuple(type(op).__name__ for op in node.ops))
+        kinds = _constant(tuple(type(op).__name__ for op in node.ops))
         others = (_later(self.visit(other)) for other in node.comparators)
         return _call(node, "compare", self._site(node), kinds, self.visit(node.left), *others)
 

@@ -25,7 +25,7 @@ _MOST_GUARDED_TURNS = 10_000
 
 
 def avoiding(side: bool, test: Any, raised: Block) -> Any:
-    """The test of a statement that raises when it is `side`. Where it is symbolic, the other side is taken."""
+    """The test of a statement that raises when it is `side`. If it is symbolic, the other side is taken."""
     condition = condition_in(test)
     if not isinstance(condition, Symbolic):
         return condition

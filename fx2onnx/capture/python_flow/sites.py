@@ -42,9 +42,7 @@ class Lost(NamedTuple):
 class Sites:
     fallbacks: defaultdict[Site, dict[Fallback, str]] = field(default_factory=lambda: defaultdict(dict))
     lost: dict[str, Lost] = field(default_factory=dict)
-    open_snapshots: list[Snapshot] = field(
-        default_factory=list
-    )  # of the statements being traced, outermost first
+    open_snapshots: list[Snapshot] = field(default_factory=list)  # of the statements being traced
     obstacle: str = ""  # why the statement that is asking takes the example's path
     rule_out: Callable[..., bool] = lambda *_: False
     may_be_fixed: Callable[..., bool] = lambda *_: False
