@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from fx2onnx.builder import Builder, inputs_of
+from fx2onnx.builder import Builder, inputs_of, origin_of
+from fx2onnx.passes.history import announce
 from fx2onnx.passes.matching import (
     ELEMENTWISE,
     attribute,
@@ -34,6 +35,7 @@ def hoist_invariants(g: Builder) -> None:
                 body.remove(node)
                 loop.graph.insert_before(loop, node)
                 credit(node, "hoist_invariants")
+                announce(g.model, "hoist_invariants", origin_of(node))
 
 
 def _is_invariant(node: ir.Node, body: ir.Graph) -> bool:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of, outputs_of
 from fx2onnx.builder.sizes import UnknownSize
-from fx2onnx.passes.history import Outcome, record
+from fx2onnx.passes.history import Outcome, announce, record
 from fx2onnx.passes.matching import (
     attributes_of,
     is_plain,
@@ -126,6 +126,7 @@ def replace_node(g: Builder, node: ir.Node, replacement: Replacement, rule: str)
     record(g.model, remove_if_unused([node]), rule, outcome, into)
     if outcome != "same as":
         record(g.model, inside, rule, "unused")
+    announce(g.model, rule, origin_of(node))
 
 
 def _outcome(heir: Value | None, created: Container[ir.Node]) -> tuple[Outcome, str]:
