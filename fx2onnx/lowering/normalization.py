@@ -85,7 +85,8 @@ def rms_norm(g: Builder, x: Value, shape: Sequence[Size], weight: Maybe, eps: fl
         weight = _or_full(g, weight, x.dims[-len(shape) :], 1, x.dtype)
         return g.RMSNormalization(x, weight, axis=-len(shape), epsilon=float(eps), outputs=x.typed)
     x = g.cast(x, precise)
-    y = x / g.Sqrt(reduce(g, "ReduceMean", x * x, range(-len(shape), 0), keepdims=True) + eps)
+    # ONNX Runtime recognises the norm by its Pow.
+    y = x / g.Sqrt(reduce(g, "ReduceMean", g.Pow(x, 2.0), range(-len(shape), 0), keepdims=True) + eps)
     return y if weight is None else y * g.cast(weight, precise)
 
 

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from fx2onnx.builder import Builder
 from fx2onnx.passes import batch_norm, control_flow, elementwise, folding, layers, layout, slicing
 from fx2onnx.passes.dead_code import remove_dead_code
+from fx2onnx.passes.fusions import fuse
 from fx2onnx.passes.hoisting import hoist_invariants
 from fx2onnx.passes.rewriting import Rules
 from fx2onnx.passes.sharing import share_subexpressions
@@ -32,3 +33,7 @@ def optimize(model: ir.Model, target: str) -> None:
         layout.final_rules(g)
         share_subexpressions(g)
         slicing.join_slices(g)
+        if fuse(g):
+            # Each layer has prepared the same tables and masks for itself.
+            share_subexpressions(g)
+            _simplify_weights_too(g)

@@ -37,6 +37,6 @@ def record(model: ir.Model, removed: Iterable[ir.Node], rule: str, outcome: Outc
 
 
 def announce(model: ir.Model, rule: str, origin: Origin) -> None:
-    """Tells whoever follows the passes that a change is complete. Verification stops here to test the graph."""
+    """Tells whoever follows the passes that a change is complete, so that it can test the graph."""
     if (listener := model.meta.get("listener")) is not None:
         listener(rule, origin)
