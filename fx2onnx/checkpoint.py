@@ -54,7 +54,7 @@ class Stored:
     def lazily(self, dtype: torch.dtype) -> ir.TensorProtocol:
         """The tensor in that dtype, read anew whenever it is needed."""
         shape = ir.Shape([*self.shape, *[2] * dtype.is_complex])
-        return ir.LazyTensor(lambda: self._read(dtype), onnx_dtype(dtype), shape)
+        return ir.LazyTensor(lambda: _as_onnx(self.read(dtype)), onnx_dtype(dtype), shape)
 
     def digest(self) -> bytes:
         state = hashlib.sha256()
@@ -62,11 +62,11 @@ class Stored:
             state.update(chunk.view(torch.uint8).numpy().data)
         return state.digest()
 
-    def _read(self, dtype: torch.dtype) -> TorchTensor:
-        tensor = torch.empty(self.shape, dtype=dtype, device="cpu")
+    def read(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        tensor = torch.empty(self.shape, dtype=dtype or self.dtype, device="cpu")
         for part, chunk in zip(tensor.view(-1).split(_CHUNK_ELEMENTS), self._chunks()):
             part.copy_(chunk)
-        return TorchTensor(torch.view_as_real(tensor) if dtype.is_complex else tensor)
+        return tensor
 
     def _chunks(self) -> Iterator[torch.Tensor]:
         count = math.prod(self.shape)
@@ -117,6 +117,10 @@ def streamed_weights(
         problems = [*(Problem(fault, None, "") for fault in faults[:-1]), Problem(faults[-1], None, remedy)]
         raise InputError.of(*problems, headline="The checkpoint does not fit the model")
     return weights
+
+
+def _as_onnx(tensor: torch.Tensor) -> TorchTensor:
+    return TorchTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
 
 
 def _misfits(tensor: torch.Tensor, found: Mapping[str, Stored]) -> Iterator[str]:

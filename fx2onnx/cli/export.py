@@ -3,7 +3,7 @@
 import os
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -11,10 +11,15 @@ from fx2onnx.cli import terminal
 from fx2onnx.cli.options import AsJson, GraphOptions, SourceOptions
 from fx2onnx.errors import ExportWarning, InputError, Problem
 
+if TYPE_CHECKING:
+    from fx2onnx.cli.summary import FolderSummary, Summary
+
 
 def export(
     source: SourceOptions,
-    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="PATH", help="The ONNX file to write; for hf:, a folder.")
+    ],
     graph: GraphOptions,
     no_verify: Annotated[bool, Option("--no-verify", help="Skip the comparison with PyTorch.")] = False,
     as_json: AsJson = False,
@@ -23,32 +28,58 @@ def export(
 
     \b
     Examples:
+      fx2onnx export hf:HuggingFaceTB/SmolLM2-135M-Instruct -o smollm
       fx2onnx export timm:resnet18.a1_in1k -o resnet.onnx
       fx2onnx export net.py:Net --weights net.pt --input 'x=float32[batch=2,3,224,224]' -o net.onnx
     """
     output = os.path.expanduser(output)
+    to_folder = source.is_from_hub and not output.lower().endswith(".onnx")
     with terminal.activity() as activity:
         activity.begin(f"Loading {source.source}")
-        _check_output(output, source)
-        from fx2onnx.cli.loading import load
-        from fx2onnx.cli.summary import Summary
-
-        subject = load(source)
-        activity.begin("Exporting")
-        program = subject.export(graph)
-        # Before saving, so that a mismatch never replaces a good file.
-        report = None
-        if not no_verify and _can_verify():
-            activity.begin("Comparing with PyTorch")
-            report = program.verify()
-        activity.begin(f"Writing {output}")
-        program.save(output, progress=activity.advance)
-
-    summary = Summary.of(program.model, output, activity.total, report, activity.warnings)
+        summary = (_export_folder if to_folder else _export_file)(
+            source, output, graph, not no_verify, activity
+        )
     if as_json:
         terminal.show_json(summary.as_json())
     else:
         terminal.show_rows(summary.rows())
+
+
+def _export_file(
+    source: SourceOptions, output: str, graph: GraphOptions, verify: bool, activity: terminal.Activity
+) -> "Summary":
+    _check_output(output, source)
+    from fx2onnx.cli.loading import load
+    from fx2onnx.cli.summary import Summary
+
+    verify = verify and _can_verify()
+    subject = load(source, may_stream=not verify)
+    activity.begin("Exporting")
+    program = subject.export(graph)
+    # Before saving, so that a mismatch never replaces a good file.
+    report = None
+    if verify:
+        activity.begin("Comparing with PyTorch")
+        report = program.verify()
+    activity.begin(f"Writing {output}")
+    program.save(output, progress=activity.advance)
+    return Summary.of(program.model, output, activity.total, report, activity.warnings)
+
+
+def _export_folder(
+    source: SourceOptions, output: str, graph: GraphOptions, verify: bool, activity: terminal.Activity
+) -> "FolderSummary":
+    if source.input_specs or source.input_files or source.part or graph.intermediates:
+        what = "--input, --inputs, --part and --intermediate are for one graph, not for a folder"
+        raise InputError.of(Problem(what, None, "Give -o a name that ends in .onnx."))
+    from fx2onnx.cli.loading.hub_source import request_of
+    from fx2onnx.cli.summary import FolderSummary
+
+    request = request_of(source)
+    from fx2onnx.integrations.transformers.pretrained import write_folder
+
+    written = write_folder(request, output, graph.keywords(), verify and _can_verify(), activity)
+    return FolderSummary.of(written, output, activity.warnings)
 
 
 def _check_output(output: str, source: SourceOptions) -> None:

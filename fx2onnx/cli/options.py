@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -15,7 +15,7 @@ class SourceOptions:
         str,
         Argument(
             metavar="SOURCE",
-            help="model.pt2, file.py:name, package.module:name, timm:NAME or torchvision:NAME. "
+            help="model.pt2, file.py:name, package.module:name, hf:ID_OR_FOLDER, timm:NAME or torchvision:NAME. "
             "A name is that of a module, a class, or a function that returns a module.",
         ),
     ]
@@ -29,7 +29,11 @@ class SourceOptions:
     ] = None
     weights: Annotated[
         Path | None,
-        Option("--weights", metavar="FILE", help="Safetensors or a state dict. No pickled code is run."),
+        Option(
+            "--weights",
+            metavar="FILE",
+            help="Safetensors, their shards' index or folder, or a state dict. No pickled code is run.",
+        ),
     ] = None
     input_specs: Annotated[
         list[str] | None,
@@ -54,6 +58,27 @@ class SourceOptions:
         Option("--dtype", help="Convert the model and its floating-point inputs."),
     ] = None
     train: Annotated[bool, Option("--train", help="Use training mode, not eval mode.")] = False
+    task: Annotated[
+        str | None,
+        Option("--task", metavar="TASK", help="For hf: what to compute, if not what the configuration says."),
+    ] = None
+    revision: Annotated[
+        str | None, Option("--revision", metavar="NAME", help="For hf: a branch, tag or commit.")
+    ] = None
+    part: Annotated[
+        Literal["encoder", "decoder"] | None,
+        Option("--part", help="For hf: which graph of an encoder-decoder model, where only one is taken."),
+    ] = None
+    last_token_logits: Annotated[
+        bool, Option("--last-token-logits", help="For hf: compute logits for the last token only.")
+    ] = False
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="For hf: run the Python code that comes with the model.")
+    ] = False
+
+    @property
+    def is_from_hub(self) -> bool:
+        return self.source.startswith("hf:")
 
     @property
     def files(self) -> list[Path]:
@@ -78,6 +103,32 @@ class GraphOptions:
             help="'portable' uses standard operators only; 'onnxruntime' may use that runtime's own.",
         ),
     ] = "portable"
+    state_as_inputs: Annotated[
+        bool,
+        Option("--state-as-inputs", help="Make the buffers that forward updates inputs as well as outputs."),
+    ] = False
+    native_dtypes: Annotated[
+        bool,
+        Option("--native-dtypes", help="Keep dtypes that ONNX Runtime's CPU provider has no kernel for."),
+    ] = False
+    intermediates: Annotated[
+        list[str] | None,
+        Option(
+            "--intermediate",
+            metavar="MODULE[:STEP]",
+            help="An inner value to add as an output, as `fx2onnx explain` names it. Repeatable.",
+        ),
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """As `fx2onnx.export` takes them."""
+        return {
+            "opset_version": self.opset,
+            "target": self.target,
+            "state_as_inputs": self.state_as_inputs,
+            "native_dtypes": self.native_dtypes,
+            "intermediates": self.intermediates or (),
+        }
 
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -1,12 +1,16 @@
-"""The few facts about an exported file that the command ends with."""
+"""The few facts about an exported file or folder that the command ends with."""
 
+import os
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import onnx_ir as ir
 from rich.filesize import decimal
 
 from fx2onnx.verification import Report
+
+if TYPE_CHECKING:
+    from fx2onnx.integrations.transformers.pretrained import Written
 
 _MOST_PORTS = 8
 
@@ -83,6 +87,38 @@ class Summary:
         if random := self.outputs_checked_by_shape_only:
             verdict += f"; random, so checked by shape only: {', '.join(random)}"
         return verdict
+
+
+@dataclass(frozen=True)
+class FolderSummary:
+    path: str
+    task: str
+    graphs: list[Summary]
+    verified: bool
+    tokens_checked: int
+    tokens_tied: int  # where PyTorch picks another token, whose logit is the same within rounding
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, written: "Written", path: str, warnings: list[str]) -> Self:
+        graphs = [
+            Summary.of(
+                program.model, os.path.join(path, name), written.sizes[name], written.reports.get(name), []
+            )
+            for name, program in written.programs.items()
+        ]
+        tokens = written.generation
+        return cls(path, written.task, graphs, bool(written.reports), tokens.tokens, tokens.ties, warnings)
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def rows(self) -> list[tuple[str, str]]:
+        rows = [("Task", self.task), *(row for graph in self.graphs for row in graph.rows())]
+        if self.tokens_checked:
+            ties = f", but for {self.tokens_tied} within rounding of a tie" * bool(self.tokens_tied)
+            rows.append(("Tokens", f"{self.tokens_checked} generated, the same as PyTorch's{ties}"))
+        return rows
 
 
 def _port_rows(label: str, ports: list[Port]) -> list[tuple[str, str]]:

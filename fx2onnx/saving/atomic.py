@@ -46,9 +46,9 @@ def swap(drafts: Sequence[Path], paths: Sequence[Path]) -> None:
             os.replace(draft, path)
     finally:
         # Ctrl-C can come between any two steps, so the disk says how far they got.
-        if drafts[0].exists():
+        if os.path.lexists(drafts[0]):
             for draft, path, backup in reversed(moves):
-                if not draft.exists():
+                if not os.path.lexists(draft):
                     path.unlink()
                 if os.path.lexists(backup):
                     os.rename(backup, path)

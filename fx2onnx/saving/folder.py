@@ -21,11 +21,12 @@ _MANIFEST = ".fx2onnx.json"
 def replacing_folder(destination: str | os.PathLike[str]) -> Iterator[Path]:
     """An empty folder, whose files go to `destination` when the block ends without an error."""
     folder = real_path(Path(destination))
-    if not os.fspath(destination) or (folder.exists() and not folder.is_dir()):
+    if not os.fspath(destination) or (os.path.exists(folder) and not folder.is_dir()):
         what = f"Cannot write {os.fspath(destination)!r}: it is not a folder"
         raise SaveError.of(Problem(what, None, "Give the name of a folder."))
     # Inside the folder if there is one, as that may be a disk of its own.
-    draft = (folder if folder.exists() else folder.parent) / f".fx2onnx.{secrets.token_hex(6)}.new"
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)))
+    draft = nearest / f".fx2onnx.{secrets.token_hex(6)}.new"
     try:
         with as_save_error(destination):
             draft.mkdir()
@@ -36,6 +37,7 @@ def replacing_folder(destination: str | os.PathLike[str]) -> Iterator[Path]:
             if folder.exists():
                 _move_into(folder, draft, names)
             else:
+                folder.parent.mkdir(parents=True, exist_ok=True)
                 draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -66,6 +68,8 @@ def _move_into(folder: Path, draft: Path, names: list[str]) -> None:
 def _written_before(folder: Path) -> set[Path]:
     try:
         paths = {folder / name for name in json.loads((folder / _MANIFEST).read_bytes())}
-        return {path for path in paths if real_path(path) == path and path.is_relative_to(folder)}
+        return {
+            path for path in paths if real_path(path.parent) == path.parent and path.is_relative_to(folder)
+        }
     except (OSError, ValueError, TypeError):
         return set()

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Source:
-    model: torch.nn.Module | torch.export.ExportedProgram
+    model: Callable[..., Any]  # a module or an ExportedProgram, except from the Hub
     signature: inspect.Signature
     example: Call | None = None  # for a source that knows its own input
     dynamic_shapes: Any = None  # of that example

@@ -11,12 +11,13 @@ import torch
 import fx2onnx
 from fx2onnx.cli.loading.calls import Binder
 from fx2onnx.cli.loading.exported_source import load_exported
+from fx2onnx.cli.loading.hub_source import load_hub
 from fx2onnx.cli.loading.input_specs import parse_input_specs
 from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.cli.loading.python_source import load_python
 from fx2onnx.cli.loading.source import Request, Source, call_of_literals
 from fx2onnx.cli.loading.vision_sources import load_timm, load_torchvision
-from fx2onnx.cli.loading.weights import load_weights
+from fx2onnx.cli.loading.weights import can_stream, load_weights
 from fx2onnx.cli.options import GraphOptions, SourceOptions
 from fx2onnx.signature import Call
 from fx2onnx.structure import map_leaves
@@ -32,9 +33,10 @@ _LOADER_OF_PREFIX: dict[str, Loader] = {"timm": load_timm, "torchvision": load_t
 class Subject:
     """A model that is ready to run, with at least one example call."""
 
-    model: torch.nn.Module | torch.export.ExportedProgram
+    model: Callable[..., Any]
     calls: list[Call]
     dynamic_shapes: Any
+    checkpoint: Path | None = None  # set if the model stays on the meta device, and this is to be streamed
 
     def export(self, graph: GraphOptions) -> "Program":
         first, *others = self.calls
@@ -47,26 +49,34 @@ class Subject:
                 kwargs=first.kwargs,
                 examples=others,
                 dynamic_shapes=self.dynamic_shapes,
-                opset_version=graph.opset,
-                target=graph.target,
+                weights=self.checkpoint,
+                **graph.keywords(),
             )
 
 
-def load(options: SourceOptions) -> Subject:
+def load(options: SourceOptions, *, may_stream: bool = False) -> Subject:
+    """With `may_stream`, a model that is built on the meta device stays there if its weights allow."""
     torch.manual_seed(0)  # so that the same command writes the same bytes
     specs = parse_input_specs(options.input_specs or [])
-    loader, name = _loader_of(options.source)
-    arguments = call_of_literals(options.arguments or [])
-    source = loader(Request(name, arguments, has_weights=options.weights is not None))
+    source = load_hub(options) if options.is_from_hub else _load_own(options)
 
     if source.example is not None and not specs and not options.input_files:
         calls, dynamic_shapes = [source.example], source.dynamic_shapes
     else:
         calls, dynamic_shapes = Binder(source.signature).bind(specs, options.input_files or [])
-    _prepare(source.model, options)
+    checkpoint = None if options.is_from_hub else _prepare(source.model, options, may_stream)
     if options.dtype:
         calls = [_converted(call, getattr(torch, options.dtype)) for call in calls]
-    return Subject(source.model, calls, dynamic_shapes)
+    return Subject(source.model, calls, dynamic_shapes, checkpoint)
+
+
+def _load_own(options: SourceOptions) -> Source:
+    for name in ("task", "revision", "part", "last_token_logits", "trust_remote_code"):
+        if getattr(options, name):
+            raise bad_input(f"--{name.replace('_', '-')} is for hf: sources only", "Leave it out.")
+    loader, name = _loader_of(options.source)
+    arguments = call_of_literals(options.arguments or [])
+    return loader(Request(name, arguments, has_weights=options.weights is not None))
 
 
 def _loader_of(source: str) -> tuple[Loader, str]:
@@ -86,13 +96,15 @@ def _loader_of(source: str) -> tuple[Loader, str]:
             "model.pt2",
             "file.py:name",
             "package.module:name",
+            "hf:ID",
             *(f"{p}:NAME" for p in _LOADER_OF_PREFIX),
         ]
         raise bad_input(f"{source!r} is not a source", f"Write one of {', '.join(kinds)}.")
     return load_python, source
 
 
-def _prepare(model: torch.nn.Module | torch.export.ExportedProgram, options: SourceOptions) -> None:
+def _prepare(model: Any, options: SourceOptions, may_stream: bool) -> Path | None:
+    """Sets the mode, dtype and weights. Returns the checkpoint if it is left to be streamed."""
     if isinstance(model, torch.export.ExportedProgram):
         if options.train or options.dtype:
             what = f"{options.source} has its mode and dtypes built in, so --train and --dtype cannot apply"
@@ -102,8 +114,11 @@ def _prepare(model: torch.nn.Module | torch.export.ExportedProgram, options: Sou
         model.train(options.train)
         if options.dtype:  # before loading, so that wide weights are not rounded on their way in
             _convert_weights(model, getattr(torch, options.dtype))
+    if options.weights and may_stream and can_stream(model, options.weights):
+        return options.weights
     if options.weights:
         load_weights(model, options.weights)
+    return None
 
 
 def _convert_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fx2onnx.checkpoint import read_checkpoint, streamed_weights
 from fx2onnx.cli.loading.problems import bad_input, failing_as, some_of
 from fx2onnx.cli.loading.tensor_files import read_tensors
 from fx2onnx.errors import InputError, Problem
@@ -15,12 +16,29 @@ _WRAPPERS = ("module", "_orig_mod")  # added by DataParallel and torch.compile
 _REMEDY = "Check that the file was saved from this model, built with the same --arg options."
 
 
+def can_stream(model: torch.nn.Module, path: Path) -> bool:
+    """Whether the model is on the meta device, and the checkpoint is safetensors under its very names."""
+    wanted = model.state_dict()
+    if not any(isinstance(tensor, torch.Tensor) and tensor.is_meta for tensor in wanted.values()):
+        return False
+    try:
+        stored = read_checkpoint(path)
+        return stored.keys() <= wanted.keys() == streamed_weights(wanted, stored).keys()
+    except InputError:
+        return False
+
+
 def load_weights(model: torch.nn.Module, path: Path) -> None:
     wanted = model.state_dict(keep_vars=True)
-    state = _state_dict_in(read_tensors(path, "weights file"), path)
+    if path.expanduser().is_dir() or path.suffix == ".json":
+        state: Mapping[str, Any] = {name: stored.read() for name, stored in read_checkpoint(path).items()}
+    else:
+        state = _state_dict_in(read_tensors(path, "weights file"), path)
     state = _renamed_to_fit(state, wanted)
     _check_shapes(state, wanted, path)
     on_meta = any(isinstance(tensor, torch.Tensor) and tensor.is_meta for tensor in wanted.values())
+    if on_meta:
+        state = _for_assignment(state, wanted)
     with failing_as(f"Cannot load {path} into the model", _REMEDY):
         missing, unexpected = model.load_state_dict(state, strict=False, assign=on_meta)
 
@@ -30,6 +48,16 @@ def load_weights(model: torch.nn.Module, path: Path) -> None:
     faults = {"missing from the file": missing, "not in the model": unexpected}
     if details := [f"{fault}: {some_of(names)}" for fault, names in faults.items() if names]:
         raise _misfit(path, "; ".join(details))
+
+
+def _for_assignment(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Unlike copying, assigning neither converts a tensor nor reaches the others that are tied to it."""
+    by_identity = {
+        id(tensor): state[name].to(tensor.dtype)
+        for name, tensor in wanted.items()
+        if isinstance(tensor, torch.Tensor) and isinstance(state.get(name), torch.Tensor)
+    }
+    return {**state, **{name: by_identity[id(t)] for name, t in wanted.items() if id(t) in by_identity}}
 
 
 def _state_dict_in(checkpoint: Any, path: Path) -> Mapping[str, Any]:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fx2onnx.errors import ExportError, Problem
+from fx2onnx.errors import ExportError, InputError, Problem
 
 if TYPE_CHECKING:
     import torch
@@ -23,35 +23,44 @@ def export_pretrained(
     *,
     task: str | None = None,
     dtype: "str | torch.dtype" = "float32",
+    revision: str | None = None,
     last_token_logits: bool = False,
     trust_remote_code: bool = False,
     opset_version: int | None = None,
     target: str = "portable",
+    native_dtypes: bool = False,
     verify: bool = True,
 ) -> dict[str, "Program"]:
-    """Writes a transformers model as a folder of graphs, with its configuration and its tokenizer or processor.
+    """Writes a transformers model as a folder: graphs, configuration, and tokenizer or processor.
 
     Args:
         model: An id on the Hugging Face Hub, or a folder written by `save_pretrained`.
         folder: Where to write. Other files in it stay, and after a failure it is as it was.
         task: What the graphs compute. By default, what the model's configuration says.
         dtype: float32, float16 or bfloat16.
+        revision: A branch, tag or commit on the Hub.
         last_token_logits: Whether a decoder gives the logits of the last position only.
         trust_remote_code: Whether Python code that comes with the model may run.
         opset_version: As for `export`.
         target: As for `export`.
+        native_dtypes: As for `export`.
         verify: Whether to compare with PyTorch first. If not, weights are streamed where they can be.
 
     Returns:
         The program of each graph, by its file name.
     """
     require_transformers()
-    from fx2onnx.integrations.transformers.pretrained import Request, write_folder
+    from fx2onnx.integrations.transformers.pretrained import write_folder
+    from fx2onnx.integrations.transformers.request import Request
 
-    request = Request(
-        os.fspath(model), task, dtype, last_token_logits, trust_remote_code, opset_version, target, verify
-    )
-    return {name: written.program for name, written in write_folder(request, folder).items()}
+    if not isinstance(model, (str, os.PathLike)):
+        raise InputError(
+            f"The model is a {type(model).__name__}. Give its id, or a folder from its save_pretrained."
+        )
+    dtype_name = str(dtype).removeprefix("torch.")
+    request = Request(os.fspath(model), task, dtype_name, revision, last_token_logits, trust_remote_code)
+    options = {"opset_version": opset_version, "target": target, "native_dtypes": native_dtypes}
+    return write_folder(request, folder, options, verify).programs
 
 
 def require_transformers() -> None:
@@ -67,6 +76,15 @@ def recognise_caches() -> None:
     """A program that has not loaded the cache classes has no cache to pass."""
     if "transformers.cache_utils" in sys.modules:
         importlib.import_module("fx2onnx.integrations.transformers.caches")
+
+
+def verify_generation(program: "Program") -> None:
+    """If the program is a model of transformers with its cache, compares the tokens that both generate."""
+    models = sys.modules.get("transformers.modeling_utils")
+    if models is not None and isinstance(program.conversion.source.model, models.PreTrainedModel):
+        from fx2onnx.integrations.transformers.generation import verify_continuation
+
+        verify_continuation(program)
 
 
 def unsaved_buffers(modules: Mapping[Any, str]) -> dict[str, "torch.Tensor"]:

@@ -61,6 +61,25 @@ def _open(cache: Cache) -> Container:
     return Container(items, rebuild, (lambda spec: _spread(spec, [*slots.values()])) if is_plain else None)
 
 
+def holds_only_keys_and_values(cache: Cache) -> bool:
+    keys = [key for key, _ in _slots(cache)]
+    return bool(keys) and all(isinstance(key, NamedKey) for key in keys)
+
+
+def without_windows(cache: Cache) -> Cache:
+    """A like cache that keeps every token in every layer. It has zeros for those already dropped."""
+    duplicate = _copy(cache)
+    for part in _parts(duplicate).values():
+        for index, layer in enumerate(_layers(part)):
+            if isinstance(layer, DynamicSlidingWindowLayer):
+                part.layers[index] = DynamicLayer()
+                if _is_filled(layer):
+                    held: Any = layer.keys, layer.values
+                    dropped = (0, 0, layer.cumulative_length - held[0].shape[_LENGTH_AXIS], 0)
+                    part.layers[index].update(*(torch.nn.functional.pad(t, dropped) for t in held))
+    return duplicate
+
+
 def _parts(cache: Cache) -> dict[str, Cache]:
     if isinstance(cache, EncoderDecoderCache):
         return {"decoder.": cache.self_attention_cache, "encoder.": cache.cross_attention_cache}
@@ -90,7 +109,8 @@ def _slots(cache: Cache) -> Iterator[tuple[Any, _Slot]]:
                 continue
             layer = part.layers[index]
             if type(layer) not in _PLAIN:
-                yield f"{role}{index}", _Slot(part.layers, index)
+                if _holds_tensors(layer):
+                    yield f"{role}{index}", _Slot(part.layers, index)
             elif _is_filled(layer) and (role != "encoder." or cache.is_updated.get(index)):  # type: ignore[attr-defined]
                 is_shorter = layer.is_sliding and not all(part.is_sliding)  # type: ignore[union-attr]
                 suffix = "_of_encoder" if role == "encoder." else "_in_window" * is_shorter
@@ -99,9 +119,12 @@ def _slots(cache: Cache) -> Iterator[tuple[Any, _Slot]]:
                     key.input_name, key.output_name = f"past_key_values.{key}", f"present.{key}"
                     yield key, _Slot(layer, attribute, suffix)
     for name, value in vars(cache).items():
-        if name != "layers" and not isinstance(value, Cache):
-            if any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(value)):
-                yield name, _Slot(cache, name)
+        if name != "layers" and not isinstance(value, Cache) and _holds_tensors(value):
+            yield name, _Slot(cache, name)
+
+
+def _holds_tensors(value: Any) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(value))
 
 
 def _is_filled(layer: Any) -> bool:

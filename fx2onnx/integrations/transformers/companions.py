@@ -1,0 +1,117 @@
+"""The files that runtimes read besides the graphs."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fx2onnx.integrations.transformers.graphs import MODEL
+from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.program import Program
+
+_USUAL_CONTEXT = 2048
+_SEARCH_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+
+
+def sidecar_of(name: str) -> str:
+    """As transformers.js expects it."""
+    return f"{name}_data"
+
+
+def write_companions(pretrained: Pretrained, programs: Mapping[str, Program], folder: Path) -> None:
+    """For a folder that holds the graphs already."""
+    # Copied, not saved anew: other runtimes know the published formats better than transformers' latest.
+    for path in pretrained.repository.companions():
+        shutil.copyfile(path, folder / path.name)
+    backend = getattr(pretrained.tokenizer, "backend_tokenizer", None)
+    if backend is not None and not (folder / "tokenizer.json").exists():
+        backend.save(str(folder / "tokenizer.json"))
+    if pretrained.tokenizer is not None and not (folder / "tokenizer_config.json").exists():
+        _write_json(
+            folder / "tokenizer_config.json", {"tokenizer_class": type(pretrained.tokenizer).__name__}
+        )
+
+    with_sidecar = [name for name in programs if (folder / sidecar_of(name)).exists()]
+    _write_json(folder / "config.json", _configuration(pretrained, with_sidecar))
+    _link_for_javascript(folder, [*programs, *map(sidecar_of, with_sidecar)])
+    if pretrained.task.graphs == "decoder" and (
+        settings := _genai_configuration(pretrained, programs[MODEL])
+    ):
+        _write_json(folder / "genai_config.json", settings)
+
+
+def _configuration(pretrained: Pretrained, with_sidecar: list[str]) -> dict[str, Any]:
+    settings, dtype = pretrained.repository.settings, str(pretrained.dtype).removeprefix("torch.")
+    # For transformers.js, fp32 only means that the files' names have no suffix.
+    javascript = {"dtype": "fp32", "use_external_data_format": dict.fromkeys(with_sidecar, 1)}
+    return {
+        **settings,
+        **{key: dtype for key in ("dtype", "torch_dtype") if key in settings},
+        "architectures": [type(pretrained.model).__name__],
+        "transformers.js_config": javascript,
+    }
+
+
+def _link_for_javascript(folder: Path, names: list[str]) -> None:
+    """transformers.js looks in onnx/."""
+    (folder / "onnx").mkdir()
+    for name in names:
+        try:
+            (folder / "onnx" / name).symlink_to(Path(os.pardir, name))
+        except OSError:  # Windows and some disks have no links
+            shutil.copyfile(folder / name, folder / "onnx" / name)
+
+
+def _genai_configuration(pretrained: Pretrained, program: Program) -> dict[str, Any] | None:
+    """None unless the cache is what onnxruntime-genai allocates: layers from 0 on, all of one shape."""
+    shapes: dict[Any, Any] = {value.name: value.shape for value in program.model.graph.inputs}
+    past = {
+        name: (shape[1], shape[3]) for name, shape in shapes.items() if name.startswith("past_key_values.")
+    }
+    layers = len(past) // 2
+    if len(set(past.values())) != 1 or f"past_key_values.{layers - 1}.key" not in past:
+        return None
+    heads, head_size = next(iter(past.values()))
+    config = pretrained.model.config.get_text_config(decoder=True)
+    published = pretrained.repository.has("generation_config.json")
+    generation = pretrained.repository.read_json("generation_config.json") if published else {}
+
+    def token(role: str) -> Any:
+        key = f"{role}_token_id"
+        return next((t for t in (generation.get(key), getattr(config, key, None)) if t is not None), None)
+
+    context = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
+    tokens = {f"{role}_token_id": token(role) for role in ("bos", "eos", "pad") if token(role) is not None}
+    if end := tokens.get("eos_token_id"):
+        tokens.setdefault("pad_token_id", end[0] if isinstance(end, list) else end)
+    decoder = {
+        "filename": MODEL,
+        "session_options": {"provider_options": []},
+        "inputs": {name: name for name in shapes if name not in past}
+        | {f"past_{kind}_names": f"past_key_values.%d.{kind}" for kind in ("key", "value")},
+        "outputs": {"logits": "logits"}
+        | {f"present_{kind}_names": f"present.%d.{kind}" for kind in ("key", "value")},
+        "head_size": head_size,
+        "hidden_size": config.hidden_size,
+        "num_attention_heads": config.num_attention_heads,
+        "num_key_value_heads": heads,
+        "num_hidden_layers": layers,
+    }
+    vocabulary: Any = program.model.graph.outputs[0].shape
+    search = {key: generation[key] for key in _SEARCH_SETTINGS if generation.get(key) is not None}
+    return {
+        "model": {
+            "type": "decoder",
+            "context_length": context,
+            "vocab_size": vocabulary[2],
+            **tokens,
+            "decoder": decoder,
+        },
+        "search": {"max_length": context, "past_present_share_buffer": False, **search},
+    }
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

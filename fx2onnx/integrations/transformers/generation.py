@@ -1,0 +1,183 @@
+"""Verifies a decoder by the tokens that it generates from its own cache.
+
+PyTorch scores the graph's tokens. If it would have picked each one next, it generates the same.
+"""
+
+import copy
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fx2onnx.capture.eager import copied
+from fx2onnx.dtypes import to_torch_dtype
+from fx2onnx.errors import InputError, Problem, VerificationError
+from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of, run_decoder
+from fx2onnx.integrations.transformers.inputs import token_ids
+from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.program import Program
+from fx2onnx.runtime import Session
+from fx2onnx.verification.comparison import describe_difference
+from fx2onnx.verification.outputs import outputs_of
+
+_STEPS = 8
+_WIDEST_WINDOW = 128  # that a prompt is made to outgrow
+_PAST = "past_key_values."
+
+
+@dataclass(frozen=True)
+class Agreement:
+    tokens: int = 0
+    ties: int = 0  # where PyTorch picks another token, whose logit is the same within rounding
+
+    def __add__(self, other: "Agreement") -> "Agreement":
+        return Agreement(self.tokens + other.tokens, self.ties + other.ties)
+
+
+class _Generated(NamedTuple):
+    tokens: Tensor  # [batch, step]
+    logits: Tensor  # [batch, step, vocabulary]
+
+
+@torch.no_grad()
+def verify_decoder(pretrained: Pretrained, program: Program) -> Agreement:
+    """On a left-padded batch and on a single token, against one pass of PyTorch without a cache."""
+    model = pretrained.model
+    window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None) or 0
+    longest = max(7, window if window <= _WIDEST_WINDOW else 0)
+    agreement = Agreement()
+    with closing(Session(program.model)) as session:
+        for lengths in ([longest, 2, 5], [1]):
+            ids = token_ids(pretrained, len(lengths), max(lengths))
+            mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
+            feeds = decoder_inputs(model, ids, mask) | _empty_past(program, len(ids))
+            made = _generate(program, session, feeds)
+            whole = (
+                torch.cat([ids, made.tokens[:, :-1]], 1),
+                nn.functional.pad(mask, (0, _STEPS - 1), value=1),
+            )
+            expected = model(**decoder_inputs(model, *whole), use_cache=False)[0]
+            agreement += _compare(program, made, expected[:, -_STEPS:])
+    return agreement
+
+
+@torch.no_grad()
+def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Program) -> Agreement:
+    model, (encode, example) = pretrained.model, encoder_of(pretrained)
+    mask = example.arguments.get("attention_mask")
+    with closing(Session(encoder.model)) as session:
+        (states,) = session.run(example.arguments)
+    starts = (
+        getattr(source, "decoder_start_token_id", None) for source in (model.generation_config, model.config)
+    )
+    ids = torch.full((len(states), 1), next((token for token in starts if isinstance(token, int)), 0))
+    feeds = {"input_ids": ids, "encoder_hidden_states": states, **_empty_past(decoder, len(ids))}
+    with closing(Session(decoder.model)) as session:
+        made = _generate(decoder, session, feeds | ({} if mask is None else {"encoder_attention_mask": mask}))
+    own_states = encode(**example.arguments)["last_hidden_state"]
+    expected = run_decoder(model, torch.cat([ids, made.tokens[:, :-1]], 1), own_states, mask)[0]
+    return _compare(decoder, made, expected)
+
+
+@torch.no_grad()
+def verify_continuation(program: Program) -> Agreement:
+    """For a model that was exported with its cache: goes on from the example, if the graph's sizes allow."""
+    source, signature = program.conversion.source, program.conversion.signature
+    feeds = signature.feeds(source.calls[0])
+    if not _can_continue(program, feeds):
+        return Agreement()
+    arguments = copy.deepcopy(copied(signature.arguments))  # the model grows this cache in place
+    with closing(Session(program.model)) as session:
+        made = _generate(program, session, feeds)
+    expected = []
+    for tokens in made.tokens.split(1, dim=1):
+        first = signature.parameters.bind(source.calls[0])
+        expected.append(source.model(**{name: arguments[name] for name in first})["logits"][:, -1])
+        arguments |= _advanced(arguments, tokens)
+    return _compare(program, made, torch.stack(expected, 1))
+
+
+def _can_continue(program: Program, feeds: Mapping[str, Any]) -> bool:
+    graph, source = program.model.graph, program.conversion.source
+    is_fixed = {value.name: [isinstance(size, int) for size in value.shape or ()] for value in graph.inputs}
+    past = [name for name in feeds if name.startswith(_PAST) and ".encoder." not in name]
+    ids = f"{_prefix_in(feeds)}input_ids"
+    if not past or ids not in feeds or graph.outputs[0].name != "logits" or source.is_training():
+        return False
+    moving = _advanced(feeds, feeds[ids][:, -1:])
+    longest = getattr(source.model.config, "max_position_embeddings", None)  # type: ignore[attr-defined]
+    return (
+        not any(is_fixed[name][2] for name in past)
+        and all(new.shape == feeds[name].shape or not is_fixed[name][1] for name, new in moving.items())
+        and all(tensor.ndim == 2 for tensor in moving.values())
+        and feeds.keys() <= {*moving, *past, *(name for name in feeds if "encoder" in name), "attention_mask"}
+        and max(feeds[name].shape[2] for name in past) + feeds[ids].shape[1] + _STEPS
+        <= (longest or torch.inf)
+    )
+
+
+def _prefix_in(inputs: Mapping[str, Any]) -> str:
+    return "decoder_" if inputs.get("decoder_input_ids") is not None else ""
+
+
+def _advanced(inputs: Mapping[str, Any], tokens: Tensor, *, has_cache: bool = True) -> dict[str, Tensor]:
+    """Those inputs that change when `tokens` come next."""
+    prefix = _prefix_in(inputs)
+    following = {
+        "input_ids": lambda _: tokens,
+        "attention_mask": lambda mask: torch.ones_like(mask[..., -1:]),
+        "position_ids": lambda positions: positions[..., -1:] + 1,
+    }
+    changed = {}
+    for name, follow in following.items():
+        if (old := inputs.get(prefix + name)) is not None:
+            is_whole = name == "attention_mask" or not has_cache
+            changed[prefix + name] = (
+                torch.cat([old, follow(old)], -1) if is_whole else follow(old).to(old.dtype)
+            )
+    return changed
+
+
+def _empty_past(program: Program, batch: int) -> dict[str, Tensor]:
+    past: Any = [value for value in program.model.graph.inputs if str(value.name).startswith(_PAST)]
+    return {
+        v.name: torch.zeros(batch, v.shape[1], 0, v.shape[3], dtype=to_torch_dtype(v.dtype)) for v in past
+    }
+
+
+def _generate(program: Program, session: Session, feeds: Mapping[str, Any]) -> _Generated:
+    names = [str(value.name).replace("present.", _PAST) for value in program.model.graph.outputs]
+    logits = []
+    for step in range(_STEPS):
+        try:
+            results = dict(zip(names, session.run(feeds)))
+        except InputError as error:
+            raise _mismatch(f"The graph fails at step {step + 1}: {error}") from None
+        logits.append(results["logits"][:, -1].clone())
+        past = {name: tensor for name, tensor in results.items() if name.startswith(_PAST)}
+        feeds = {
+            **feeds,
+            **past,
+            **_advanced(feeds, logits[-1].argmax(1, keepdim=True), has_cache=bool(past)),
+        }
+    stacked = torch.stack(logits, 1)
+    return _Generated(stacked.argmax(2), stacked)
+
+
+def _compare(program: Program, made: _Generated, expected: Tensor) -> Agreement:
+    tolerance, wanted = outputs_of(program.model.graph)[0].lineage.tolerance, expected.argmax(2)
+    for step in range(_STEPS):
+        if fault := describe_difference(made.logits[:, step], expected[:, step], tolerance):
+            tokens = f"{made.tokens[:, step].tolist()}, and PyTorch {wanted[:, step].tolist()}"
+            raise _mismatch(f"At step {step + 1} the graph picks {tokens}. The logits differ {fault}")
+    return Agreement(wanted.numel(), int((wanted != made.tokens).sum()))
+
+
+def _mismatch(what: str) -> VerificationError:
+    remedy = "Do not generate with this graph."
+    return VerificationError.of(
+        Problem(what, None, remedy), headline="The graph does not generate PyTorch's tokens"
+    )

@@ -1,0 +1,98 @@
+"""From a pretrained model to a folder: load, export each graph, verify, write."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from fx2onnx.errors import ExportWarning, InputError, Problem
+from fx2onnx.exporter import export
+from fx2onnx.integrations.transformers.companions import sidecar_of, write_companions
+from fx2onnx.integrations.transformers.generation import Agreement, verify_decoder, verify_encoder_decoder
+from fx2onnx.integrations.transformers.graphs import DECODER, ENCODER, MODEL, Graph, graphs_of
+from fx2onnx.integrations.transformers.loading import Pretrained, load_pretrained
+from fx2onnx.integrations.transformers.request import Request
+from fx2onnx.program import Program
+from fx2onnx.program_weights import traced_weights
+from fx2onnx.saving import save_model
+from fx2onnx.saving.destination import as_save_error
+from fx2onnx.saving.folder import replacing_folder
+from fx2onnx.verification import Report
+
+
+class Observer(Protocol):
+    def begin(self, step: str) -> None: ...
+
+    def advance(self, done: int, total: int) -> None: ...
+
+
+class _Nobody:
+    def begin(self, step: str) -> None: ...
+
+    def advance(self, done: int, total: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Written:
+    task: str
+    programs: dict[str, Program]  # by file name, like the next two
+    sizes: dict[str, int]
+    reports: dict[str, Report]
+    generation: Agreement
+
+
+def write_folder(
+    request: Request,
+    destination: str | os.PathLike[str],
+    options: Mapping[str, Any],
+    verify: bool,
+    observer: Observer | None = None,
+) -> Written:
+    """`options` are keywords of `export`."""
+    observer, source = observer or _Nobody(), Path(request.model).expanduser()
+    if request.model and source.exists() and os.path.exists(destination) and source.samefile(destination):
+        raise InputError(f"{destination} is the folder that the model is read from. Write to another.")
+    with replacing_folder(destination) as draft:
+        observer.begin(f"Loading {request.model}")
+        pretrained = load_pretrained(request, may_stream=not verify)
+        programs, reports, sizes = {}, {}, {}
+        for name, graph in graphs_of(pretrained, request.last_token_logits).items():
+            observer.begin(f"Exporting {name}")
+            programs[name] = _export(pretrained, graph, options)
+            if verify:
+                observer.begin(f"Comparing {name} with PyTorch")
+                reports[name] = programs[name].verify()
+        generation = _verify_generation(pretrained, programs, observer) if verify else Agreement()
+
+        for name, program in programs.items():
+            observer.begin(f"Writing {name}")
+            save_model(program.model, draft / name, sidecar_name=sidecar_of(name), progress=observer.advance)
+            sizes[name] = sum(file.stat().st_size for file in draft.glob(f"{name}*"))
+        with as_save_error(destination):
+            write_companions(pretrained, programs, draft)
+    return Written(pretrained.task.name, programs, sizes, reports, generation)
+
+
+def _export(pretrained: Pretrained, graph: Graph, options: Mapping[str, Any]) -> Program:
+    arguments, shapes = graph.example
+    program = export(
+        graph.function, kwargs=arguments, dynamic_shapes=shapes, weights=pretrained.checkpoint, **options
+    )
+    if random := sorted(pretrained.untrained & traced_weights(program.conversion).keys()):
+        what = f"{len(random)} weight(s) are random, because the checkpoint lacks them: {', '.join(random)}"
+        remedy = f"Use a model that was trained for {pretrained.task.name}."
+        warnings.warn(str(Problem(what, None, remedy)), ExportWarning, stacklevel=4)
+    return program
+
+
+def _verify_generation(
+    pretrained: Pretrained, programs: Mapping[str, Program], observer: Observer
+) -> Agreement:
+    if pretrained.task.graphs == "single":
+        return Agreement()
+    observer.begin("Comparing generated tokens with PyTorch's")
+    if pretrained.task.graphs == "decoder":
+        return verify_decoder(pretrained, programs[MODEL])
+    return verify_encoder_decoder(pretrained, programs[ENCODER], programs[DECODER])

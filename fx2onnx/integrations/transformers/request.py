@@ -1,0 +1,34 @@
+"""Which pretrained model to export, and as what."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fx2onnx.errors import InputError
+from fx2onnx.integrations.transformers.tasks import tasks_named
+
+_DTYPES = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Request:
+    """As the arguments of `export_pretrained`. They are checked before anything is downloaded."""
+
+    model: str
+    task: str | None = None
+    dtype: str = "float32"
+    revision: str | None = None
+    last_token_logits: bool = False
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.task is not None:
+            tasks_named(self.task)
+        if self.dtype not in _DTYPES:
+            raise InputError(
+                f"A pretrained model cannot be exported in {self.dtype}. Use {', '.join(_DTYPES)}."
+            )
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)

@@ -1,0 +1,87 @@
+"""What a folder's graphs can compute, and which of it a model's configuration asks for."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import transformers
+from transformers import PreTrainedConfig
+
+from fx2onnx.errors import InputError, Problem
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    auto_class: str
+    graphs: Literal["single", "decoder", "encoder-decoder"] = "single"
+    outputs: tuple[str, ...] = ("logits",)
+    aliases: tuple[str, ...] = ()
+
+    def class_names(self, config: PreTrainedConfig) -> list[str]:
+        """The classes that do this task for the configuration, be they in transformers or with the model."""
+        if remote := getattr(config, "auto_map", {}).get(self.auto_class):
+            return [remote.rpartition(".")[2]]
+        found: Any = getattr(transformers, self.auto_class)._model_mapping.get(type(config), ())
+        return [kind.__name__ for kind in (found if isinstance(found, (tuple, list)) else [found])]
+
+
+_RECOGNITION = "automatic-speech-recognition"
+FEATURES = Task(
+    "feature-extraction",
+    "AutoModel",
+    outputs=("last_hidden_state", "pooler_output"),
+    aliases=("image-feature-extraction",),
+)
+SENTENCES = Task("sentence-embeddings", "AutoModel", aliases=("sentence-similarity",))
+# A class that does several tasks is taken to be meant for the first.
+TASKS = (
+    Task("speech-to-text", "AutoModelForSpeechSeq2Seq", "encoder-decoder", aliases=(_RECOGNITION,)),
+    Task(
+        "text2text-generation",
+        "AutoModelForSeq2SeqLM",
+        "encoder-decoder",
+        aliases=("text-to-text", "translation", "summarization"),
+    ),
+    Task("text-generation", "AutoModelForCausalLM", "decoder"),
+    Task("ctc", "AutoModelForCTC", aliases=(_RECOGNITION,)),
+    Task("text-classification", "AutoModelForSequenceClassification", aliases=("zero-shot-classification",)),
+    Task("token-classification", "AutoModelForTokenClassification"),
+    Task("question-answering", "AutoModelForQuestionAnswering", outputs=("start_logits", "end_logits")),
+    Task("fill-mask", "AutoModelForMaskedLM"),
+    Task("audio-classification", "AutoModelForAudioClassification"),
+    Task("image-classification", "AutoModelForImageClassification"),
+    Task("object-detection", "AutoModelForObjectDetection", outputs=("logits", "pred_boxes")),
+    FEATURES,
+    SENTENCES,
+)
+
+
+def tasks_named(name: str) -> list[Task]:
+    """Takes the names of transformers' pipelines and of optimum too."""
+    plain = name.removesuffix("-with-past")
+    if tasks := [task for task in TASKS if plain in (task.name, *task.aliases)]:
+        return tasks
+    raise InputError(f"The task {name!r} is not supported. Use one of {', '.join(t.name for t in TASKS)}.")
+
+
+def choose_task(name: str | None, config: PreTrainedConfig, has_pooling: bool) -> Task:
+    possible = [task for task in TASKS if task.class_names(config) and (has_pooling or task is not SENTENCES)]
+    architecture = (config.architectures or [""])[0]
+    if name is not None:
+        wanted, what = tasks_named(name), f"A {config.model_type} model cannot do the task {name}"
+        if SENTENCES in wanted and not has_pooling:
+            what = "The model has no modules.json that says how to pool its tokens into a sentence"
+    else:
+        wanted = [task for task in possible if architecture in task.class_names(config)]
+        wanted += [FEATURES] * architecture.endswith("EncoderModel")
+        if has_pooling and wanted[:1] in ([], [FEATURES]):
+            wanted = [SENTENCES]
+        what = f"No supported task is known for {architecture or 'a model that names no architecture'}"
+    if chosen := next((task for task in wanted if task in possible), None):
+        return chosen
+    remedy = (
+        f"Give one of these as the task: {', '.join(task.name for task in possible)}."
+        if possible
+        else "Pass the model and example inputs to fx2onnx.export."
+    )
+    raise InputError.of(Problem(what, None, remedy))
