@@ -1,8 +1,7 @@
 """A finished model's weights: swapping them, and leaving them for the caller to supply."""
 
-import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import onnx_ir as ir
 import torch
@@ -10,6 +9,12 @@ import torch
 from fx2onnx.capture.weights import Members, Weight, identity_of
 from fx2onnx.conversion import Conversion
 from fx2onnx.errors import ExportWarning, InputError, brief
+from fx2onnx.interpreter.weights import stored_form
+from fx2onnx.rebuilding import changed, has_folded_weights
+
+
+class _SkippedWeights(ExportWarning, torch.onnx.errors.OnnxExporterWarning):
+    """Filters written for torch.onnx's warning catch this one too."""
 
 
 def traced_weights(conversion: Conversion) -> dict[str, Weight]:
@@ -22,6 +27,8 @@ def replacements_from(
     state_dict: Mapping[str, torch.Tensor], conversion: Conversion
 ) -> dict[str, torch.Tensor]:
     """The entries that the graph needs, under the one name that it has for tensors that are tied."""
+    if not isinstance(state_dict, Mapping):
+        raise InputError(f"apply_weights takes a state dict, not a {type(state_dict).__name__}.")
     members, traced = Members(conversion.source.model), traced_weights(conversion)
     name_of = {identity_of(weight.tensor): name for name, weight in traced.items()}
     aliases = {
@@ -36,6 +43,8 @@ def replacements_from(
         old = traced[name].tensor
         if not isinstance(tensor, torch.Tensor) or (tensor.dtype, tensor.shape) != (old.dtype, old.shape):
             raise InputError(f"{key} must be a {old.dtype} tensor of shape {list(old.shape)}, as at export.")
+        if tensor.is_meta:
+            raise InputError(f"{key} is on the meta device, so it has no value to apply.")
         if name in found and not _same(found[name], tensor):
             raise InputError(
                 f"{key} is tied to {name}, but they are given different values. Give one of them."
@@ -44,31 +53,48 @@ def replacements_from(
             found[name] = tensor
     if unknown := [key for key in state_dict if key not in aliases]:
         message = f"The model has no tensor called {brief(', '.join(map(str, unknown)))}. Those are skipped."
-        warnings.warn(message, ExportWarning, stacklevel=3)
+        warnings.warn(message, _SkippedWeights, stacklevel=3)
     return found
 
 
-def has_folded_weights(model: ir.Model) -> bool:
-    return any("lazy_steps" in value.meta for value in model.graph.initializers.values())
+def with_open_weights(
+    model: ir.Model,
+    conversion: Conversion,
+    rebuild: Callable[[Conversion], ir.Model],
+    *,
+    stored: bool,
+    as_inputs: bool,
+) -> ir.Model:
+    """A copy of the model whose initializers, if any, are just the weights that can be replaced."""
+    tensors = {name: w.tensor for name, w in traced_weights(conversion).items() if not w.is_baked_in}
+    if has_folded_weights(model):
+        opened = rebuild(changed(conversion, weights=dict.fromkeys(tensors)))
+        graph = opened.graph
+        weights = [value for value in graph.inputs if "name" in value.meta and value.uses()]
+        own_inputs = [value for value in graph.inputs if "name" not in value.meta]
+        for value in weights if stored else ():
+            content = conversion.weights.get(value.meta["name"], tensors[value.meta["name"]])
+            value.const_value = stored_form(content) if isinstance(content, torch.Tensor) else content
+    else:
+        opened = model.clone()
+        graph, own_inputs = opened.graph, list(opened.graph.inputs)
+        weights = [value for value in graph.initializers.values() if value.meta.get("name") in tensors]
+
+    _write_out_constants(graph, set(graph.initializers.values()) - set(weights))
+    graph.initializers.clear()
+    graph.inputs.clear()
+    graph.inputs.extend([*own_inputs, *(weights if as_inputs else ())])
+    for value in weights if stored else ():
+        graph.register_initializer(value)
+    return opened
 
 
-def with_open_weights(model: ir.Model, conversion: Conversion, *, stored: bool, as_inputs: bool) -> ir.Model:
-    """A view of the model for saving. Literals, and weights that the model's Python read, stay constants."""
-    graph, traced = model.graph, traced_weights(conversion)
-    open_names = {name for name, weight in traced.items() if not weight.is_baked_in}
-    weights = {value: None for value in graph.initializers.values() if value.meta.get("name") in open_names}
-    view = copy.copy(model)
-    view.graph = ir.GraphView(  # type: ignore[assignment]
-        [*graph.inputs, *(weights if as_inputs else ())],
-        graph.outputs,
-        nodes=graph,
-        initializers=[value for value in graph.initializers.values() if stored or value not in weights],
-        name=graph.name,
-        doc_string=graph.doc_string,
-        opset_imports=graph.opset_imports,
-        metadata_props=graph.metadata_props,
-    )
-    return view
+def _write_out_constants(graph: ir.Graph, constants: Collection[ir.Value]) -> None:
+    """As Constant nodes, they are in the file whatever becomes of its initializers."""
+    for old in [value for value in graph.initializers.values() if value in constants]:
+        new = ir.Value(name=old.name, shape=old.shape, type=old.type)
+        graph.insert_before(graph[0], ir.node("Constant", [], {"value": old.const_value}, outputs=[new]))
+        old.replace_all_uses_with(new)
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:

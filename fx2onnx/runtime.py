@@ -1,7 +1,10 @@
-"""Runs a model in ONNX Runtime, on torch tensors."""
+"""Runs a model in ONNX Runtime, or in ONNX's reference evaluator, on torch tensors."""
 
+import io
 import os
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +17,10 @@ from fx2onnx.dtypes import onnx_dtype, to_torch_dtype
 from fx2onnx.errors import ExportError, InputError, brief
 from fx2onnx.saving import save_model
 
+CPU_PROVIDER = "CPUExecutionProvider"
 _ERRORS_ARE_RAISED_NOT_LOGGED = 4
+_MOST_BYTES_PASSED_IN_MEMORY = 16 << 20
+_INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.uint16}
 
 
 def import_onnxruntime() -> Any:
@@ -27,48 +33,84 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
-def start_session(
-    path: str, *, optimize: bool = True, providers: Sequence[Any] = ("CPUExecutionProvider",)
-) -> Any:
-    ort = import_onnxruntime()
-    settings = ort.SessionOptions()
+def session_settings() -> Any:
+    settings = import_onnxruntime().SessionOptions()
     settings.log_severity_level = _ERRORS_ARE_RAISED_NOT_LOGGED
+    return settings
+
+
+def start_session(
+    model: str | bytes, *, optimize: bool = True, providers: Sequence[Any] = (CPU_PROVIDER,)
+) -> Any:
+    ort, settings = import_onnxruntime(), session_settings()
     if not optimize:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(path, settings, providers=list(providers))
+    return ort.InferenceSession(model, settings, providers=list(providers))
 
 
 class Session:
-    """The model goes through a temporary file, so that its weights are not held in memory twice."""
+    """A large model goes through a temporary file, so that its weights are not held in memory twice."""
 
-    def __init__(self, model: ir.Model, start: Callable[[str], Any] = start_session) -> None:
+    def __init__(self, model: ir.Model, start: Callable[[str | bytes], Any] = start_session) -> None:
         self._inputs = {value.name: value for value in model.graph.inputs}
-        self._folder = tempfile.TemporaryDirectory(prefix="fx2onnx-", ignore_cleanup_errors=True)
-        path = os.path.join(self._folder.name, "model.onnx")
-        save_model(model, path)
-        self.session = start(path)
+        self._has_sequences = any(
+            not isinstance(value.type, (ir.TensorType, ir.OptionalType, type(None)))
+            for value in (*model.graph.inputs, *model.graph.outputs)
+        )
+        self._remove_folder: Callable[[], Any] = lambda: None
+        tensors = (value.const_value for value in model.graph.initializers.values())
+        if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= _MOST_BYTES_PASSED_IN_MEMORY:
+            save_model(model, stream := io.BytesIO())
+            self.session = start(stream.getvalue())
+            return
+        folder = tempfile.mkdtemp(prefix="fx2onnx-")
+        try:
+            save_model(model, path := os.path.join(folder, "model.onnx"))
+            self.session = start(path)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        if os.path.exists(folder):  # Windows keeps a file for as long as it is mapped
+            self._remove_folder = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         """Takes tensors, numbers, lists of tensors and None by input name. Complex tensors become real pairs."""
         ort = import_onnxruntime()
-        values = {
-            name: _feed(value, self._inputs[name]) for name, value in feeds.items() if value is not None
-        }
+        values = _as_tensors(feeds, self._inputs)
         try:
-            if any(isinstance(value, list) for value in values.values()) or self._returns_sequences():
+            if self._has_sequences:
                 arrays = {name: _to_numpy(value) for name, value in values.items()}
                 return [_from_numpy(result) for result in self.session.run(None, arrays)]
             given = {name: _to_ort(ort, tensor) for name, tensor in values.items()}
-            return [_from_ort(result) for result in self.session.run_with_ort_values(None, given)]
+            return [from_ort(result) for result in self.session.run_with_ort_values(None, given)]
         except Exception as error:
             raise InputError(f"ONNX Runtime rejects the call: {brief(error)}") from None
 
     def close(self) -> None:
         self.session = None
-        self._folder.cleanup()
+        self._remove_folder()
 
-    def _returns_sequences(self) -> bool:
-        return any(output.type.startswith("seq") for output in self.session.get_outputs())
+
+def run_reference(model: ir.Model, feeds: Mapping[str, Any]) -> list[Any]:
+    """As `Session.run`, in the evaluator that defines what ONNX's operators mean."""
+    from onnx.reference import ReferenceEvaluator
+
+    values = _as_tensors(feeds, {value.name: value for value in model.graph.inputs})
+    arrays = dict.fromkeys(feeds) | {name: _to_numpy(value) for name, value in values.items()}
+    with np.errstate(all="ignore"):
+        return [_from_numpy(result) for result in ReferenceEvaluator(ir.to_proto(model)).run(None, arrays)]
+
+
+def from_ort(value: Any) -> torch.Tensor:
+    """Shares the memory of an `OrtValue`."""
+    dtype = to_torch_dtype(ir.DataType(value.element_type()))
+    if 0 in value.shape():
+        return torch.empty(value.shape(), dtype=dtype)
+    tensor = torch.from_dlpack(value._ortvalue.to_dlpack())
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def _as_tensors(feeds: Mapping[str, Any], inputs: Mapping[Any, ir.Value]) -> dict[str, Any]:
+    return {name: _feed(value, inputs[name]) for name, value in feeds.items() if value is not None}
 
 
 def _feed(value: Any, declared: ir.Value) -> Any:
@@ -88,24 +130,20 @@ def _to_numpy(value: Any) -> Any:
 
 
 def _from_numpy(value: Any) -> Any:
-    return (
-        [_from_numpy(item) for item in value]
-        if isinstance(value, list)
-        else torch.from_numpy(np.asarray(value))
-    )
+    if isinstance(value, list):
+        return [_from_numpy(item) for item in value]
+    array = np.array(value, order="C")  # a copy, since it may be a weight's own memory
+    dtype = to_torch_dtype(ir.DataType.from_numpy(array.dtype))
+    return torch.from_numpy(array.view(f"u{array.itemsize}") if _numpy_lacks(dtype) else array).view(dtype)
 
 
 def _to_ort(ort: Any, tensor: torch.Tensor) -> Any:
-    """Shares the tensor's memory. NumPy has no bfloat16, so those go as integers of the same width."""
-    if tensor.dtype != torch.bfloat16:
+    """Shares the tensor's memory. The dtypes that NumPy lacks go as integers of the same width."""
+    if not _numpy_lacks(tensor.dtype):
         return ort.OrtValue.ortvalue_from_numpy(tensor.numpy())
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(
-        tensor.view(torch.uint16).numpy(), onnx_dtype(tensor.dtype)
-    )
+    integers = tensor.view(_INTEGER_OF_WIDTH[tensor.itemsize]).numpy()
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(integers, onnx_dtype(tensor.dtype))
 
 
-def _from_ort(value: Any) -> torch.Tensor:
-    dtype = to_torch_dtype(ir.DataType(value.element_type()))
-    if 0 in value.shape():
-        return torch.empty(value.shape(), dtype=dtype)
-    return torch.from_dlpack(value._ortvalue.to_dlpack()).view(dtype)
+def _numpy_lacks(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 or (dtype.is_floating_point and dtype.itemsize == 1)

@@ -99,6 +99,12 @@ class Source:
         return declared_by_shapes(dynamic_shapes, self.parameters, arguments)
 
 
+def in_parameter_order(parameters: Parameters, call: Call) -> Call:
+    """The same call, with its keywords in the order in which they could be passed by position."""
+    order = [name for name in parameters.names if name in call.kwargs]
+    return Call(call.args, dict.fromkeys(order) | call.kwargs)
+
+
 def _as_tuple(args: Any) -> tuple[Any, ...]:
     return tuple(args) if type(args) in (tuple, list) else (args,)
 

@@ -7,34 +7,50 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
-from fx2onnx.builder import Builder, Value
+from fx2onnx.builder import Builder, Type, Value
 from fx2onnx.capture.weights import Weight
 from fx2onnx.dtypes import onnx_dtype
 
 _LARGEST_LITERAL = 1024
 
 # By name, what stands in for the model's own tensors. An ONNX tensor may be read only when it is written.
-Replacements: TypeAlias = Mapping[str, torch.Tensor | ir.TensorProtocol]
+# None makes the weight an input of the graph.
+Replacements: TypeAlias = Mapping[str, torch.Tensor | ir.TensorProtocol | None]
 
 
 def weight_value(g: Builder, weight: Weight, replaced: Replacements) -> Value:
     tensor = replaced.get(weight.name, weight.tensor)
+    if tensor is None:
+        return _as_input(g, weight)
     if not isinstance(tensor, torch.Tensor):
         return g.weight(tensor, weight.name)
-    if tensor.is_meta:
+    if tensor.untyped_storage().device.type == "meta":  # a fake tensor's storage is there too
         shape = ir.Shape([*tensor.shape, *[2] * tensor.is_complex()])
         return g.weight(_Absent(_no_data, onnx_dtype(tensor.dtype), shape), weight.name or "constant")
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    stored = TorchTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    stored = stored_form(tensor)
     if not weight.name and tensor.numel() <= _LARGEST_LITERAL:
         return g.constant(stored.numpy().copy())
     return g.weight(stored, weight.name or "constant")
+
+
+def stored_form(tensor: torch.Tensor) -> TorchTensor:
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return TorchTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
 
 
 def weights_without_data(model: ir.Model) -> list[str]:
     """The names of those in use that are on the meta device. For use before any weight is folded."""
     initializers = model.graph.initializers.values()
     return [v.meta["name"] for v in initializers if isinstance(v.const_value, _Absent) and v.uses()]
+
+
+def _as_input(g: Builder, weight: Weight) -> Value:
+    tensor, name = weight.tensor, weight.name
+    while any(value.name == name for value in g.model.graph.inputs):
+        name += "_"
+    value = g.input(name, Type(onnx_dtype(tensor.dtype), (*tensor.shape, *[2] * tensor.is_complex())))
+    value.meta["name"] = weight.name
+    return value
 
 
 class _Absent(ir.LazyTensor):

@@ -1,0 +1,34 @@
+"""Where `torch.onnx.export` and its two exporters can be reached from."""
+
+import importlib
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+
+class Entrance(NamedTuple):
+    module: ModuleType
+    name: str
+    dynamo: bool | None  # which exporter it is; None if the call says
+
+
+def entrances() -> list[Entrance]:
+    """A caller that did `from torch.onnx import export` earlier still passes through one of the inner ones."""
+    inner = "torch.onnx._internal"
+    script_exporter = importlib.import_module(f"{inner}.torchscript_exporter.utils")
+    return [
+        Entrance(torch.onnx, "export", None),
+        Entrance(importlib.import_module(f"{inner}.exporter._compat"), "export_compat", True),
+        Entrance(script_exporter, "export", False),
+        # Until someone imports this module, `torch.onnx.utils` is the one above.
+        Entrance(_public_utilities(), "export", False),
+    ]
+
+
+def _public_utilities() -> ModuleType:
+    attribute = torch.onnx.utils
+    try:
+        return importlib.import_module("torch.onnx.utils")
+    finally:
+        torch.onnx.utils = attribute

@@ -1,0 +1,172 @@
+"""The arguments of one call of `torch.onnx.export`, and what they mean to `fx2onnx.export`."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.onnx import ExportableModule, OperatorExportTypes, TrainingMode
+
+from fx2onnx.capture.source import in_parameter_order
+from fx2onnx.errors import ExportWarning, InputError, Problem, brief
+from fx2onnx.options import OPSETS
+from fx2onnx.signature import Call, Parameters
+from fx2onnx.structure import leaves, map_leaves
+
+_PASSED_ON = (
+    "input_names",
+    "output_names",
+    "opset_version",
+    "dynamic_shapes",
+    "dynamic_axes",
+    "optimize",
+    "verify",
+)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """As `torch.onnx.export` names them. None stands for an option that was left out."""
+
+    model: Any
+    args: Any = ()
+    f: Any = None
+    kwargs: Mapping[str, Any] | None = None
+    dynamo: bool = True
+    input_names: Sequence[str] | None = None
+    output_names: Sequence[str] | None = None
+    opset_version: int | None = None
+    dynamic_shapes: Any = None
+    dynamic_axes: Mapping[str, Any] | None = None
+    custom_translation_table: Mapping[Any, Any] | None = None
+    custom_opsets: Mapping[str, int] | None = None
+    optimize: bool | None = None
+    do_constant_folding: bool = True
+    verify: bool | None = None
+    training: TrainingMode | None = None
+    external_data: bool | None = None
+    export_params: bool = True
+    keep_initializers_as_inputs: bool | None = None
+    verbose: bool | None = None
+    report: bool = False
+    profile: bool = False
+    dump_exported_program: bool = False
+    artifacts_dir: str | os.PathLike[str] = "."
+    operator_export_type: OperatorExportTypes | None = None
+    export_modules_as_functions: Any = False
+    autograd_inlining: bool = True
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        known = {field.name for field in dataclasses.fields(cls)}
+        if unknown := [name for name in given if name not in known]:  # from a newer torch
+            raise InputError(
+                f"fx2onnx does not know torch.onnx.export's argument {unknown[0]}. Leave it out."
+            )
+        return cls(**given)
+
+    @property
+    def is_legacy(self) -> bool:
+        """Whether torch would use its TorchScript exporter, whose conventions differ."""
+        return not self.dynamo and not isinstance(self.model, (ExportedProgram, ExportableModule))
+
+    def refuse_the_impossible(self, defaults: Mapping[str, Any]) -> None:
+        remedies = {}
+        if self.operator_export_type not in (None, OperatorExportTypes.ONNX):
+            remedies["operator_export_type"] = "fx2onnx writes no ATen nodes. Leave it out."
+        if self.export_modules_as_functions:
+            remedies["export_modules_as_functions"] = (
+                "Each node names its module in its metadata. Leave it out."
+            )
+        if not self.autograd_inlining:
+            remedies["autograd_inlining"] = "An autograd.Function is exported as its forward. Leave it out."
+        if self.opset_version not in (None, *OPSETS) and defaults.get("opset_version") is None:
+            remedies["opset_version"] = (
+                f"Use {OPSETS[0]} to {OPSETS[-1]}. To overrule this call, give torch_onnx_backend an "
+                "opset_version, or `fx2onnx run` an --opset."
+            )
+        if self.training is not None and not isinstance(self.training, TrainingMode):
+            remedies["training"] = "Give one of torch.onnx.TrainingMode."
+        if remedies:
+            what = "torch.onnx.export({}={}) cannot be honoured by fx2onnx"
+            raise InputError.of(
+                *(Problem(what.format(n, brief(getattr(self, n))), None, r) for n, r in remedies.items())
+            )
+
+    def call(self) -> Call:
+        """A dict at the end of `args` holds the keyword arguments."""
+        args = tuple(self.args) if type(self.args) in (tuple, list) else (self.args,)
+        call = Call(args, dict(self.kwargs or {}))
+        if isinstance(self.model, ExportedProgram):
+            return Call((), {}) if self.model.example_inputs is not None else call
+        if not call.kwargs and args and isinstance(args[-1], dict):
+            call = Call(args[:-1], dict(args[-1]))
+        if self.is_legacy or (self.dynamic_axes is not None and self.dynamic_shapes is None):
+            call = in_parameter_order(self._parameters(), call)
+        return call
+
+    def options(self, call: Call, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """For `fx2onnx.export`."""
+        given = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
+        if self.opset_version not in OPSETS:
+            given.pop("opset_version", None)
+        if not self.do_constant_folding:
+            given["optimize"] = False
+        tables = (defaults.get("custom_translation_table"), self.custom_translation_table)
+        given["custom_translation_table"] = (
+            {**tables[0], **tables[1]} if all(tables) else tables[1] or tables[0]
+        )  # type: ignore[dict-item]
+        if self.dynamic_axes:
+            given["dynamic_axes"] = self._axes_of_named_values(call)
+        options = {**defaults, **given}
+        if self.is_legacy and len(self.input_names or ()) > _count(call, torch.Tensor):
+            options |= self._with_numbers_as_inputs(call, options)
+        return options
+
+    def weight_names(self, call: Call) -> dict[str, str]:
+        """For the TorchScript exporter, the names left over from `input_names` go to the weights, in order."""
+        if not self.is_legacy or not isinstance(self.model, nn.Module):
+            return {}
+        surplus = list(self.input_names or ())[_count(call, (torch.Tensor, int, float)) :]
+        unique = {
+            id(tensor): name for name, tensor in reversed(self.model.state_dict(keep_vars=True).items())
+        }
+        return dict(zip((name for name in self.model.state_dict() if name in unique.values()), surplus))
+
+    def _parameters(self) -> Parameters:
+        return Parameters(self.model.forward if isinstance(self.model, nn.Module) else self.model)
+
+    def _axes_of_named_values(self, call: Call) -> dict[str, Any]:
+        """Entries for names that the export does not have are common in old scripts, and torch lets them by."""
+        axes = dict(self.dynamic_axes or {})
+        if not self.input_names or isinstance(self.model, ExportedProgram):
+            return axes
+        known = {*self.input_names, *(self.output_names or ())}
+        if len(self.input_names) < _count(call, torch.Tensor):
+            known |= {*self._parameters().names, *call.kwargs}
+        if unknown := [name for name in axes if name not in known]:
+            message = f"dynamic_axes names {brief(unknown)}, which input_names and output_names lack. Those are skipped."
+            warnings.warn(message, ExportWarning, stacklevel=5)
+        return {name: entry for name, entry in axes.items() if name in known}
+
+    def _with_numbers_as_inputs(self, call: Call, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The TorchScript exporter makes an input of each Python number, and `input_names` counts them."""
+        names = list(self.input_names or ())[: _count(call, (torch.Tensor, int, float))]
+        arguments = self._parameters().bind(call)
+        named = [path for path, leaf in leaves(arguments) if isinstance(leaf, (torch.Tensor, int, float))]
+        shapes = map_leaves(
+            lambda path, leaf: (
+                Dim.DYNAMIC if isinstance(leaf, (int, float)) and path in named[: len(names)] else None
+            ),
+            arguments,
+        )
+        return {"input_names": names, "dynamic_shapes": options.get("dynamic_shapes") or shapes}
+
+
+def _count(call: Call, kinds: Any) -> int:
+    return sum(isinstance(leaf, kinds) for _, leaf in leaves(call))

@@ -1,0 +1,85 @@
+"""One call of `torch.onnx.export`, done by fx2onnx."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import onnx_ir as ir
+from torch import nn
+from torch.onnx import TrainingMode
+
+from fx2onnx.errors import ExportWarning, InputError
+from fx2onnx.exporter import export
+from fx2onnx.integrations.torch_onnx.arguments import Arguments
+from fx2onnx.integrations.torch_onnx.artifacts import Artifacts
+from fx2onnx.program import Program
+from fx2onnx.saving import check_destination, save_model
+
+
+def export_for_torch(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Program | None:
+    """`given` holds the arguments that the call has, and `defaults` the backend's options."""
+    arguments = Arguments.of(given)
+    arguments.refuse_the_impossible(defaults)
+    if isinstance(arguments.f, (str, os.PathLike)):
+        check_destination(arguments.f)
+    call = arguments.call()
+    options = arguments.options(call, defaults)
+
+    with _in_mode(arguments), Artifacts(arguments).recording() as artifacts:
+        program = export(arguments.model, call.args, kwargs=call.kwargs, **options)
+        _set_custom_opsets(program.model, arguments.custom_opsets or {})
+        artifacts.add(program)
+    if arguments.f is None:
+        return program
+    _save(program, arguments, arguments.weight_names(call), _wants_sidecar(arguments, defaults))
+    return None if arguments.is_legacy else program
+
+
+@contextmanager
+def _in_mode(arguments: Arguments) -> Iterator[None]:
+    """The TorchScript exporter switches to eval mode unless told otherwise. The newer one takes what it finds."""
+    mode = arguments.training
+    if mode is None and not arguments.is_legacy:
+        yield
+        return
+    model = arguments.model
+    found = {module: module.training for module in model.modules()} if isinstance(model, nn.Module) else {}
+    try:
+        if found and mode != TrainingMode.PRESERVE:
+            model.train(mode == TrainingMode.TRAINING)
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "The model is in training mode", ExportWarning
+            )  # as was asked for
+            yield
+    finally:
+        for module, was_training in found.items():
+            module.training = was_training
+
+
+def _set_custom_opsets(model: ir.Model, versions: Mapping[str, int]) -> None:
+    if standard := [domain for domain in versions if domain in ("", "ai.onnx")]:
+        raise InputError(f"custom_opsets cannot set the standard domain {standard[0]!r}. Use opset_version.")
+    model.opset_imports.update({d: version for d, version in versions.items() if d in model.opset_imports})
+
+
+def _wants_sidecar(arguments: Arguments, defaults: Mapping[str, Any]) -> bool | None:
+    """To torch, False means one file if that is possible, and its newer exporter defaults to True."""
+    if arguments.external_data is not None:
+        return arguments.external_data or None
+    is_default = not arguments.is_legacy and isinstance(arguments.f, (str, os.PathLike))
+    return defaults.get("external_data", (is_default and os.fspath(arguments.f) != os.devnull) or None)
+
+
+def _save(program: Program, arguments: Arguments, names: Mapping[str, str], sidecar: bool | None) -> None:
+    stored = bool(arguments.export_params)
+    # In files of the TorchScript exporter, weights that are left out are always inputs.
+    as_inputs = bool(arguments.keep_initializers_as_inputs) or (arguments.is_legacy and not stored)
+    model = program._model_to_save(stored, as_inputs)
+    weights = {value.name: value for value in (*model.graph.inputs, *model.graph.initializers.values())}
+    for old, new in names.items():
+        if old in weights:
+            weights[old].name = new
+    save_model(model, arguments.f, external_data=sidecar)

@@ -1,0 +1,86 @@
+"""Puts fx2onnx in the place of torch's exporters, and puts them back."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from fx2onnx.capture.environment import replaced
+from fx2onnx.capture.torch_exporters import entrances
+from fx2onnx.customization import registered
+from fx2onnx.errors import InputError
+from fx2onnx.exporter import export
+from fx2onnx.integrations.torch_onnx.exporting import export_for_torch
+from fx2onnx.options import Options
+
+
+@dataclass(eq=False)
+class Backend:
+    options: dict[str, Any]
+    calls: int = 0
+
+
+_lock = threading.Lock()
+_backends: list[Backend] = []  # the innermost is last
+_patches = ExitStack()
+
+
+@contextmanager
+def torch_onnx_backend(**options: Any) -> Iterator[None]:
+    """Within this, `torch.onnx.export` is done by fx2onnx, in every thread.
+
+    It takes the keyword options of `fx2onnx.export`, such as `target`. They apply wherever the call of
+    `torch.onnx.export` does not say otherwise.
+    """
+    with routing(options):
+        yield
+
+
+@contextmanager
+def routing(options: dict[str, Any]) -> Iterator[Backend]:
+    _check(options)
+    backend = Backend(options)
+    with _lock:
+        if not _backends:
+            for module, name, dynamo in entrances():
+                _patches.enter_context(replaced(module, name, _stand_in(getattr(module, name), dynamo)))
+        _backends.append(backend)
+    try:
+        yield backend
+    finally:
+        with _lock:  # threads may leave in any order
+            _backends.remove(backend)
+            if not _backends:
+                _patches.close()
+
+
+def _stand_in(original: Callable[..., Any], dynamo: bool | None) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)  # callers read the signature to learn what torch supports
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        if not (active := _backends[-1:]):  # someone kept this function past the end of the block
+            return original(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
+        if dynamo is not None:
+            # torch passes on every argument, so the ones at their default were most likely left out.
+            given = {n: v for n, v in given.items() if v is not signature.parameters[n].default}
+            given["dynamo"] = dynamo
+        active[0].calls += 1
+        return export_for_torch(given, active[0].options)
+
+    return routed
+
+
+def _check(options: dict[str, Any]) -> None:
+    parameters = inspect.signature(export).parameters.values()
+    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "kwargs"]
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"torch_onnx_backend has no option {unknown[0]!r}. It takes {', '.join(known)}.")
+    Options(
+        **{name: options[name] for name in ("target", "opset_version") if name in options},
+        extensions=registered(options.get("custom_translation_table")),
+    )
