@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from fx2onnx.cli import terminal
-from fx2onnx.cli.options import AsJson, GraphOptions, SourceOptions
+from fx2onnx.cli.options import AsJson, GraphOptions, Intermediates, SourceOptions
 from fx2onnx.errors import ExportWarning, InputError, Problem
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ def export(
         str, Option("--output", "-o", metavar="PATH", help="The ONNX file to write; for hf:, a folder.")
     ],
     graph: GraphOptions,
+    intermediates: Intermediates = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Skip the comparison with PyTorch.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -33,12 +34,17 @@ def export(
       fx2onnx export net.py:Net --weights net.pt --input 'x=float32[batch=2,3,224,224]' -o net.onnx
     """
     output = os.path.expanduser(output)
-    to_folder = source.is_from_hub and not output.lower().endswith(".onnx")
+    summary: Summary | FolderSummary
     with terminal.activity() as activity:
         activity.begin(f"Loading {source.source}")
-        summary = (_export_folder if to_folder else _export_file)(
-            source, output, graph, not no_verify, activity
-        )
+        verify = not no_verify and _can_verify()
+        if not source.is_from_hub or output.lower().endswith(".onnx"):
+            summary = _export_file(source, output, graph, intermediates or [], verify, activity)
+        elif source.input_specs or source.input_files or source.part or intermediates:
+            what = "--input, --inputs, --part and --intermediate are for one graph, not for a folder"
+            raise InputError.of(Problem(what, None, "Give -o a name that ends in .onnx."))
+        else:
+            summary = _export_folder(source, output, graph, verify, activity)
     if as_json:
         terminal.show_json(summary.as_json())
     else:
@@ -46,16 +52,20 @@ def export(
 
 
 def _export_file(
-    source: SourceOptions, output: str, graph: GraphOptions, verify: bool, activity: terminal.Activity
+    source: SourceOptions,
+    output: str,
+    graph: GraphOptions,
+    intermediates: list[str],
+    verify: bool,
+    activity: terminal.Activity,
 ) -> "Summary":
     _check_output(output, source)
     from fx2onnx.cli.loading import load
     from fx2onnx.cli.summary import Summary
 
-    verify = verify and _can_verify()
     subject = load(source, may_stream=not verify)
     activity.begin("Exporting")
-    program = subject.export(graph)
+    program = subject.export(graph, intermediates)
     # Before saving, so that a mismatch never replaces a good file.
     report = None
     if verify:
@@ -69,16 +79,13 @@ def _export_file(
 def _export_folder(
     source: SourceOptions, output: str, graph: GraphOptions, verify: bool, activity: terminal.Activity
 ) -> "FolderSummary":
-    if source.input_specs or source.input_files or source.part or graph.intermediates:
-        what = "--input, --inputs, --part and --intermediate are for one graph, not for a folder"
-        raise InputError.of(Problem(what, None, "Give -o a name that ends in .onnx."))
     from fx2onnx.cli.loading.hub_source import request_of
     from fx2onnx.cli.summary import FolderSummary
 
     request = request_of(source)
     from fx2onnx.integrations.transformers.pretrained import write_folder
 
-    written = write_folder(request, output, graph.keywords(), verify and _can_verify(), activity)
+    written = write_folder(request, output, graph.keywords(), verify, activity)
     return FolderSummary.of(written, output, activity.warnings)
 
 

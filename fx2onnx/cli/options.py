@@ -15,7 +15,7 @@ class SourceOptions:
         str,
         Argument(
             metavar="SOURCE",
-            help="model.pt2, file.py:name, package.module:name, hf:ID_OR_FOLDER, timm:NAME or torchvision:NAME. "
+            help="model.pt2, file.py:name, package.module:name, hf:ID, timm:NAME or torchvision:NAME. "
             "A name is that of a module, a class, or a function that returns a module.",
         ),
     ]
@@ -111,14 +111,6 @@ class GraphOptions:
         bool,
         Option("--native-dtypes", help="Keep dtypes that ONNX Runtime's CPU provider has no kernel for."),
     ] = False
-    intermediates: Annotated[
-        list[str] | None,
-        Option(
-            "--intermediate",
-            metavar="MODULE[:STEP]",
-            help="An inner value to add as an output, as `fx2onnx explain` names it. Repeatable.",
-        ),
-    ] = None
 
     def keywords(self) -> dict[str, Any]:
         """As `fx2onnx.export` takes them."""
@@ -127,8 +119,15 @@ class GraphOptions:
             "target": self.target,
             "state_as_inputs": self.state_as_inputs,
             "native_dtypes": self.native_dtypes,
-            "intermediates": self.intermediates or (),
         }
 
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Intermediates = Annotated[
+    list[str] | None,
+    Option(
+        "--intermediate",
+        metavar="MODULE[:STEP]",
+        help="An inner value to add as an output, as `fx2onnx explain` names it. Repeatable.",
+    ),
+]

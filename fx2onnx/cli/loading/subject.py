@@ -1,7 +1,7 @@
 """Puts together a source, its weights and its inputs."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,7 +38,7 @@ class Subject:
     dynamic_shapes: Any
     checkpoint: Path | None = None  # set if the model stays on the meta device, and this is to be streamed
 
-    def export(self, graph: GraphOptions) -> "Program":
+    def export(self, graph: GraphOptions, intermediates: Sequence[str] = ()) -> "Program":
         first, *others = self.calls
         with warnings.catch_warnings():
             # That warning is for those who forgot eval(); here, training mode has to be asked for.
@@ -50,6 +50,7 @@ class Subject:
                 examples=others,
                 dynamic_shapes=self.dynamic_shapes,
                 weights=self.checkpoint,
+                intermediates=intermediates,
                 **graph.keywords(),
             )
 

@@ -1,4 +1,4 @@
-"""Takes transformers' caches apart into tensors with the names that runtimes expect. Importing registers it."""
+"""Takes transformers' caches apart into tensors named as runtimes expect. Importing registers it."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -188,7 +188,7 @@ def _tokens_seen(layers: list[Any], arguments: Mapping[str, Any], has_encoder: b
     tokens = embeddings if ids is None else ids
     if tokens is None or not isinstance(mask, torch.Tensor) or mask.ndim != 2:
         what = "The tensors of a sliding-window cache do not say how many tokens came before them"
-        remedy = f"Pass {prefix}input_ids and a 2-D {prefix}attention_mask for past and new tokens, by those names."
+        remedy = f"Pass {prefix}input_ids and a 2-D {prefix}attention_mask over past and new tokens."
         raise InputError.of(Problem(what, None, remedy))
     return mask.shape[1] - tokens.shape[1]
 

@@ -45,7 +45,7 @@ def cached_decoder(pretrained: Pretrained, last_token_logits: bool) -> Step:
         return {"logits": _kept(logits, last_token_logits and not keep), "present": past_key_values}
 
     if cache is None or not holds_only_keys_and_values(cache):
-        what = f"{type(model).__name__} keeps more than keys and values between tokens, so its graph has no cache"
+        what = f"{type(model).__name__} keeps more than keys and values, so its graph has no cache"
         warnings.warn(str(Problem(what, None, "Pass all tokens at every step.")), ExportWarning, stacklevel=1)
         arguments = decoder_inputs(model, ids, mask)
         return partial(decode, model), Example(arguments, dict.fromkeys(arguments, TOKENS))

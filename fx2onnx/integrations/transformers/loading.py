@@ -61,9 +61,9 @@ def load_pretrained(request: Request, *, may_stream: bool = False) -> Pretrained
 
 def _auto_class(task: Task, config: PreTrainedConfig) -> Any:
     is_half_of_a_model = (config.architectures or [""])[0].endswith("EncoderModel")
-    if is_half_of_a_model and task.auto_class == "AutoModel":
-        if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
-            return transformers.AutoModelForTextEncoding
+    has_own_class = is_half_of_a_model and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    if has_own_class and task.auto_class == "AutoModel":
+        return transformers.AutoModelForTextEncoding
     return getattr(transformers, task.auto_class)
 
 
