@@ -135,7 +135,8 @@ class Conversion:
     def _require_data(self, model: ir.Model) -> None:
         """A graph whose weights are replaced must take all their values from the replacements."""
         if absent := weights_without_data(model):
-            what = f"{len(absent)} tensor(s) on the meta device are not among the weights given: {', '.join(absent)}"
+            names = ", ".join(absent)
+            what = f"{len(absent)} tensor(s) on the meta device are not among the weights given: {names}"
             remedy = "Check their names. Create buffers that are not persistent on the CPU."
             raise InputError.of(Problem(what, None, remedy))
         for node in self.captured.graph.find_nodes(op="get_attr", sort=False):
@@ -148,12 +149,9 @@ class Conversion:
             return []
         read = _sources_of(list(model.graph.outputs[: len(self.signature.outputs)]))
         names = [update.name for update in self.captured.updates if interpreter.env[update.before] in read]
-        what = f"The result depends on {', '.join(names)}, which forward updates. Every run starts from today's value."
-        return (
-            [Problem(what, None, "To carry it from call to call, pass state_as_inputs=True.")]
-            if names
-            else []
-        )
+        what = f"The result depends on {', '.join(names)}, which forward updates."
+        remedy = "To carry it from call to call, pass state_as_inputs=True."
+        return [Problem(f"{what} Every run starts from today's value.", None, remedy)] if names else []
 
 
 def convert(

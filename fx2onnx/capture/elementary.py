@@ -12,12 +12,13 @@ from torch._ops import OpOverload
 
 from fx2onnx.capture.decomposition import Decomposer, Decomposition
 from fx2onnx.capture.decomposition_table import decompositions_of
+from fx2onnx.capture.definitions import noting_definitions
 from fx2onnx.capture.inference import call_key, flattened, map_nested
 from fx2onnx.capture.nodes import ancestors_of
 from fx2onnx.capture.routing import route
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.errors import Refusal
-from fx2onnx.operators import bind, overloads_of
+from fx2onnx.operators import bind, name_of, overloads_of
 
 aten = torch.ops.aten
 
@@ -27,12 +28,15 @@ _ELEMENTARY = frozenset(
         *(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.pow, aten.var_mean, aten.var, aten.mean),
         *(aten.clamp, aten.clamp_min, aten.clamp_max, aten.masked_fill, aten.where, aten.tril, aten.triu),
         *(aten.cat, aten.index, aten.index_select, aten.constant_pad_nd, aten.arange, aten.sum),
+        *(aten.conv1d, aten.conv2d, aten.conv3d, aten._convolution, aten._convolution_mode),
+        *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
         *(aten.zeros, aten.ones, aten.full, aten.zeros_like, aten.ones_like, aten.full_like),
         *(aten.new_zeros, aten.new_ones, aten.new_full, aten._to_copy, aten.type_as, aten.copy),
     )
 )
 _RECURRENT = frozenset(overloads_of(aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu))
-_MOST_TURNS_UNROLLED = 32
+_COPIES = ("aten::to", "aten::_to_copy", "aten::clone", "aten::contiguous", "aten::detach")
+_MOST_TURNS_UNROLLED = 8
 
 
 @dataclass
@@ -46,7 +50,7 @@ class Elementary:
 
     def __init__(self, tracer: Tracer) -> None:
         self._symbols = tracer.symbols
-        self._decompose = Decomposer(tracer.symbols, tracer.infer, _route)
+        self._decompose = Decomposer(tracer.symbols, tracer.infer, noting_definitions(_route))
         self._known: dict[tuple[Any, ...], Steps | None] = {}
         self._under_way: list[OpOverload] = []
 
@@ -72,29 +76,31 @@ class Elementary:
             decomposition = self._decompose(node)
         except Refusal:
             return None
-        # What is defined in terms of `prims` is at the bottom of aten already.
-        return (
-            None if decomposition is None or any(map(_is_prim, decomposition.graph.nodes)) else decomposition
-        )
+        if decomposition is None or any(_is_no_plainer(step, node) for step in decomposition.graph.nodes):
+            return None
+        return decomposition
 
     def _flatten(self, decomposition: Decomposition) -> Steps:
         flat = Steps(assumptions=list(decomposition.assumptions))
-        output = decomposition.graph.output_node()
-        needed = ancestors_of([output])
         values: dict[fx.Node, Any] = {}
         for node in decomposition.graph.nodes:
-            if node not in needed and node.op != "placeholder":
-                continue
-            if node.target is operator.getitem and isinstance(items := values[node.args[0]], (tuple, list)):
-                values[node] = items[node.args[1]]
-            elif _multiplies_by_one(node):
-                values[node] = values[node.args[0]]
+            if node.target is operator.getitem and isinstance(items := values[node.args[0]], (tuple, list)):  # type: ignore[index]
+                values[node] = items[node.args[1]]  # type: ignore[index]
+            elif _changes_nothing(node):
+                values[node] = values[node.args[0]]  # type: ignore[index]
             elif (inner := self(node)) is not None:
                 flat.assumptions += inner.assumptions
                 copies = copy_steps(inner, [values[tensor] for tensor in tensors_of(node)], flat.graph)
                 values[node] = fx.map_arg(inner.graph.output_node().args[0], copies.__getitem__)
+                for step, copy in copies.items():
+                    if step.op == "call_function" and "defined_at" in node.meta:
+                        copy.meta.setdefault("defined_at", node.meta["defined_at"])
             else:
                 values[node] = flat.graph.node_copy(node, values.__getitem__)
+        needed = ancestors_of([flat.graph.output_node()])
+        for node in reversed(flat.graph.nodes):
+            if node not in needed and node.op != "placeholder":
+                flat.graph.erase_node(node)
         return flat
 
 
@@ -111,7 +117,7 @@ def copy_steps(steps: Steps, tensors: list[fx.Node], graph: fx.Graph) -> dict[fx
 
 
 def _route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Our definition of `native_batch_norm` for inference leads back to `batch_norm`, so PyTorch's is taken."""
+    """Our `native_batch_norm` for inference leads back to `batch_norm`, so PyTorch's is taken."""
     if op is aten.native_batch_norm.default and not bind(op, args, kwargs)["training"]:
         with tracer.listening():
             return decompositions_of(op)[-1](*args, **kwargs)
@@ -122,9 +128,10 @@ def _type_of(arg: Any) -> Any:
     return arg.meta["type"] if isinstance(arg, fx.Node) else arg
 
 
-def _is_prim(node: fx.Node) -> bool:
-    op = node.target
-    return isinstance(op, OpOverload) and op.namespace == "prims" and op._opname != "convert_element_type"
+def _is_no_plainer(step: fx.Node, whole: fx.Node) -> bool:
+    """What is defined in terms of itself, or of `prims`, is at the bottom of aten already."""
+    name = name_of(step.target) or ""
+    return name == name_of(whole.target) or (name.startswith("prims::") and "convert_element" not in name)
 
 
 def _is_long(recurrence: fx.Node) -> bool:
@@ -135,9 +142,8 @@ def _is_long(recurrence: fx.Node) -> bool:
     return not isinstance(length, int) or length > _MOST_TURNS_UNROLLED
 
 
-def _multiplies_by_one(node: fx.Node) -> bool:
-    """As `addmm` does with its `alpha` and `beta`."""
-    if node.target not in (aten.mul.Tensor, aten.mul.Scalar):
-        return False
-    x, factor = node.args
-    return factor == 1 and _type_of(x).dtype == node.meta["type"].dtype
+def _changes_nothing(node: fx.Node) -> bool:
+    """A copy, or a product with one, as `addmm` makes with its `alpha` and `beta`."""
+    is_copy = name_of(node.target) in _COPIES
+    is_by_one = node.target in (aten.mul.Tensor, aten.mul.Scalar) and node.args[1] == 1
+    return (is_copy or is_by_one) and _type_of(node.args[0]).dtype == node.meta["type"].dtype

@@ -77,7 +77,7 @@ def add_intermediates(journal: Journal, choices: Sequence[Choice]) -> list[Inter
         if choice.name is not None and choice.text in values:
             values = [choice.text]
         if choice.name is not None and len(values) > 1:
-            what = f"{choice.text!r} stands for {len(values)} values, so they cannot all be called {choice.name!r}"
+            what = f"{choice.text!r} stands for {len(values)} values, and only one can be {choice.name!r}"
             raise InputError.of(Problem(what, None, f"Choose one of {', '.join(values)}."))
         chosen |= {choice.name or value: value for value in values}
 

@@ -4,7 +4,6 @@ A plain export keeps no journal, and pays nothing for it.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,8 +13,10 @@ import torch
 from torch import fx, nn
 from torch._ops import OpOverload
 
+from fx2onnx.capture.definitions import noting_definitions
 from fx2onnx.capture.inference import flattened, map_nested
 from fx2onnx.capture.input_sizes import InputSizes
+from fx2onnx.capture.nodes import last_node, nodes_after
 from fx2onnx.capture.routing import composites_for
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.capture.weights import Members
@@ -59,7 +60,7 @@ class Journal:
 
     def noting(self, route: Callable[..., Any]) -> Callable[..., Any]:
         """A route for the tracer that decides as this one does."""
-        return functools.partial(self._note_call, route)
+        return functools.partial(self._note_call, noting_definitions(route))
 
     def _note_call(
         self, route: Any, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
@@ -67,14 +68,14 @@ class Journal:
         if self._is_in_a_call:
             return route(tracer, op, args, kwargs)
         graph = tracer.graph
-        last = next(iter(reversed(graph.nodes)), None)
+        last = last_node(graph)
         arguments = {name: map_nested(self._peek, arg) for name, arg in bind(op, args, kwargs).items()}
         self._is_in_a_call = True
         try:
             result = route(tracer, op, args, kwargs)
         finally:
             self._is_in_a_call = False
-        nodes = list(itertools.takewhile(lambda node: node is not last, reversed(graph.nodes)))
+        nodes = nodes_after(last, graph)
         is_expanded = any(node.meta.get("within") is op for node in nodes)
         composite = next(iter(composites_for(op, args, kwargs)), None) if is_expanded else None
         call = OperatorCall(op, arguments, tuple(map(self._peek, flattened(result))), composite)

@@ -58,10 +58,12 @@ class _Listener(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def dispatches_of(op: OpOverload, arguments: Mapping[str, Any], device: torch.device) -> list[Dispatch]:
-    """The kernels that a call ends in. Tensors are given by their types, which must be static."""
+def dispatches_of(
+    op: OpOverload, arguments: Mapping[str, Any] | None, device: torch.device
+) -> list[Dispatch]:
+    """The kernels that a call ends in. Tensors are given by their static types, if those are known."""
     backends = {op: ""}
-    if op is aten.convolution.default or _registration(op, device)[0] == _IMPLICIT:
+    if arguments and (op is aten.convolution.default or _registration(op, device)[0] == _IMPLICIT):
         # Without data, some calls cannot be followed. The operator's own entry is then all that is known.
         with suppress(Exception):
             backends = _followed(op, arguments, device) or backends

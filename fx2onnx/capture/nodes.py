@@ -8,6 +8,15 @@ from torch import fx
 from fx2onnx.primitives import Primitive
 
 
+def last_node(graph: fx.Graph) -> fx.Node | None:
+    return next(iter(reversed(graph.nodes)), None)
+
+
+def nodes_after(node: fx.Node | None, graph: fx.Graph) -> list[fx.Node]:
+    """Latest first."""
+    return list(itertools.takewhile(lambda later: later is not node, reversed(graph.nodes)))
+
+
 def bodies_of(node: fx.Node) -> list[fx.Graph]:
     return [arg for arg in node.args if isinstance(arg, fx.Graph)] if type(node.target) is Primitive else []
 

@@ -2,10 +2,11 @@
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx
 from torch._ops import OpOverload
 
@@ -14,9 +15,15 @@ from fx2onnx.capture.journal import Journal, OperatorCall
 from fx2onnx.capture.nodes import bodies_of
 from fx2onnx.errors import Location
 from fx2onnx.operators import bind
+from fx2onnx.primitives import Primitive
 
 # A branch or a loop, and one of its bodies.
 Enclosure = tuple[fx.Node, fx.Graph]
+_PRIMITIVES_ARGUMENTS: dict[Any, tuple[str, ...]] = {
+    Primitive.BRANCH: ("condition",),
+    Primitive.LOOP: ("count", "starts", "carries"),
+    Primitive.CHECK: ("condition", "message"),
+}
 
 
 @dataclass(eq=False)
@@ -37,8 +44,18 @@ class TracedOperation:
 
     @property
     def calls(self) -> list[fx.Node]:
-        """Its nodes, less those that only pick one of several results."""
-        return [node for node in self.nodes if node.target is not operator.getitem]
+        """Its nodes, less those that only pick one of several results, or take a stale view anew."""
+        calls = [node for node in self.nodes if node.target is not operator.getitem]
+        return calls if self.composite else [node for node in calls if not _is_view(node)] or calls[-1:]
+
+    @property
+    def own_nodes(self) -> list[fx.Node]:
+        """None for a branch or a loop of the model's, since what is inside has operations of its own."""
+        return [] if bodies_of(self.nodes[0]) and "call" not in self.nodes[0].meta else self.nodes
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.location.module}:{self.name}"
 
     def named_results(self) -> dict[fx.Node, str]:
         results = [result for result in self.results if isinstance(result, fx.Node)]
@@ -61,7 +78,7 @@ def operations_of(
 def _grouped(graph: fx.Graph, enclosures: tuple[Enclosure, ...]) -> Iterator[TracedOperation]:
     found: dict[OperatorCall | fx.Node, TracedOperation] = {}
     for node in graph.nodes:
-        if node.op != "call_function":
+        if node.op != "call_function" or _is_a_question(node):
             continue
         call, picked = node.meta.get("call"), node.args[0] if node.target is operator.getitem else None
         if (key := call or picked or node) in found:
@@ -83,7 +100,23 @@ def _grouped(graph: fx.Graph, enclosures: tuple[Enclosure, ...]) -> Iterator[Tra
 def _arguments_of(node: fx.Node) -> dict[str, Any]:
     if isinstance(node.target, OpOverload):
         return bind(node.target, node.args, node.kwargs)
-    return {str(index): arg for index, arg in enumerate(node.args) if not isinstance(arg, fx.Graph)}
+    names = _PRIMITIVES_ARGUMENTS.get(node.target) or map(str, range(len(node.args)))
+    return dict(zip(names, node.args))
+
+
+def _is_view(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.is_view
+
+
+def _is_a_question(node: fx.Node) -> bool:
+    """Such as `can_cast`, whose answer is known while tracing."""
+    return isinstance(node.meta["type"], (int, float, torch.dtype))
+
+
+def _is_incidental(step: fx.Node, operation: TracedOperation, steps: Set[fx.Node]) -> bool:
+    """A view that serves one other step at most gets no name: it is shown as a part of that step."""
+    is_single = not isinstance(step.meta["type"], tuple) and step not in operation.results
+    return _is_view(step) and is_single and len(step.users) <= 1 and step.users.keys() <= steps
 
 
 def _name(operation: TracedOperation, elementary: Elementary, uses: Counter[str]) -> None:
@@ -97,9 +130,10 @@ def _name(operation: TracedOperation, elementary: Elementary, uses: Counter[str]
     if operation.composite is None and len(operation.calls) == 1:
         operation.decomposition = elementary(operation.calls[0])
         nodes = list(operation.decomposition.graph.nodes) if operation.decomposition else []
+    within = {node for node in nodes if node.op == "call_function"}
     for node in nodes:
         if node.target is operator.getitem:
             if (whole := operation.steps.get(node.args[0])) is not None:  # type: ignore[arg-type]
                 operation.steps[node] = f"{whole}[{node.args[1]}]"
-        elif node.op == "call_function":
+        elif node.op == "call_function" and not _is_incidental(node, operation, within):
             operation.steps[node] = claim(node.target)

@@ -1,0 +1,78 @@
+"""`explain`: an export that keeps a journal, and goes on as far as it can."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fx2onnx.capture.journal import Journal
+from fx2onnx.conversion import convert
+from fx2onnx.customization import registered
+from fx2onnx.errors import CaptureError, Location, Problem
+from fx2onnx.explanation.describing import Describer
+from fx2onnx.explanation.outcomes import Build, outcomes_of
+from fx2onnx.explanation.records import Outcome
+from fx2onnx.explanation.result import Explanation
+from fx2onnx.options import Options
+from fx2onnx.preparation import prepare
+
+
+def explain(
+    model: Any,
+    args: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    examples: Sequence[Any] = (),
+    dynamic_shapes: Any = None,
+    opset_version: int | None = None,
+    target: str = "portable",
+    optimize: bool = True,
+    custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
+    state_as_inputs: bool = False,
+    native_dtypes: bool = False,
+) -> Explanation:
+    """Shows each operator that the model calls: its steps, its code, its ONNX nodes and its cost.
+
+    The arguments are those of `export`. Print the result, show it in a notebook, or save it as a page.
+    A model that cannot be exported is explained all the same, with what blocks it marked.
+    """
+    options = Options(
+        dynamic_shapes=dynamic_shapes,
+        opset_version=opset_version,
+        target=target,
+        optimize=optimize,
+        extensions=registered(custom_translation_table),
+        state_as_inputs=state_as_inputs,
+        native_dtypes=native_dtypes,
+    )
+    source, options = prepare(model, args, kwargs, examples, options)
+    journal = Journal()
+    try:
+        build = convert(source, options, {}, Build, journal)
+    except CaptureError as error:
+        blockers, warnings = error.problems or (Problem(str(error), None, ""),), []
+        describer = Describer(journal, options.extensions.lowerings, updates=())
+        operations = [describer.describe(operation, Outcome()) for operation in describer.operations]
+        for problem in blockers:
+            outcome = Outcome(blocker=f"{problem.what} {problem.remedy}")
+            operations.append(describer.at(problem.location or Location(), "", "tracing stops here", outcome))
+    else:
+        blockers, warnings = build.blockers, build.conversion.warnings
+        describer = Describer(journal, options.extensions.lowerings, build.conversion.captured.updates)
+        outcomes = outcomes_of(build, describer.operations)
+        operations = [describer.describe(operation, outcome) for operation, outcome in outcomes.items()]
+
+    return Explanation(
+        model=getattr(source.model, "__name__", type(source.model).__name__),
+        opset=options.opset,
+        target=options.target,
+        sizes=_example_sizes(journal),
+        module_types=describer.module_types(),
+        operations=tuple(operations),
+        blockers=blockers,
+        warnings=tuple(warnings),
+    )
+
+
+def _example_sizes(journal: Journal) -> dict[str, int]:
+    symbols = journal.tracer.symbols
+    free = {symbol: size for symbol, size in journal.sizes.sizes.items() if symbols.replace(symbol) == symbol}
+    return {size.dimension.name: int(symbols.hints[symbol]) for symbol, size in free.items()}

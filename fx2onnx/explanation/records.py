@@ -1,0 +1,126 @@
+"""The facts of an explanation, as plain data. Their fields are the keys of its JSON."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Self, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+_OUR_SYMBOL = re.compile(r"\b(size_[a-z_]+|unk)\d")
+_LONGEST_FORMULA = 24
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str = ""  # from its top package down
+    line: int = 0
+    code: str = ""  # the line's text, or the name of the function that starts there
+    path: str = ""  # on this machine
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}  {self.code}".strip() if self.file else self.code
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str  # after "MODULE:", it names an intermediate
+    call: str  # such as "rsqrt(add)"
+    result: str
+    source: Place | None  # the line of the definition that asks for it
+    updates: str  # the buffer that it becomes, if any
+
+
+@dataclass(frozen=True)
+class Kernel:
+    operator: str
+    dispatch_key: str
+    backend: str  # for a convolution, the implementation chosen for these inputs
+    source: Place
+
+    def __str__(self) -> str:
+        backend = f", backend {self.backend}" if self.backend else ""
+        return f"{self.source}  ({self.operator}, {self.dispatch_key}{backend})".strip()
+
+
+@dataclass(frozen=True)
+class OnnxNode:
+    position: int  # in the graph, counting the nodes of branches and loops where they stand
+    op_type: str
+    inputs: tuple[str, ...]
+    outputs: Mapping[str, str]  # each with its type
+    attributes: Mapping[str, str]
+
+    def __str__(self) -> str:
+        arguments = [*self.inputs, *(f"{name}={value}" for name, value in self.attributes.items())]
+        return f"{', '.join(self.outputs)} = {self.op_type}({', '.join(arguments)})"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What an operation is in ONNX."""
+
+    lowered_to: tuple[str, ...] = ()  # the types of its nodes before the passes
+    nodes: tuple[OnnxNode, ...] = ()
+    passes: tuple[str, ...] = ()  # such as "folded into conv1 (fuse_batch_norm)"
+    blocker: str = ""  # why it cannot be exported
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One call of an operator by the model."""
+
+    name: str  # such as "layer1.0.conv1:conv2d"
+    operator: str
+    module: str
+    source: Place
+    source_module: str  # whose code the line is: a layer of torch's is called from its parent's line
+    arguments: Mapping[str, str] = field(default_factory=dict)  # less those left at their default
+    results: tuple[str, ...] = ()
+    inside: tuple[str, ...] = ()  # the branches and loops around it
+    steps: tuple[Step, ...] = ()
+    equivalent: str = ""  # for a convolution, runnable code
+    decomposition: Place | None = None  # PyTorch's
+    lowerings: tuple[Place, ...] = ()
+    kernels: tuple[Kernel, ...] = ()
+    onnx: Outcome = Outcome()
+    multiply_adds: int = 0
+    caveat: str = ""  # why that number is not exact
+    parameters: Mapping[str, int] = field(default_factory=dict)  # the bytes of each that it reads
+    buffers: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Cost:
+    multiply_adds: int
+    parameter_bytes: int
+    buffer_bytes: int
+
+    @classmethod
+    def of(cls, operations: Iterable[Operation]) -> Self:
+        """A tensor that several of the operations read is counted once."""
+        multiply_adds, parameters, buffers = 0, dict[str, int](), dict[str, int]()
+        for operation in operations:
+            multiply_adds += operation.multiply_adds
+            parameters.update(operation.parameters)
+            buffers.update(operation.buffers)
+        return cls(multiply_adds, sum(parameters.values()), sum(buffers.values()))
+
+
+def costs_by(keys_of: Callable[[Operation], Iterable[K]], operations: Iterable[Operation]) -> dict[K, Cost]:
+    groups = defaultdict(list)
+    for operation in operations:
+        for key in keys_of(operation):
+            groups[key].append(operation)
+    return {key: Cost.of(members) for key, members in groups.items()}
+
+
+def lineage_of(module: str) -> list[str]:
+    """The root, which is "", and each module down to this one."""
+    parts = module.split(".") if module else []
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def is_readable(size: str) -> bool:
+    """Whether a dynamic size is a name of the user's or a short formula of them."""
+    return not _OUR_SYMBOL.search(size) and (size.isidentifier() or len(size) <= _LONGEST_FORMULA)

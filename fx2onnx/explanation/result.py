@@ -1,0 +1,120 @@
+"""The result of `explain`."""
+
+import difflib
+import fnmatch
+import html
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from fx2onnx.errors import InputError, Problem
+from fx2onnx.explanation.page import page_of
+from fx2onnx.explanation.records import Cost, Operation, costs_by, lineage_of
+from fx2onnx.explanation.text import summary_of, tree_of
+from fx2onnx.saving.atomic import replacing
+from fx2onnx.saving.destination import as_save_error, check_destination, is_device, real_path
+
+_MOST_OPERATIONS_IN_DETAIL = 12
+_MOST_SUGGESTIONS = 6
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What a model computes, one operation for each operator that it calls."""
+
+    model: str
+    opset: int
+    target: str
+    sizes: Mapping[str, int]  # the example's, for each dynamic dimension; costs are counted at these
+    module_types: Mapping[str, str]
+    operations: tuple[Operation, ...]
+    blockers: tuple[Problem, ...]  # empty if the model can be exported
+    warnings: tuple[Problem, ...]
+
+    @property
+    def multiply_adds(self) -> int:
+        return Cost.of(self.operations).multiply_adds
+
+    @property
+    def parameter_bytes(self) -> int:
+        return Cost.of(self.operations).parameter_bytes
+
+    def only(self, module: str | None = None, *, operator: str | None = None) -> Self:
+        """Narrows to a module and all within it ("layer1.*.bn1"), or to the operators whose name has this."""
+        operations = self.operations
+        if module:
+            names = {name for o in operations for name in lineage_of(o.module)}
+            chosen = {name for name in names if name == module or fnmatch.fnmatchcase(name, module)}
+            operations = tuple(o for o in operations if chosen.intersection(lineage_of(o.module)))
+            if not operations:
+                raise _nothing_called("module", module, names - {""})
+        if operator:
+            wanted, names = operator.lower().replace("::", "."), {o.operator for o in operations}
+            operations = tuple(o for o in operations if wanted.removesuffix(".default") in o.operator.lower())
+            if not operations:
+                raise _nothing_called("operator", operator, names)
+        return replace(self, operations=operations)
+
+    def as_text(self, *, details: bool | None = None) -> str:
+        """A tree of modules, lines and operators. Unless told, it has details for a dozen operations at most."""
+        is_detailed = len(self.operations) <= _MOST_OPERATIONS_IN_DETAIL if details is None else details
+        lines = [*tree_of(self, is_detailed), "", *summary_of(self)]
+        if details is None and not is_detailed:
+            lines += [
+                "",
+                "Narrow to a module or an operator, or ask for details, to see steps, code and kernels.",
+            ]
+        return "\n".join(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        operations = self.operations
+        modules = costs_by(lambda o: lineage_of(o.module), operations)
+        lines = costs_by(lambda o: [o.source], operations)
+        operators = costs_by(lambda o: [o.operator], operations)
+        return {
+            "model": self.model,
+            "opset": self.opset,
+            "target": self.target,
+            "sizes": dict(self.sizes),
+            **asdict(Cost.of(operations)),
+            "blockers": [str(problem) for problem in self.blockers],
+            "warnings": [str(problem) for problem in self.warnings],
+            "modules": [
+                {"module": name, "type": self.module_types.get(name, ""), **asdict(cost)}
+                for name, cost in modules.items()
+            ],
+            "lines": [{**asdict(place), **asdict(cost)} for place, cost in lines.items()],
+            "operators": [{"operator": name, **asdict(cost)} for name, cost in operators.items()],
+            "operations": [asdict(operation) for operation in operations],
+        }
+
+    def as_html(self) -> str:
+        """One page that needs no other file. It quotes the functions of the model that ran."""
+        return page_of(self.as_json())
+
+    def save(self, destination: str | os.PathLike[str]) -> None:
+        """Writes the page, atomically."""
+        check_destination(destination)
+        content, path = self.as_html().encode(), Path(destination)
+        with as_save_error(destination):
+            if is_device(path):
+                path.write_bytes(content)
+                return
+            with replacing([real_path(path)]) as (stream,):
+                stream.write(content)
+
+    def __repr__(self) -> str:
+        return self.as_text()
+
+    def _repr_html_(self) -> str:
+        """A frame keeps the page's styles and script apart from the notebook's."""
+        style = "width: 100%; height: 760px; border: 1px solid #8884"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.as_html())}"></iframe>'
+
+
+def _nothing_called(kind: str, name: str, names: Iterable[str]) -> InputError:
+    close = difflib.get_close_matches(name, sorted(names), _MOST_SUGGESTIONS, cutoff=0)
+    remedy = f"The closest are {', '.join(close)}." if close else f"Leave the {kind} out."
+    return InputError.of(Problem(f"No {kind} that runs matches {name!r}", None, remedy))
