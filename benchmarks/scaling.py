@@ -1,9 +1,5 @@
-"""Export time against depth, and for a tiny model. Time should grow in step with the graph.
+"""Export time against depth, and for a tiny model. Time should grow in step with the graph."""
 
-python benchmarks/scaling.py
-"""
-
-import argparse
 import io
 import time
 
@@ -11,6 +7,9 @@ import torch
 from torch import nn
 
 import fx2onnx
+from benchmarks.measuring import Row, in_new_process
+
+BLOCKS = 0, 50, 500, 5000
 
 
 class Block(nn.Module):
@@ -27,35 +26,19 @@ class Block(nn.Module):
         return x + self.down(gate.sigmoid() * value).tanh()
 
 
-def measure(model: nn.Module, repeats: int) -> tuple[int, float]:
-    """The number of nodes, and the least seconds that an export with saving takes."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        shapes = ({0: "batch", 1: "length"},)
-        program = fx2onnx.export(model.eval(), (torch.ones(2, 3, 8),), io.BytesIO(), dynamic_shapes=shapes)
-        times.append(time.perf_counter() - start)
-    return len(program.model.graph), min(times)
+def measure(blocks: int) -> Row:
+    """No blocks stands for one linear layer."""
+    return in_new_process(_measure, blocks)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layers", nargs="*", type=int, default=[50, 500, 5000])
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    measure(nn.ReLU(), 1)  # pays for the imports
-
-    print("| Model | Nodes | Seconds | Times the row above |\n|---|--:|--:|--:|")
-    nodes, seconds = measure(nn.Linear(8, 8), 1)
-    print(f"| one linear layer | {nodes} | {seconds:.3f} | |")
-    previous = None
-    for layers in options.layers:
-        nodes, seconds = measure(nn.Sequential(*(Block(8) for _ in range(layers))), options.repeats)
-        growth = f"{seconds / previous:.1f}" if previous else ""
-        print(f"| {layers:,} blocks | {nodes:,} | {seconds:.2f} | {growth} |", flush=True)
-        previous = seconds
+def _measure(blocks: int) -> Row:
+    _export(nn.ReLU())  # pays for the imports
+    model = nn.Sequential(*(Block(8) for _ in range(blocks))) if blocks else nn.Linear(8, 8)
+    start = time.process_time()
+    program = _export(model)
+    return {"seconds": round(time.process_time() - start, 3), "nodes": len(program.model.graph)}
 
 
-if __name__ == "__main__":
-    main()
+def _export(model: nn.Module) -> fx2onnx.Program:
+    shapes = ({0: "batch", 1: "length"},)
+    return fx2onnx.export(model.eval(), (torch.ones(2, 3, 8),), io.BytesIO(), dynamic_shapes=shapes)

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 from fx2onnx.conversion import convert
 from fx2onnx.customization import registered
 from fx2onnx.errors import ExportWarning
+from fx2onnx.integrations.transformers import verify_generation
 from fx2onnx.options import Options
 from fx2onnx.preparation import prepare, weights_to_stream
 from fx2onnx.program import Program
@@ -88,6 +89,7 @@ def export(
         warnings.warn(str(problem), ExportWarning, stacklevel=2)
     if verify:
         program.verify()
+        verify_generation(program)
     if f is not None:
         program.save(f, external_data=external_data)
     return program

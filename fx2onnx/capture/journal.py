@@ -101,7 +101,7 @@ class Journal:
 def watching(
     members: Members, is_watched: Callable[[str], bool], note: Callable[[str, dict[Path, torch.Tensor]], None]
 ) -> Iterator[None]:
-    """Tells `note` of the tensors that these modules return, once the model's own hooks have had their say."""
+    """Tells `note` of the tensors that these modules return, after the model's own hooks."""
 
     def hook(name: str, module: nn.Module, args: Any, result: Any) -> None:
         note(name, {path: leaf for path, leaf in leaves(result) if isinstance(leaf, torch.Tensor)})

@@ -78,7 +78,7 @@ def operations_of(
 def _grouped(graph: fx.Graph, enclosures: tuple[Enclosure, ...]) -> Iterator[TracedOperation]:
     found: dict[OperatorCall | fx.Node, TracedOperation] = {}
     for node in graph.nodes:
-        if node.op != "call_function" or _is_a_question(node):
+        if node.op != "call_function" or _computes_nothing(node):
             continue
         call, picked = node.meta.get("call"), node.args[0] if node.target is operator.getitem else None
         if (key := call or picked or node) in found:
@@ -108,8 +108,10 @@ def _is_view(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.is_view
 
 
-def _is_a_question(node: fx.Node) -> bool:
-    """Such as `can_cast`, whose answer is known while tracing."""
+def _computes_nothing(node: fx.Node) -> bool:
+    """A question such as `can_cast`, which is answered while tracing, or a branch with empty arms."""
+    if bodies := bodies_of(node):
+        return node.meta["type"] == () and all(len(body.nodes) == 1 for body in bodies)
     return isinstance(node.meta["type"], (int, float, torch.dtype))
 
 

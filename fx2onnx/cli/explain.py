@@ -59,8 +59,7 @@ def explain(
             kwargs=first.kwargs,
             examples=others,
             dynamic_shapes=subject.dynamic_shapes,
-            opset_version=graph.opset,
-            target=graph.target,
+            **graph.keywords(),
         ).only(module, operator=operator)
         if page:
             explained.save(page)

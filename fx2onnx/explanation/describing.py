@@ -160,7 +160,7 @@ class Describer:
         return f"the {'true' if body is node.args[1] else 'false'} arm at {place}"
 
     def _shown(self, value: Any, names: Mapping[fx.Node, str] | None = None) -> str:
-        """A tensor is shown by its name or else its type, and an intricate size by its value at the example."""
+        """Shows a tensor by its name or its type, and an intricate size by its value at the example."""
         if isinstance(value, fx.Node):
             return (names or {}).get(value) or self._shown(value.meta["type"])
         if isinstance(value, (tuple, list)):

@@ -58,7 +58,7 @@ class Explanation:
         return replace(self, operations=operations)
 
     def as_text(self, *, details: bool | None = None) -> str:
-        """A tree of modules, lines and operators. Unless told, it has details for a dozen operations at most."""
+        """A tree of modules, lines and operators. By default, a dozen operations at most get details."""
         is_detailed = len(self.operations) <= _MOST_OPERATIONS_IN_DETAIL if details is None else details
         lines = [*tree_of(self, is_detailed), "", *summary_of(self)]
         if details is None and not is_detailed:
@@ -110,8 +110,8 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         """A frame keeps the page's styles and script apart from the notebook's."""
-        style = "width: 100%; height: 760px; border: 1px solid #8884"
-        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.as_html())}"></iframe>'
+        style, page = "width: 100%; height: 760px; border: 1px solid #8884", html.escape(self.as_html())
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
 
 def _nothing_called(kind: str, name: str, names: Iterable[str]) -> InputError:

@@ -1,5 +1,6 @@
-"""Compares an exported graph with eager PyTorch, on the examples and at other sizes."""
+"""Compares an exported graph with eager PyTorch, and finds where and why they part."""
 
+from fx2onnx.verification.diagnosis import Diagnosis
 from fx2onnx.verification.verifier import CheckedCall, Report, verify
 
-__all__ = ["CheckedCall", "Report", "verify"]
+__all__ = ["CheckedCall", "Diagnosis", "Report", "verify"]

@@ -1,75 +1,52 @@
-"""The sizes on either side of each condition that the model's code tested."""
+"""What a trace tells about other sizes: where its conditions change their answer, and how large it grows."""
 
+import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import sympy
 from sympy.core.relational import Relational
-from torch import fx
 
+from fx2onnx.capture.nodes import with_inner_nodes
 from fx2onnx.capture.trace import Captured
+from fx2onnx.capture.types import TensorType
 from fx2onnx.primitives import Primitive
-from fx2onnx.symbolic import Symbolic
+from fx2onnx.symbolic import Symbolic, expr_of, is_static
+from fx2onnx.verification.numbers import Numbers
 
 _NEARBY = 16
 
 
 class Conditions:
     def __init__(self, captured: Captured) -> None:
-        spelt = captured.sizes.spelt
-        self._definitions = {spelt(symbol): spelt(expr) for symbol, expr in captured.definitions.items()}
-        tests = [*map(spelt, _tests_in(captured.graph)), *self._definitions.values()]
+        self._numbers, spelt = Numbers(captured), captured.sizes.spelt
+        nodes = list(with_inner_nodes(captured.graph.nodes))
+        asked = (node.args[0] for node in nodes if node.target in (Primitive.BRANCH, Primitive.CHECK))
+        tests = [spelt(test.expr) for test in asked if isinstance(test, Symbolic)]
+        tests += self._numbers.definitions.values()
         self._comparisons = sorted({part for test in tests for part in test.atoms(Relational)}, key=str)
+        types = (node.meta.get("type") for node in nodes)
+        shapes = {t.shape for t in types if isinstance(t, TensorType) and not is_static(*t.shape)}
+        self._element_counts = {spelt(math.prod(map(expr_of, shape))) for shape in shapes}
 
     def boundaries(self, example: Mapping[str, int], name: str, allowed: range) -> Iterator[int]:
         """Values of `name` in pairs of neighbours, between which a condition changes its answer."""
-        start = example[name]
+        start, answer_to = example[name], self._numbers.value_of
         for comparison in self._comparisons:
-            answer = self._answer(comparison, example)
-            if answer is None or name not in self._names_in(comparison):
+            answer = answer_to(comparison, example)
+            if answer is None or name not in self._numbers.names_in(comparison):
                 continue
             landmarks = [*example.values(), *(abs(int(n)) for n in comparison.atoms(sympy.Integer))]
             candidates = {*range(start - _NEARBY, start + _NEARBY), *landmarks, allowed[0], allowed[-1]}
             for other in sorted(candidates, key=lambda size: (abs(size - start), size)):
-                if other in allowed and self._answer(comparison, {**example, name: other}) != answer:
+                if other in allowed and answer_to(comparison, {**example, name: other}) != answer:
                     same = start
                     while abs(other - same) > 1:
                         middle = (same + other) // 2
-                        is_same = self._answer(comparison, {**example, name: middle}) == answer
+                        is_same = answer_to(comparison, {**example, name: middle}) == answer
                         same, other = (middle, other) if is_same else (same, middle)
                     yield from (same, other)
                     break
 
-    def _names_in(self, expr: sympy.Basic) -> set[str]:
-        seen: set[sympy.Symbol] = set()
-        waiting = list(expr.free_symbols)
-        while waiting:
-            if (symbol := waiting.pop()) not in seen:
-                seen.add(symbol)
-                waiting += self._definitions.get(symbol, symbol).free_symbols
-        return {symbol.name for symbol in seen}
-
-    def _answer(self, comparison: sympy.Basic, sizes: Mapping[str, int]) -> bool | None:
-        """None where it depends on the data, or divides by zero."""
-        values: dict[sympy.Symbol, Any] = {}
-
-        def evaluate(expr: sympy.Basic) -> Any:
-            for symbol in expr.free_symbols - values.keys():
-                definition = self._definitions.get(symbol)
-                value = sizes[symbol.name] if definition is None else evaluate(definition)
-                values[symbol] = sympy.sympify(value)
-            return expr.xreplace(values)
-
-        try:
-            return bool(evaluate(comparison))
-        except (KeyError, ZeroDivisionError, AssertionError, TypeError):
-            return None
-
-
-def _tests_in(graph: fx.Graph) -> Iterator[sympy.Basic]:
-    for node in graph.nodes:
-        if node.target in (Primitive.BRANCH, Primitive.CHECK) and isinstance(node.args[0], Symbolic):
-            yield node.args[0].expr
-        for argument in node.args:
-            if isinstance(argument, fx.Graph):
-                yield from _tests_in(argument)
+    def largest_tensor(self, sizes: Mapping[str, int]) -> int:
+        """The most elements that a tensor of dynamic size has at these sizes."""
+        return max((self._numbers.value_of(count, sizes) or 0 for count in self._element_counts), default=0)

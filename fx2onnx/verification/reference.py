@@ -1,40 +1,103 @@
 """What eager PyTorch gives for a call, arranged like the graph's outputs."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 
 from fx2onnx.capture.eager import copied, left_as_found
+from fx2onnx.capture.source import Source
 from fx2onnx.capture.weights import Members
 from fx2onnx.conversion import Conversion
-from fx2onnx.signature import Call, name_of
+from fx2onnx.signature import Call, Signature, name_of
 from fx2onnx.structure import leaves
+from fx2onnx.verification.replay import Replay
+from fx2onnx.verification.variation import nudged_leaves
+
+_NUDGES = 4
 
 
 @dataclass(frozen=True)
 class Reference:
     outputs: list[Any]  # tensors, numbers and lists of tensors; None where eager has no such output
-    further_outputs: list[str]  # tensors that eager returns and the graph does not
+    names: list[str]  # of the model's results, which come first among them
+    further_outputs: list[str]  # tensors that eager returns and the trace does not
     drew_random_numbers: bool
 
 
-def run_eagerly(conversion: Conversion, call: Call) -> Reference:
-    """Leaves the model, the arguments and the random state as they were."""
-    model, captured = conversion.source.model, conversion.captured
-    args, kwargs = copied(call)
-    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    with left_as_found(model), torch.no_grad(), torch.random.fork_rng(devices=gpus):
-        before = _random_state(gpus)
-        result = copied(model(*args, **kwargs))
-        drew = not torch.equal(before, _random_state(gpus))
-        tensors = Members(model).tensors if captured.updates else {}
-        state = copied([tensors.get(update.name) for update in captured.updates])
+@dataclass(frozen=True)
+class Original:
+    """The model in PyTorch. It has no conversion if we cannot export it, though another exporter did."""
 
-    found = dict(leaves(result, is_leaf=set(captured.result_paths).__contains__))
-    outputs = [found.pop(path, None) for path in captured.result_paths]
-    further = [name_of(path) for path, leaf in found.items() if isinstance(leaf, torch.Tensor)]
-    return Reference([*outputs, *state], further, drew)
+    source: Source
+    signature: Signature
+    conversion: Conversion | None = None
+
+    @classmethod
+    def of(cls, conversion: Conversion) -> Self:
+        return cls(conversion.source, conversion.signature, conversion)
+
+    def run(self, call: Call) -> Reference:
+        """Leaves the model, the arguments and the random state as they were."""
+        reference = self.run_eagerly(call)
+        if self.conversion is None or not self.signature.intermediates:
+            return reference
+        # Eager does not show the steps inside an operator.
+        traced = Replay(self.conversion).run(self.signature.feeds(call))
+        return replace(reference, outputs=[*reference.outputs, *traced[len(reference.outputs) :]])
+
+    def run_nudged(self, call: Call) -> list[Reference]:
+        """A few runs with a rounding error added to each input, and to the result of each layer."""
+        generator, references = torch.Generator().manual_seed(0), []
+        with ExitStack() as hooks:
+            for module in Members(self.source.model).modules:
+                # What a layer without weights returns may be its input, which the model goes on to write to.
+                if next(module.parameters(recurse=False), None) is not None:
+                    hook = module.register_forward_hook(lambda _, __, y: nudged_leaves(y, generator))
+                    hooks.enter_context(hook)
+            for _ in range(_NUDGES):
+                try:
+                    references.append(self.run(nudged_leaves(call, generator)))
+                except Exception:  # the model checks its values exactly, so it gives no second opinion
+                    break
+        return references
+
+    def run_eagerly(self, call: Call) -> Reference:
+        model, captured = self.source.model, self.conversion.captured if self.conversion else None
+        updates = captured.updates if captured else []
+        args, kwargs = copied(call)
+        gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+        with (
+            self._graph_weights(),
+            left_as_found(model),
+            torch.no_grad(),
+            torch.random.fork_rng(devices=gpus),
+        ):
+            before = _random_state(gpus)
+            result = copied(model(*args, **kwargs))
+            drew = not torch.equal(before, _random_state(gpus))
+            tensors = Members(model).tensors if updates else {}
+            state = copied([tensors.get(update.name) for update in updates])
+
+        found = dict(leaves(result, is_leaf=set(captured.result_paths if captured else ()).__contains__))
+        of_tensors = [path for path, leaf in found.items() if isinstance(leaf, torch.Tensor)]
+        paths = captured.result_paths if captured else of_tensors
+        further = [name_of(path) for path in of_tensors if path not in paths]
+        return Reference([*map(found.get, paths), *state], list(map(name_of, paths)), further, drew)
+
+    @contextmanager
+    def _graph_weights(self) -> Iterator[None]:
+        """Lends the model the weights that were put into the graph in place of its own."""
+        weights = self.conversion.weights if self.conversion else {}
+        tensors = Members(self.source.model).tensors if weights else {}
+        with ExitStack() as stack:
+            for name, weight in weights.items():
+                if isinstance(weight, torch.Tensor) and (own := tensors.get(name)) is not None:
+                    stack.callback(setattr, own, "data", own.data)
+                    own.data = weight.detach().to(own.device)
+            yield
 
 
 def _random_state(gpus: list[int]) -> torch.Tensor:

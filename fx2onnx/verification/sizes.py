@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from fx2onnx.conversion import Conversion
 from fx2onnx.signature import Call, Input
 from fx2onnx.structure import Path, leaves, map_leaves
 from fx2onnx.verification.conditions import Conditions
+from fx2onnx.verification.reference import Original
 from fx2onnx.verification.variation import resized
 
 Sizes = dict[str, int]  # of the dynamic dimensions and the integer inputs, by name
@@ -17,26 +17,27 @@ Sizes = dict[str, int]  # of the dynamic dimensions and the integer inputs, by n
 # A condition on a size beyond these is not worth the memory it would take to reach.
 _LONGEST_AXIS = 4100
 _MOST_ELEMENTS = 1 << 22
+_MOST_ELEMENTS_INSIDE = 1 << 25
+_MOST_GROWTH = 8  # of an example that is large already
 
 
 class OtherSizes:
     """Variations on the first example."""
 
-    def __init__(self, conversion: Conversion) -> None:
-        self._conversion = conversion
-        self._first = conversion.source.calls[0]
-        self._arguments = conversion.signature.parameters.bind(self._first)
+    def __init__(self, original: Original) -> None:
+        self._parameters, self._first = original.signature.parameters, original.source.calls[0]
+        self._conditions = Conditions(original.conversion.captured) if original.conversion else None
+        self._arguments = self._parameters.bind(self._first)
         self._inputs: dict[Path, Input] = {}
         self._dimensions: list[str] = []
         self._allowed: dict[str, range] = {}
         self.example: Sizes = {}
         values = dict(leaves(self._arguments))
-        for entry in conversion.signature.inputs:
+        for entry in original.signature.inputs:
             self._add(entry, values.get(entry.path))
 
     def trials(self) -> Iterator[list[Sizes]]:
         """For each thing to check, sizes that would do, best first. The model may reject some."""
-        conditions = Conditions(self._conversion.captured)
         for name in self._dimensions:
             size, least = self.example[name], self._allowed[name].start
             yield self._changing({name: least})
@@ -50,8 +51,15 @@ class OtherSizes:
         )
         yield self._changing({name: self._allowed[name].start for name in sizes})
         for name, allowed in self._allowed.items():
-            for size in conditions.boundaries(self.example, name, allowed) if allowed else ():
-                yield self._changing({name: size})
+            if self._conditions and allowed:
+                for size in self._conditions.boundaries(self.example, name, allowed):
+                    yield self._changing({name: size})
+
+    def is_affordable(self, sizes: Sizes) -> bool:
+        if self._conditions is None:
+            return True
+        largest = self._conditions.largest_tensor
+        return largest(sizes) <= max(_MOST_ELEMENTS_INSIDE, _MOST_GROWTH * largest(self.example))
 
     def call_with(self, sizes: Sizes) -> Call:
         generator = torch.Generator().manual_seed(0)
@@ -64,7 +72,7 @@ class OtherSizes:
             changed = {axis: sizes[dimension.name] for axis, dimension in entry.dimensions.items()}
             return resized(value, [changed.get(axis, n) for axis, n in enumerate(value.shape)], generator)
 
-        return self._conversion.signature.parameters.unbind(map_leaves(vary, self._arguments), self._first)
+        return self._parameters.unbind(map_leaves(vary, self._arguments), self._first)
 
     def _add(self, entry: Input, value: Any) -> None:
         if entry.kind == "number" and type(value) is int:

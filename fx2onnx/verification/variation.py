@@ -1,8 +1,11 @@
 """Inputs that differ from the example, yet are as valid as it is."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+
+from fx2onnx.structure import map_leaves
 
 _ROUNDING_ERRORS = 2
 
@@ -22,12 +25,16 @@ def resized(example: torch.Tensor, shape: Sequence[int], generator: torch.Genera
     return _scaled(result, 1 - torch.rand(shape, generator=generator) / 4).contiguous()
 
 
-def nudged(example: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """The example, about a rounding error away."""
-    if not example.is_floating_point():
-        return example
-    signs = torch.randint(2, example.shape, generator=generator, dtype=torch.float64) * 2 - 1
-    return _scaled(example, 1 + signs * _ROUNDING_ERRORS * torch.finfo(example.dtype).eps)
+def nudged_leaves(value: Any, generator: torch.Generator) -> Any:
+    """The value, with each tensor in it about a rounding error away."""
+
+    def nudged(_: object, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or not leaf.is_floating_point():
+            return leaf
+        signs = torch.randint(2, leaf.shape, generator=generator, dtype=torch.float64) * 2 - 1
+        return _scaled(leaf, 1 + signs * _ROUNDING_ERRORS * torch.finfo(leaf.dtype).eps)
+
+    return map_leaves(nudged, value)
 
 
 def _scaled(tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:

@@ -1,29 +1,32 @@
 """Runs each call both ways, and reports every output that differs on the first call where any does."""
 
 import functools
-from collections.abc import Mapping
-from contextlib import closing
+import math
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import onnx_ir as ir
-import torch
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fx2onnx.builder.sizes import CHECK
+from fx2onnx.capture.source import Source
 from fx2onnx.errors import ExportError, InputError, Problem, VerificationError, brief
-from fx2onnx.runtime import Session
+from fx2onnx.runtime import Session, import_onnxruntime
 from fx2onnx.signature import Call
-from fx2onnx.structure import map_leaves
-from fx2onnx.verification.outputs import outputs_of
-from fx2onnx.verification.reference import Reference, run_eagerly
+from fx2onnx.verification.diagnosis import Mismatch
+from fx2onnx.verification.investigation import investigate
+from fx2onnx.verification.probe import Known, Probe, RunFailure
+from fx2onnx.verification.reference import Original
+from fx2onnx.verification.reproducer import check_script_path, save_reproducer
 from fx2onnx.verification.sizes import OtherSizes, Sizes
-from fx2onnx.verification.variation import nudged
+from fx2onnx.verification.subject import Subject
+from fx2onnx.verification.trial import LENIENT, Strictness, Trial, Verdict
 
 if TYPE_CHECKING:
     from fx2onnx.program import Program
 
-_NUDGES = 4
-_REMEDY = "Do not use this graph. Exporting with optimize=False shows whether a pass is at fault."
+ScriptPath = str | os.PathLike[str] | None
+_MOST_OUTPUTS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -38,139 +41,175 @@ class Report:
 
     largest_error: float  # absolute, over all calls and outputs
     calls: tuple[CheckedCall, ...]
-    skipped: tuple[
-        str, ...
-    ]  # sizes that the model rejects, or at which the export warned the graph would fail
+    # Sizes that the model rejects, that are too large to try, or where the export warned that it would fail.
+    skipped: tuple[str, ...]
     random_outputs: tuple[str, ...]  # compared by dtype and shape only
+    sensitive_outputs: tuple[str, ...]  # beyond the tolerance, by what rounding or a near-tie explains
 
 
-def verify(program: "Program") -> Report:
+def verify(
+    program: "Program",
+    *,
+    examples: Sequence[Any] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+    reproducer: ScriptPath = None,
+) -> Report:
     """Raises VerificationError unless the graph computes what the model computes."""
-    with closing(_open_session(program.model)) as session:
-        verifier = _Verifier(program, session)
-        verifier.check_examples()
-        verifier.check_other_sizes()
-    return verifier.report()
+    original = Original.of(program.conversion)
+    verifier = Verifier(original, Subject.of(program.model), rtol, atol, reproducer)
+    verifier.checks = checks_in(program)
+    further = Source(original.source.model, *original.source.calls[0], examples).calls[1:]
+    return verifier.run(lambda: Session(program.model), further)
 
 
-def _open_session(model: ir.Model) -> Session:
-    try:
-        return Session(model)
-    except ExportError:
-        raise
-    except Exception as error:
-        remedy = "If the graph is meant for another runtime, export without verifying."
-        raise VerificationError.of(
-            Problem(f"ONNX Runtime cannot load the graph: {error}", None, remedy)
-        ) from None
+def checks_in(program: "Program") -> list[str]:
+    """The names of the nodes that may refuse a call, as the export warned that they would."""
+    nodes = program.model.graph.all_nodes() if program.conversion.warnings else ()
+    return [node.name or "" for node in nodes if node.meta.get(CHECK)]
 
 
-class _Verifier:
-    def __init__(self, program: "Program", session: Session) -> None:
-        self._conversion, self._graph, self._session = program.conversion, program.model.graph, session
-        self._outputs = outputs_of(self._graph)
-        self._checked: list[CheckedCall] = []
+class Verifier:
+    def __init__(
+        self, original: Original, subject: Subject, rtol: float | None, atol: float | None, script: ScriptPath
+    ) -> None:
+        for name, bound in (("rtol", rtol), ("atol", atol)):
+            if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
+                raise InputError(f"{name} cannot be {bound!r}. Give a number that is not negative.")
+        if script is not None:
+            check_script_path(script)
+        self.checks: Sequence[str] = ()
+        self.is_file = False  # one that this process did not export
+        self._original, self._subject, self._script = original, subject, script
+        self._strictness = Strictness(rtol, atol)
+        self._verdicts: dict[str, Verdict] = {}
         self._skipped: list[str] = []
-        self._random: dict[str, None] = {}
+        self._sessions = ExitStack()
+        self._decisions: Probe | None = None
 
-    def report(self) -> Report:
-        largest = max(call.largest_error for call in self._checked)
-        return Report(largest, tuple(self._checked), tuple(self._skipped), tuple(self._random))
+    def run(self, open_session: Callable[[], Session], further_calls: Sequence[Call] = ()) -> Report:
+        calls = [*self._original.source.calls, *further_calls]
+        names = [f"example {n}" for n in range(1, len(calls) + 1)] if len(calls) > 1 else ["the example"]
+        import_onnxruntime()
+        with self._sessions:
+            first = self._trial_of_example(names[0], calls[0])
+            self._session = self._sessions.enter_context(closing(self._open(open_session, first)))
+            self._check(names[0], first)
+            for name, call in zip(names[1:], calls[1:]):
+                self._check(name, self._trial_of_example(name, call))
+            self._check_other_sizes()
+        return self._report()
 
-    def check_examples(self) -> None:
-        calls = self._conversion.source.calls
-        for number, call in enumerate(calls, start=1):
-            description = f"example {number}" if len(calls) > 1 else "the example"
-            try:
-                reference = run_eagerly(self._conversion, call)
-            except Exception as error:
-                what = f"The model itself fails on {description}: {type(error).__name__}: {error}"
-                remedy = "Verification needs real weights, and arguments that the model runs on."
-                raise VerificationError.of(Problem(what, None, remedy)) from error
-            self._check(description, call, reference, may_refuse=False)
+    def _open(self, open_session: Callable[[], Session], trial: Trial) -> Session:
+        try:
+            return open_session()
+        except ExportError:
+            raise
+        except Exception as error:
+            what = f"ONNX Runtime cannot load the graph: {error}"
+        try:
+            given = self._subject.given(trial.feeds)
+            Probe(self._subject.model, given, list(self._subject.outputs.values())).close()
+        except RunFailure:
+            remedy = "If the graph is meant for another runtime, do without verifying."
+            raise VerificationError.of(Problem(what, None, remedy)) from None
+        self._fail("any input", trial, [what], {})
 
-    def check_other_sizes(self) -> None:
-        others = OtherSizes(self._conversion)
+    def _trial_of_example(self, description: str, call: Call) -> Trial:
+        try:
+            return Trial(self._original, call)
+        except Exception as error:
+            what = f"The model itself fails on {description}: {type(error).__name__}: {error}"
+            remedy = "Verification needs real weights, and arguments that the model runs on."
+            raise VerificationError.of(Problem(what, None, remedy)) from error
+
+    def _check_other_sizes(self) -> None:
+        others = OtherSizes(self._original)
 
         @functools.cache
         def is_checked(*values: int) -> bool:
             sizes = dict(zip(others.example, values))
-            return sizes == others.example or self._try(sizes, others.call_with(sizes))
+            return sizes == others.example or self._try(others, sizes)
 
         for alternatives in others.trials():
             for sizes in alternatives:
                 if is_checked(*sizes.values()):
                     break
 
-    def _try(self, sizes: Sizes, call: Call) -> bool:
+    def _try(self, others: OtherSizes, sizes: Sizes) -> bool:
         description = ", ".join(f"{name}={size}" for name, size in sizes.items())
         try:
-            reference = run_eagerly(self._conversion, call)
+            trial = Trial(self._original, others.call_with(sizes)) if others.is_affordable(sizes) else None
         except Exception:  # the graph owes nothing where the model has no answer
-            reference = None
-        if reference and self._check(
-            description, call, reference, may_refuse=bool(self._conversion.warnings)
-        ):
-            return True
+            trial = None
+        if trial and not (self.is_file and self._subject.fixed_otherwise(trial.feeds)):
+            if self._check(description, trial, may_refuse=True):
+                return True
         self._skipped.append(description)
         return False
 
-    def _check(self, description: str, call: Call, reference: Reference, *, may_refuse: bool) -> bool:
-        """False if the graph refuses the call on purpose, as the export warned that it would."""
-        feeds = self._conversion.signature.feeds(call)
+    def _check(self, description: str, trial: Trial, *, may_refuse: bool = False) -> bool:
+        """False if the graph refuses the call on purpose."""
+        subject = self._subject
+        given = subject.given(trial.feeds)
         try:
-            results = self._session.run(feeds)
+            outputs = self._session.run({value.name or "": feed for value, feed in given.items()})
         except InputError as error:
-            if may_refuse and self._is_from_a_check(error):
+            message = " ".join(str(error.__context__).split())
+            if may_refuse and any(" ".join(name.split()) in message for name in self.checks):
                 return False
-            raise _mismatch(description, [str(error)]) from None
+            rejection = str(error)
+        else:
+            results = dict(zip(subject.model.graph.outputs, outputs))
+            verdict = trial.judge(subject, results, self._strictness, lambda: self._around_decisions(given))
+            faults = [f"{subject.outputs[index].name} {fault}" for index, fault in verdict.faults.items()]
+            lacking = trial.reference.further_outputs
+            faults += (f"PyTorch also returns {name}, which the graph lacks" for name in lacking)
+            if faults:
+                self._fail(description, trial, faults, results, list(verdict.faults))
+            self._verdicts[description] = verdict
+            return True
+        self._fail(description, trial, [rejection], {})
 
-        neighbours = functools.cache(lambda: self._nudged_references(call))
-        sizes = _input_sizes(self._graph, feeds)
-        faults = [f"PyTorch also returns {name}, which the graph lacks" for name in reference.further_outputs]
-        errors = []
-        for output, result in zip(self._outputs, results):
-            if fault := output.difference(result, reference, sizes, neighbours):
-                faults.append(f"{output.name} {fault}")
-            elif output.is_random(reference):
-                self._random[output.name] = None
-            else:
-                errors.append(output.largest_error(result, reference))
-        if faults:
-            raise _mismatch(description, faults)
-        self._checked.append(CheckedCall(description, max(errors, default=0.0)))
-        return True
+    def _around_decisions(self, given: Known) -> Known:
+        """From a session like the first, so that it rounds alike."""
+        if self._decisions is None:
+            wanted = [*self._subject.outputs.values(), *self._subject.around_decisions]
+            probe = Probe(self._subject.model, given, wanted, optimize=True)
+            self._decisions = self._sessions.enter_context(closing(probe))
+        return self._decisions.run(given)
 
-    def _is_from_a_check(self, error: InputError) -> bool:
-        message = " ".join(str(error.__context__).split())
-        checks = (node for node in self._graph.all_nodes() if node.meta.get(CHECK))
-        return any(" ".join(str(node.name).split()) in message for node in checks)
+    def _fail(
+        self, description: str, trial: Trial, faults: list[str], results: Known, wrong: Sequence[int] = ()
+    ) -> NoReturn:
+        subject = self._subject
+        decisions = functools.partial(self._around_decisions, subject.given(trial.feeds))
+        is_rounding = bool(wrong) and not trial.judge(subject, results, LENIENT, decisions).faults
+        self._sessions.close()  # their memory is needed now
+        mismatch = Mismatch(
+            trial, subject, list(wrong or subject.outputs), self._strictness, is_rounding, self.is_file
+        )
+        finding = investigate(mismatch)
+        if len(faults) > _MOST_OUTPUTS_SHOWN:
+            faults[_MOST_OUTPUTS_SHOWN - 1 :] = [f"and {len(faults) - _MOST_OUTPUTS_SHOWN + 1} more outputs"]
+        problems = [*(Problem(fault, None, "") for fault in faults), *finding.problems()]
+        if self._script is not None:
+            problems.append(save_reproducer(self._script, finding, mismatch))
+        error = VerificationError.of(
+            *problems, headline=brief(f"The graph differs from PyTorch for {description}")
+        )
+        error.diagnosis = finding.diagnosis
+        raise error
 
-    def _nudged_references(self, call: Call) -> list[Reference]:
-        generator = torch.Generator().manual_seed(0)
-        references = []
-        for _ in range(_NUDGES):
-            near = map_leaves(lambda _, v: nudged(v, generator) if isinstance(v, torch.Tensor) else v, call)
-            try:
-                references.append(run_eagerly(self._conversion, near))
-            except Exception:  # the model checks its inputs exactly, so it gives no second opinion
-                break
-        return [reference for reference in references if not reference.drew_random_numbers]
+    def _report(self) -> Report:
+        def names(indices: list[int]) -> tuple[str, ...]:
+            return tuple(self._subject.outputs[index].name or "" for index in sorted(set(indices)))
 
-
-def _mismatch(description: str, faults: list[str]) -> VerificationError:
-    *others, last = faults
-    problems = [*(Problem(fault, None, "") for fault in others), Problem(last, None, _REMEDY)]
-    return VerificationError.of(
-        *problems, headline=brief(f"The graph differs from PyTorch for {description}")
-    )
-
-
-def _input_sizes(graph: ir.Graph, feeds: Mapping[str, Any]) -> dict[str, int]:
-    return {
-        declared.value: size
-        for value in graph.inputs
-        if isinstance(feed := feeds.get(value.name or ""), torch.Tensor)
-        for declared, size in zip(value.shape or (), feed.shape)
-        if not isinstance(declared, int) and declared.value
-    }
+        verdicts = self._verdicts.values()
+        return Report(
+            max(verdict.largest_error for verdict in verdicts),
+            tuple(CheckedCall(name, verdict.largest_error) for name, verdict in self._verdicts.items()),
+            tuple(self._skipped),
+            names([index for verdict in verdicts for index in verdict.random]),
+            names([index for verdict in verdicts for index in verdict.sensitive]),
+        )

@@ -8,7 +8,7 @@ from torch import nn
 
 import fx2onnx
 from fx2onnx import VerificationError
-from fx2onnx.verification.comparison import describe_difference
+from fx2onnx.verification.comparison import Tolerance, describe_difference
 from fx2onnx.verification.variation import resized
 
 NAMED_ROWS = ({0: "rows"},)
@@ -195,4 +195,6 @@ def test_rounding_in_an_ill_conditioned_result_is_no_difference():
     ],
 )
 def test_what_counts_as_the_same(actual, expected, agrees):
-    assert (describe_difference(torch.tensor(actual), torch.tensor(expected), 1e-4) is None) == agrees
+    assert (
+        describe_difference(torch.tensor(actual), torch.tensor(expected), Tolerance(1e-4)) is None
+    ) == agrees

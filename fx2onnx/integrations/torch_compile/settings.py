@@ -1,0 +1,42 @@
+"""The `options` of `torch.compile`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fx2onnx.errors import InputError
+from fx2onnx.options import Options
+from fx2onnx.runtime import CPU_PROVIDER, import_onnxruntime
+
+
+@dataclass(frozen=True)
+class Settings:
+    providers: Sequence[Any] = (CPU_PROVIDER,)  # as `onnxruntime.InferenceSession` takes them
+    folder: str | os.PathLike[str] | None = None  # to keep the graphs in
+    freeze: bool = False  # whether weights are constants of the graph, and not inputs
+    target: str = "onnxruntime"
+    opset_version: int | None = None
+    custom_translation_table: Mapping[Any, Any] | None = None
+
+    @classmethod
+    def of(cls, mode: str | None, options: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        if mode not in (None, "default"):
+            raise InputError(f"The fx2onnx backend has no mode {mode!r}. Leave it out.")
+        if unknown := [name for name in options if name not in known]:
+            raise InputError(f"The fx2onnx backend has no option {unknown[0]!r}. It takes {', '.join(known)}.")
+        if isinstance(options.get("providers"), str):
+            options = {**options, "providers": [options["providers"]]}
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        Options(target=self.target, opset_version=self.opset_version)
+        # ONNX Runtime itself would only warn, and carry on with the CPU.
+        available = import_onnxruntime().get_available_providers()
+        names = [provider if isinstance(provider, str) else provider[0] for provider in self.providers]
+        if not names or not set(names) <= set(available):
+            raise InputError(
+                f"providers={names} are not all in this ONNX Runtime. Choose among {', '.join(available)}."
+            )
