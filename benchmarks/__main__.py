@@ -34,8 +34,12 @@ def main() -> None:
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all), or report to only redraw")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="for export and latency")
+    parser.add_argument(
+        "parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all), or report to only redraw"
+    )
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, default=list(MODELS), help="for export and latency"
+    )
     parser.add_argument("--files", type=Path, help="a folder that keeps the exported files for later runs")
     parser.add_argument("--repeats", type=int, default=15, help="timed calls of each file")
     parser.add_argument(

@@ -18,7 +18,10 @@ def bar_chart(panels: Sequence[Panel], series: Sequence[str]) -> str:
     colours = dict(zip(series, COLOURS))
     width = max(len(panels), 3) * PANEL_WIDTH
     height = TOP + BAR_HEIGHT * max((sum(len(g) + 1 for g in p.groups.values()) for p in panels), default=0)
-    shapes = [_box(0, 0, width, height, "white"), _text(width - 12, 21, "shorter is better", 'text-anchor="end"')]
+    shapes = [
+        _box(0, 0, width, height, "white"),
+        _text(width - 12, 21, "shorter is better", 'text-anchor="end"'),
+    ]
     for index, (name, colour) in enumerate(colours.items()):
         shapes += [_box(12 + 130 * index, 12, 10, 10, colour), _text(27 + 130 * index, 21, name)]
     for index, panel in enumerate(panels):

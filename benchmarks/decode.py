@@ -100,5 +100,7 @@ def _references(checkpoint: str) -> list[Call]:
     for length in PASTS:
         inputs = decoder.inputs(batch=1, past=length, new=1)
         ids, mask, positions, *past = inputs.values()
-        calls.append(({n: x.numpy() for n, x in inputs.items()}, decoder(ids, mask, positions, past)[0].numpy()))
+        calls.append(
+            ({n: x.numpy() for n, x in inputs.items()}, decoder(ids, mask, positions, past)[0].numpy())
+        )
     return calls

@@ -23,7 +23,9 @@ def write_report(results: Mapping[str, Part], page: Path) -> None:
     """Replaces what stands between `<!-- NAME -->` and `<!-- end -->`."""
     export, latency, decode = (results.get(part, {}) for part in ("export", "latency", "decode"))
     sections = {
-        "machine": ", ".join(f"{name} {value}" for name, value in results["machine"].items()).removeprefix("processor "),
+        "machine": ", ".join(f"{name} {value}" for name, value in results["machine"].items()).removeprefix(
+            "processor "
+        ),
         "export": _table("Model", export, "seconds", "{:.1f}", with_mean=True),
         "memory": _table("Model", export, "megabytes", "{}", with_ratios=False),
         "nodes": _table("Model", latency, "nodes", "{:,}", with_ratios=False),
@@ -32,20 +34,28 @@ def write_report(results: Mapping[str, Part], page: Path) -> None:
         "decode": _table("Past tokens", decode, "ms", "{:.1f}"),
     }
     pattern = rf"(<!-- ({'|'.join(sections)}) -->\n).*?(<!-- end -->)"
-    page.write_text(re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n{m[3]}", page.read_text(), flags=re.S))
+    page.write_text(
+        re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n{m[3]}", page.read_text(), flags=re.S)
+    )
     panels = [
         Panel("Export, seconds", _figures(export, "seconds")),
         Panel("Latency, ms", _figures(latency, "ms")),
         Panel("Decode step, ms", {f"past {past}": row for past, row in _figures(decode, "ms").items()}),
     ]
-    page.with_suffix(".svg").write_text(bar_chart([panel for panel in panels if panel.groups], list(LABELS.values())))
+    page.with_suffix(".svg").write_text(
+        bar_chart([panel for panel in panels if panel.groups], list(LABELS.values()))
+    )
 
 
 def _figures(part: Part, key: str) -> dict[str, dict[str, float]]:
-    return {name: {LABELS[e]: cell[key] for e, cell in row.items() if key in cell} for name, row in part.items()}
+    return {
+        name: {LABELS[e]: cell[key] for e, cell in row.items() if key in cell} for name, row in part.items()
+    }
 
 
-def _table(title: str, part: Part, key: str, form: str, with_ratios: bool = True, with_mean: bool = False) -> str:
+def _table(
+    title: str, part: Part, key: str, form: str, with_ratios: bool = True, with_mean: bool = False
+) -> str:
     """In brackets, how many times faster than torch.onnx."""
     exporters = [exporter for exporter in LABELS if any(exporter in row for row in part.values())]
 

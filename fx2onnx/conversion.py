@@ -27,6 +27,7 @@ from fx2onnx.signature import Output, Signature, State, name_of
 from fx2onnx.symbolic import NeedsStaticSize
 
 T = TypeVar("T")
+TARGET_KEY = "fx2onnx.target"
 
 
 class SizesMustBeStatic(Exception):
@@ -74,6 +75,7 @@ class Conversion:
     def interpret(self) -> tuple[ir.Model, Interpreter]:
         """The graph as the lowerings emit it."""
         model = empty_model(self.options.opset)
+        model.metadata_props[TARGET_KEY] = self.options.target
         interpreter = Interpreter(self.captured, Builder(model, self.options.target), LOWERINGS)
         interpreter.replaced_weights = self.weights
         interpreter.custom_lowerings = self.options.extensions.lowerings

@@ -59,7 +59,7 @@ def trace_through(operator: _F, /, body: Callable[..., Any] | None = None) -> _F
 
 
 def add_pass(function: _Pass, /) -> _Pass:
-    """Registers `function(model)`, which gets each finished `onnx_ir.Model` and edits it or returns another."""
+    """Registers `function(model)`, which edits each finished `onnx_ir.Model` or returns another."""
     if not callable(function):
         raise InputError(f"A pass is a function that takes the model, not a {type(function).__name__}.")
     in_force().passes.append(function)

@@ -80,7 +80,7 @@ class Program(torch.onnx.ONNXProgram):
         return tuple(results[name] for name in value_names)
 
     def initialize_inference_session(self, initializer: Callable[[str | bytes], Any] = start_session) -> None:
-        """Starts the session that calls use. `initializer` gets the model's bytes, or its path if it is large."""
+        """Starts the session that calls use. `initializer` gets the model's bytes, or a large one's path."""
         self.release()
         self._session = Session(self.model, initializer)
         self._inference_session = self._session.session
@@ -110,12 +110,11 @@ class Program(torch.onnx.ONNXProgram):
         """
         from fx2onnx.verification import verify
 
-        given = {"examples": examples or None, "rtol": rtol, "atol": atol, "reproducer": reproducer}
-        return verify(self, **{name: value for name, value in given.items() if value is not None})
+        return verify(self, examples=examples, rtol=rtol, atol=atol, reproducer=reproducer)
 
     # Saving
 
-    def save(  # type: ignore[override]
+    def save(
         self,
         destination: str | os.PathLike[str] | BinaryIO,
         *,

@@ -29,7 +29,7 @@ def feeds_of(model: ir.Model, signature: Signature, example: Call, call: Call) -
 
 
 def _nested(signature: Signature, example: Call, flat: Sequence[Any]) -> Call | None:
-    """torch.onnx's tools pass a program the leaves of a call, one by one, with or without those that are None."""
+    """torch.onnx's tools pass a program the leaves of a call, with or without those that are None."""
     parameters = signature.parameters
     ordered = parameters.bind(in_parameter_order(parameters, parameters.unbind(signature.arguments, example)))
     paths = [path for path, leaf in leaves(ordered) if leaf is not None]

@@ -21,7 +21,7 @@ def with_outputs(model: ir.Model, names: Sequence[str]) -> ir.Model:
     values = _values_by_name(graph)
     if unknown := [name for name in names if name not in values]:
         raise InputError(
-            f"The graph has no value called {brief(repr(unknown[0]))}. Print program.model to see their names, "
+            f"The graph has no value called {brief(repr(unknown[0]))}. Print program.model for the names, "
             "or export with `intermediates` to keep one that the passes remove."
         )
     graph.outputs.clear()

@@ -73,7 +73,7 @@ class Session:
             self._remove_folder = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        """Takes tensors, numbers, lists of tensors and None by input name. Complex tensors become real pairs."""
+        """Takes tensors, numbers, lists of tensors and None by input name. Complex ones become pairs."""
         ort = import_onnxruntime()
         values = _as_tensors(feeds, self._inputs)
         try:

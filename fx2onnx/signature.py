@@ -109,12 +109,12 @@ class Signature:
         return [*self.outputs, *(state.output for state in self.state), *self.intermediates]
 
     def feeds(self, call: Call) -> dict[str, Any]:
-        """The value of each graph input, by name. Refuses a call that differs in something that was baked in."""
+        """The value of each graph input, by name. Refuses a call that differs in what was baked in."""
         state = {entry.name: entry.initial for entry in self.state if entry.is_input}
         input_names = [entry.name for entry in self.inputs]
-        if not call.args and set(input_names) <= call.kwargs.keys() <= {*input_names, *state}:
-            if not call.kwargs.keys() <= self.arguments.keys():
-                return state | call.kwargs  # by the graph's names, not the parameters'
+        fits_the_graph = not call.args and set(input_names) <= call.kwargs.keys() <= {*input_names, *state}
+        if fits_the_graph and not call.kwargs.keys() <= self.arguments.keys():
+            return state | call.kwargs  # by the graph's names, not the parameters'
         state |= {name: call.kwargs[name] for name in state if name in call.kwargs}
         own = Call(call.args, {name: value for name, value in call.kwargs.items() if name not in state})
         given, baked = self._leaves(self.parameters.bind(own)), self._leaves(self.arguments)
@@ -150,8 +150,8 @@ def _require_same(path: Path, baked: Any, given: Any) -> None:
     if not same_constant(baked, given):
         was, now = ("a tensor" if isinstance(v, torch.Tensor) else brief(repr(v)) for v in (baked, given))
         raise InputError(
-            f"{describe_path(path)} was {was} at export and is baked into the graph, but this call gives {now}. "
-            "To keep it variable, export with `examples` in which it differs."
+            f"{describe_path(path)} was {was} at export and is baked into the graph, "
+            f"but this call gives {now}. To keep it variable, export with `examples` in which it differs."
         )
 
 

@@ -43,5 +43,5 @@ def schema_of(op_type: str, opset: int) -> Schema:
         tuple(parameter.type_str for parameter in definition.inputs),
         tuple(parameter.type_str for parameter in definition.outputs),
         {p.type_str: frozenset(_DTYPE_NAMED[t] for t in p.types if t in _DTYPE_NAMED) for p in parameters},
-        {name: ir.AttributeType(attribute.type.value) for name, attribute in definition.attributes.items()},
+        {name: ir.AttributeType(int(attribute.type)) for name, attribute in definition.attributes.items()},
     )

@@ -49,4 +49,6 @@ def usual_value(size: int | torch.SymInt) -> int:
     if isinstance(size, int):
         return size
     known = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
-    return int(known.xreplace(dict.fromkeys(known.free_symbols, 1024)) if hasattr(known, "xreplace") else known)
+    return int(
+        known.xreplace(dict.fromkeys(known.free_symbols, 1024)) if hasattr(known, "xreplace") else known
+    )

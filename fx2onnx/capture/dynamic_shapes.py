@@ -118,8 +118,8 @@ def _axes(spec: Any, tensor: torch.Tensor, path: Path) -> dict[int, Dimension]:
 def _dimension(spec: Any, size: int | None, path: Path) -> Dimension | None:
     if spec is None or (isinstance(spec, int) and size in (spec, None)):
         return None
-    if isinstance(spec, str):
-        return Dimension(spec)
+    if isinstance(spec, (str, Dimension)):
+        return Dimension(spec) if isinstance(spec, str) else spec
     if isinstance(spec, _DimHint):
         if spec.type == _DimHintType.STATIC:
             return None

@@ -123,7 +123,7 @@ def _renamed_module(program: ExportedProgram, names: ValueNames, **options: Any)
 
 
 class _EagerProgram(ExportedProgram):
-    """For a model that torch.export cannot capture: all that the verifier asks for, done by the model itself."""
+    """For a model that torch.export cannot capture: what the verifier needs, done by the model itself."""
 
     def __init__(self, source: Source, obstacle: str) -> None:
         self._source, self._obstacle = source, obstacle
@@ -135,7 +135,7 @@ class _EagerProgram(ExportedProgram):
     def __str__(self) -> str:
         return f"The eager model, since torch.export fails on it. {self._obstacle}"
 
-    def module(self, check_guards: bool = True) -> fx.GraphModule:
+    def module(self, check_guards: bool = True) -> Any:
         return _EagerModule(self._source)
 
     def _get_flat_args_with_check(self, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], None]:

@@ -14,7 +14,7 @@ class Entrance(NamedTuple):
 
 
 def entrances() -> list[Entrance]:
-    """A caller that did `from torch.onnx import export` earlier still passes through one of the inner ones."""
+    """A caller that did `from torch.onnx import export` earlier still passes through an inner one."""
     inner = "torch.onnx._internal"
     script_exporter = importlib.import_module(f"{inner}.torchscript_exporter.utils")
     return [

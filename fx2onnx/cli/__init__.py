@@ -8,8 +8,11 @@ import typer
 
 from fx2onnx import __version__
 from fx2onnx.cli.command import command
+from fx2onnx.cli.explain import explain
 from fx2onnx.cli.export import export
 from fx2onnx.cli.ops import ops
+from fx2onnx.cli.run import SETTINGS, run
+from fx2onnx.cli.verify import verify
 
 app = typer.Typer(
     add_completion=False,
@@ -18,8 +21,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # it would take the sizes in x=float32[batch=2,3] for markup
 )
-app.command()(command(export))
-app.command()(command(ops))
+for _function in (export, verify, explain, ops):
+    app.command()(command(_function))
+app.command(context_settings=SETTINGS)(run)
 
 
 def _show_version(asked: bool) -> None:

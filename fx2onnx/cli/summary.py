@@ -1,6 +1,7 @@
 """The few facts about an exported file or folder that the command ends with."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -82,11 +83,7 @@ class Summary:
     def _verdict(self) -> str:
         if not self.verified:
             return "no"
-        calls = "1 call" if self.calls_checked == 1 else f"{self.calls_checked} calls"
-        verdict = f"against PyTorch on {calls}, largest error {self.largest_error:.2g}"
-        if random := self.outputs_checked_by_shape_only:
-            verdict += f"; random, so checked by shape only: {', '.join(random)}"
-        return verdict
+        return verdict_of(self.calls_checked, self.largest_error or 0, self.outputs_checked_by_shape_only)
 
 
 @dataclass(frozen=True)
@@ -119,6 +116,13 @@ class FolderSummary:
             ties = f", but for {self.tokens_tied} within rounding of a tie" * bool(self.tokens_tied)
             rows.append(("Tokens", f"{self.tokens_checked} generated, the same as PyTorch's{ties}"))
         return rows
+
+
+def verdict_of(calls: int, largest_error: float, random_outputs: Sequence[str]) -> str:
+    verdict = f"against PyTorch on {calls} call{'s' * (calls != 1)}, largest error {largest_error:.2g}"
+    if random_outputs:
+        verdict += f"; random, so checked by shape only: {', '.join(random_outputs)}"
+    return verdict
 
 
 def _port_rows(label: str, ports: list[Port]) -> list[tuple[str, str]]:

@@ -113,17 +113,17 @@ def _norm(result: Any, x: Any, order: float, *_: Any) -> int:
 
 
 @_counts("matmul linalg_matmul mm bmm mv dot vdot linear _int_mm")
-def _product(result: Any, a: Any, *_: Any) -> int:
+def _product(result: Any, a: Any, *_: Any) -> float:
     return _numel(result) * a.shape[-1]
 
 
 @_counts("addmm addmv baddbmm")
-def _added_product(result: Any, start: Any, a: Any, *_: Any) -> int:
+def _added_product(result: Any, start: Any, a: Any, *_: Any) -> float:
     return _product(result, a)
 
 
 @_counts("addbmm")
-def _summed_products(result: Any, start: Any, a: Any, *_: Any) -> int:
+def _summed_products(result: Any, start: Any, a: Any, *_: Any) -> float:
     return _product(result, a) * a.shape[0]
 
 
@@ -144,7 +144,7 @@ def _transposed_convolution(result: Any, x: Any, weight: Any, *_: Any) -> int:
 
 
 @_counts("convolution _convolution")
-def _either_convolution(result: Any, x: Any, weight: Any, *options: Any) -> int:
+def _either_convolution(result: Any, x: Any, weight: Any, *options: Any) -> float:
     is_transposed = options[4]
     return (_transposed_convolution if is_transposed else _convolution)(result, x, weight)
 

@@ -36,7 +36,8 @@ class Build:
 def outcomes_of(build: Build, operations: Sequence[TracedOperation]) -> dict[TracedOperation, Outcome]:
     # A branch's or loop's own operations come after it, and so take their nodes from it.
     owners = {node.name: operation for operation in operations for node in with_inner_nodes(operation.nodes)}
-    lowered, nodes, rules, blockers = defaultdict(list), defaultdict(list), defaultdict(list), {}
+    lowered, nodes, blockers = defaultdict(list), defaultdict(list), {}
+    rules = defaultdict[TracedOperation | None, list[str]](list)
     for step, op_type in build.lowered:
         lowered[owners.get(step)].append(op_type)
     for position, node in enumerate(build.model.graph.all_nodes()):

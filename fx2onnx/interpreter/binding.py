@@ -39,7 +39,7 @@ def call_lowering(g: Builder, lowering: Lowering, node: fx.Node, args: Any, kwar
         )
 
     accepts = _accepted_by(lowering.function)
-    positional, named = [], {}
+    positional, named = list[Any](), {}
     for argument in schema:
         value = _spread(given[argument.name], argument)
         if argument.is_keyword and (accepts.keywords is None or argument.name in accepts.keywords):

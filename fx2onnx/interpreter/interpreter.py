@@ -229,14 +229,13 @@ class Interpreter(fx.Interpreter):
 
     def _locate_symbols(self, inputs: Mapping[fx.Node, Value]) -> None:
         g, sizes = self._g, self._captured.sizes
-        named = {value.name: value for value in g.model.graph.inputs}
+        named: dict[Any, Any] = {value.name: value for value in g.model.graph.inputs}
         for symbol, size in sizes.sizes.items():
             final = self._final(Symbolic(symbol))
-            axes = [(named[name], axis) for name, axis in size.axes]
-            if isinstance(final, Symbolic) and str(final) == size.dimension.name:
-                # An optional input cannot be asked for its size unless it is there.
-                if present := [(value, axis) for value, axis in axes if value.typed.container is None]:
-                    g.sizes.input_axes[final.expr] = present
+            # An optional input cannot be asked for its size unless it is there.
+            axes = [(named[name], axis) for name, axis in size.axes if named[name].typed.container is None]
+            if axes and isinstance(final, Symbolic) and str(final) == size.dimension.name:
+                g.sizes.input_axes[final.expr] = axes
         self._define_symbols()
 
     def _define_symbols(self) -> None:

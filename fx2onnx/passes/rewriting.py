@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
@@ -97,8 +97,8 @@ def emitting_before(g: Builder, node: ir.Node) -> Iterator[None]:
         yield
 
 
-def emit_like(g: Builder, node: ir.Node, *inputs: Value | None, **changes: object) -> Value:
-    """The same one-result operator on other inputs. `outputs` or attributes may be changed too."""
+def emit_like(g: Builder, node: ir.Node, *inputs: Value | None, **changes: object) -> Any:
+    """The same operator on other inputs. `outputs` or attributes may be changed too."""
     return g.op(node.op_type, *inputs, **{"outputs": result_of(node).typed, **attributes_of(node), **changes})
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import sympy
 from sympy.core.relational import Relational
@@ -20,7 +21,7 @@ class Conditions:
     def __init__(self, captured: Captured) -> None:
         self._numbers, spelt = Numbers(captured), captured.sizes.spelt
         nodes = list(with_inner_nodes(captured.graph.nodes))
-        asked = (node.args[0] for node in nodes if node.target in (Primitive.BRANCH, Primitive.CHECK))
+        asked: Any = [node.args[0] for node in nodes if node.target in (Primitive.BRANCH, Primitive.CHECK)]
         tests = [spelt(test.expr) for test in asked if isinstance(test, Symbolic)]
         tests += self._numbers.definitions.values()
         self._comparisons = sorted({part for test in tests for part in test.atoms(Relational)}, key=str)

@@ -36,7 +36,7 @@ def first_parting(good: Version[str], bad: Version[str], feeds: dict[str, Any]) 
         )
     except RunFailure:
         return None
-    agreed = {}
+    agreed: dict[str, Any] = {}
     for key in keys:
         before, after = good.values[key], bad.values[key]
         lineage = good.subject.lineages[before]

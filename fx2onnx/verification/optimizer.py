@@ -1,5 +1,6 @@
 """Finds what ONNX Runtime's own optimiser got wrong, by having it save what it made of the graph."""
 
+import itertools
 import os
 import tempfile
 from contextlib import suppress
@@ -7,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fx2onnx.runtime import Session, import_onnxruntime
+from fx2onnx.runtime import CPU_PROVIDER, Session, import_onnxruntime, session_settings
 from fx2onnx.verification.contrast import first_parting
 from fx2onnx.verification.diagnosis import Diagnosis, Finding, Mismatch, location_of
 from fx2onnx.verification.subject import Subject
@@ -19,7 +20,7 @@ _LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_EN
 def blame_the_optimizer(mismatch: Mismatch) -> Finding:
     """For a graph that is right when the optimiser is off."""
     good, feeds = Version.by_name(mismatch.subject), mismatch.trial.feeds
-    for safe, level in zip(_LEVELS, _LEVELS[1:]):
+    for safe, level in itertools.pairwise(_LEVELS):
         with tempfile.TemporaryDirectory(prefix="fx2onnx-", ignore_cleanup_errors=True) as folder:
             optimized = None
             with suppress(Exception):  # then the optimiser itself fails at this level
@@ -43,16 +44,15 @@ def blame_the_optimizer(mismatch: Mismatch) -> Finding:
 
 
 def _optimized(subject: Subject, level: str, path: str) -> Subject:
-    def start(model_path: str) -> Any:
+    def start(model_path: str | bytes) -> Any:
         ort = import_onnxruntime()
-        settings = ort.SessionOptions()
-        settings.log_severity_level = 4
+        settings = session_settings()
         settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
         settings.optimized_model_filepath = path
         settings.add_session_config_entry(
             "session.optimized_model_external_initializers_file_name", "weights"
         )
-        return ort.InferenceSession(model_path, settings, providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(model_path, settings, providers=[CPU_PROVIDER])
 
     Session(subject.model, start).close()
     model = ir.load(path)

@@ -101,7 +101,7 @@ class Excerpt:
 
 
 class Probe:
-    """Unless the runtime is to optimise, weights are fed to it where they lie, so a session starts at once."""
+    """Unless the runtime is to optimise, weights are fed where they lie, so a session starts at once."""
 
     def __init__(
         self, model: ir.Model, known: Known, wanted: Sequence[ir.Value], *, optimize: bool = False
@@ -141,7 +141,7 @@ def evaluate(model: ir.Model, known: Known, wanted: Sequence[ir.Value]) -> dict[
 
 
 def nodes_between(known: Container[ir.Value], wanted: Sequence[ir.Value]) -> set[ir.Node]:
-    """The nodes that it takes to compute `wanted`. Those in their bodies come with them, and are not listed."""
+    """The nodes that it takes to compute `wanted`. Those in their bodies come with them, unlisted."""
     found: set[ir.Node] = set()
     waiting = list(wanted)
     while waiting:

@@ -66,4 +66,4 @@ def _between(
 def _evidence(versions: Versions, count: int, trial: Trial) -> Evidence | None:
     bad = versions.after(count)
     parting = first_parting(versions.after(count - 1), bad, trial.feeds)
-    return parting and parting.evidence(bad, parting.bad, trial.feeds)
+    return parting.evidence(bad, parting.bad, trial.feeds) if parting else None

@@ -3,7 +3,7 @@
 import functools
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -28,7 +28,7 @@ from fx2onnx.verification.versions import Version
 class Steps:
     def __init__(self, mismatch: Mismatch, conversion: Conversion) -> None:
         self._mismatch, self._trial, self._conversion = mismatch, mismatch.trial, conversion
-        self._outputs: Any = conversion.captured.graph.output_node().args[0]
+        self._outputs = cast(list[fx.Node], conversion.captured.graph.output_node().args[0])
         self._wrong = [self._outputs[index] for index in mismatch.outputs]
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""The causes in a graph that is not what we export now: an older file, another exporter's, or an edited one."""
+"""The causes in a graph that is not what we export now: an older, edited or other exporter's file."""
 
 from collections.abc import Iterator
 from dataclasses import replace

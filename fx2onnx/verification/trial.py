@@ -71,7 +71,7 @@ class Trial:
     def judge(
         self, subject: Subject, results: Known, strictness: Strictness, decisions: Callable[[], Known]
     ) -> Verdict:
-        """`decisions` gives the values `subject.around_decisions`, and is called only if they might matter."""
+        """`decisions` gives the values `subject.around_decisions`, and is called only if they matter."""
         verdict = self._compare(subject, results, self.reference.outputs, strictness)
         if verdict.faults and subject.around_decisions and (followed := self._follow(subject, decisions)):
             second = self._compare(subject, results, followed, strictness)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from fx2onnx.builder.sizes import CHECK
 from fx2onnx.capture.source import Source
@@ -113,7 +113,7 @@ class Verifier:
         except RunFailure:
             remedy = "If the graph is meant for another runtime, do without verifying."
             raise VerificationError.of(Problem(what, None, remedy)) from None
-        self._fail("any input", trial, [what], {})
+        raise self._mismatch("any input", trial, [what], {})
 
     def _trial_of_example(self, description: str, call: Call) -> Trial:
         try:
@@ -142,9 +142,9 @@ class Verifier:
             trial = Trial(self._original, others.call_with(sizes)) if others.is_affordable(sizes) else None
         except Exception:  # the graph owes nothing where the model has no answer
             trial = None
-        if trial and not (self.is_file and self._subject.fixed_otherwise(trial.feeds)):
-            if self._check(description, trial, may_refuse=True):
-                return True
+        fits = trial and not (self.is_file and self._subject.fixed_otherwise(trial.feeds))
+        if trial and fits and self._check(description, trial, may_refuse=True):
+            return True
         self._skipped.append(description)
         return False
 
@@ -166,10 +166,10 @@ class Verifier:
             lacking = trial.reference.further_outputs
             faults += (f"PyTorch also returns {name}, which the graph lacks" for name in lacking)
             if faults:
-                self._fail(description, trial, faults, results, list(verdict.faults))
+                raise self._mismatch(description, trial, faults, results, list(verdict.faults))
             self._verdicts[description] = verdict
             return True
-        self._fail(description, trial, [rejection], {})
+        raise self._mismatch(description, trial, [rejection], {})
 
     def _around_decisions(self, given: Known) -> Known:
         """From a session like the first, so that it rounds alike."""
@@ -179,9 +179,9 @@ class Verifier:
             self._decisions = self._sessions.enter_context(closing(probe))
         return self._decisions.run(given)
 
-    def _fail(
+    def _mismatch(
         self, description: str, trial: Trial, faults: list[str], results: Known, wrong: Sequence[int] = ()
-    ) -> NoReturn:
+    ) -> VerificationError:
         subject = self._subject
         decisions = functools.partial(self._around_decisions, subject.given(trial.feeds))
         is_rounding = bool(wrong) and not trial.judge(subject, results, LENIENT, decisions).faults
@@ -199,7 +199,7 @@ class Verifier:
             *problems, headline=brief(f"The graph differs from PyTorch for {description}")
         )
         error.diagnosis = finding.diagnosis
-        raise error
+        return error
 
     def _report(self) -> Report:
         def names(indices: list[int]) -> tuple[str, ...]:

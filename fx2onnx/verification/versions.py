@@ -43,7 +43,7 @@ class _Stop(BaseException):
 
 
 class Versions:
-    """Exports are deterministic, so stopping the passes after so many rewrites always gives the same graph."""
+    """Exports are deterministic, so stopping after so many rewrites always gives the same graph."""
 
     def __init__(self, conversion: Conversion) -> None:
         self._conversion = conversion

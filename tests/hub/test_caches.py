@@ -105,5 +105,6 @@ def test_an_encoder_decoder_cache_keeps_its_cross_attention():
 
 
 def test_other_models_never_import_transformers():
-    code = "import sys, torch, fx2onnx; fx2onnx.export(torch.sin, torch.ones(2)); print('transformers' in sys.modules)"
+    code = "import sys, torch, fx2onnx; fx2onnx.export(torch.sin, torch.ones(2))"
+    code += "; print('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

@@ -69,14 +69,16 @@ def scripted(x: FLOAT, y: FLOAT, scale: float = 2.0) -> FLOAT:
 
 @onnxscript.script(onnxscript.values.Opset("plugged", 1))
 def scripted_with_a_branch(x: FLOAT, y: FLOAT, scale: float = 2.0) -> FLOAT:
-    if op.ReduceSum(x, keepdims=0) > 0:
+    if op.ReduceSum(x, keepdims=0) > 0:  # noqa: SIM108 (ONNX Script has no conditional expression)
         total = x + y
     else:
         total = y + x
     return total * scale
 
 
-@pytest.mark.parametrize("function", [plain_function, with_python_operators, scripted, scripted_with_a_branch])
+@pytest.mark.parametrize(
+    "function", [plain_function, with_python_operators, scripted, scripted_with_a_branch]
+)
 @pytest.mark.parametrize("opset", [17, 23])
 def test_translations(function, opset):
     options = {"custom_translation_table": {SCALED_SUM: function}, "opset_version": opset}
@@ -124,7 +126,9 @@ def test_a_faulty_translation_is_blamed(function, message):
         fx2onnx.export(uses_scaled_sum, (X,), custom_translation_table={SCALED_SUM: function})
 
 
-@pytest.mark.parametrize("table", [{torch.sin: plain_function}, {SCALED_SUM: [plain_function]}, [plain_function]])
+@pytest.mark.parametrize(
+    "table", [{torch.sin: plain_function}, {SCALED_SUM: [plain_function]}, [plain_function]]
+)
 def test_a_faulty_table_is_refused(table):
     with pytest.raises(InputError):
         fx2onnx.export(uses_scaled_sum, (X,), custom_translation_table=table)
@@ -134,7 +138,7 @@ def test_a_lowering_holds_until_its_scope_ends():
     with extend.scope():
         extend.lowers(scaled_sum)(lambda g, x, y, scale: g.Mul(g.Add(x, y), scale))
         check(uses_scaled_sum, X, X[:2], dynamic_shapes=(ROWS,))
-    with pytest.raises(UnsupportedError, match="plugged.scaled_sum"):
+    with pytest.raises(UnsupportedError, match=r"plugged\.scaled_sum"):
         fx2onnx.export(uses_scaled_sum, (X,))
 
 
@@ -195,19 +199,45 @@ def test_passes():
 
 def test_symbolic_nodes():
     def model(x):
-        attributes = {"i": 1, "f": 0.5, "s": "a", "ints": [1, 2], "floats": [0.5], "strings": ["b"], "on": True}
+        attributes = {
+            "i": 1,
+            "f": 0.5,
+            "s": "a",
+            "ints": [1, 2],
+            "floats": [0.5],
+            "strings": ["b"],
+            "on": True,
+        }
         y = torch.onnx.ops.symbolic(
-            "acme::One", [x, None, x], attributes, dtype=x.dtype, shape=x.shape, version=2, metadata_props={"k": "v"}
+            "acme::One",
+            [x, None, x],
+            attributes,
+            dtype=x.dtype,
+            shape=x.shape,
+            version=2,
+            metadata_props={"k": "v"},
         )
         return torch.onnx.ops.symbolic_multi_out(
-            "acme::Two", [y], dtypes=[torch.int64, onnx.TensorProto.BOOL], shapes=[[x.shape[0]], []], version=2
+            "acme::Two",
+            [y],
+            dtypes=[torch.int64, onnx.TensorProto.BOOL],
+            shapes=[[x.shape[0]], []],
+            version=2,
         )
 
     program = fx2onnx.export(model, (X,), dynamic_shapes=({0: "n"},))
     onnx.checker.check_model(program.model_proto, full_check=True)
     one, two = program.model.graph
     assert (one.op_type, two.op_type, one.inputs[1], one.metadata_props["k"]) == ("One", "Two", None, "v")
-    assert [str(a.value) for a in one.attributes.values()] == ["1", "0.5", "a", "(1, 2)", "(0.5,)", "('b',)", "1"]
+    assert [str(a.value) for a in one.attributes.values()] == [
+        "1",
+        "0.5",
+        "a",
+        "(1, 2)",
+        "(0.5,)",
+        "('b',)",
+        "1",
+    ]
     assert [(v.dtype.name, str(v.shape)) for v in two.outputs] == [("INT64", "[n]"), ("BOOL", "[]")]
 
 

@@ -85,7 +85,10 @@ def test_apply_weights_folds_anew_and_keeps_edits():
     assert_close(program(X)[0], partly(X))
     program.apply_weights(state)
     assert_close(program(X)[0], other(X))
-    assert (program.model.graph.outputs[0].name, str(program.model.graph.outputs[0].shape[0])) == ("scores", "batch")
+    assert (program.model.graph.outputs[0].name, str(program.model.graph.outputs[0].shape[0])) == (
+        "scores",
+        "batch",
+    )
     assert_close(model.state_dict(), folding_model().state_dict())
 
 
@@ -93,7 +96,9 @@ def test_apply_weights_refuses_what_it_cannot_do():
     def forward(self, x):
         return x * self.weight if self.switch.item() > 0 else x
 
-    program = fx2onnx.export(net(forward, weight=nn.Buffer(torch.ones(4)), switch=nn.Buffer(torch.ones(()))), (X,))
+    program = fx2onnx.export(
+        net(forward, weight=nn.Buffer(torch.ones(4)), switch=nn.Buffer(torch.ones(()))), (X,)
+    )
     with pytest.raises(InputError, match="reads the value of switch"):
         program.apply_weights({"switch": -torch.ones(()), "weight": torch.zeros(4)})
     with pytest.raises(InputError, match=r"shape \[4\]"):
@@ -190,7 +195,9 @@ def branching(x, *, low, high):
     return x + low, None, x / high
 
 
-@pytest.mark.parametrize("model", [branching, net(lambda self, x, low=None, high=None: (None, x - low, x / high))])
+@pytest.mark.parametrize(
+    "model", [branching, net(lambda self, x, low=None, high=None: (None, x - low, x / high))]
+)
 def test_torchs_verifier_takes_keywords_and_models_that_torch_cannot_export(model):
     program = fx2onnx.export(model, (X + 1,), kwargs={"high": X + 3, "low": X})
     assert [info.max_abs_diff < 1e-6 for info in verify_onnx_program(program)] == [True, True]
@@ -250,6 +257,8 @@ def test_an_exportable_module_and_an_input_observer():
     with observer(model):
         model(X, scale=X)
         model(X[:, :2], scale=X[:, :2])
-    program = fx2onnx.export(model, kwargs=observer.infer_arguments(), dynamic_shapes=observer.infer_dynamic_shapes())
+    program = fx2onnx.export(
+        model, kwargs=observer.infer_arguments(), dynamic_shapes=observer.infer_dynamic_shapes()
+    )
     assert_close(program(X[:, :1], X[:, :1])[0], X[:, :1] ** 2)
     assert all(row["SUCCESS"] for row in observer.check_discrepancies(program))

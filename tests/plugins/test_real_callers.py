@@ -31,7 +31,9 @@ def test_timm(tmp_path, use_dynamo):
 
     model, path = timm.create_model("test_resnet", exportable=True), str(tmp_path / "m.onnx")
     with torch_onnx_backend():
-        onnx_export(model, path, batch_size=1, opset=17, dynamic_size=True, check_forward=True, use_dynamo=use_dynamo)
+        onnx_export(
+            model, path, batch_size=1, opset=17, dynamic_size=True, check_forward=True, use_dynamo=use_dynamo
+        )
     x = torch.randn(3, 3, 64, 96)
     assert_close(run(path, input0=x), model(x), rtol=1e-4, atol=1e-4)
 
@@ -76,7 +78,7 @@ COMPILE_WITHOUT_AN_IMPORT = """
 import sys, torch, torchvision, transformers
 
 torch.manual_seed(0)
-sizes = dict(vocab_size=99, hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2)
+sizes = dict(vocab_size=99, hidden_size=32, intermediate_size=8, num_attention_heads=4, num_key_value_heads=2)
 llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes)).eval()
 resnet = torchvision.models.resnet18().eval()
 assert "fx2onnx" not in sys.modules

@@ -21,7 +21,9 @@ if __name__ == "__main__":
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     (tmp_path / "tools").mkdir()
-    (tmp_path / "tools/neighbour_of_script.py").write_text("import torch\nmodel, x = torch.nn.ReLU(), torch.ones(2)")
+    (tmp_path / "tools/neighbour_of_script.py").write_text(
+        "import torch\nmodel, x = torch.nn.ReLU(), torch.ones(2)"
+    )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -38,7 +40,10 @@ def run(tmp_path, monkeypatch):
 
 def test_the_script_gets_all_that_follows_its_name(run):
     result = run(SCRIPT, "tools/script.py", "17", "--opset", "19", "--help", "--", "-m")
-    assert (result.exit_code, result.stdout.strip()) == (0, str(["17", "--opset", "19", "--help", "--", "-m"]))
+    assert (result.exit_code, result.stdout.strip()) == (
+        0,
+        str(["17", "--opset", "19", "--help", "--", "-m"]),
+    )
     model = onnx.load("m.onnx")
     assert (model.producer_name, model.opset_import[0].version) == ("fx2onnx", 17)
 

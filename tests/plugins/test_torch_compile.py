@@ -114,7 +114,12 @@ def test_gradients_match_eager(make, shape):
     same = x.detach().requires_grad_()
     compiled(model)(x).square().sum().backward()
     twin(same).square().sum().backward()
-    assert_close([x.grad, *(p.grad for p in model.parameters())], [same.grad, *(p.grad for p in twin.parameters())], rtol=1e-4, atol=1e-4)
+    assert_close(
+        [x.grad, *(p.grad for p in model.parameters())],
+        [same.grad, *(p.grad for p in twin.parameters())],
+        rtol=1e-4,
+        atol=1e-4,
+    )
 
 
 def test_dropout_differentiates_the_mask_that_it_drew():

@@ -83,7 +83,9 @@ def test_a_name_that_was_imported_before_the_block(tmp_path, dynamo):
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_the_old_spelling(dynamo):
     axes = {"x": {0: "batch"}, "y": [0]}
-    proto = exported(normed(), X, dynamo=dynamo, opset_version=17, input_names=["x"], output_names=["y"], dynamic_axes=axes)
+    proto = exported(
+        normed(), X, dynamo=dynamo, opset_version=17, input_names=["x"], output_names=["y"], dynamic_axes=axes
+    )
     assert (proto.opset_import[0].version, names(proto.graph.output)) == (17, ["y"])
     assert proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
     assert_close(run(proto, x=X[:1]), normed()(X[:1]))

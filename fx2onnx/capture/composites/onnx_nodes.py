@@ -1,4 +1,4 @@
-"""`torch.onnx.ops.attention`, as eager computes it. From opset 23 its core becomes an Attention node again."""
+"""`torch.onnx.ops.attention`, as eager computes it. From opset 23 its core is an Attention node again."""
 
 import torch
 import torch.onnx.ops

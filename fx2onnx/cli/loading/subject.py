@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ import fx2onnx
 from fx2onnx.cli.loading.calls import Binder
 from fx2onnx.cli.loading.exported_source import load_exported
 from fx2onnx.cli.loading.hub_source import load_hub
-from fx2onnx.cli.loading.input_specs import parse_input_specs
+from fx2onnx.cli.loading.input_specs import InputSpec, parse_input_specs
 from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.cli.loading.python_source import load_python
 from fx2onnx.cli.loading.source import Request, Source, call_of_literals
@@ -55,8 +55,11 @@ class Subject:
             )
 
 
-def load(options: SourceOptions, *, may_stream: bool = False) -> Subject:
-    """With `may_stream`, a model that is built on the meta device stays there if its weights allow."""
+def load(options: SourceOptions, *, may_stream: bool = False, usual_inputs: Sequence[str] = ()) -> Subject:
+    """With `may_stream`, a model that is built on the meta device stays there if its weights allow.
+
+    `usual_inputs` are written like `--input`, and serve if neither the options nor the source have any.
+    """
     torch.manual_seed(0)  # so that the same command writes the same bytes
     specs = parse_input_specs(options.input_specs or [])
     source = load_hub(options) if options.is_from_hub else _load_own(options)
@@ -64,11 +67,19 @@ def load(options: SourceOptions, *, may_stream: bool = False) -> Subject:
     if source.example is not None and not specs and not options.input_files:
         calls, dynamic_shapes = [source.example], source.dynamic_shapes
     else:
+        if not specs and not options.input_files:
+            specs = _named_as(source, parse_input_specs(list(usual_inputs)))
         calls, dynamic_shapes = Binder(source.signature).bind(specs, options.input_files or [])
     checkpoint = None if options.is_from_hub else _prepare(source.model, options, may_stream)
     if options.dtype:
         calls = [_converted(call, getattr(torch, options.dtype)) for call in calls]
     return Subject(source.model, calls, dynamic_shapes, checkpoint)
+
+
+def _named_as(source: Source, specs: list[InputSpec]) -> list[InputSpec]:
+    """A graph's inputs may have been renamed, and then only their order says which is which."""
+    are_parameters = all(spec.name in source.signature.parameters for spec in specs)
+    return specs if are_parameters else [replace(spec, name=None) for spec in specs]
 
 
 def _load_own(options: SourceOptions) -> Source:

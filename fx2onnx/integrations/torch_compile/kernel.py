@@ -46,10 +46,12 @@ class Kernel:
         program = _exported(core, settings)
         if settings.folder is not None:
             _keep(program, Path(settings.folder))
-        self._session = Session(program.model, functools.partial(_start, providers=settings.providers)).session
+        self._session = Session(
+            program.model, functools.partial(_start, providers=settings.providers)
+        ).session
         self._inputs = [(node.name, part.inputs.index(node), order) for node, order in core.inputs.items()]
         self._outputs = [
-            (value.name, node.meta["val"], order and _inverse(order))
+            (value.name or "", node.meta["val"], order and _inverse(order))
             for value, node, order in zip(program.model.graph.outputs, part.computed, core.output_orders)
         ]
 
@@ -110,14 +112,18 @@ class _Core:
             self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
 
         self.output_orders = [_memory_order(node.meta["val"]) for node in part.computed]
-        self._graph.output([self._permuted(self._copies[n], o) for n, o in zip(part.computed, self.output_orders)])
+        self._graph.output(
+            [self._permuted(self._copies[n], o) for n, o in zip(part.computed, self.output_orders)]
+        )
         self.module = fx.GraphModule(attributes, self._graph, "CompiledGraph").eval()  # type: ignore[arg-type]
 
     def _add_tensor(self, node: fx.Node, tensor: torch.Tensor) -> None:
         order = _memory_order(tensor)
         placeholder = self._add_input(node, (tensor.permute(order) if order else tensor).detach(), order)
         sizes = [node.meta["val"].shape[axis] for axis in order or range(tensor.ndim)]
-        names = {axis: name for axis, size in enumerate(sizes) if self._is_dynamic and (name := size_name(size))}
+        names = {
+            axis: name for axis, size in enumerate(sizes) if self._is_dynamic and (name := size_name(size))
+        }
         self._axes |= {name: (placeholder, axis) for axis, name in names.items() if name not in self._axes}
         self.dynamic_shapes.append(names)
         self._copies[node] = self._permuted(placeholder, order and _inverse(order))
@@ -176,7 +182,7 @@ def _start(model: str | bytes, providers: Sequence[Any]) -> Any:
 
 
 def _require_known_layout(part: Partition, tensors: Mapping[fx.Node, torch.Tensor]) -> None:
-    """`as_strided` counts in the memory around a tensor, of which ONNX sees only the tensor's own elements."""
+    """`as_strided` counts in the memory around a tensor, of which ONNX sees only its own elements."""
     if any("as_strided" in str(node.target) for node in part.nodes) and any(
         t.storage_offset() or not t.permute(_memory_order(t) or list(range(t.ndim))).is_contiguous()
         for t in tensors.values()

@@ -26,7 +26,9 @@ class Settings:
         if mode not in (None, "default"):
             raise InputError(f"The fx2onnx backend has no mode {mode!r}. Leave it out.")
         if unknown := [name for name in options if name not in known]:
-            raise InputError(f"The fx2onnx backend has no option {unknown[0]!r}. It takes {', '.join(known)}.")
+            raise InputError(
+                f"The fx2onnx backend has no option {unknown[0]!r}. It takes {', '.join(known)}."
+            )
         if isinstance(options.get("providers"), str):
             options = {**options, "providers": [options["providers"]]}
         return cls(**options)

@@ -117,10 +117,8 @@ class Arguments:
             given.pop("opset_version", None)
         if not self.do_constant_folding:
             given["optimize"] = False
-        tables = (defaults.get("custom_translation_table"), self.custom_translation_table)
-        given["custom_translation_table"] = (
-            {**tables[0], **tables[1]} if all(tables) else tables[1] or tables[0]
-        )  # type: ignore[dict-item]
+        table = "custom_translation_table"
+        given[table] = {**(defaults.get(table) or {}), **(self.custom_translation_table or {})}
         if self.dynamic_axes:
             given["dynamic_axes"] = self._axes_of_named_values(call)
         options = {**defaults, **given}
@@ -129,7 +127,7 @@ class Arguments:
         return options
 
     def weight_names(self, call: Call) -> dict[str, str]:
-        """For the TorchScript exporter, the names left over from `input_names` go to the weights, in order."""
+        """For the TorchScript exporter, what is left over of `input_names` goes to the weights, in order."""
         if not self.is_legacy or not isinstance(self.model, nn.Module):
             return {}
         surplus = list(self.input_names or ())[_count(call, (torch.Tensor, int, float)) :]
@@ -142,7 +140,7 @@ class Arguments:
         return Parameters(self.model.forward if isinstance(self.model, nn.Module) else self.model)
 
     def _axes_of_named_values(self, call: Call) -> dict[str, Any]:
-        """Entries for names that the export does not have are common in old scripts, and torch lets them by."""
+        """Entries for names that the export lacks are common in old scripts, and torch lets them by."""
         axes = dict(self.dynamic_axes or {})
         if not self.input_names or isinstance(self.model, ExportedProgram):
             return axes
@@ -150,7 +148,7 @@ class Arguments:
         if len(self.input_names) < _count(call, torch.Tensor):
             known |= {*self._parameters().names, *call.kwargs}
         if unknown := [name for name in axes if name not in known]:
-            message = f"dynamic_axes names {brief(unknown)}, which input_names and output_names lack. Those are skipped."
+            message = f"dynamic_axes names {brief(unknown)}, which no input or output is called. Skipped."
             warnings.warn(message, ExportWarning, stacklevel=5)
         return {name: entry for name, entry in axes.items() if name in known}
 

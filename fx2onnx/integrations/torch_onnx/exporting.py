@@ -39,7 +39,7 @@ def export_for_torch(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> P
 
 @contextmanager
 def _in_mode(arguments: Arguments) -> Iterator[None]:
-    """The TorchScript exporter switches to eval mode unless told otherwise. The newer one takes what it finds."""
+    """The TorchScript exporter switches to eval mode by default. The newer one takes what it finds."""
     mode = arguments.training
     if mode is None and not arguments.is_legacy:
         yield
@@ -50,9 +50,7 @@ def _in_mode(arguments: Arguments) -> Iterator[None]:
         if found and mode != TrainingMode.PRESERVE:
             model.train(mode == TrainingMode.TRAINING)
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "The model is in training mode", ExportWarning
-            )  # as was asked for
+            warnings.filterwarnings("ignore", "The model is in training mode", ExportWarning)
             yield
     finally:
         for module, was_training in found.items():

@@ -29,7 +29,7 @@ class _WindowLayer(DynamicSlidingWindowLayer):
         return held + query_length, self.cumulative_length - held
 
 
-_BRANCHLESS = {DynamicLayer: _FullLayer, DynamicSlidingWindowLayer: _WindowLayer}
+_BRANCHLESS: dict[type, Any] = {DynamicLayer: _FullLayer, DynamicSlidingWindowLayer: _WindowLayer}
 _PLAIN = (*_BRANCHLESS, *_BRANCHLESS.values())
 
 
@@ -72,11 +72,11 @@ def without_windows(cache: Cache) -> Cache:
     for part in _parts(duplicate).values():
         for index, layer in enumerate(_layers(part)):
             if isinstance(layer, DynamicSlidingWindowLayer):
-                part.layers[index] = DynamicLayer()
+                part.layers[index] = whole = DynamicLayer()
                 if _is_filled(layer):
                     held: Any = layer.keys, layer.values
                     dropped = (0, 0, layer.cumulative_length - held[0].shape[_LENGTH_AXIS], 0)
-                    part.layers[index].update(*(torch.nn.functional.pad(t, dropped) for t in held))
+                    whole.update(*(torch.nn.functional.pad(t, dropped) for t in held))
     return duplicate
 
 
@@ -86,7 +86,7 @@ def _parts(cache: Cache) -> dict[str, Cache]:
     return {"": cache}
 
 
-def _copy(cache: Cache) -> Cache:
+def _copy(cache: Cache) -> Any:
     duplicate = copy.copy(cache)
     if isinstance(duplicate, EncoderDecoderCache):
         duplicate.self_attention_cache, duplicate.cross_attention_cache = map(_copy, _parts(cache).values())
@@ -143,7 +143,7 @@ def _spread(spec: Any, slots: list[_Slot]) -> Any:
         length = _length_in(entry)
         name = length if isinstance(length, str) else getattr(length, "__name__", None)
         # A name vouches that sizes are equal, and these part ways as generation goes on.
-        if slot.length_suffix and name and length in shared:
+        if entry and slot.length_suffix and name and length in shared:
             others = {axis: size for axis, size in entry.items() if axis % 4 != _LENGTH_AXIS}
             entries[index] = others | {_LENGTH_AXIS: name + slot.length_suffix}
     return entries

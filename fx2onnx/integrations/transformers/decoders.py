@@ -112,7 +112,7 @@ def run_decoder(
     """The decoder of an encoder-decoder model, on what its encoder gave."""
     return model(
         decoder_input_ids=ids,
-        encoder_outputs=BaseModelOutput(last_hidden_state=states),  # type: ignore[arg-type]
+        encoder_outputs=BaseModelOutput(last_hidden_state=states),
         use_cache=True,
         **({} if mask is None else {"attention_mask": mask}),
         **_as_argument(model, cache),
@@ -122,8 +122,11 @@ def run_decoder(
 def _fill_cross_attention(cache: EncoderDecoderCache, run: Callable[[Cache], Any], length: int) -> None:
     """Computes its keys and values if the cache comes without them, as it does on the first step."""
 
+    def layers_of(cache: EncoderDecoderCache) -> list[Any]:
+        return cache.cross_attention_cache.layers
+
     def tensors_of(cache: EncoderDecoderCache) -> list[Tensor]:
-        return [t for layer in cache.cross_attention_cache.layers for t in (layer.keys, layer.values)]
+        return [t for layer in layers_of(cache) for t in (layer.keys, layer.values)]
 
     def computed() -> list[Tensor]:
         # Only the projections of this run are used, so nothing else of it stays in the graph.
@@ -138,7 +141,7 @@ def _fill_cross_attention(cache: EncoderDecoderCache, run: Callable[[Cache], Any
         tensors = computed() if is_empty else given()
     else:
         tensors = cond(is_empty, computed, given)
-    for layer, keys, values in zip(cache.cross_attention_cache.layers, tensors[::2], tensors[1::2]):
+    for layer, keys, values in zip(layers_of(cache), tensors[::2], tensors[1::2]):
         layer.keys, layer.values = keys, values
 
 

@@ -20,8 +20,8 @@ from fx2onnx.integrations.transformers.inputs import token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.program import Program
 from fx2onnx.runtime import Session
-from fx2onnx.verification.comparison import describe_difference
-from fx2onnx.verification.outputs import outputs_of
+from fx2onnx.verification.comparison import Tolerance, describe_difference
+from fx2onnx.verification.lineage import Lineages
 
 _STEPS = 8
 _WIDEST_WINDOW = 128  # that a prompt is made to outgrow
@@ -168,11 +168,12 @@ def _generate(program: Program, session: Session, feeds: Mapping[str, Any]) -> _
 
 
 def _compare(program: Program, made: _Generated, expected: Tensor) -> Agreement:
-    tolerance, wanted = outputs_of(program.model.graph)[0].lineage.tolerance, expected.argmax(2)
+    graph = program.model.graph
+    tolerance, wanted = Tolerance(Lineages(graph)[graph.outputs[0]].tolerance), expected.argmax(2)
     for step in range(_STEPS):
         if fault := describe_difference(made.logits[:, step], expected[:, step], tolerance):
             tokens = f"{made.tokens[:, step].tolist()}, and PyTorch {wanted[:, step].tolist()}"
-            raise _mismatch(f"At step {step + 1} the graph picks {tokens}. The logits differ {fault}")
+            raise _mismatch(f"At step {step + 1} the graph picks {tokens}. The logits tensor {fault}")
     return Agreement(wanted.numel(), int((wanted != made.tokens).sum()))
 
 

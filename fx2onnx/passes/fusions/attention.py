@@ -109,10 +109,10 @@ def _is_worth_a_bias(steps: Sequence[_Step]) -> bool:
     """Whether one addend can do what the masks do, at no greater cost."""
     masks = [step for step in steps if step.kind not in ("scale", "reshape")]
     for index, step in enumerate(steps):
-        if step.kind in ("keep where", "hide where") and not step.number <= _ABSORBING:
-            # `_bias` lowers such a fill, which goes unseen only if no other mask competes with it.
-            if len(masks) > 1 or not step.number * _scale_of(steps[index:]) <= _HIDING:
-                return False
+        # `_bias` lowers such a fill, which goes unseen only if no other mask competes with it.
+        is_lowered = step.kind in ("keep where", "hide where") and not step.number <= _ABSORBING
+        if is_lowered and (len(masks) > 1 or not step.number * _scale_of(steps[index:]) <= _HIDING):
+            return False
     # Checking the rows of a bias as large as the scores, for one layer, takes what the fusion saves.
     return not any(
         step.operand.dims == step.after.dims

@@ -45,7 +45,7 @@ def append_in_attention(g: Builder, node: ir.Node) -> Value | None:
 
 
 def _appending(cache: Value, attention: ir.Node) -> ir.Node | None:
-    """The Concat that makes this cache, if the graph returns it, whole or trimmed, and has no other use for it."""
+    """The Concat that makes this cache, if its only other use is as an output, whole or trimmed."""
     concat = produced_by(cache, "Concat")
     if concat is None or len(concat.inputs) != 2 or attribute(concat, "axis") % 4 != 2:
         return None

@@ -37,9 +37,10 @@ def fuse_gelu(g: Builder, node: ir.Node) -> Value | None:
         if curve is None or x.typed != result_of(node).typed:
             continue
         found, wanted = _polynomial(source_of(curve), x, _DEEPEST), _ARGUMENTS[curve.op_type]
-        if found and found.keys() == wanted.keys():
-            if all(math.isclose(found[power], wanted[power], rel_tol=_ROUNDING) for power in wanted):
-                return g.Gelu(x, approximate="tanh" if curve.op_type == "Tanh" else "none", outputs=x.typed)
+        if found is None or found.keys() != wanted.keys():
+            continue
+        if all(math.isclose(found[power], wanted[power], rel_tol=_ROUNDING) for power in wanted):
+            return g.Gelu(x, approximate="tanh" if curve.op_type == "Tanh" else "none", outputs=x.typed)
     return None
 
 

@@ -32,13 +32,11 @@ def join_heads(g: Builder, node: ir.Node) -> list[Value] | None:
     inputs = [_joined(g, x) for x in (*swapped, swapped_value)]
     batch, heads, length, width = result_of(node).dims
     typed = Type(query.dtype, (batch, length, heads * width))
+    presents: list[Value] = []
     if _gains_by_tiling(node):
         scale = {"scale": attribute(node, "scale")} if "scale" in node.attributes else {}
-        y, presents = (
-            g.custom_op(
-                "com.microsoft", "MultiHeadAttention", *inputs, outputs=typed, num_heads=heads, **scale
-            ),
-            [],
+        y = g.custom_op(
+            "com.microsoft", "MultiHeadAttention", *inputs, outputs=typed, num_heads=heads, **scale
         )
     else:
         types = [typed, *(present.typed for present in outputs_of(node)[1:])]
@@ -90,7 +88,7 @@ def _joined(g: Builder, x: Value) -> Value:
 
 
 def _tokens_first(g: Builder, x: Value, depth: int) -> Value | None:
-    """`[batch, heads, tokens, size]` as `[batch, tokens, heads, size]`, if that takes no further transpose."""
+    """`[batch, heads, tokens, size]` as `[batch, tokens, heads, size]`, if that takes no new transpose."""
     typed = _swapped_type(x)
     node = x.producer() if depth else None
     if node is not None and produced_by(x, "Transpose"):

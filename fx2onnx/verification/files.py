@@ -1,0 +1,153 @@
+"""Verifies a file against a model, whichever exporter wrote it."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from fx2onnx.capture.source import Source
+from fx2onnx.conversion import TARGET_KEY, Conversion, convert
+from fx2onnx.errors import CaptureError, InputError, Problem, UnsupportedError, brief
+from fx2onnx.options import DEFAULT_OPSETS, OPSETS, Options
+from fx2onnx.preparation import prepare
+from fx2onnx.program import Program
+from fx2onnx.runtime import Session
+from fx2onnx.signature import Call, Dimension, Input
+from fx2onnx.verification.reference import Original
+from fx2onnx.verification.subject import Subject
+from fx2onnx.verification.verifier import Report, ScriptPath, Verifier, checks_in
+
+_REMEDY = "Check that the file was exported from this model, with these inputs."
+
+
+def load_graph(path: str | os.PathLike[str]) -> ir.Model:
+    try:
+        model = ir.load(path, format="protobuf")
+    except OSError as error:
+        raise _bad_file(f"Cannot read {path}: {error.strerror}", "Check the path.") from error
+    except Exception as error:  # protobuf's errors share no narrower base
+        raise _bad_file(f"{path} is not an ONNX file: {error}", "Export it again.") from error
+    if not model.graph.outputs:
+        raise _bad_file(f"{path} holds no graph", "Export it again.")
+    for value in model.graph.initializers.values():
+        if isinstance(tensor := value.const_value, ir.ExternalTensor) and not os.path.isfile(tensor.path):
+            raise _bad_file(
+                f"The weights of {path} are in {tensor.location}, which is missing", "Put it there."
+            )
+    return model
+
+
+def verify_file(
+    graph: ir.Model,
+    model: Any,
+    calls: Sequence[Call],
+    rtol: float | None = None,
+    atol: float | None = None,
+    reproducer: ScriptPath = None,
+) -> Report:
+    """Sizes vary as far as the graph declares them dynamic."""
+    source, options = prepare(model, *calls[0], calls[1:], Options())
+    entries = source.signature(None, {}, ()).inputs
+    inputs = _paired_inputs(graph, entries)
+    options = _options_like(graph, entries, inputs, options)
+
+    program = _exported(source, options)
+    if program is None:
+        original = Original(source, source.signature(None, options.dynamic_axes, ()))
+    else:
+        original = Original.of(program.conversion)
+    inputs |= _paired_state(graph, inputs, original)
+    subject = Subject(graph, inputs, _paired_outputs(graph, original))
+    if misfit := subject.fixed_otherwise(original.signature.feeds(calls[0])):
+        what = f"The file takes {misfit.name} of the shape {misfit.shape}, and the example has another"
+        raise _bad_file(what, "Give an example of that shape.")
+
+    verifier = Verifier(original, subject, rtol, atol, reproducer)
+    verifier.is_file, verifier.checks = True, checks_in(program) if program else []
+    return verifier.run(lambda: Session(graph))
+
+
+def _exported(source: Source, options: Options) -> Program | None:
+    """Our own export tells which sizes are worth trying, and where a fault lies."""
+
+    def build(conversion: Conversion) -> Program:
+        return Program(conversion.to_onnx(), conversion)
+
+    with suppress(CaptureError, UnsupportedError), warnings.catch_warnings(action="ignore"):
+        return convert(source, options, {}, build)
+    return None
+
+
+def _options_like(
+    graph: ir.Model, entries: Sequence[Input], inputs: dict[str, ir.Value], options: Options
+) -> Options:
+    opset, target = graph.opset_imports.get(""), graph.metadata_props.get(TARGET_KEY)
+    return replace(
+        options,
+        dynamic_axes={e.name: _dynamic_axes(inputs[e.name], e) for e in entries if e.name in inputs},
+        opset_version=opset if opset in OPSETS else None,
+        target=target if target in DEFAULT_OPSETS else options.target,
+        state_as_inputs=len(_fed_by_the_caller(graph)) > len(inputs),
+    )
+
+
+def _dynamic_axes(value: ir.Value, entry: Input) -> dict[int, Dimension]:
+    if entry.kind == "number" or value.shape is None:
+        return {}
+    if len(value.shape) - entry.example.is_complex() != entry.example.ndim:
+        what = f"The file takes {value.name} of the shape {value.shape}, not {list(entry.example.shape)}"
+        raise _bad_file(what, "Give an example of that shape.")
+    names = {axis: size.value for axis, size in enumerate(value.shape) if not isinstance(size, int)}
+    return {axis: Dimension(name or "", required=False, declared=bool(name)) for axis, name in names.items()}
+
+
+def _fed_by_the_caller(graph: ir.Model) -> list[ir.Value]:
+    return [value for value in graph.graph.inputs if value.name not in graph.graph.initializers]
+
+
+def _paired_inputs(graph: ir.Model, entries: Sequence[Input]) -> dict[str, ir.Value]:
+    """By name if possible, since other exporters drop unused inputs; otherwise in order."""
+    values, names = _fed_by_the_caller(graph), [entry.name for entry in entries]
+    by_name = {value.name: value for value in values if value.name and value.name in names}
+    if len(by_name) in (len(values), len(names)):
+        return by_name
+    if len(values) < len(names):
+        raise _misfit("inputs", values, names)
+    return dict(zip(names, values))
+
+
+def _paired_state(graph: ir.Model, inputs: dict[str, ir.Value], original: Original) -> dict[str, ir.Value]:
+    rest = [value for value in _fed_by_the_caller(graph) if value not in inputs.values()]
+    state = [entry.name for entry in original.signature.state if entry.is_input]
+    if len(rest) != len(state):
+        names = [entry.name for entry in original.signature.inputs]
+        raise _misfit("inputs", _fed_by_the_caller(graph), names + state)
+    return dict(zip(state, rest))
+
+
+def _paired_outputs(graph: ir.Model, original: Original) -> dict[int, ir.Value]:
+    """Outputs past the model's results and its state are intermediates, which eager does not show."""
+    values, signature = list(graph.graph.outputs), original.signature
+    if original.conversion is None:
+        results = names = original.run_eagerly(original.source.calls[0]).names
+    else:
+        results, names = ([o.name for o in part] for part in (signature.outputs, signature.graph_outputs))
+    by_name = {names.index(value.name): value for value in values if value.name in names}
+    if len(by_name) in (len(values), len(names)) and by_name.keys() >= set(range(len(results))):
+        return dict(sorted(by_name.items()))
+    if len(values) < len(results):
+        raise _misfit("outputs", values, results)
+    return dict(enumerate(values[: len(names) if len(values) >= len(names) else len(results)]))
+
+
+def _misfit(kind: str, values: Sequence[ir.Value], names: Sequence[str]) -> InputError:
+    theirs, ours = (brief(", ".join(map(str, part)) or "none") for part in ([v.name for v in values], names))
+    return _bad_file(f"The file's {kind} ({theirs}) do not fit the model's ({ours})", _REMEDY)
+
+
+def _bad_file(what: str, remedy: str) -> InputError:
+    return InputError.of(Problem(what, None, remedy))
