@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -106,7 +107,7 @@ def streamed_weights(
     for name, tensor in tensors.items():
         if tensor.layout == torch.strided:
             tied.setdefault(identity_of(tensor), []).append(name)
-    weights, faults = {}, []
+    weights, faults = dict[str, Any](), list[str]()
     for names in tied.values():
         tensor, found = tensors[names[0]], {name: stored[name] for name in names if name in stored}
         faults += _misfits(tensor, found)

@@ -13,6 +13,8 @@ class Primitive(enum.Enum):
 
     SEQUENCE = enum.auto()  # (tensors)
     SEQUENCE_APPEND = enum.auto()  # (sequence, tensor)
+    SEQUENCE_INSERT = enum.auto()  # (sequence, index, tensor), with an index from 0 to the length
+    SEQUENCE_ERASE = enum.auto()  # (sequence, index)
     SEQUENCE_AT = enum.auto()  # (sequence, index)
     SEQUENCE_LENGTH = enum.auto()  # (sequence)
     SEQUENCE_JOIN = enum.auto()  # (sequence, dim, stack)

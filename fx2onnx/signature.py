@@ -142,7 +142,7 @@ def same_constant(a: Any, b: Any) -> bool:
         type(a) is type(b) and type(a).__eq__ is object.__eq__
     ):  # copies of an object with no notion of equality
         return True
-    equal = a == b or (a != a and b != b) if isinstance(a, float) else a == b
+    equal: Any = a == b or (a != a and b != b) if isinstance(a, float) else a == b
     return bool(equal.all() if hasattr(equal, "all") else equal)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -38,10 +39,11 @@ def schema_of(op_type: str, opset: int) -> Schema:
         raise Refusal(f"ONNX has {op_type} from opset {first}. Pass opset_version={first}.")
     definition = onnx.defs.get_schema(op_type, opset)
     parameters = [*definition.inputs, *definition.outputs]
+    attributes: dict[str, Any] = definition.attributes
     return Schema(
         definition,
         tuple(parameter.type_str for parameter in definition.inputs),
         tuple(parameter.type_str for parameter in definition.outputs),
         {p.type_str: frozenset(_DTYPE_NAMED[t] for t in p.types if t in _DTYPE_NAMED) for p in parameters},
-        {name: ir.AttributeType(int(attribute.type)) for name, attribute in definition.attributes.items()},
+        {name: ir.AttributeType(kind.type.value) for name, kind in attributes.items()},
     )

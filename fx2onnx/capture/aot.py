@@ -48,7 +48,8 @@ def usual_value(size: int | torch.SymInt) -> int:
     """What the size was when the graph was traced. One that depends on the data is taken to be large."""
     if isinstance(size, int):
         return size
-    known = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
+    node: Any = size.node
+    known = node.expr.xreplace(node.shape_env.backed_var_to_val)
     return int(
         known.xreplace(dict.fromkeys(known.free_symbols, 1024)) if hasattr(known, "xreplace") else known
     )

@@ -10,12 +10,13 @@ from torch import Tensor
 from fx2onnx.capture.control_flow import cond
 from fx2onnx.capture.input_sizes import InputSizes
 from fx2onnx.capture.joining import JOINABLE
+from fx2onnx.capture.records import TracedRecords
 from fx2onnx.capture.sequences import Mismatch, TracedList
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.capture.types import OptionalType, SequenceType, TensorType
 from fx2onnx.primitives import Primitive
 from fx2onnx.signature import Input, Signature
-from fx2onnx.structure import Path, leaves, map_leaves
+from fx2onnx.structure import Path, leaves, map_leaves, open_container
 
 
 def call_traced(
@@ -28,6 +29,11 @@ def call_traced(
     def call_with(chosen: dict[Path, Any]) -> dict[Path, Any]:
         values = given | chosen
         result = run(map_leaves(values.get, signature.arguments, is_leaf=values.__contains__))
+        if _holds_records(result):
+            tracer.abort(
+                "The model returns a varying number of tuples or dicts, which ONNX cannot hold.",
+                "Return one list or one stacked tensor for each of their fields.",
+            )
         return _flatten(result)
 
     try:
@@ -84,6 +90,13 @@ def _for_each_setting(
 
     merged = cond(test, lambda: arm(True), lambda: arm(False))
     return dict(zip(paths[0], merged))
+
+
+def _holds_records(value: Any) -> bool:
+    container = open_container(value)
+    return isinstance(value, TracedRecords) or any(
+        map(_holds_records, container.items.values() if container else ())
+    )
 
 
 def _flatten(result: Any) -> dict[Path, Any]:

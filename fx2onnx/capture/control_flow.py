@@ -9,9 +9,9 @@ import torch
 from sympy.core.relational import Relational
 from torch import Tensor
 
-from fx2onnx.capture.joining import Form, entangle, form_of, join, memory_of, receive, send, type_in_graph
+from fx2onnx.capture.joining import Form, form_of, join, memory_of, receive, send, type_in_graph
 from fx2onnx.capture.scalars import NUMBER_TYPES, kind_of, truth_of
-from fx2onnx.capture.tensors import Clouded, Memory
+from fx2onnx.capture.tensors import Clouded, Memory, entangle
 from fx2onnx.capture.tracer import Scope, Tracer, active_tracer
 from fx2onnx.capture.types import TensorType
 from fx2onnx.primitives import Primitive

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 
 from fx2onnx.capture.snapshot import Snapshot
@@ -27,7 +28,7 @@ class _SavingParameters(TorchFunctionMode):
         takes_an_alias = name in ("detach", "__getitem__") or func == torch.Tensor.data.__get__  # type: ignore[attr-defined]
         if is_in_place or takes_an_alias or kwargs.get("max_norm") is not None:
             for arg in args:
-                if isinstance(arg, nn.Parameter) and arg not in self.saved:
+                if isinstance(arg, nn.Parameter) and not is_fake(arg) and arg not in self.saved:
                     self.saved[arg] = arg.detach().clone()
         return func(*args, **kwargs)
 
@@ -43,7 +44,8 @@ def left_as_found(model: Callable[..., Any]) -> Iterator[None]:
     members = Members(model)
     snapshot = Snapshot([*members.modules, model])
     saving = _SavingParameters()
-    saving.saved = {t: t.clone() for t in members.tensors.values() if not isinstance(t, nn.Parameter)}
+    dense = (t for t in members.tensors.values() if t.layout == torch.strided and not t.is_meta)
+    saving.saved = {t: t.clone() for t in dense if not isinstance(t, nn.Parameter)}
     try:
         with saving:
             yield

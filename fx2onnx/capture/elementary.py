@@ -84,10 +84,10 @@ class Elementary:
         flat = Steps(assumptions=list(decomposition.assumptions))
         values: dict[fx.Node, Any] = {}
         for node in decomposition.graph.nodes:
-            if node.target is operator.getitem and isinstance(items := values[node.args[0]], (tuple, list)):  # type: ignore[index]
-                values[node] = items[node.args[1]]  # type: ignore[index]
+            if node.target is operator.getitem and isinstance(items := values[node.args[0]], (tuple, list)):
+                values[node] = items[node.args[1]]
             elif _changes_nothing(node):
-                values[node] = values[node.args[0]]  # type: ignore[index]
+                values[node] = values[node.args[0]]
             elif (inner := self(node)) is not None:
                 flat.assumptions += inner.assumptions
                 copies = copy_steps(inner, [values[tensor] for tensor in tensors_of(node)], flat.graph)
@@ -145,5 +145,5 @@ def _is_long(recurrence: fx.Node) -> bool:
 def _changes_nothing(node: fx.Node) -> bool:
     """A copy, or a product with one, as `addmm` makes with its `alpha` and `beta`."""
     is_copy = name_of(node.target) in _COPIES
-    is_by_one = node.target in (aten.mul.Tensor, aten.mul.Scalar) and node.args[1] == 1
+    is_by_one: Any = node.target in (aten.mul.Tensor, aten.mul.Scalar) and node.args[1] == 1
     return (is_copy or is_by_one) and _type_of(node.args[0]).dtype == node.meta["type"].dtype

@@ -13,12 +13,12 @@ from torch.onnx._internal.exporter import _flags as onnx_flags
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
+    original, is_inherited = getattr(owner, name), isinstance(owner, type) and name not in vars(owner)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        delattr(owner, name) if is_inherited else setattr(owner, name, original)
 
 
 @contextmanager
@@ -56,4 +56,6 @@ def exporting() -> Iterator[None]:
         stack.enter_context(replaced(torch.compiler, "_is_exporting_flag", True))
         stack.enter_context(replaced(nn.RNNBase, "get_expected_hidden_size", _expected_hidden_size))
         stack.enter_context(replaced(onnx_flags, "_is_onnx_exporting", True))
+        for kind in (torch.SymInt, torch.SymFloat):  # as in a log line's f"{loss.item():.3f}"
+            stack.enter_context(replaced(kind, "__format__", lambda symbol, _: str(symbol)))
         yield

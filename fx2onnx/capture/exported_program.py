@@ -75,7 +75,7 @@ def _exported(source: Source, signature: Signature) -> ExportedProgram:
     with left_as_found(source.model), replaced(onnx_flags, "_is_onnx_exporting", True):
         if isinstance(source.model, nn.Module):
             program = torch.export.export(source.model, args, kwargs, dynamic_shapes=shapes)
-            if None not in program.graph.output_node().args[0]:  # type: ignore[operator]
+            if None not in program.graph.output_node().args[0]:
                 return program
         return torch.export.export(_Calling(source.model), args, kwargs, dynamic_shapes=shapes)
 

@@ -61,7 +61,7 @@ def dimensions_of(program: ExportedProgram) -> list[dict[int, Dimension] | None]
     placeholders = zip(program.graph.find_nodes(op="placeholder"), kinds)
     values = [node.meta.get("val") for node, kind in placeholders if kind == InputKind.USER_INPUT]
 
-    def dimension(size: torch.SymInt) -> Dimension:
+    def dimension(size: Any) -> Dimension:
         bounds = program.range_constraints.get(size.node.expr)
         # A lower bound of 2 only reflects how torch traces.
         least = int(bounds.lower) if bounds is not None and bounds.lower > 2 else 0

@@ -87,13 +87,6 @@ def memory_of(tracer: Tracer, value: Any) -> Memory | None:
     return tracer.traced(value).window.memory if isinstance(value, Tensor) else None
 
 
-def entangle(memory: Memory | None, *others: Memory | None) -> None:
-    """Notes that these are the same memory in some runs, so that a write to one clouds the rest."""
-    for other in {o: None for first in others if first for o in (first, *first.maybe_shared)}:
-        if memory is not None and other is not memory:
-            memory.maybe_shared[other] = other.maybe_shared[memory] = None
-
-
 def _describe(form: Form) -> str:
     if isinstance(form, type):
         return f"a Python {form.__name__}"

@@ -122,6 +122,9 @@ def _derivation(tracer: Tracer, x: Tensor) -> tuple[Traced, list[ViewStep]]:
     steps: list[ViewStep] = []
     window = tracer.traced(x).window
     while window.parent is not None and window.step is not None:
+        # A `view` whose strides could not be worked out was given dense ones, which count from itself.
+        if window.step.op in _VIEWS and window.type.is_contiguous and not window.parent.type.is_contiguous:
+            break
         steps.insert(0, window.step)
         window = window.parent
     return Traced(tracer, window), steps
@@ -182,6 +185,7 @@ _RESHAPES = [
         aten.view.default, aten._unsafe_view, aten.reshape, aten.view_as, aten.reshape_as, aten.ravel
     ),
 ]
+_VIEWS = (aten.view.default, aten._unsafe_view.default, aten.view_as.default)
 _OWN_INVERSES = list(overloads_of(aten.t, aten.transpose, aten._conj, aten._neg_view))
 _SPLITS = list(
     overloads_of(aten.split, aten.split_with_sizes, aten.chunk, aten.tensor_split.sections, aten.unbind.int)

@@ -13,13 +13,17 @@ aten = torch.ops.aten
 
 
 def is_traced_data(data: Any) -> bool:
-    return any(isinstance(item, (Tensor, *SYMBOLIC_TYPES)) for item in flattened(data))
+    return hasattr(data, "is_traced") or any(
+        isinstance(x, (Tensor, *SYMBOLIC_TYPES)) for x in flattened(data)
+    )
 
 
 def tensor_of(data: Any, dtype: torch.dtype | None = None) -> Tensor:
     """As `torch.tensor`, which would ask for every number's value."""
     if isinstance(data, Tensor):
         return data.to(dtype or data.dtype, copy=True)
+    if hasattr(data, "is_traced"):  # a list of varying length
+        return data.as_tensor() if dtype is None else data.stacked().reshape(data.length()).to(dtype)
     if not is_traced_data(data):
         return torch.tensor(data, dtype=dtype)
     dtype = dtype or functools.reduce(torch.promote_types, map(_dtype_of, flattened(data)))

@@ -1,15 +1,21 @@
-"""A list of tensors whose length is known only at run time."""
+"""A list of tensors or numbers whose length is known only at run time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
+import sympy
 import torch
 from torch import Tensor, fx
 
-from fx2onnx.capture.tensors import Memory
-from fx2onnx.capture.tracer import Tracer
+from fx2onnx.capture.scalars import DTYPE_OF_KIND, NUMBER_TYPES, kind_of
+from fx2onnx.capture.tensors import Memory, entangle
+from fx2onnx.capture.tracer import Tracer, active_tracer
 from fx2onnx.capture.types import SequenceType, TensorType
 from fx2onnx.primitives import Primitive
+from fx2onnx.symbolic import Symbolic
+
+aten = torch.ops.aten
 
 EMPTY = SequenceType(torch.float32, (), is_empty=True)
 
@@ -21,9 +27,11 @@ class Mismatch(Exception):
 def join_sequences(a: SequenceType, b: SequenceType) -> SequenceType:
     if a.is_empty or b.is_empty:
         return b if a.is_empty else a
+    if a.number != b.number:
+        raise Mismatch("a list whose items differ in type")
     if (a.dtype, len(a.shape)) != (b.dtype, len(b.shape)):
         raise Mismatch("a list of tensors that differ in dtype or rank")
-    return SequenceType(a.dtype, tuple(m if m == n else None for m, n in zip(a.shape, b.shape)))
+    return replace(a, shape=tuple(m if m == n else None for m, n in zip(a.shape, b.shape)))
 
 
 class Elsewhere:
@@ -34,46 +42,163 @@ class Elsewhere:
         raise TypeError(f"{func.__name__} cannot take a list of varying length; use torch.cat or torch.stack")
 
 
-class TracedList(list[Any]):
-    """Appending is a write to its memory, so branches and loops carry it as they carry a tensor's."""
+class VaryingList(list[Any]):
+    """Python's list methods, in terms of the few that a subclass records."""
+
+    def __init__(self) -> None:
+        super().__init__([Elsewhere()])
+
+    def length(self) -> Any:
+        raise NotImplementedError
+
+    def copy(self) -> "VaryingList":
+        raise NotImplementedError
+
+    def extend(self, items: Iterable[Any]) -> None:
+        if not isinstance(items, VaryingList):
+            for item in items:
+                self.append(item)
+        elif not isinstance(count := items.length(), int) or count:
+            self.append_each(count, items.copy().__getitem__)
+
+    def append_each(self, count: Any, item_at: Callable[[Any], Any]) -> None:
+        from fx2onnx.capture.control_flow import Turn, loop  # which in turn carries these lists
+
+        def turn(index: Any) -> Turn:
+            self.append(item_at(index))
+            return Turn([])
+
+        loop(count, [], turn)
+
+    def pop(self, index: Any = -1) -> Any:
+        item = self[index]
+        del self[index]
+        return item
+
+    def reverse(self) -> None:
+        self[:] = self[::-1]
+
+    def _sliced(self, bounds: slice) -> "VaryingList":
+        length, step = self.length(), 1 if bounds.step is None else int(bounds.step)
+        lowest, highest = (0, length) if step > 0 else (-1, length - 1)
+        first, last = (lowest, highest) if step > 0 else (highest, lowest)
+        start, stop = (
+            default if bound is None else clamped_index(bound, length, lowest, highest)
+            for bound, default in ((bounds.start, first), (bounds.stop, last))
+        )
+        part = self.copy()
+        part.clear()
+        span = stop - start if step > 0 else start - stop
+        if not isinstance(length, int) or length:
+            part.append_each((span + abs(step) - 1) // abs(step), lambda index: self[start + index * step])
+        return part
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if not isinstance(index, slice):
+            position = _as_number(index) % self.length()
+            del self[index]
+            self.insert(position, value)
+        elif index == slice(None):
+            items = value.copy() if isinstance(value, VaryingList) else list(value)
+            self.clear()
+            self.extend(items)
+        else:
+            self._refuse()
+
+    def __len__(self) -> int:
+        """Where the example has a length, Python gets that, and the graph is limited to it."""
+        symbols, length = active_tracer().symbols, self.length()
+        if isinstance(size := symbols.unwrap(length), Symbolic) and (usual := symbols.hint(size.expr)):
+            symbols.listener.assume(sympy.Eq(size.expr, usual))
+            return usual
+        return int(length)
+
+    def __bool__(self) -> bool:
+        return bool(self.length() > 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return (self[index] for index in reversed(range(len(self))))
+
+    def __iadd__(self, items: Iterable[Any]) -> "VaryingList":  # type: ignore[misc]
+        self.extend(items)
+        return self
+
+    def __add__(self, items: Any) -> "VaryingList":
+        return self.copy().__iadd__(items)
+
+    def __radd__(self, items: Any) -> "VaryingList":
+        whole = self.copy()
+        for item in reversed(items):
+            whole.insert(0, item)
+        return whole
+
+    def __repr__(self) -> str:
+        return "a list of varying length"
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        active_tracer().abort(
+            "A list whose length varies cannot be searched, sorted, compared, repeated or spliced.",
+            "Make it a tensor first, with torch.stack or torch.tensor.",
+        )
+
+    __mul__ = __rmul__ = __imul__ = __contains__ = __eq__ = __ne__ = _refuse  # type: ignore[assignment]
+    count = index = remove = sort = _refuse  # type: ignore[assignment]
+
+
+class TracedList(VaryingList):
+    """A change is a write to its memory, so branches and loops carry it as they carry a tensor's."""
 
     is_traced = True
 
     def __init__(self, tracer: Tracer, node: fx.Node) -> None:
-        super().__init__([Elsewhere()])
+        super().__init__()
         self.tracer, self.memory = tracer, Memory(node, len(tracer.scopes))
 
     @classmethod
-    def of(cls, tracer: Tracer, tensors: Sequence[Any]) -> "TracedList":
+    def of(cls, tracer: Tracer, items: Sequence[Any]) -> "TracedList":
         traced = cls(tracer, tracer.primitive(Primitive.SEQUENCE, (), EMPTY))
-        for tensor in tensors:
-            traced.append(tensor)
+        traced.extend(items)
         return traced
 
     @property
     def node(self) -> fx.Node:
         return self.tracer.present(self.memory)
 
-    def append(self, tensor: Any) -> None:
-        if not isinstance(tensor, Tensor):
-            raise Mismatch(f"a list of varying length that holds a {type(tensor).__name__}")
-        window = self.tracer.traced(tensor).window
-        typed = join_sequences(self.node.meta["type"], SequenceType(window.type.dtype, window.type.shape))
-        self.tracer.overwrite(
-            self.memory, self.tracer.primitive(Primitive.SEQUENCE_APPEND, (self.node, tensor), typed)
-        )
-        window.memory.maybe_shared[self.memory] = None
+    @property
+    def typed(self) -> SequenceType:
+        return self.node.meta["type"]
 
-    def extend(self, tensors: Iterable[Any]) -> None:
-        for tensor in tensors:
-            self.append(tensor)
+    def append(self, item: Any) -> None:
+        self._add(Primitive.SEQUENCE_APPEND, (), item)
+
+    def insert(self, index: Any, item: Any) -> None:
+        if self.typed.is_empty:
+            return self.append(item)
+        length = self.length()
+        return self._add(Primitive.SEQUENCE_INSERT, (clamped_index(index, length, 0, length),), item)
+
+    def __delitem__(self, index: Any) -> None:
+        if isinstance(index, slice):
+            self._refuse()
+        self._element_type()
+        self._become(Primitive.SEQUENCE_ERASE, (self.node, _as_number(index)), self.typed)
+
+    def clear(self) -> None:
+        self._become(Primitive.SEQUENCE, (), EMPTY)
 
     def copy(self) -> "TracedList":
-        return TracedList(self.tracer, self.node)
+        duplicate = TracedList(self.tracer, self.node)
+        entangle(duplicate.memory, self.memory)
+        return duplicate
 
     def length(self) -> Any:
-        if self.node.meta["type"].is_empty:
+        if self.typed.is_empty:
             return 0
+        if "length" in self.node.meta:
+            return self.node.meta["length"]
         tracer, key = self.tracer, (Primitive.SEQUENCE_LENGTH, self.node)
         return tracer.results(
             tracer.once(key, lambda: tracer.primitive(key[0], key[1:], tracer.symbols.new_size(None)))
@@ -92,52 +217,58 @@ class TracedList(list[Any]):
             self.tracer.primitive(Primitive.SEQUENCE_JOIN, (self.node, dim, stack), typed)
         )
 
+    def stacked(self) -> Tensor:
+        """Also if it has no items at run time, where ONNX would fail, as long as they have one shape."""
+        typed, padded = self.typed, self.copy()
+        if typed.is_empty:
+            return torch.empty(0)
+        if None in typed.shape:
+            return self.joined(0, stack=True)
+        shape = [self.tracer.symbols.wrap(size) for size in typed.shape]
+        padded.append(typed.number() if typed.number else torch.zeros(shape, dtype=typed.dtype))
+        return padded.joined(0, stack=True).narrow(0, 0, self.length())
+
+    def as_tensor(self) -> Tensor:
+        """As `torch.tensor`."""
+        vector = self.stacked().reshape(self.length())
+        return vector.to(torch.get_default_dtype()) if self.typed.number is float else vector
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            self._refuse("slicing")
-        index = index.item() if isinstance(index, Tensor) else index
+            return self._sliced(index)
         element = self.tracer.results(
-            self.tracer.primitive(Primitive.SEQUENCE_AT, (self.node, index), self._element_type())
+            self.tracer.primitive(Primitive.SEQUENCE_AT, (self.node, _as_number(index)), self._element_type())
         )
-        element.window.memory.maybe_shared[self.memory] = None
-        return element
+        entangle(element.window.memory, self.memory)
+        return element.item() if self.typed.number else element
 
-    def __len__(self) -> int:
-        return int(self.length())
+    def _add(self, primitive: Primitive, place: tuple[Any, ...], item: Any) -> None:
+        number = kind_of(item) if isinstance(item, NUMBER_TYPES) else None
+        if number is not None:
+            item = self.tracer.record(aten.scalar_tensor.default, (item,), {"dtype": DTYPE_OF_KIND[number]})
+        if not isinstance(item, Tensor):
+            raise Mismatch(f"a list of varying length that holds a {type(item).__name__}")
+        window = self.tracer.traced(item).window
+        typed = join_sequences(self.typed, SequenceType(window.type.dtype, window.type.shape, number=number))
+        self._become(primitive, (self.node, *place, item), typed)
+        window.memory.maybe_shared[self.memory] = self.memory.maybe_shared[window.memory] = None
 
-    def __bool__(self) -> bool:
-        return bool(self.length() > 0)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
-
-    def __reversed__(self) -> Iterator[Any]:
-        return (self[index] for index in reversed(range(len(self))))
-
-    def __iadd__(self, tensors: Iterable[Any]) -> "TracedList":  # type: ignore[misc]
-        self.extend(tensors)
-        return self
-
-    def __add__(self, tensors: Any) -> "TracedList":
-        return self.copy().__iadd__(tensors)
-
-    def __repr__(self) -> str:
-        return "a list of varying length"
+    def _become(self, primitive: Primitive, args: Sequence[Any], typed: SequenceType) -> None:
+        self.tracer.overwrite(self.memory, self.tracer.primitive(primitive, args, typed))
 
     def _element_type(self) -> TensorType:
-        typed = self.node.meta["type"]
-        if typed.is_empty:
+        if self.typed.is_empty:
             raise IndexError("the list is empty")
-        return TensorType.contiguous(
-            typed.dtype, [self.tracer.symbols.new_size(None) if n is None else n for n in typed.shape]
-        )
+        shape = [self.tracer.symbols.new_size(None) if n is None else n for n in self.typed.shape]
+        return TensorType.contiguous(self.typed.dtype, shape)
 
-    def _refuse(self, what: str = "this operation", *_: Any, **__: Any) -> NoReturn:
-        what = what if isinstance(what, str) else "this operation"
-        self.tracer.abort(
-            f"A list whose length varies does not support {what}.",
-            "It can be appended to, indexed, iterated, stacked and concatenated. Otherwise, stack it first.",
-        )
 
-    __setitem__ = __delitem__ = __radd__ = __mul__ = __rmul__ = __imul__ = __contains__ = __eq__ = _refuse  # type: ignore[assignment]
-    clear = count = index = insert = pop = remove = reverse = sort = _refuse  # type: ignore[assignment]
+def clamped_index(index: Any, length: Any, lowest: Any, highest: Any) -> Any:
+    """Counted from the start, as Python does with the bounds of a slice."""
+    index = _as_number(index)
+    is_negative = torch.sym_min(torch.sym_max(-index, 0), 1)
+    return torch.sym_max(lowest, torch.sym_min(index + is_negative * length, highest))
+
+
+def _as_number(index: Any) -> Any:
+    return index.item() if isinstance(index, Tensor) else index

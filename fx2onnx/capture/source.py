@@ -123,6 +123,16 @@ def _unwrapped(model: Any) -> Callable[..., Any]:
         raise InputError(f"The model is {what}. Pass a module, a function or an ExportedProgram.")
     if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, model.parameters())):
         raise InputError("The model has lazy layers with no weights yet. Run it once before exporting.")
+    for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise InputError(
+                f"{name} is TorchScript, which cannot be exported. Use it as it was before scripting."
+            )
+        if type(module).__module__.startswith("torch.ao.nn.quantized") and hasattr(module, "_packed_params"):
+            raise InputError(
+                f"{name or 'The model'} is quantized for PyTorch's own kernels, which ONNX lacks. "
+                "Export the float model and quantize the file, or quantize with PT2E."
+            )
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return _unwrapped(model.module)
     return model._orig_mod if isinstance(model, OptimizedModule) else model

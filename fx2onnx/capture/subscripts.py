@@ -21,7 +21,7 @@ def setitem(x: Tensor, index: Any, value: Any) -> None:
 
 def _prepared(x: Tensor, index: Any) -> tuple[Tensor, Any]:
     """Applies the symbolic integers, and returns what is left to do."""
-    if isinstance(index, list) and any(isinstance(part, (slice, type(...))) for part in index):
+    if type(index) is list and any(isinstance(part, (slice, type(...))) for part in index):
         index = tuple(index)
     if not isinstance(index, tuple) and not isinstance(index := _plain(index), torch.SymInt):
         return x, index
@@ -42,6 +42,8 @@ def _plain(part: Any) -> Any:
         return slice(*(n.item() if isinstance(n, Tensor) else n for n in (part.start, part.stop, part.step)))
     if isinstance(part, Tensor) and not part.ndim and part.dtype in (torch.int32, torch.int64):
         return part.item()
+    if hasattr(part, "is_traced"):  # a list of varying length
+        return tensor_of(part) if part.typed.dtype == torch.bool else tensor_of(part, torch.int64)
     is_list_of_numbers = isinstance(part, (list, tuple)) and not any(
         isinstance(n, Tensor) and n.ndim for n in part
     )

@@ -44,6 +44,13 @@ class Memory:
         self.maybe_shared: dict[Memory, None] = {}  # memory that it is the same as on some paths only
 
 
+def entangle(memory: Memory | None, *others: Memory | None) -> None:
+    """Notes that these are the same memory in some runs, so that a write to one clouds the rest."""
+    for other in {o: None for first in others if first for o in (first, *first.maybe_shared)}:
+        if memory is not None and other is not memory:
+            memory.maybe_shared[other] = other.maybe_shared[memory] = None
+
+
 class Window:
     """A tensor's view of its memory. Its node is up to date while the memory's is still `seen`."""
 

@@ -70,7 +70,7 @@ class Members:
             _join(prefix, key): kind
             for module, prefix in self.modules.items()
             for kind, table in (("parameter", module._parameters), ("buffer", module._buffers))
-            for key in table
+            for key, _ in table.items()
         }
 
     def _add(self, name: str, tensor: torch.Tensor) -> None:

@@ -100,6 +100,8 @@ class Recorder:
     def _define(self, function: ir.Function) -> None:
         for node in function.all_nodes():
             node.version = function.opset_imports.get(node.domain)
+            for value in node.outputs:
+                value.shape = None  # a bare FLOAT says "scalar", but scripts mean it for any shape
         function.opset_imports.pop("", None)  # the inliner would insist on the model's
         self._model.functions[function.identifier()] = function
 

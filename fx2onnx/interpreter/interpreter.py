@@ -235,7 +235,7 @@ class Interpreter(fx.Interpreter):
             # An optional input cannot be asked for its size unless it is there.
             axes = [(named[name], axis) for name, axis in size.axes if named[name].typed.container is None]
             if axes and isinstance(final, Symbolic) and str(final) == size.dimension.name:
-                g.sizes.input_axes[final.expr] = axes
+                g.sizes.input_axes[final.expr] = [*axes]
         self._define_symbols()
 
     def _define_symbols(self) -> None:

@@ -49,6 +49,16 @@ def sequence_append(g: Builder, items: Value, tensor: Value) -> Value:
     return g.SequenceInsert(items, tensor, outputs=g.result)
 
 
+@lowers(Primitive.SEQUENCE_INSERT, complex=True)
+def sequence_insert(g: Builder, items: Value, index: Size, tensor: Value) -> Value:
+    return g.SequenceInsert(items, tensor, index, outputs=g.result)
+
+
+@lowers(Primitive.SEQUENCE_ERASE, complex=True)
+def sequence_erase(g: Builder, items: Value, index: Size) -> Value:
+    return g.SequenceErase(items, index, outputs=g.result)
+
+
 @lowers(Primitive.SEQUENCE_AT, complex=True)
 def sequence_at(g: Builder, items: Value, index: Size) -> Value:
     return g.SequenceAt(items, index, outputs=g.result)

@@ -64,7 +64,9 @@ def _fingerprint(node: ir.Node, local: dict[ir.Value | None, int]) -> Hashable:
     inputs = tuple(local.get(value, value) for value in node.inputs) if local else tuple(node.inputs)
     attributes = frozenset((name, _frozen(attribute, local)) for name, attribute in node.attributes.items())
     operands = frozenset(inputs) if node.op_type in _COMMUTATIVE else inputs
-    return node.op_type, operands, attributes, len(node.outputs), node.meta.get(CHECK)
+    # Only its type tells what an empty list is meant for.
+    results = outputs_of(node)[0].typed if node.op_type == "SequenceEmpty" else len(node.outputs)
+    return node.op_type, operands, attributes, results, node.meta.get(CHECK)
 
 
 def _frozen(attribute: ir.Attr, local: dict[ir.Value | None, int]) -> Hashable:

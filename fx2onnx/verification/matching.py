@@ -33,13 +33,11 @@ class Pool:
         magnitude = _magnitude(wanted)
         for tensor, rtol, other in self._by_count[wanted.numel()]:
             if abs(other - magnitude) <= (_ROUGHLY + rtol) * magnitude:
-                pair = [tensor.to(wanted.dtype).flatten(), wanted.flatten()]
-                if not describe_difference(*pair, tolerance=Tolerance(rtol)):
+                a, b, tolerance = tensor.to(wanted.dtype).flatten(), wanted.flatten(), Tolerance(rtol)
+                if not describe_difference(a, b, tolerance):
                     return True
                 is_transposed = tensor.shape != wanted.shape and sorted(tensor.shape) == sorted(wanted.shape)
-                if is_transposed and not describe_difference(
-                    *(t.sort()[0] for t in pair), tolerance=Tolerance(rtol)
-                ):
+                if is_transposed and not describe_difference(a.sort()[0], b.sort()[0], tolerance):
                     return True
         return False
 

@@ -22,6 +22,10 @@ _PLAIN_PRIMITIVES: dict[Any, Callable[..., Any]] = {
     Primitive.CHECK: lambda condition, message: None,
     Primitive.SEQUENCE: list,
     Primitive.SEQUENCE_APPEND: lambda items, tensor: [*items, tensor],
+    Primitive.SEQUENCE_INSERT: lambda items, index, tensor: [*items[:index], tensor, *items[index:]],
+    Primitive.SEQUENCE_ERASE: lambda items, index: [
+        x for i, x in enumerate(items) if i != index % len(items)
+    ],
     Primitive.SEQUENCE_AT: operator.getitem,
     Primitive.SEQUENCE_LENGTH: len,
     Primitive.SEQUENCE_JOIN: lambda items, dim, stack: (torch.stack if stack else torch.cat)(items, dim),

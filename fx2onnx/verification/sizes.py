@@ -1,5 +1,6 @@
 """Which other sizes to try, and calls that have them."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,7 @@ class OtherSizes:
         self._arguments = self._parameters.bind(self._first)
         self._inputs: dict[Path, Input] = {}
         self._dimensions: list[str] = []
+        self._nameless: dict[str, Path] = {}  # with the input that has it
         self._allowed: dict[str, range] = {}
         self.example: Sizes = {}
         values = dict(leaves(self._arguments))
@@ -61,6 +63,13 @@ class OtherSizes:
         largest = self._conditions.largest_tensor
         return largest(sizes) <= max(_MOST_ELEMENTS_INSIDE, _MOST_GROWTH * largest(self.example))
 
+    def parts_nameless_twins(self, sizes: Sizes) -> bool:
+        """Two inputs' sizes that the user never named, and that are equal in the example, may be one size."""
+        pairs = itertools.combinations(self._nameless.items(), 2)
+        return any(
+            x != y and self.example[m] == self.example[n] and sizes[m] != sizes[n] for (m, x), (n, y) in pairs
+        )
+
     def call_with(self, sizes: Sizes) -> Call:
         generator = torch.Generator().manual_seed(0)
 
@@ -88,6 +97,8 @@ class OtherSizes:
             most = affordable if dimension.most is None else min(affordable, dimension.most)
             if name not in self.example:
                 self._dimensions.append(name)
+            if not dimension.declared:
+                self._nameless[name] = entry.path
             known = self._allowed.get(name, range(1, most + 1))
             self.example[name] = size
             self._allowed[name] = range(max(known.start, dimension.least), min(known.stop, most + 1))

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 ScriptPath = str | os.PathLike[str] | None
 _MOST_OUTPUTS_SHOWN = 5
+_MOST_SIZES_SHOWN = 4  # of more, only those that differ from the example
 
 
 @dataclass(frozen=True)
@@ -137,26 +138,28 @@ class Verifier:
                     break
 
     def _try(self, others: OtherSizes, sizes: Sizes) -> bool:
-        description = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        shown = [n for n in sizes if len(sizes) <= _MOST_SIZES_SHOWN or sizes[n] != others.example[n]]
+        description = ", ".join(f"{name}={sizes[name]}" for name in shown)
         try:
             trial = Trial(self._original, others.call_with(sizes)) if others.is_affordable(sizes) else None
         except Exception:  # the graph owes nothing where the model has no answer
             trial = None
         fits = trial and not (self.is_file and self._subject.fixed_otherwise(trial.feeds))
-        if trial and fits and self._check(description, trial, may_refuse=True):
+        excuses = [""] if others.parts_nameless_twins(sizes) else self.checks
+        if trial and fits and self._check(description, trial, excuses):
             return True
         self._skipped.append(description)
         return False
 
-    def _check(self, description: str, trial: Trial, *, may_refuse: bool = False) -> bool:
-        """False if the graph refuses the call on purpose."""
+    def _check(self, description: str, trial: Trial, excuses: Sequence[str] = ()) -> bool:
+        """False if the graph refuses the call with a message that holds one of the `excuses`."""
         subject = self._subject
         given = subject.given(trial.feeds)
         try:
             outputs = self._session.run({value.name or "": feed for value, feed in given.items()})
         except InputError as error:
             message = " ".join(str(error.__context__).split())
-            if may_refuse and any(" ".join(name.split()) in message for name in self.checks):
+            if any(" ".join(excuse.split()) in message for excuse in excuses):
                 return False
             rejection = str(error)
         else:

@@ -111,7 +111,7 @@ def text_and_image(kind: str) -> Subject:
 
 _ENCODERS = """
     albert bert camembert convbert deberta deberta-v2 distilbert electra ernie layoutlm megatron-bert
-    mobilebert modernbert mpnet nystromformer rembert roberta roformer squeezebert xlm-roberta xlnet
+    modernbert mpnet nystromformer rembert roberta roformer squeezebert xlm-roberta xlnet
 """
 _DECODERS = """
     biogpt bloom codegen cohere falcon falcon_mamba gemma gemma2 gemma3_text glm gpt2 gpt_bigcode gpt_neox
@@ -126,6 +126,7 @@ _MAMBA2 = {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8}
 SUBJECTS = {
     **{kind: partial(encoder, kind) for kind in _ENCODERS.split()},
     "fnet": lambda: _on_text(_model("fnet"), lambda model, ids, mask: model(ids)[0]),
+    "mobilebert": partial(encoder, "mobilebert", intra_bottleneck_size=32),
     "longformer": partial(encoder, "longformer", attention_window=4),
     **{kind: partial(decoder, kind) for kind in _DECODERS.split()},
     "gpt_neo": partial(decoder, "gpt_neo", attention_types=[[["global", "local"], 1]], window_size=8),
@@ -145,7 +146,8 @@ SUBJECTS = {
     **{kind: partial(translator, kind) for kind in _TRANSLATORS.split()},
     **{kind: partial(vision, kind, 64) for kind in ("beit", "deit", "vit", "dpt", "siglip_vision_model")},
     **{kind: partial(vision, kind) for kind in ("dinov2", "dinov3_vit", "mobilenet_v2")},
-    **{kind: partial(vision, kind, **_STAGES) for kind in ("convnext", "resnet", "poolformer")},
+    **{kind: partial(vision, kind, **_STAGES) for kind in ("resnet", "poolformer")},
+    "convnext": partial(vision, "convnext", depths=[1] * 4, hidden_sizes=[32] * 4),
     "segformer": partial(vision, "segformer", None, "AutoModelForSemanticSegmentation", depths=[1] * 4),
     "swin": partial(vision, "swin", 64, embed_dim=16, depths=[2, 2], num_heads=[2, 2], window_size=4),
     "yolos": partial(vision, "yolos", None, "AutoModelForObjectDetection", image_size=[64, 64]),

@@ -178,3 +178,14 @@ def test_weights_that_overlap_are_not_silently_treated_as_separate(reads_first):
     model = net(forward, table=nn.Buffer(table), head=nn.Buffer(table[:2]))
     with pytest.raises(fx2onnx.CaptureError, match="may or may not have changed"):
         fx2onnx.export(model, (torch.ones(4),))
+
+
+def test_strides_read_from_a_view_of_a_transposed_tensor():
+    def overlapping_chunks(x):
+        x = x.transpose(0, 1)
+        x = x.view(x.shape[0], torch.div(x.shape[1], 4, rounding_mode="trunc"), 4)
+        sizes, strides = list(x.shape), list(x.stride())
+        sizes[1], strides[1] = sizes[1] * 2 - 1, strides[1] // 2
+        return x.as_strided(sizes, strides)
+
+    check(overlapping_chunks, torch.randn(8, 3), torch.randn(12, 2), dynamic_shapes=({0: "n", 1: "m"},))

@@ -107,7 +107,7 @@ def test_an_override_holds_for_one_call(operator, model):
 
 def test_a_translation_into_another_domain():
     contrib = onnxscript.values.Opset("com.microsoft", 1)
-    table = {aten.gelu.default: lambda x, approximate="none": contrib.Gelu(x)}
+    table = {aten.gelu.default: lambda x, approximate="none": onnxscript.values.Op(contrib, "Gelu")(x)}
     program = check(lambda x: F.gelu(x + 1) * 2, X, custom_translation_table=table)
     assert program.model.opset_imports["com.microsoft"] == 1
 

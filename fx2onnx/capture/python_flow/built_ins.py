@@ -5,16 +5,16 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.python_flow.merging import choose, condition_in
-from fx2onnx.capture.python_flow.sites import Site
+from fx2onnx.capture.python_flow.merging import condition_in
+from fx2onnx.capture.records import TracedRecords
 from fx2onnx.capture.scalars import NUMBER_TYPES, kind_of
-from fx2onnx.capture.sequences import TracedList
+from fx2onnx.capture.sequences import TracedList, VaryingList
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer import active_tracer
 from fx2onnx.symbolic import Symbolic
@@ -41,7 +41,7 @@ class Rows:
 
 def rows_of(items: Any) -> Rows | None:
     """None unless the number of items is known only at run time."""
-    if isinstance(items, TracedList):
+    if isinstance(items, VaryingList):
         items = Rows(items.length(), items.copy().__getitem__)
     elif isinstance(items, Tensor) and items.ndim:
         items = Rows(items.shape[0], functools.partial(torch.select, items, 0))
@@ -85,6 +85,15 @@ def _float(value: Any = 0.0) -> Any:
 
 
 def _extreme(builtin: Any, of_numbers: Any, beats: Any, *values: Any, **options: Any) -> Any:
+    if (
+        len(values) == 1
+        and not options
+        and rows_of(column := values[0]) is not None
+        and isinstance(column, (Tensor, TracedList))
+    ):
+        stack = column.stacked() if isinstance(column, TracedList) else column
+        best = stack.amax(0) if builtin is max else stack.amin(0)
+        return best.item() if isinstance(column, TracedList) and column.typed.number else best
     items = list(values[0]) if len(values) == 1 else list(values)
     is_scalar = [isinstance(x, NUMBER_TYPES) or (isinstance(x, Tensor) and x.numel() == 1) for x in items]
     if options or not all(is_scalar) or all(isinstance(x, (int, float)) for x in items):
@@ -112,7 +121,7 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 def _zip(*iterables: Any, strict: bool = False) -> Any:
     found = [rows_of(items) for items in iterables]
     if all(rows is None for rows in found) or not all(
-        isinstance(x, (Tensor, Rows, TracedList)) for x in iterables
+        isinstance(x, (Tensor, Rows, VaryingList)) for x in iterables
     ):
         return NotImplemented
     parts = [Rows(len(x), x.__getitem__) if rows is None else rows for x, rows in zip(iterables, found)]
@@ -127,16 +136,24 @@ def _reversed(items: Any) -> Any:
 
 
 def _as_list(items: Any = ()) -> Any:
-    if isinstance(items, TracedList):
+    if isinstance(items, VaryingList):
         return items.copy()
     return items if isinstance(items, Rows) else NotImplemented
 
 
+def zip_of_all(function: Callable[..., Any], records: Any) -> Any:
+    return records.transposed() if isinstance(records, TracedRecords) else function(*records)
+
+
 def _sum(items: Any, start: Any = 0) -> Any:
-    return start + items.joined(0, stack=True).sum(0) if isinstance(items, TracedList) else NotImplemented
+    if not isinstance(items, TracedList):
+        return NotImplemented
+    total = items.stacked().sum(0)
+    return start + (total.item() if items.typed.number else total)
 
 
 def any_(items: Iterable[Any]) -> Any:
+    items = items.as_tensor() if isinstance(items, TracedList) else items
     if isinstance(items, Tensor) and items.ndim == 1:
         return truth(items.any())
     found: Any = False
@@ -147,6 +164,7 @@ def any_(items: Iterable[Any]) -> Any:
 
 
 def all_(items: Iterable[Any]) -> Any:
+    items = items.as_tensor() if isinstance(items, TracedList) else items
     is_vector = isinstance(items, Tensor) and items.ndim == 1
     return truth(items.all()) if is_vector else not_(any_(map(not_, items)))  # type: ignore[attr-defined]
 
@@ -166,31 +184,28 @@ def _real_function(name: str, value: Any, *others: Any) -> Any:
     return math.e ** _float(value) if name == "exp" else getattr(torch, f"_sym_{name}")(_float(value))
 
 
-def _unbind(x: Tensor, dim: int = 0) -> Any:
-    return (
-        Rows(x.shape[dim], functools.partial(torch.select, x, dim))
-        if is_symbolic(x.shape[dim])
-        else NotImplemented
-    )
+def _divmod(a: Any, b: Any) -> Any:
+    return (a // b, a % b) if is_symbolic(a) or is_symbolic(b) else NotImplemented
 
 
-def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
-    size = x.shape[dim]
-    if not isinstance(split_size, (int, torch.SymInt)) or not is_symbolic(
-        count := (size + split_size - 1) // split_size
-    ):
+def bit_length(number: Any) -> Any:
+    """The fraction keeps the logarithm clear of whole numbers, where its rounding would matter."""
+    return math.floor(_real_function("log2", abs(number) + 0.75)) + 1
+
+
+def _numpy_function(name: str, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 1:
         return NotImplemented
-    step = split_size
-    return Rows(
-        torch.sym_max(count, 1), lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step))
-    )
+    if name == "prod":
+        return (
+            math.prod(args[0])
+            if isinstance(args[0], (tuple, list)) and any(map(is_symbolic, args[0]))
+            else NotImplemented
+        )
+    return _float(_real_function(name, args[0])) if is_symbolic(args[0]) else NotImplemented
 
 
-def _tolist(x: Tensor) -> Any:
-    rows = rows_of(x)
-    return NotImplemented if rows is None else Rows(rows.length, lambda index: rows.at(index).tolist())
-
-
+_NUMPY_FUNCTIONS = "ceil floor sqrt exp log log2 prod"
 _REAL_FUNCTIONS = "ceil floor trunc sqrt exp log log2 pow sin cos tan tanh asin acos atan sinh cosh"
 _SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
     len: _len,
@@ -204,47 +219,13 @@ _SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
     list: _as_list,
     tuple: _as_list,
     sum: _sum,
+    divmod: _divmod,
     any: any_,
     all: all_,
     min: functools.partial(_extreme, min, torch.sym_min, operator.lt),
     max: functools.partial(_extreme, max, torch.sym_max, operator.gt),
     **{getattr(math, name): functools.partial(_real_function, name) for name in _REAL_FUNCTIONS.split()},
+    **{getattr(np, name): functools.partial(_numpy_function, name) for name in _NUMPY_FUNCTIONS.split()},
 }
 # By identity, since what a model calls may not be hashable.
-_REPLACEMENTS = {id(original): version for original, version in _SYMBOLIC_VERSIONS.items()}
-_WHEN_ITERATED: dict[str, Callable[..., Any]] = {"unbind": _unbind, "split": _split, "tolist": _tolist}
-
-
-def callee(site: Site, function: Any, is_iterated: bool) -> Any:
-    """What rewritten code calls in place of `function`."""
-    replacement = _REPLACEMENTS.get(id(function))
-    if replacement is None and type(function) in (BuiltinFunctionType, MethodType, FunctionType):
-        name, owner = function.__name__, getattr(function, "__self__", None)
-        is_method = isinstance(owner, Tensor)
-        if is_iterated and name in _WHEN_ITERATED and (is_method or function is getattr(torch, name, None)):
-            replacement = functools.partial(_WHEN_ITERATED[name], *[owner] * is_method)
-        elif type(function) is BuiltinFunctionType and (
-            is_method or (function.__module__ or "").startswith("torch")
-        ):
-            replacement = functools.partial(_for_both_flags, site, function)
-    if replacement is None:
-        return function
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = replacement(*args, **kwargs)
-        return function(*args, **kwargs) if result is NotImplemented else result
-
-    return call
-
-
-def _for_both_flags(site: Site, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """An option such as `is_causal` takes no symbol, so the call is traced with each value."""
-    flag = next((arg for arg in (*args, *kwargs.values()) if type(arg) is torch.SymBool), None)
-    if flag is None:
-        return NotImplemented
-
-    def call(answer: bool) -> Any:
-        chosen = {name: answer if arg is flag else arg for name, arg in kwargs.items()}
-        return callee(site, function, False)(*(answer if arg is flag else arg for arg in args), **chosen)
-
-    return choose(site, flag, lambda: call(True), lambda: call(False))
+REPLACEMENTS = {id(original): version for original, version in _SYMBOLIC_VERSIONS.items()}

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import sympy
 import torch
 from sympy.logic.boolalg import Boolean
 from torch.fx.experimental import sym_node, symbolic_shapes
+from torch.nn.modules import container
 
 from fx2onnx.capture.locations import Author, author_of, is_ours, lines_of
 from fx2onnx.capture.python_flow import runtime, syntax
@@ -58,7 +60,7 @@ class PythonFlow:
             ):
                 yield
         except TypeError as error:
-            if "SymBool" in str(error):  # torch's functions reject it without asking
+            if re.search("Sym(Bool|Int|Float)", str(error)):  # some functions reject a symbol without asking
                 self._retrace_rewriting([frame for frame, _ in lines_of(error)])
             raise
         finally:
@@ -92,7 +94,7 @@ class PythonFlow:
         return self._sites.obstacle or self._retrace_rewriting(list(self._tracer.locator.frames()))
 
     def _retrace_rewriting(self, stack: list[FrameType]) -> str:
-        frame = next((frame for frame in stack if frame.f_code.co_name not in _COMPREHENSIONS), None)
+        frame = next((frame for frame in stack if not _asks_for_its_caller(frame.f_code)), None)
         if frame is None or self._patches.covers(frame.f_code):
             return "Python needs a plain value here"
         nodes = syntax.enclosing_nodes(frame)
@@ -139,6 +141,11 @@ def _asking_frame() -> FrameType:
     ):
         frame = frame.f_back
     return frame
+
+
+def _asks_for_its_caller(code: CodeType) -> bool:
+    is_indexing = code.co_filename == container.__file__ and code.co_name != "forward"
+    return is_indexing or code.co_name in _COMPREHENSIONS
 
 
 def _defines(node: ast.AST, frame: FrameType) -> bool:

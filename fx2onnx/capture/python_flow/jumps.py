@@ -5,17 +5,12 @@ import copy
 import itertools
 from collections.abc import Collection
 
+from fx2onnx.capture.python_flow.desugaring import assign, plain_statements
 from fx2onnx.capture.python_flow.syntax import FUNCTIONS, raising_side, walk_scope
 
 RETURNED, RESULT = "_fx_returned", "_fx_result"
 # An arm that jumps takes what follows as its other arm, which saves an If. Protobuf limits the nesting.
 _DEEPEST_NESTING = 6
-
-
-def assign(name: str, value: ast.expr | bool) -> ast.stmt:
-    return ast.Assign(
-        [ast.Name(name, ast.Store())], value if isinstance(value, ast.expr) else ast.Constant(value)
-    )
 
 
 def any_of(flags: list[str]) -> ast.expr:
@@ -50,13 +45,14 @@ class JumpRemover:
         block: list[ast.stmt] = []
         flags: list[str] = []
         unguarded = block
-        for position, original in enumerate(statements):
-            statement, rest = _as_if_statement(original), statements[position + 1 :]
-            takes_the_rest = self._move_into_arms(statement, rest)
+        statements = [plain for statement in statements for plain in plain_statements(statement)]
+        for position, statement in enumerate(statements):
+            rest = statements[position + 1 :]
+            is_last = self._move_into_arms(statement, rest) or _always_jumps([statement])
             replacements, raised = self._statement(statement)
             unguarded += [ast.copy_location(new, statement) for new in replacements]
             flags += [flag for flag in raised if flag not in flags]
-            if takes_the_rest or _always_jumps([statement]):
+            if is_last:
                 break
             if raised and rest:  # a guard after the last, and not within it, to keep the graph flat
                 unguarded = []
@@ -125,15 +121,6 @@ class JumpRemover:
         ], leaving + raised
 
 
-def _as_if_statement(statement: ast.stmt) -> ast.stmt:
-    """`x = a if c else b` as a statement, where x need not have one form unless it is read."""
-    if not isinstance(statement, ast.Assign) or not isinstance(choice := statement.value, ast.IfExp):
-        return statement
-    arms = [ast.Assign(copy.deepcopy(statement.targets), value) for value in (choice.body, choice.orelse)]
-    body, orelse = (ast.copy_location(arm, statement) for arm in arms)
-    return ast.copy_location(ast.If(choice.test, [body], [orelse]), choice)
-
-
 def _unless(flags: list[str], body: list[ast.stmt]) -> ast.If:
     return ast.If(ast.UnaryOp(ast.Not(), any_of(flags)), body, [])
 
@@ -142,4 +129,6 @@ def _always_jumps(block: list[ast.stmt]) -> bool:
     last = block[-1] if block else None
     if isinstance(last, ast.If):
         return _always_jumps(last.body) and _always_jumps(last.orelse)
+    if isinstance(last, ast.While) and isinstance(last.test, ast.Constant) and last.test.value:
+        return not any(isinstance(node, ast.Break) for node in walk_scope(last))
     return isinstance(last, (ast.Return, ast.Break, ast.Continue))

@@ -14,7 +14,7 @@ from fx2onnx.capture.python_flow.jumps import RESULT, RETURNED
 from fx2onnx.capture.python_flow.reach import UNSET, Reach, Slot, with_reach
 from fx2onnx.capture.python_flow.sites import Fallback, Lost, Site, active_sites
 from fx2onnx.capture.scalars import NUMBER_TYPES, kind_of
-from fx2onnx.capture.sequences import Mismatch, TracedList
+from fx2onnx.capture.sequences import Mismatch, TracedList, VaryingList
 from fx2onnx.capture.snapshot import MISSING
 from fx2onnx.capture.tracer import active_tracer
 from fx2onnx.errors import brief
@@ -84,7 +84,9 @@ def stand_in_for(value: Any, is_outer: Callable[[Any], bool]) -> Any:
 def describe(value: Any) -> str:
     if value is MISSING:
         return "undefined"
-    if isinstance(value, (list, tuple, dict)) and not isinstance(value, TracedList):
+    if isinstance(value, VaryingList):
+        return repr(value)
+    if isinstance(value, (list, tuple, dict)):
         return f"a {type(value).__name__} of {len(value)}"
     if value is None or isinstance(value, (str, int, float, torch.dtype)):
         return brief(repr(value))[:40]
@@ -213,7 +215,7 @@ def choose(
 
 def condition_in(test: Any) -> bool | Symbolic:
     """The truth of any object, left symbolic where it is."""
-    if isinstance(test, TracedList):
+    if isinstance(test, VaryingList):
         test = test.length()
     is_traced = isinstance(test, (Tensor, *NUMBER_TYPES)) and not isinstance(test, (int, float))
     # Another thread may run a patched function, with no trace of its own.

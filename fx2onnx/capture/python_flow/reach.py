@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fx2onnx.capture.python_flow.jumps import RESULT
 from fx2onnx.capture.python_flow.sites import active_sites
-from fx2onnx.capture.sequences import Elsewhere, Mismatch, TracedList
+from fx2onnx.capture.records import can_vary, varying_list
+from fx2onnx.capture.sequences import Elsewhere, Mismatch
 from fx2onnx.capture.snapshot import MISSING, Snapshot, content_of, refill
 from fx2onnx.capture.tracer import active_tracer
 
@@ -24,10 +25,10 @@ UNSET = _Unset()
 
 
 class ListGrows(BaseException):
-    """A Python list changes length on some paths, so it must be a `TracedList` before they part."""
+    """A Python list changes length on some paths, so it must be a `VaryingList` before they part."""
 
-    def __init__(self, items: list[Any]) -> None:
-        self.items = items
+    def __init__(self, items: list[Any], sample: Any) -> None:
+        self.items, self.sample = items, sample
 
 
 class Slot(NamedTuple):
@@ -80,15 +81,21 @@ class Reach:
             pairs = [(key, before.get(key, MISSING), now.get(key, MISSING)) for key in keys]
         elif isinstance(holder, (list, CellType)) and len(before) == len(now):
             pairs = list(zip(range(len(now)), before, now))
-        elif type(holder) is list and all(isinstance(item, Tensor) for item in (*before, *now)):
-            raise ListGrows(holder)
+        elif type(holder) is list and _may_vary(items := [*before, *now]):
+            raise ListGrows(holder, items[0])
         else:
             raise Mismatch(f"a Python {type(holder).__name__} has other items")
         return ((Slot(id(holder), key), new) for key, old, new in pairs if new is not old)
 
 
+def _may_vary(items: list[Any]) -> bool:
+    """A list of numbers is often a shape, which is better served by the example's path, if there is one."""
+    are_tensors = all(isinstance(item, Tensor) for item in items)
+    return are_tensors or (can_vary(items) and not active_sites.get().can_follow_the_example)
+
+
 def with_reach(blocks: Sequence[Callable[..., Any]], trace: Callable[[Reach], T]) -> T:
-    """Calls `trace`, again after each list that it finds growing has been made a `TracedList`."""
+    """Calls `trace`, again after each list that it finds growing has been made a `VaryingList`."""
     while True:
         reach = Reach(blocks)
         try:
@@ -97,7 +104,7 @@ def with_reach(blocks: Sequence[Callable[..., Any]], trace: Callable[[Reach], T]
         except ListGrows as growth:
             if any(outer.covers(growth.items) for outer in active_sites.get().open_snapshots):
                 raise
-            _trace_list(growth.items, blocks)
+            _trace_list(growth.items, growth.sample, blocks)
 
 
 @contextmanager
@@ -113,9 +120,9 @@ def _opened(snapshot: Snapshot) -> Iterator[None]:
         snapshots.pop()
 
 
-def _trace_list(items: list[Any], blocks: Sequence[Callable[..., Any]]) -> None:
+def _trace_list(items: list[Any], sample: Any, blocks: Sequence[Callable[..., Any]]) -> None:
     tracer = active_tracer()
-    traced = TracedList.of(tracer, items)
+    traced = varying_list(tracer, items, sample)
     frames = list(tracer.locator.frames())
     for holder in Snapshot(
         [*blocks, *(v for frame in frames for v in frame.f_locals.values())], True

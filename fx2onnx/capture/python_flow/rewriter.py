@@ -8,13 +8,15 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from fx2onnx.capture.locations import codes_within
-from fx2onnx.capture.python_flow.jumps import RETURNED, JumpRemover, any_of
-from fx2onnx.capture.python_flow.syntax import FUNCTIONS, raising_side, walk_scope
+from fx2onnx.capture.python_flow.calls import Use
+from fx2onnx.capture.python_flow.jumps import RESULT, RETURNED, JumpRemover, any_of
+from fx2onnx.capture.python_flow.syntax import FUNCTIONS, binds_names, raising_side, walk_scope
 
 # A function cannot gain a free variable, nor its module a global, so the runtime comes as a constant.
 _RUNTIME = "<fx2onnx runtime>"
 _PASS_ITEMS_ON = ("enumerate", "zip", "reversed")
-_CONSUMES_WHOLE = ("sum", "list", "tuple")
+_CONSUMES_WHOLE = ("sum", "list", "tuple", "min", "max")
+_STOPS_EARLY = ("any", "all")
 
 
 class NotRewritable(Exception):
@@ -116,11 +118,6 @@ def _later(expression: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Lambda(_parameters(), expression), expression)
 
 
-def _binds_names(*expressions: ast.AST) -> bool:
-    """If so, it cannot move into a lambda."""
-    return any(isinstance(node, ast.NamedExpr) for expression in expressions for node in ast.walk(expression))
-
-
 def _assigned(*roots: ast.AST) -> list[str]:
     names: dict[str, None] = {}
     private: set[ast.AST] = set()
@@ -141,7 +138,7 @@ class _Rewriter(ast.NodeTransformer):
         self._filename, self._unmerged = filename, unmerged
         self._serial = itertools.count()
         self._stops: dict[ast.AST, list[str]] = {}
-        self._iterables: set[ast.AST] = set()
+        self._uses: dict[ast.AST, Use] = {}
         self._globals: list[str] = []
         self._nonlocals: list[str] = []
         self._always_shared: list[str] = []
@@ -255,7 +252,7 @@ class _Rewriter(ast.NodeTransformer):
     def _test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
         ast.fix_missing_locations(node)
-        if isinstance(node, ast.BoolOp) and not _binds_names(*node.values[1:]):
+        if isinstance(node, ast.BoolOp) and not binds_names(*node.values[1:]):
             return self._short_circuit(
                 node, [_call(node, "truth", self._test(value)) for value in node.values]
             )
@@ -266,7 +263,7 @@ class _Rewriter(ast.NodeTransformer):
         return _call(node, name, self._site(node), operands[0], *map(_later, operands[1:]))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        if _binds_names(*node.values[1:]):
+        if binds_names(*node.values[1:]):
             return self.generic_visit(node)
         return self._short_circuit(node, [self.visit(value) for value in node.values])
 
@@ -276,14 +273,14 @@ class _Rewriter(ast.NodeTransformer):
         return _call(ast.fix_missing_locations(node), "not_", self._test(node.operand))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        if _binds_names(node.body, node.orelse):
+        if binds_names(node.body, node.orelse):
             return self.generic_visit(node)
         arms = (_later(self.visit(arm)) for arm in (node.body, node.orelse))
         return _call(node, "choose", self._site(node), self._test(node.test), *arms)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         is_plain = len(node.ops) == 1 and not isinstance(node.ops[0], (ast.Eq, ast.NotEq, ast.In, ast.NotIn))
-        if is_plain or _binds_names(*node.comparators):
+        if is_plain or binds_names(*node.comparators):
             return self.generic_visit(node)
         kinds = _constant(tuple(type(op).__name__ for op in node.ops))
         others = (_later(self.visit(other)) for other in node.comparators)
@@ -299,33 +296,58 @@ class _Rewriter(ast.NodeTransformer):
         name = node.func.id if isinstance(node.func, ast.Name) else ""
         if name == "super" and not node.args and self._receiver:  # in a block it could not find its arguments
             node.args = [ast.Name("__class__", ast.Load()), ast.Name(self._receiver, ast.Load())]
-        if name in _CONSUMES_WHOLE and node.args and isinstance(first := node.args[0], ast.GeneratorExp):
-            node.args[0] = ast.copy_location(ast.ListComp(first.elt, first.generators), first)
+        first = node.args[0] if node.args else None
+        if name == "zip" and len(node.args) == 1 and isinstance(first, ast.Starred) and not node.keywords:
+            return _call(node, "zip_of_all", node.func, self.visit(first.value))
+        if name in (*_CONSUMES_WHOLE, *_STOPS_EARLY) and isinstance(first, ast.GeneratorExp):
+            if name in _STOPS_EARLY and _is_simple(first) and not first.generators[0].ifs:
+                self._uses[first] = "iterated"
+            elif name in _CONSUMES_WHOLE:
+                node.args[0] = ast.copy_location(ast.ListComp(first.elt, first.generators), first)
         self.generic_visit(node)
-        node.func = _call(node, "callee", self._site(node), node.func, ast.Constant(node in self._iterables))
+        node.func = _call(node, "callee", self._site(node), node.func, ast.Constant(self._uses.get(node, "")))
         return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        pairs = [(node.targets[-1], node.value)]
+        if isinstance(node.targets[-1], ast.Tuple) and isinstance(node.value, ast.Tuple):
+            pairs = list(zip(node.targets[-1].elts, node.value.elts))
+        for target, value in pairs:
+            if isinstance(target, ast.Name) and target.id != RESULT:
+                self._uses[value] = "named"
+        return self.generic_visit(node)
 
     def _iterated(self, node: ast.expr) -> ast.expr:
         """A call whose result is only iterated over, as in `enumerate(x.split(2))`, need not give a tuple."""
         waiting = [node]
         while waiting:
             if isinstance(call := waiting.pop(), ast.Call):
-                self._iterables.add(call)
+                self._uses[call] = "iterated"
                 waiting += call.args if getattr(call.func, "id", "") in _PASS_ITEMS_ON else ()
         return self.visit(node)
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
-        clause, *others = node.generators
-        if others or clause.is_async or _binds_names(node):
+        if not _is_simple(node):
             return self.generic_visit(node)
-
-        def for_an_item(expression: ast.expr) -> ast.expr:
-            one = ast.comprehension(
-                clause.target, ast.Tuple([ast.Name("_fx_item", ast.Load())], ast.Load()), [], 0
-            )
-            first = ast.Subscript(ast.ListComp(expression, [one]), ast.Constant(0), ast.Load())
-            return ast.Lambda(_parameters("_fx_item"), first)
-
+        (clause,) = node.generators
         test = ast.copy_location(ast.BoolOp(ast.And(), [ast.Constant(True), *clause.ifs]), node)
-        parts = for_an_item(self._test(test)), for_an_item(self.visit(node.elt))
+        parts = (_for_an_item(clause, part) for part in (self._test(test), self.visit(node.elt)))
         return _call(node, "list_of", self._site(node), self._iterated(clause.iter), *parts)
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
+        if self._uses.get(node) != "iterated":
+            return self.generic_visit(node)
+        (clause,) = node.generators
+        element = _for_an_item(clause, self.visit(node.elt))
+        return _call(node, "generated", self._site(node), self._iterated(clause.iter), element)
+
+
+def _is_simple(node: ast.ListComp | ast.GeneratorExp) -> bool:
+    return len(node.generators) == 1 and not node.generators[0].is_async and not binds_names(node)
+
+
+def _for_an_item(clause: ast.comprehension, expression: ast.expr) -> ast.expr:
+    """A function of one item. A comprehension within it does the unpacking."""
+    one = ast.comprehension(clause.target, ast.Tuple([ast.Name("_fx_item", ast.Load())], ast.Load()), [], 0)
+    first = ast.Subscript(ast.ListComp(expression, [one]), ast.Constant(0), ast.Load())
+    return ast.Lambda(_parameters("_fx_item"), first)

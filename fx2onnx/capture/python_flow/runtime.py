@@ -8,20 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fx2onnx.capture.python_flow.built_ins import Rows, all_, any_, callee, is_symbolic, not_, rows_of, truth
+from fx2onnx.capture.python_flow.built_ins import (
+    Rows,
+    all_,
+    any_,
+    is_symbolic,
+    not_,
+    rows_of,
+    truth,
+    zip_of_all,
+)
+from fx2onnx.capture.python_flow.calls import callee
 from fx2onnx.capture.python_flow.looping import trace_loop
 from fx2onnx.capture.python_flow.merging import Block, choose, condition_in
 from fx2onnx.capture.python_flow.reach import UNSET
-from fx2onnx.capture.python_flow.sites import Fallback, Site, active_sites
-from fx2onnx.capture.sequences import TracedList
+from fx2onnx.capture.python_flow.sites import SAME_FORM, Fallback, Site, active_sites
+from fx2onnx.capture.sequences import TracedList, VaryingList
 from fx2onnx.capture.tracer import active_tracer
 from fx2onnx.symbolic import Symbolic
 
-__all__ = ["UNSET", "callee", "choose", "not_", "truth"]
+__all__ = ["UNSET", "callee", "choose", "not_", "truth", "zip_of_all"]
 
 if_ = choose
 _MOST_TURNS_UNROLLED = 16  # of a range with a symbolic break; more become a Loop if they can
 _MOST_GUARDED_TURNS = 10_000
+_INDEXED = (list, tuple, nn.ModuleList, nn.ParameterList, nn.Sequential)
 
 
 def avoiding(side: bool, test: Any, raised: Block) -> Any:
@@ -53,8 +64,14 @@ def while_(site: Site, stops: Block, test: Block, body: Block) -> None:
 def for_(site: Site, stops: Block, items: Any, body: Callable[[Any], None]) -> None:
     sites = active_sites.get(None)
     is_unrolled = sites is None or sites.uses(site, Fallback.AS_THE_EXAMPLE)
-    if not is_unrolled and (rows := rows_of(items)) is not None:
-        return _for_rows(site, stops, rows, body)
+    if sites is not None and (rows := rows_of(items)) is not None:
+        if not is_unrolled:
+            return _for_rows(site, stops, rows, body)
+        if not _may_be_fixed(rows.length):
+            obstacle = sites.fallbacks[site][Fallback.AS_THE_EXAMPLE]
+            active_tracer().abort(
+                f"This loop cannot be traced for any number of turns: {obstacle}.", SAME_FORM
+            )
     guarded = 0
     for position, item in enumerate(items):
         stopped = truth(stops())
@@ -88,6 +105,10 @@ def _long_remainder(items: Any, position: int, item: Any) -> Rows | None:
 
 def _for_rows(site: Site, stops: Block, rows: Rows, body: Callable[[Any], None]) -> None:
     def turn(index: Any) -> Any:
+        if isinstance(
+            is_within := rows.length is not None and condition_in(rows.length >= index + 1), Symbolic
+        ):
+            active_tracer().symbols.note(is_within.expr)
         body(rows.at(index))
         return not_(stops())
 
@@ -126,7 +147,12 @@ def compare(site: Site, kinds: tuple[str, ...], left: Any, right: Block, *others
 def _equal(a: Any, b: Any) -> Any:
     """Shapes are tuples, whose `==` asks for the truth of each size's."""
     are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
-    if not are_alike or TracedList in (type(a), type(b)) or not any(map(is_symbolic, (*a, *b))):
+    if (
+        not are_alike
+        or isinstance(a, VaryingList)
+        or isinstance(b, VaryingList)
+        or not any(map(is_symbolic, (*a, *b)))
+    ):
         return a == b
     return len(a) == len(b) and all_(map(_equal, a, b))
 
@@ -136,9 +162,9 @@ def _not_equal(a: Any, b: Any) -> Any:
 
 
 def _is_among(item: Any, items: Any) -> Any:
-    if isinstance(items, Tensor):
-        return truth((items == item).any())
-    is_listed = type(items) in (tuple, list, set, frozenset, range, torch.Size)
+    if isinstance(items, (Tensor, TracedList)):
+        return truth(((items.stacked() if isinstance(items, TracedList) else items) == item).any())
+    is_listed = type(items) in (tuple, list, set, frozenset, dict, range, torch.Size)
     if is_listed and (is_symbolic(item) or (not isinstance(items, range) and any(map(is_symbolic, items)))):
         return any_(item == other for other in items)
     return item in items
@@ -159,10 +185,10 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def subscript(site: Site, items: Any, index: Any) -> Any:
-    """A symbolic index into a Python list is a choice among its items, made by halving."""
-    if not isinstance(items, (list, tuple, nn.ModuleList, nn.ParameterList, nn.Sequential)) or isinstance(
-        items, TracedList
-    ):
+    """A symbolic index into a Python list or dict is a choice among its items."""
+    if type(items) is dict and is_symbolic(index):
+        return _looked_up(site, [*items.items()], index)
+    if not isinstance(items, _INDEXED) or isinstance(items, VaryingList):
         return items[index]
     index = index.item() if isinstance(index, Tensor) else index
     if not is_symbolic(index) or not len(items):
@@ -176,6 +202,27 @@ def subscript(site: Site, items: Any, index: Any) -> Any:
         return choose(site, position < middle, lambda: among(low, middle), lambda: among(middle, high))
 
     return among(0, len(items))
+
+
+def _looked_up(site: Site, entries: list[tuple[Any, Any]], key: Any) -> Any:
+    entries = [entry for entry in entries if isinstance(entry[0], (int, float))]
+    if not entries:
+        raise KeyError(key)
+    (first, value), *others = entries
+    misses = not others and condition_in(key != first)
+    if misses is True or (
+        isinstance(misses, Symbolic)
+        and not active_sites.get().rule_out(misses.expr, KeyError, is_checked=True)
+    ):
+        raise KeyError(key)
+    return (
+        choose(site, key == first, lambda: value, lambda: _looked_up(site, others, key)) if others else value
+    )
+
+
+def generated(site: Site, items: Any, element: Callable[[Any], Any]) -> Any:
+    """For `any` and `all`, which stop early if they can."""
+    return map(element, items) if rows_of(items) is None else list_of(site, items, lambda _: True, element)
 
 
 def list_of(site: Site, items: Any, keeps: Callable[[Any], Any], element: Callable[[Any], Any]) -> Any:

@@ -44,6 +44,7 @@ class Sites:
     lost: dict[str, Lost] = field(default_factory=dict)
     open_snapshots: list[Snapshot] = field(default_factory=list)  # of the statements being traced
     obstacle: str = ""  # why the statement that is asking takes the example's path
+    can_follow_the_example: bool = False  # whether the innermost statement being traced has that way out
     rule_out: Callable[..., bool] = lambda *_: False
     may_be_fixed: Callable[..., bool] = lambda *_: False
 
@@ -66,7 +67,8 @@ class Sites:
     @contextmanager
     def attempting(self, site: Site, can_follow_the_example: bool) -> Iterator[None]:
         """A failure within becomes another trace if there is a fallback, and else a clear error."""
-        location = active_tracer().locator.here()
+        location, outer = active_tracer().locator.here(), self.can_follow_the_example
+        self.can_follow_the_example = can_follow_the_example
         try:
             with self.explaining_lost_variables():
                 yield
@@ -82,6 +84,8 @@ class Sites:
         except Exception as error:
             self._fall_back(site, can_follow_the_example, f"{type(error).__name__}: {brief(error)}")
             raise
+        finally:
+            self.can_follow_the_example = outer
 
     @contextmanager
     def explaining_lost_variables(self) -> Iterator[None]:

@@ -33,6 +33,11 @@ def walk_scope(node: ast.AST) -> Iterator[ast.AST]:
             yield from walk_scope(child)
 
 
+def binds_names(*expressions: ast.AST) -> bool:
+    """If so, it cannot move into a lambda."""
+    return any(isinstance(node, ast.NamedExpr) for expression in expressions for node in ast.walk(expression))
+
+
 def raising_side(statement: ast.AST) -> tuple[bool, ast.expr] | None:
     """For an assertion or an `if` with an arm that only raises: the test's truth then, and what is raised."""
     if isinstance(statement, ast.Assert):

@@ -1,0 +1,112 @@
+"""What rewritten code calls in place of the functions that would ask for a symbol's value."""
+
+import functools
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fx2onnx.capture.python_flow.built_ins import REPLACEMENTS, Rows, bit_length, is_symbolic, rows_of
+from fx2onnx.capture.python_flow.merging import choose
+from fx2onnx.capture.python_flow.sites import Site
+from fx2onnx.capture.records import varying_list
+from fx2onnx.capture.sequences import TracedList, VaryingList
+from fx2onnx.capture.symbols import SYMBOLIC_TYPES
+from fx2onnx.capture.tracer import active_tracer
+from fx2onnx.structure import leaves
+
+# What becomes of a call's result. If it is only iterated over or given a name, it need not be a tuple.
+Use: TypeAlias = Literal["iterated", "named", ""]
+
+
+def callee(site: Site, function: Any, use: Use) -> Any:
+    replacement = REPLACEMENTS.get(id(function)) or _replacement_of(site, function, use)
+    if replacement is None:
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = replacement(*args, **kwargs)
+        if result is NotImplemented:
+            return function(*args, **kwargs)
+        return (
+            _collected(result)
+            if use == "named" and id(function) not in REPLACEMENTS and isinstance(result, Rows)
+            else result
+        )
+
+    return call
+
+
+def _replacement_of(site: Site, function: Any, use: Use) -> Callable[..., Any] | None:
+    if isinstance(function, functools._lru_cache_wrapper):
+        return functools.partial(_uncached, function)
+    if type(function) not in (BuiltinFunctionType, MethodType, FunctionType):
+        return None
+    name, owner = function.__name__, getattr(function, "__self__", None)
+    is_method = isinstance(owner, Tensor)
+    if use and name in _CUTTING and (is_method or function is getattr(torch, name, None)):
+        return functools.partial(_CUTTING[name], *[owner] * is_method)
+    if name == "bit_length" and is_symbolic(owner):
+        return functools.partial(bit_length, owner)
+    if type(function) is BuiltinFunctionType and (
+        is_method or (function.__module__ or "").startswith("torch")
+    ):
+        return functools.partial(_for_both_flags, site, function)
+    return None
+
+
+def _for_both_flags(site: Site, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An option such as `is_causal` takes no symbol, so the call is traced with each value."""
+    flag = next((arg for arg in (*args, *kwargs.values()) if type(arg) is torch.SymBool), None)
+    if flag is None:
+        return NotImplemented
+
+    def call(answer: bool) -> Any:
+        chosen = {name: answer if arg is flag else arg for name, arg in kwargs.items()}
+        return callee(site, function, "")(*(answer if arg is flag else arg for arg in args), **chosen)
+
+    return choose(site, flag, lambda: call(True), lambda: call(False))
+
+
+def _uncached(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A symbol cannot be hashed."""
+    has_symbols = any(type(leaf) in SYMBOLIC_TYPES for _, leaf in leaves((args, kwargs)))
+    return function.__wrapped__(*args, **kwargs) if has_symbols else NotImplemented
+
+
+def _unbind(x: Tensor, dim: int = 0) -> Any:
+    return (
+        Rows(x.shape[dim], functools.partial(torch.select, x, dim))
+        if is_symbolic(x.shape[dim])
+        else NotImplemented
+    )
+
+
+def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
+    size = x.shape[dim]
+    if not isinstance(split_size, (int, torch.SymInt)) or not is_symbolic(
+        count := (size + split_size - 1) // split_size
+    ):
+        return NotImplemented
+    step = split_size
+    return Rows(
+        torch.sym_max(count, 1), lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step))
+    )
+
+
+def _tolist(x: Tensor) -> Any:
+    rows = rows_of(x)
+    return NotImplemented if rows is None else Rows(rows.length, lambda index: rows.at(index).tolist())
+
+
+def _collected(rows: Rows) -> VaryingList:
+    items = varying_list(active_tracer(), [], rows.at(0))
+    items.append_each(rows.length, rows.at)
+    if isinstance(items, TracedList):
+        items.node.meta["length"] = rows.length
+    return items
+
+
+_CUTTING: dict[str, Callable[..., Any]] = {"unbind": _unbind, "split": _split, "tolist": _tolist}

@@ -1,0 +1,77 @@
+"""Spells other ways to choose as `if` statements, whose arms can assign, jump and be traced."""
+
+import ast
+import copy
+
+from fx2onnx.capture.python_flow.syntax import binds_names
+
+
+def assign(name: str, value: ast.expr | bool) -> ast.stmt:
+    return ast.Assign(
+        [ast.Name(name, ast.Store())], value if isinstance(value, ast.expr) else ast.Constant(value)
+    )
+
+
+def plain_statements(statement: ast.stmt) -> list[ast.stmt]:
+    """Only the statement itself is changed, and not those within it."""
+    if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.IfExp):
+        return [_assignment_in_arms(statement, statement.value)]
+    if isinstance(statement, ast.If):
+        return [_one_test_at_a_time(statement)]
+    if isinstance(statement, ast.Match) and all(_is_plain(case.pattern) for case in statement.cases):
+        subject = f"_fx_subject_{statement.lineno}"
+        return [_at(statement, assign(subject, statement.subject)), *_cases(subject, statement.cases)]
+    return [statement]
+
+
+def _assignment_in_arms(statement: ast.Assign, choice: ast.IfExp) -> ast.stmt:
+    """In `x = a if c else b`, x then need not have one form unless it is read."""
+    arms = [ast.Assign(copy.deepcopy(statement.targets), value) for value in (choice.body, choice.orelse)]
+    body, orelse = (ast.copy_location(arm, statement) for arm in arms)
+    return ast.copy_location(ast.If(choice.test, [body], [orelse]), choice)
+
+
+def _one_test_at_a_time(statement: ast.If) -> ast.If:
+    """For `if a and (b := ...)`, where b is assigned on one path only."""
+    test, body, orelse = statement.test, statement.body, statement.orelse
+    if not isinstance(test, ast.BoolOp) or not binds_names(*test.values[1:]):
+        return statement
+    first, second, *more = test.values
+    rest = ast.copy_location(ast.BoolOp(test.op, [second, *more]), second) if more else second
+    inner: list[ast.stmt] = [ast.copy_location(ast.If(rest, body, orelse), second)]
+    arms = (inner, copy.deepcopy(orelse)) if isinstance(test.op, ast.And) else (copy.deepcopy(body), inner)
+    return ast.copy_location(ast.If(first, *arms), statement)
+
+
+def _is_plain(pattern: ast.pattern) -> bool:
+    """Patterns that take the subject apart or test its identity are left to Python."""
+    if isinstance(pattern, ast.MatchOr):
+        return all(isinstance(part, ast.MatchValue) for part in pattern.patterns)
+    if isinstance(pattern, ast.MatchAs):
+        return pattern.pattern is None
+    return isinstance(pattern, ast.MatchValue)
+
+
+def _cases(subject: str, cases: list[ast.match_case]) -> list[ast.stmt]:
+    if not cases:
+        return []
+    pattern, guard, body = cases[0].pattern, cases[0].guard, cases[0].body
+    name = pattern.name if isinstance(pattern, ast.MatchAs) else None
+    binding = [_at(pattern, assign(name, ast.Name(subject, ast.Load())))] if name else []
+    tests = [test for test in (_test_of(subject, pattern), guard) if test is not None]
+    if not tests:
+        return [*binding, *body]
+    test = tests[0] if len(tests) == 1 else ast.BoolOp(ast.And(), tests)
+    return [*binding, _at(pattern, ast.If(test, body, _cases(subject, cases[1:])))]
+
+
+def _test_of(subject: str, pattern: ast.pattern) -> ast.expr | None:
+    if isinstance(pattern, ast.MatchOr):
+        return ast.BoolOp(ast.Or(), [test for part in pattern.patterns if (test := _test_of(subject, part))])
+    if isinstance(pattern, ast.MatchValue):
+        return ast.Compare(ast.Name(subject, ast.Load()), [ast.Eq()], [pattern.value])
+    return None
+
+
+def _at(place: ast.AST, statement: ast.stmt) -> ast.stmt:
+    return ast.fix_missing_locations(ast.copy_location(statement, place))

@@ -1,0 +1,92 @@
+"""A list of tuples, dicts or the like, whose length is known only at run time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fx2onnx.capture.scalars import NUMBER_TYPES
+from fx2onnx.capture.sequences import Mismatch, TracedList, VaryingList
+from fx2onnx.capture.tracer import Tracer
+from fx2onnx.signature import same_constant
+from fx2onnx.structure import OPENERS, Container, leaves, map_leaves
+
+_VARIABLE = (Tensor, *NUMBER_TYPES)
+
+
+class TracedRecords(VaryingList):
+    """`columns` is shaped like one record, with a `TracedList` in the place of each tensor and number."""
+
+    def __init__(self, columns: Any) -> None:
+        super().__init__()
+        self.columns = columns
+
+    def length(self) -> Any:
+        return self._lists()[0].length()
+
+    def copy(self) -> "TracedRecords":
+        return TracedRecords(self._map(TracedList.copy))
+
+    def append(self, record: Any) -> None:
+        for column, field in self._paired(record):
+            column.append(field)
+
+    def insert(self, index: Any, record: Any) -> None:
+        for column, field in self._paired(record):
+            column.insert(index, field)
+
+    def clear(self) -> None:
+        for column in self._lists():
+            column.clear()
+
+    def __delitem__(self, index: Any) -> None:
+        for column in self._lists():
+            del column[index]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._sliced(index) if isinstance(index, slice) else self._map(lambda column: column[index])
+
+    def transposed(self) -> Iterator[VaryingList]:
+        """As `zip(*self)`."""
+        if not isinstance(self.columns, (tuple, list)) or not all(map(_has_columns, self.columns)):
+            self._refuse()
+        return (c if isinstance(c, TracedList) else TracedRecords(c) for c in self.copy().columns)
+
+    def _map(self, function: Any) -> Any:
+        return map_leaves(
+            lambda _, leaf: function(leaf) if isinstance(leaf, TracedList) else leaf, self.columns
+        )
+
+    def _lists(self) -> list[TracedList]:
+        return [leaf for _, leaf in leaves(self.columns) if isinstance(leaf, TracedList)]
+
+    def _paired(self, record: Any) -> list[tuple[TracedList, Any]]:
+        columns, fields = dict(leaves(self.columns)), dict(leaves(record))
+        pairs = list(zip(columns.values(), fields.values()))
+        constants = (pair for pair in pairs if not isinstance(pair[0], TracedList))
+        if list(columns) != list(fields) or not all(same_constant(*pair) for pair in constants):
+            raise Mismatch("a list whose items differ in structure")
+        return [pair for pair in pairs if isinstance(pair[0], TracedList)]
+
+
+OPENERS[TracedRecords] = lambda records: Container({0: records.columns}, lambda parts: TracedRecords(*parts))
+
+
+def can_vary(items: Sequence[Any]) -> bool:
+    """Whether a list with these items can become a `VaryingList`."""
+    return all(any(isinstance(leaf, _VARIABLE) for _, leaf in leaves(item)) for item in items)
+
+
+def varying_list(tracer: Tracer, items: Sequence[Any], sample: Any) -> VaryingList:
+    """A list that holds `items`, and will hold the like of `sample`."""
+    if isinstance(sample, _VARIABLE):
+        return TracedList.of(tracer, items)
+    records = TracedRecords(
+        map_leaves(lambda _, leaf: TracedList.of(tracer, []) if isinstance(leaf, _VARIABLE) else leaf, sample)
+    )
+    records.extend(items)
+    return records
+
+
+def _has_columns(part: Any) -> bool:
+    return any(isinstance(leaf, TracedList) for _, leaf in leaves(part))
