@@ -1,10 +1,12 @@
 """Calls the model with traced stand-ins for its inputs, and flattens what it returns."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from sympy.logic.boolalg import Boolean
 from torch import Tensor
 
 from fx2onnx.capture.control_flow import cond
@@ -17,14 +19,26 @@ from fx2onnx.capture.types import OptionalType, SequenceType, TensorType
 from fx2onnx.primitives import Primitive
 from fx2onnx.signature import Input, Signature
 from fx2onnx.structure import Path, leaves, map_leaves, open_container
+from fx2onnx.symbolic import Symbolic
 
 
 def call_traced(
-    tracer: Tracer, sizes: InputSizes, signature: Signature, run: Callable[[dict[str, Any]], Any]
+    tracer: Tracer,
+    sizes: InputSizes,
+    signature: Signature,
+    splits: Sequence[Boolean],
+    run: Callable[[dict[str, Any]], Any],
 ) -> dict[Path, Any]:
-    """The leaves of the result of `run(arguments)`, by path."""
+    """The leaves of the result of `run(arguments)`, by path. It runs once for each side of the `splits`."""
     given = {entry.path: _stand_in(tracer, sizes, entry) for entry in signature.inputs}
     switches = [e for e in signature.inputs if e.kind == "optional" or isinstance(e.example, bool)]
+    symbol_of = {sizes.spelt(symbol): symbol for symbol in sizes.sizes}
+
+    def call_split(conditions: Sequence[Boolean], chosen: dict[Path, Any]) -> dict[Path, Any]:
+        if not conditions:
+            return call_with(chosen)
+        test = tracer.symbols.wrap(Symbolic(conditions[0].xreplace(symbol_of)))
+        return _either(test, lambda _: call_split(conditions[1:], chosen))
 
     def call_with(chosen: dict[Path, Any]) -> dict[Path, Any]:
         values = given | chosen
@@ -37,7 +51,7 @@ def call_traced(
         return _flatten(result)
 
     try:
-        return _for_each_setting(tracer, switches, given, {}, call_with)
+        return _for_each_setting(tracer, switches, given, {}, functools.partial(call_split, splits))
     except Mismatch as mismatch:
         names = " and ".join(entry.name for entry in switches)
         if not names:
@@ -70,19 +84,28 @@ def _for_each_setting(
     """Python tests `is None` and `is True` unseen, so the model is traced once for each answer."""
     if not switches:
         return call(chosen)
-    entry, paths = switches[0], []
+    entry = switches[0]
     switch = test = given[entry.path]
     if entry.kind == "optional":
         test = tracer.results(
             tracer.primitive(Primitive.IS_PRESENT, (switch,), tracer.symbols.new_number(bool))
         )
 
-    def arm(is_on: bool) -> list[Any]:
+    def arm(is_on: bool) -> dict[Path, Any]:
         value: Any = is_on
         if entry.kind == "optional":
             content = switch.meta["type"].content
             value = tracer.results(tracer.primitive(Primitive.CONTENT, (switch,), content)) if is_on else None
-        result = _for_each_setting(tracer, switches[1:], given, chosen | {entry.path: value}, call)
+        return _for_each_setting(tracer, switches[1:], given, chosen | {entry.path: value}, call)
+
+    return _either(test, arm)
+
+
+def _either(test: Any, call: Callable[[bool], dict[Path, Any]]) -> dict[Path, Any]:
+    paths = []
+
+    def arm(answer: bool) -> list[Any]:
+        result = call(answer)
         paths.append(list(result))
         if paths[0] != paths[-1]:
             raise Mismatch("structured differently")

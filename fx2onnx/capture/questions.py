@@ -6,6 +6,8 @@ from typing import Any
 import sympy
 from sympy.logic.boolalg import Boolean
 from torch.fx.experimental import sym_node
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from fx2onnx.capture.input_sizes import InputSizes
 from fx2onnx.capture.inquiry import Inquiry
@@ -29,6 +31,7 @@ class Questions:
     def __init__(self, tracer: Tracer, sizes: InputSizes, flow: PythonFlow) -> None:
         self._tracer, self._symbols, self._sizes, self._flow = tracer, tracer.symbols, sizes, flow
         self.warnings: list[Problem] = []
+        self.unexplored: list[Boolean] = []  # conditions on the inputs' sizes whose other side was left out
 
     def truth(self, condition: Boolean, default: bool | None) -> bool:
         if _is_asked_from_cpp():  # indexing and the like, choosing among ways that give the same result
@@ -46,7 +49,9 @@ class Questions:
         answer = self._symbols.usual_answer(condition)
         if answer is None:
             self._tracer.abort(f"The model branches on its data, but {obstacle}.", _BRANCH_REMEDY)
-        self.assume(condition if answer else ~condition, obstacle)
+        if self._is_about_inputs(taken := condition if answer else ~condition):
+            self.unexplored.append(self._sizes.spelt(taken))
+        self.assume(taken, obstacle)
         return answer
 
     def value(self, expr: sympy.Expr) -> Any:
@@ -126,6 +131,15 @@ class Questions:
     def may_be_fixed(self, expr: sympy.Expr) -> bool:
         roots = self._symbols.roots(expr)
         return roots <= self._sizes.sizes.keys() and not any(map(self._sizes.required_name, roots))
+
+    def _is_about_inputs(self, condition: Boolean) -> bool:
+        """Whether it is on sizes that the user wants dynamic, and can fail without any being 0."""
+        symbols = condition.free_symbols
+        if not symbols <= self._sizes.sizes.keys() or not any(map(self._sizes.required_name, symbols)):
+            return False
+        return not self._symbols.bounds(
+            condition, dict.fromkeys(symbols, ValueRanges(1, int_oo))
+        ).is_singleton()
 
     def _fix(self, symbol: sympy.Symbol) -> None:
         value = self._symbols.hint(symbol)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
+from sympy.logic.boolalg import Boolean
 from torch import fx
 
 from fx2onnx.capture.arguments import call_traced
@@ -40,6 +41,8 @@ from fx2onnx.errors import CaptureError, ExportError, InputError, Problem, brief
 from fx2onnx.signature import Dimension, Signature
 from fx2onnx.structure import Path
 
+_MOST_SPLITS = 2  # each doubles the graph
+
 
 @dataclass
 class Captured:
@@ -63,6 +66,9 @@ class Lessons:
     state: dict[str, set[int]] = field(default_factory=dict)  # updated tensors, and their axes that grow
     has_autograd: bool = False
     flow: PythonFlow = field(default_factory=PythonFlow)
+    # Size conditions whose arms cannot be merged where they part, so the whole model is traced for each side.
+    splits: list[Boolean] = field(default_factory=list)
+    may_split: bool = True
 
 
 def capture(
@@ -78,7 +84,7 @@ def capture(
         attempt = _Attempt(source, signature, members, lessons, state_as_inputs, custom, journal)
         try:
             with journal.following(attempt.tracer, attempt.sizes, members) if journal else nullcontext():
-                return attempt.run()
+                captured = attempt.run()
         except Retrace as retrace:
             lessons.has_autograd |= isinstance(retrace, NeedsAutograd)
             continue
@@ -88,6 +94,13 @@ def capture(
             raise
         except Exception as error:
             problem, cause = attempt.problem_of(error), error
+        else:
+            if not _changes_splits(lessons, attempt.unexplored):
+                return captured
+            continue
+        if lessons.splits:
+            lessons.splits, lessons.may_split = [], False
+            continue
         if (rejection := source.rejection_of_example()) is not None:
             what = f"The model rejects the example: {type(rejection).__name__}: {brief(rejection)}"
             where = attempt.tracer.locator.of_exception(rejection)
@@ -95,6 +108,16 @@ def capture(
         error_to_raise = CaptureError.of(problem)
         error_to_raise.__context__, error_to_raise.__suppress_context__ = cause, True
         raise error_to_raise
+
+
+def _changes_splits(lessons: Lessons, unexplored: list[Boolean]) -> bool:
+    if not unexplored or not lessons.may_split:
+        return False
+    had_splits, lessons.splits = bool(lessons.splits), [*lessons.splits, *unexplored]
+    if len(lessons.splits) <= _MOST_SPLITS:
+        return True
+    lessons.splits, lessons.may_split = [], False
+    return had_splits
 
 
 class _Attempt:
@@ -116,6 +139,7 @@ class _Attempt:
         self.tracer.weight_names, self.tracer.has_autograd = members.names, lessons.has_autograd
         self.sizes = InputSizes(symbols, lessons.static_dimensions)
         self._questions = symbols.listener = Questions(self.tracer, self.sizes, lessons.flow)
+        self.unexplored = self._questions.unexplored
 
     def run(self) -> Captured:
         tracer, flow = self.tracer, self._lessons.flow
@@ -131,7 +155,9 @@ class _Attempt:
             ):
                 self._declare_state()
                 with flow.following(tracer, self._questions, self._members.owners):
-                    results = call_traced(tracer, self.sizes, self._signature, self._runner(snapshot))
+                    results = call_traced(
+                        tracer, self.sizes, self._signature, self._lessons.splits, self._runner(snapshot)
+                    )
                 nodes = [send(tracer, value, form_of(tracer, value)) for value in results.values()]
                 updates = list(find_updates(tracer, self._members))
             warnings = [*self._questions.warnings, *python_state_warnings(self._members, snapshot)]

@@ -25,6 +25,8 @@ class Conditions:
         tests = [spelt(test.expr) for test in asked if isinstance(test, Symbolic)]
         tests += self._numbers.definitions.values()
         self._comparisons = sorted({part for test in tests for part in test.atoms(Relational)}, key=str)
+        checks: Any = captured.graph.find_nodes(op="call_function", target=Primitive.CHECK)
+        self._checked = [spelt(node.args[0].expr) for node in checks if isinstance(node.args[0], Symbolic)]
         types = (node.meta.get("type") for node in nodes)
         shapes = {t.shape for t in types if isinstance(t, TensorType) and not is_static(*t.shape)}
         self._element_counts = {spelt(math.prod(map(expr_of, shape))) for shape in shapes}
@@ -47,6 +49,9 @@ class Conditions:
                         same, other = (middle, other) if is_same else (same, middle)
                     yield from (same, other)
                     break
+
+    def fail_a_check(self, sizes: Mapping[str, int]) -> bool:
+        return any(self._numbers.value_of(condition, sizes) is False for condition in self._checked)
 
     def largest_tensor(self, sizes: Mapping[str, int]) -> int:
         """The most elements that a tensor of dynamic size has at these sizes."""

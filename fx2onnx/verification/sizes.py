@@ -63,11 +63,14 @@ class OtherSizes:
         largest = self._conditions.largest_tensor
         return largest(sizes) <= max(_MOST_ELEMENTS_INSIDE, _MOST_GROWTH * largest(self.example))
 
-    def parts_nameless_twins(self, sizes: Sizes) -> bool:
-        """Two inputs' sizes that the user never named, and that are equal in the example, may be one size."""
-        pairs = itertools.combinations(self._nameless.items(), 2)
-        return any(
-            x != y and self.example[m] == self.example[n] and sizes[m] != sizes[n] for (m, x), (n, y) in pairs
+    def may_be_refused(self, sizes: Sizes) -> bool:
+        """Where the graph's own check fails, another node may fail before it.
+
+        And two inputs' sizes that the user never named, and that are equal in the example, may be one size.
+        """
+        return (self._conditions is not None and self._conditions.fail_a_check(sizes)) or any(
+            x != y and self.example[m] == self.example[n] and sizes[m] != sizes[n]
+            for (m, x), (n, y) in itertools.combinations(self._nameless.items(), 2)
         )
 
     def call_with(self, sizes: Sizes) -> Call:

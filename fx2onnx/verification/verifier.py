@@ -145,7 +145,7 @@ class Verifier:
         except Exception:  # the graph owes nothing where the model has no answer
             trial = None
         fits = trial and not (self.is_file and self._subject.fixed_otherwise(trial.feeds))
-        excuses = [""] if others.parts_nameless_twins(sizes) else self.checks
+        excuses = [""] if others.may_be_refused(sizes) else self.checks
         if trial and fits and self._check(description, trial, excuses):
             return True
         self._skipped.append(description)

@@ -34,6 +34,8 @@ def detector(name: str, **settings: Any) -> Subject:
             module.score_thresh = 0.0
         if path.endswith(("cls_logits", "cls_score")):
             module.weight.data *= 8
+        if path.endswith("mask_fcn_logits"):  # logits in the thousands would leave their sigmoid to rounding
+            module.weight.data /= 100
     return subject
 
 

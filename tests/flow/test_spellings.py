@@ -10,7 +10,7 @@ from torch import nn
 
 import fx2onnx
 from tests.flow.test_branches import every_path
-from tests.support import ROWS, check, net
+from tests.support import ROWS, check, net, operators
 
 
 def matching(x):
@@ -102,3 +102,16 @@ def test_a_key_that_a_table_lacks_fails_as_in_eager():
 def test_layers_that_cannot_be_traced_are_named(convert, message):
     with pytest.raises(fx2onnx.InputError, match=message):
         fx2onnx.export(convert(nn.Sequential(nn.Linear(2, 2))).eval(), (torch.ones(1, 2),))
+
+
+def mask_unless_single(x):
+    return None if x.shape[0] == 1 else x > 0
+
+
+def test_arms_that_only_the_caller_can_merge():
+    def masked(x):
+        mask = mask_unless_single(x)
+        return x if mask is None else x * mask
+
+    program = check(masked, *every_path(), dynamic_shapes=(ROWS,), verify=True)
+    assert operators(program).count("If") == 1

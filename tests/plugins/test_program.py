@@ -178,11 +178,11 @@ def test_edits_are_never_lost_to_a_rebuild():
 def test_torchs_verifier(as_program):
     model = folding_model()
     given = torch.export.export(model, (X,)) if as_program else model
-    program = fx2onnx.export(given, (X,), opset_version=18)
+    program = fx2onnx.export(given, (X,), opset_version=18, output_names=["result"])
     (output,) = verify_onnx_program(program)
     assert output.max_abs_diff < 1e-5
     inner = verify_onnx_program(program, compare_intermediates=True)
-    assert {"relu", "tanh", "output"} <= {info.name for info in inner}
+    assert {"relu", "tanh", "result"} <= {info.name for info in inner}
     assert max(info.max_abs_diff for info in inner) < 1e-5
 
     program.apply_weights(folding_model(seed=1).state_dict())

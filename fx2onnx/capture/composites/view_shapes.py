@@ -120,6 +120,16 @@ def _reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
     return x.new_empty(shape) if strides is None else _strided(x, shape, strides)
 
 
+@infers(aten.flatten.using_ints)
+def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    if not x.ndim:
+        return _reshape(x, [1])
+    first, last = _axis(x, start_dim), _axis(x, end_dim)
+    torch._check(first <= last, lambda: "start_dim cannot come after end_dim")
+    merged = math.prod(x.shape[first : last + 1])
+    return x if first == last else _reshape(x, [*x.shape[:first], merged, *x.shape[last + 1 :]])
+
+
 @infers(aten.view.default, aten._unsafe_view.default)
 def _view(x: Tensor, shape: Sequence[Any]) -> Tensor:
     """Never refused for its strides: eager's kernels may have laid x out otherwise than its fake."""

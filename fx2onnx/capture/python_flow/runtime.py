@@ -69,9 +69,7 @@ def for_(site: Site, stops: Block, items: Any, body: Callable[[Any], None]) -> N
             return _for_rows(site, stops, rows, body)
         if not _may_be_fixed(rows.length):
             obstacle = sites.fallbacks[site][Fallback.AS_THE_EXAMPLE]
-            active_tracer().abort(
-                f"This loop cannot be traced for any number of turns: {obstacle}.", SAME_FORM
-            )
+            active_tracer().abort(f"This loop cannot become a Loop: {obstacle}.", SAME_FORM)
     guarded = 0
     for position, item in enumerate(items):
         stopped = truth(stops())
@@ -105,9 +103,8 @@ def _long_remainder(items: Any, position: int, item: Any) -> Rows | None:
 
 def _for_rows(site: Site, stops: Block, rows: Rows, body: Callable[[Any], None]) -> None:
     def turn(index: Any) -> Any:
-        if isinstance(
-            is_within := rows.length is not None and condition_in(rows.length >= index + 1), Symbolic
-        ):
+        is_within = rows.length is None or condition_in(rows.length >= index + 1)
+        if isinstance(is_within, Symbolic):  # so that `x[index : index + 1]` is known to have one row
             active_tracer().symbols.note(is_within.expr)
         body(rows.at(index))
         return not_(stops())
