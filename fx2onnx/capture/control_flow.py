@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from sympy.core.relational import Relational
+from sympy.logic.boolalg import Boolean
 from torch import Tensor
 
 from fx2onnx.capture.joining import Form, form_of, join, memory_of, receive, send, type_in_graph
@@ -94,14 +95,20 @@ class Branch:
             return None
         if kind_of(if_true) is bool:
             choice = a if a == b else (test & a) | (~test & b)
-            return (
-                symbols.wrap(from_expr(choice))
-                if len(choice.atoms(Relational)) <= _MOST_TESTS_IN_A_FLAG
-                else None
-            )
+            is_short = len(choice.atoms(Relational)) <= _MOST_TESTS_IN_A_FLAG
+            return symbols.wrap(from_expr(_simplified(choice))) if is_short else None
         return (
             if_true if a == b else symbols.wrap(symbols.define(sympy.Piecewise((a, test), (b, True)), (a, b)))
         )
+
+
+def _simplified(formula: Boolean) -> Boolean:
+    """By logic alone, since sympy's reasoning about the tests themselves is slow."""
+    letters: dict[Boolean, Boolean] = {}
+    for test in sorted(formula.atoms(Relational), key=sympy.default_sort_key):
+        letters[test] = ~letters[~test] if ~test in letters else sympy.Symbol(f"test{len(letters)}")
+    tests = {letter: test for test, letter in letters.items() if letter.is_Symbol}
+    return sympy.simplify_logic(formula.xreplace(letters), deep=False).xreplace(tests)
 
 
 def cond(test: Any, if_true: Callable[[], Sequence[Any]], if_false: Callable[[], Sequence[Any]]) -> list[Any]:
