@@ -98,6 +98,8 @@ class Inference:
         result, assumptions = inferred.result, list(inquiry.assumptions)
         if not depends_on_data and not has_one_formula(op):
             for condition, other in exploration.alternatives():
+                # It followed from our answer, since the operator also runs without it.
+                inquiry.requirements = [c for c in inquiry.requirements if c != condition]
                 inferred = replace(inferred, is_identity=inferred.is_identity and other.is_identity)
                 if _outline(other.result) == _outline(result):
                     result = self._either(result, other.result)

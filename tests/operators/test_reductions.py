@@ -130,3 +130,14 @@ def test_searching_any_number_of_knots():
 
     calls = [(knots.sort().values, HOLED) for knots in tied(3, 0, 1, 8, 21)]
     check(search, *calls, dynamic_shapes=(*COLUMNS, None))
+
+
+def test_combinations_of_an_example_that_has_just_one():
+    check(lambda x: torch.combinations(x, 4), *map(torch.randn, (4, 3, 6)), dynamic_shapes=({0: "n"},))
+
+
+@pytest.mark.parametrize("how", ["sum", "mean", "prod", "max", "min"])
+def test_segments_may_be_empty(how):
+    calls = [(torch.randn(sum(sizes), 2), torch.tensor(sizes)) for sizes in ([2, 0, 3], [1, 4], [0])]
+    sizes = ({0: "n"}, {0: "segments"})
+    check(lambda x, lengths: torch.segment_reduce(x, how, lengths=lengths), *calls, dynamic_shapes=sizes)

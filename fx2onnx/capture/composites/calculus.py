@@ -63,3 +63,19 @@ def gradient(y: Tensor, spacing: Any = None, dim: Any = None, edge_order: int = 
     dims = range(y.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     spacings = spacing if isinstance(spacing, Sequence) else [1 if spacing is None else spacing] * len(dims)
     return [_derivative(y, step, axis, edge_order) for step, axis in zip(spacings, dims, strict=True)]
+
+
+@expands(aten.diff.default)
+def diff(
+    x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    if n < 0 or not x.ndim:
+        raise RuntimeError("diff needs an order that is not negative, and at least one dimension")
+    if not n:
+        return x.clone()
+    parts = [part for part in (prepend, x, append) if part is not None]
+    x = torch.cat(parts, dim) if len(parts) > 1 else x
+    for _ in range(n):
+        before, after = _neighbours(x, dim)
+        x = after ^ before if x.dtype == torch.bool else after - before
+    return x

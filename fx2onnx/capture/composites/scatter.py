@@ -110,3 +110,37 @@ def diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim
     positions = (steps + max(-offset, 0)) * matrices.shape[-1] + steps + max(offset, 0)
     flat = put_slices(matrices.flatten(-2), -1, positions, src)
     return flat.view(matrices.shape).movedim((-2, -1), (dim1, dim2))
+
+
+@expands(aten.segment_reduce.default)
+def segment_reduce(
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Tensor | None = None,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    axis: int = 0,
+    unsafe: bool = False,
+    initial: Any = None,
+) -> Tensor:
+    """Each element goes to its segment's slot. Those outside every segment go to one more slot at each end."""
+    if lengths is not None:
+        offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
+    if offsets is None or indices is not None:
+        raise RuntimeError("segment_reduce needs lengths or offsets, and takes no indices")
+    axis, trailing = axis % data.ndim, [1] * (data.ndim - offsets.ndim)
+    slots = (torch.arange(data.shape[axis])[:, None] >= offsets.unsqueeze(-2)).sum(-1)
+    count = offsets.shape[-1] - 1
+    start = _NEUTRAL[reduce] if initial is None else initial
+    totals = data.new_full([*data.shape[:axis], count + 2, *data.shape[axis + 1 :]], start)
+    how = {"max": "amax", "min": "amin", "mean": "sum"}.get(reduce, reduce)
+    slots = slots.view(*slots.shape, *trailing).expand(data.shape)
+    totals = totals.scatter_reduce(axis, slots, data, how).narrow(axis, 1, count)
+    if reduce != "mean":
+        return totals
+    sizes = offsets.diff().view(*offsets.shape[:-1], count, *trailing)
+    return totals / (sizes if initial is None else sizes.clamp(min=1))
+
+
+_NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "max": -torch.inf, "min": torch.inf}

@@ -42,7 +42,7 @@ def cached_decoder(pretrained: Pretrained, last_token_logits: bool) -> Step:
             batch, new = inputs["input_ids"].shape
             inputs["attention_mask"] = mask.reshape(batch, past_key_values.get_seq_length() + new)
         logits = model(**inputs, **keep, **_as_argument(model, past_key_values), use_cache=True)[0]
-        return {"logits": _kept(logits, last_token_logits and not keep), "present": past_key_values}
+        return {"logits": _kept(logits, last_token_logits), "present": past_key_values}
 
     if cache is None or not holds_only_keys_and_values(cache):
         what = f"{type(model).__name__} keeps more than keys and values, so its graph has no cache"

@@ -12,7 +12,7 @@ from torch import nn
 
 from fx2onnx.integrations.transformers.decoders import cached_decoder, cross_attending_decoder, encoder_of
 from fx2onnx.integrations.transformers.inputs import Example, example_for
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
 from fx2onnx.integrations.transformers.pooling import sentence_head
 from fx2onnx.integrations.transformers.tasks import FEATURES, SENTENCES
 
@@ -50,6 +50,7 @@ def graphs_of(pretrained: Pretrained, last_token_logits: bool) -> dict[str, Grap
         return {"last_hidden_state": tokens, "sentence_embedding": head(tokens, inputs["attention_mask"])}
 
     if task is SENTENCES:
-        head = sentence_head(pretrained.repository).to(pretrained.dtype).eval()
+        with quiet_transformers():
+            head = sentence_head(pretrained.repository).to(pretrained.dtype).eval()
         return {MODEL: Graph(partial(embed, model, head), example)}
     return {MODEL: Graph(partial(predict, model), example)}

@@ -34,7 +34,7 @@ class Pretrained:
 
 
 def load_pretrained(request: Request, *, may_stream: bool = False) -> Pretrained:
-    with _quiet_transformers(), torch.random.fork_rng(devices=[]):
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # for weights that the checkpoint lacks
         repository = Repository(request.model, request.revision, request.trust_remote_code)
         with repository.loading("the configuration"):
@@ -117,7 +117,7 @@ def _optional(repository: Repository, auto_class: Any) -> Any:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Its progress bars and its table of unused weights would bury the one warning that matters."""
     log = transformers.logging
     verbosity, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from fx2onnx.capture.nodes import ancestors_of
 from fx2onnx.errors import ExportWarning, InputError, Problem
 from fx2onnx.exporter import export
 from fx2onnx.integrations.transformers.companions import sidecar_of, write_companions
@@ -15,7 +16,6 @@ from fx2onnx.integrations.transformers.graphs import DECODER, ENCODER, MODEL, Gr
 from fx2onnx.integrations.transformers.loading import Pretrained, load_pretrained
 from fx2onnx.integrations.transformers.request import Request
 from fx2onnx.program import Program
-from fx2onnx.program_weights import traced_weights
 from fx2onnx.saving import save_model
 from fx2onnx.saving.destination import as_save_error
 from fx2onnx.saving.folder import replacing_folder
@@ -80,7 +80,8 @@ def _export(pretrained: Pretrained, graph: Graph, options: Mapping[str, Any]) ->
     program = export(
         graph.function, kwargs=arguments, dynamic_shapes=shapes, weights=pretrained.checkpoint, **options
     )
-    if random := sorted(pretrained.untrained & traced_weights(program.conversion).keys()):
+    used = ancestors_of([program.conversion.captured.graph.output_node()])
+    if random := sorted(pretrained.untrained & {n.meta["weight"].name for n in used if n.op == "get_attr"}):
         what = f"{len(random)} weight(s) are random, because the checkpoint lacks them: {', '.join(random)}"
         remedy = f"Use a model that was trained for {pretrained.task.name}."
         warnings.warn(str(Problem(what, None, remedy)), ExportWarning, stacklevel=4)
