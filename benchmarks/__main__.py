@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import decode, export_time, latency, scaling
+from benchmarks import compiled, decode, export_time, large, latency, scaling
 from benchmarks.measuring import Row
 from benchmarks.models import MODELS
 from benchmarks.report import write_report
 
 ROOT = Path(__file__).parents[1]
-PARTS = "export", "latency", "scaling", "decode"
+PARTS = "export", "latency", "scaling", "decode", "compiled", "large"
 
 
 def main() -> None:
@@ -63,6 +63,10 @@ def _rows_of(part: str, options: argparse.Namespace, folder: Path) -> Iterator[t
         yield from ((model, latency.measure(model, folder, options.repeats)) for model in options.models)
     elif part == "scaling":
         yield from ((str(blocks), scaling.measure(blocks)) for blocks in scaling.BLOCKS)
+    elif part == "compiled":
+        yield from ((model, compiled.measure(model, options.repeats)) for model in compiled.MODELS)
+    elif part == "large":
+        yield from large.measure(folder).items()
     else:
         yield from decode.measure(folder, options.repeats).items()
 

@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import multiprocessing
+import re
 import statistics
 import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +56,8 @@ def compare_files(paths: Mapping[str, Path], calls: Sequence[Call], repeats: int
     rows = []
     for feeds, expected in calls:
         faults = {name: _fault(session, feeds, expected) for name, session in sessions.items()}
-        times = _time_in_turns({n: s for n, s in sessions.items() if not faults[n]}, feeds, repeats)
+        runs = {n: partial(s.run, None, _taken_by(s, feeds)) for n, s in sessions.items() if not faults[n]}
+        times = time_in_turns(runs, repeats)
         row = {name: {"fault": fault} if fault else {"ms": times[name]} for name, fault in faults.items()}
         rows.append({name: cell | {"nodes": nodes.get(name)} for name, cell in row.items()})
     return rows
@@ -90,11 +93,24 @@ def _fault(session: onnxruntime.InferenceSession | None, feeds: Feeds, expected:
     return None if actual.shape == expected.shape and abs(actual - expected).max() <= tolerance else "wrong"
 
 
-def _time_in_turns(sessions: Mapping[str, Any], feeds: Feeds, repeats: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in sessions}
+def time_in_turns(calls: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+    """Median CPU milliseconds. Taking turns spreads any drift of the machine over all."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(repeats):
-        for name, session in sessions.items():
-            taken, start = _taken_by(session, feeds), time.process_time()
-            session.run(None, taken)
+        for name, call in calls.items():
+            start = time.process_time()
+            call()
             times[name].append(time.process_time() - start)
     return {name: round(1e3 * statistics.median(taken), 2) for name, taken in times.items()}
+
+
+def cost_of(call: Callable[[], Any]) -> Row:
+    """CPU seconds, and how far the peak of resident memory rises."""
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    resident, start = megabytes("VmRSS"), time.process_time()
+    call()
+    return {"seconds": round(time.process_time() - start, 2), "megabytes": megabytes("VmHWM") - resident}
+
+
+def megabytes(kind: str) -> int:
+    return int(re.findall(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024

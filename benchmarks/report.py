@@ -32,6 +32,8 @@ def write_report(results: Mapping[str, Part], page: Path) -> None:
         "latency": _table("Model", latency, "ms", "{:.1f}", with_mean=True),
         "scaling": _scaling_table(results.get("scaling", {})),
         "decode": _table("Past tokens", decode, "ms", "{:.1f}"),
+        "compiled": _compiled_table(results.get("compiled", {})),
+        "large": _large_table(results.get("large", {})),
     }
     pattern = rf"(<!-- ({'|'.join(sections)}) -->\n).*?(<!-- end -->)"
     page.write_text(
@@ -88,6 +90,23 @@ def _scaling_table(part: Part) -> str:
         rows.append([name, f"{row['nodes']:,}", f"{row['seconds']:.3g}", growth])
         previous = row["seconds"] if int(blocks) else None
     return _markdown(["Model", "Nodes", "Seconds", "Times the row above"], rows)
+
+
+def _compiled_table(part: Part) -> str:
+    rows = [[name, *(f"{cell['ms']:.1f}" for cell in row.values())] for name, row in part.items()]
+    return _markdown(["Model", "Eager", "Compiled", "Compiled, with `freeze`"], rows)
+
+
+def _large_table(part: Part) -> str:
+    columns = {
+        "weights": "Weights",
+        "largest tensor": "Largest tensor",
+        "limit": "Limit",
+        "megabytes": "Added by the export",
+        "peak": "Peak",
+    }
+    rows = [[name, *(f"{row[key]:,}" if key in row else "" for key in columns)] for name, row in part.items()]
+    return _markdown(["Model", *columns.values()], rows)
 
 
 def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

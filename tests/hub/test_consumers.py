@@ -1,4 +1,4 @@
-"""Real models in real runtimes. Run with `scripts/test -m hub`, or see docs/transformers.md for `consumers`."""
+"""Real models in real runtimes. These download, so they run only with `-m hub` or `-m consumers`."""
 
 import json
 import shutil

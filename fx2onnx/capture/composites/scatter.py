@@ -124,7 +124,7 @@ def segment_reduce(
     unsafe: bool = False,
     initial: Any = None,
 ) -> Tensor:
-    """Each element goes to its segment's slot. Those outside every segment go to one more slot at each end."""
+    """Each element goes to its segment's slot. Those outside every segment go to a spare at each end."""
     if lengths is not None:
         offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
     if offsets is None or indices is not None:

@@ -47,6 +47,8 @@ def _configuration(pretrained: Pretrained, with_sidecar: list[str]) -> dict[str,
     # For transformers.js, fp32 only means that the files' names have no suffix.
     javascript = {"dtype": "fp32", "use_external_data_format": dict.fromkeys(with_sidecar, 1)}
     return {
+        # Other runtimes do not know the defaults that an old configuration leaves to transformers.
+        **json.loads(pretrained.model.config.to_json_string()),
         **settings,
         **{key: dtype for key in ("dtype", "torch_dtype") if key in settings},
         "architectures": [type(pretrained.model).__name__],
