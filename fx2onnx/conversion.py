@@ -131,8 +131,7 @@ class Conversion:
             fixable |= self.captured.sizes.optional_names(cause.expr) if cause else set()
         if fixable:
             raise SizesMustBeStatic(fixable)
-        model = self.source.model
-        raise report(failures, getattr(model, "__name__", type(model).__name__), self.options.opset)
+        raise report(failures, self.source.name, self.options.opset)
 
     def _require_data(self, model: ir.Model) -> None:
         """A graph whose weights are replaced must take all their values from the replacements."""

@@ -20,7 +20,7 @@ from fx2onnx.errors import Location
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_MODEL_FOLDERS = tuple(_TORCH + name + os.sep for name in ("nn", "ao", "distributions"))
+_MODEL_FOLDERS = tuple(_TORCH + name + os.sep for name in ("nn", "ao", "distributions", "masked"))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 

@@ -1,5 +1,6 @@
 """The model and its example calls, whichever form they were given in."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -34,6 +35,14 @@ class Source:
         if isinstance(examples, (torch.Tensor, Mapping)):
             raise InputError("`examples` is a list of further calls, each a tuple like `args`.")
         self.calls = [first, *(self._further_call(example, first) for example in examples)]
+
+    @property
+    def name(self) -> str:
+        """A function that is bound to a module goes by the module's class."""
+        model = self.model
+        if isinstance(model, functools.partial):
+            model = next((arg for arg in model.args if isinstance(arg, nn.Module)), model.func)
+        return getattr(model, "__name__", type(model).__name__)
 
     def signature(
         self, dynamic_shapes: Any, dynamic_axes: Mapping[str, Any], input_names: Sequence[str]

@@ -93,7 +93,9 @@ def _numel(tensor: TensorType) -> int:
 
 @_counts("mul multiply div divide true_divide reciprocal square lerp addcmul addcdiv outer ger")
 def _one_for_each_result(result: Any, *_: Any) -> int:
-    return _numel(result) if isinstance(result, TensorType) else 0
+    """Arithmetic on integers is mostly on indices, and is left out."""
+    is_real = isinstance(result, TensorType) and (result.dtype.is_floating_point or result.dtype.is_complex)
+    return _numel(result) if is_real else 0
 
 
 @_counts("var var_mean std std_mean prod cumprod")

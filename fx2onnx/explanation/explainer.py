@@ -61,7 +61,7 @@ def explain(
         operations = [describer.describe(operation, outcome) for operation, outcome in outcomes.items()]
 
     return Explanation(
-        model=getattr(source.model, "__name__", type(source.model).__name__),
+        model=source.name,
         opset=options.opset,
         target=options.target,
         sizes=_example_sizes(journal),
