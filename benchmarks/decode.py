@@ -90,7 +90,8 @@ def _with_genai(checkpoint: str, path: Path) -> None:
         raise ImportError("To compare with its model builder, run `pip install onnxruntime-genai`.")
     with tempfile.TemporaryDirectory() as scratch:
         arguments = ["-i", checkpoint, "-o", str(path.parent), "-c", scratch, "-p", "fp32", "-e", "cpu"]
-        subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *arguments], check=True)
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *arguments]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 @torch.no_grad()

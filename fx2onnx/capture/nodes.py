@@ -18,7 +18,8 @@ def nodes_after(node: fx.Node | None, graph: fx.Graph) -> list[fx.Node]:
 
 
 def bodies_of(node: fx.Node) -> list[fx.Graph]:
-    return [arg for arg in node.args if isinstance(arg, fx.Graph)] if type(node.target) is Primitive else []
+    arguments: tuple[object, ...] = node.args
+    return [arg for arg in arguments if isinstance(arg, fx.Graph)] if type(node.target) is Primitive else []
 
 
 def with_inner_nodes(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:

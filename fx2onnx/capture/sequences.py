@@ -144,8 +144,8 @@ class VaryingList(list[Any]):
             "Make it a tensor first, with torch.stack or torch.tensor.",
         )
 
-    __mul__ = __rmul__ = __imul__ = __contains__ = __eq__ = __ne__ = _refuse  # type: ignore[assignment]
-    count = index = remove = sort = _refuse  # type: ignore[assignment]
+    __mul__ = __rmul__ = __imul__ = __contains__ = __eq__ = __ne__ = _refuse
+    count = index = remove = sort = _refuse
 
 
 class TracedList(VaryingList):

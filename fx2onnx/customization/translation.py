@@ -45,7 +45,7 @@ def _translate(
         return str(arg) if isinstance(arg, (torch.device, torch.layout, torch.memory_format)) else arg
 
     args, kwargs = _fitted(op, function, args, kwargs)
-    with evaluator.default_as(recorder):  # type: ignore[arg-type]
+    with evaluator.default_as(recorder):
         returned = function(*map(convert, args), **{name: convert(arg) for name, arg in kwargs.items()})
         if _returns_several(op) and _is_sequence(returned, len(g.results)):
             returned = [recorder.op.SequenceAt(returned, index) for index in range(len(g.results))]

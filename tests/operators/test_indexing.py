@@ -114,3 +114,11 @@ def test_bags_may_be_empty(mode, options):
     bags = [([0, 1, 2, 3], [0, 2, 4]), ([4, 1, 1, 3, 0], [0, 0, 1, 3, 3, 5]), ([2, 3, 4], [0, 1, 2])]
     tensors = [tuple(map(torch.tensor, call)) for call in bags]
     check(torch.nn.EmbeddingBag(5, 3, mode=mode, **options).eval(), *tensors, dynamic_shapes=(ROWS, ROWS))
+
+
+@pytest.mark.parametrize("padding_idx", [None, -1, 2])
+def test_a_bags_padding_index_may_count_from_the_end(padding_idx):
+    def bags(weight, indices):
+        return torch.nn.functional.embedding_bag(indices, weight, padding_idx=padding_idx)
+
+    check(bags, (torch.randn(5, 3), torch.tensor([[4, 2, 1], [4, 4, 4]])), dynamic_shapes="auto")

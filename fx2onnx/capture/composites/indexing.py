@@ -147,7 +147,13 @@ def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, *, output
     return copies.clone(memory_format=torch.contiguous_format).view(*before, x.shape[dim] * repeats, *after)
 
 
-@expands(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+@expands(aten._embedding_bag, aten._embedding_bag_forward_only)
+def embedding_bag_kernel(*args: Any) -> tuple[Tensor, ...]:
+    """To the kernels, a negative padding index means that there is none."""
+    return embedding_bag(*args[:8], *(index for index in args[8:] if index >= 0))
+
+
+@expands(aten.embedding_bag)
 def embedding_bag(
     weight: Tensor,
     indices: Tensor,
@@ -162,8 +168,9 @@ def embedding_bag(
     """The three results after the first serve only the backward pass, and differ among torch's kernels."""
     count = offsets.shape[0] - include_last_offset
     bags = targets = _segments(offsets[1:count].long(), indices.shape[0])
-    if padding_idx is not None and padding_idx >= 0:
-        bags = targets = bags.masked_fill(indices == padding_idx, count)  # a spare bag, which is dropped
+    if padding_idx is not None:
+        is_padding = indices == padding_idx % weight.shape[0]
+        bags = targets = bags.masked_fill(is_padding, count)  # a spare bag, which is dropped
     elif include_last_offset and mode != _MAX and weight.dtype != torch.float64:
         targets = _segments(offsets[1:].long(), indices.shape[0])  # only this kernel stops at the last offset
     rows = functional.embedding(indices, weight)

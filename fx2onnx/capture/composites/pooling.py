@@ -90,12 +90,10 @@ def _max_unpool(x: Tensor, indices: Tensor, sizes: Sequence[Any], *window: Any) 
     return new_images(x, plain((*x.shape[: -len(sizes)], *sizes)))
 
 
-@expands(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
 def fractional_max_pool(
-    x: Tensor, kernel: Sequence[int], counts: Sequence[int], samples: Tensor
+    rank: int, x: Tensor, kernel: Sequence[int], counts: Sequence[int], samples: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each channel has its own irregular windows, which one random sample for each axis places."""
-    rank = 2 if samples.shape[-1] == 2 else 3
     leading = x.shape[:-rank]
     samples = samples[: leading[0] if len(leading) == 2 else 1].reshape(*leading, 1, rank)
     offsets = samples.unbind(-1)[:: -1 if rank == 2 else 1]  # for images, the first is the width's
@@ -112,3 +110,7 @@ def fractional_max_pool(
     positions = positions.flatten(-rank)
     values, best = x.flatten(-rank).gather(-1, positions.flatten(len(leading))).view_as(positions).max(-1)
     return values, positions.gather(-1, best[..., None])[..., 0]
+
+
+expands(aten.fractional_max_pool2d.default)(functools.partial(fractional_max_pool, 2))
+expands(aten.fractional_max_pool3d.default)(functools.partial(fractional_max_pool, 3))

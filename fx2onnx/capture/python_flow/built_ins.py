@@ -165,8 +165,9 @@ def any_(items: Iterable[Any]) -> Any:
 
 def all_(items: Iterable[Any]) -> Any:
     items = items.as_tensor() if isinstance(items, TracedList) else items
-    is_vector = isinstance(items, Tensor) and items.ndim == 1
-    return truth(items.all()) if is_vector else not_(any_(map(not_, items)))  # type: ignore[attr-defined]
+    if isinstance(items, Tensor) and items.ndim == 1:
+        return truth(items.all())
+    return not_(any_(map(not_, items)))
 
 
 def _real_function(name: str, value: Any, *others: Any) -> Any:
