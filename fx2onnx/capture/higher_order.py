@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._higher_order_ops.flex_attention import math_attention
 from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.control_flow import Turn, cond, loop
@@ -107,6 +108,7 @@ _BY_NAME: dict[str, Function] = {
     "scan": _scan,
     "map_impl": lambda body, xs, extras, **_: _scan(body, [], xs, extras),
     "associative_scan": _associative_scan,
+    "flex_attention": math_attention,
     "wrap_with_autocast": _with_autocast,
     "wrap_with_set_grad_enabled": lambda enabled, body, *args, **kwargs: body(*args, **kwargs),
     "wrap": lambda body, *args, **kwargs: body(*args, **kwargs),

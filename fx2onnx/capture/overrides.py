@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 from fx2onnx.capture import mutation, scalars, subscripts
 from fx2onnx.capture.constants import is_constant, value_of
 from fx2onnx.capture.higher_order import trace_higher_order
-from fx2onnx.capture.python_data import tensor_of
+from fx2onnx.capture.python_data import legacy_tensor, tensor_of
 from fx2onnx.capture.sequences import TracedList
 from fx2onnx.capture.signals import NeedsAutograd
-from fx2onnx.capture.tracer import Tracer
+from fx2onnx.capture.tracer import Tracer, is_plain_tensor
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
@@ -70,6 +70,11 @@ def _as_tensor(tracer: Tracer, data: Any, dtype: Any = None, device: Any = None,
     if isinstance(data, Tensor):
         return data.to(dtype or data.dtype, copy=bool(options.get("copy")))
     return tensor_of(data, dtype)
+
+
+@overrides(Tensor.new)
+def _new(tracer: Tracer, like: Tensor, *args: Any, **placement: Any) -> Any:
+    return legacy_tensor(like.dtype, *args)
 
 
 @overrides(Tensor.new_tensor)
@@ -139,6 +144,8 @@ def _contiguous(
     tracer: Tracer, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format
 ) -> Tensor:
     """Asking the operator is cached by type, where asking each tensor is not."""
+    if not is_plain_tensor(x):
+        return NotImplemented
     if memory_format == torch.contiguous_format and tracer.traced(x).window.type.is_contiguous:
         return x
     return tracer.record(aten.contiguous.default, (x,), {"memory_format": memory_format})
@@ -190,19 +197,55 @@ def _backward(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
 # Lists of varying length
 
 
-@overrides(torch.cat, torch.concat, torch.concatenate)
-def _cat(tracer: Tracer, tensors: Sequence[Tensor], dim: int = 0, axis: int = 0, out: Any = None) -> Any:
-    return (
-        tensors.joined(dim or axis, stack=False)
-        if isinstance(tensors, TracedList) and out is None
-        else NotImplemented
-    )
+def _joins_lists(*functions: Any) -> Callable[[Function], Function]:
+    def register(join: Function) -> Function:
+        def override(
+            tracer: Tracer, tensors: Sequence[Tensor], *args: Any, out: Any = None, **kwargs: Any
+        ) -> Any:
+            return (
+                join(tensors, *args, **kwargs)
+                if isinstance(tensors, TracedList) and out is None
+                else NotImplemented
+            )
+
+        return overrides(*functions)(override)
+
+    return register
 
 
-@overrides(torch.stack)
-def _stack(tracer: Tracer, tensors: Sequence[Tensor], dim: int = 0, axis: int = 0, out: Any = None) -> Any:
-    return (
-        tensors.joined(dim or axis, stack=True)
-        if isinstance(tensors, TracedList) and out is None
-        else NotImplemented
-    )
+@_joins_lists(torch.cat, torch.concat, torch.concatenate)
+def _cat(items: TracedList, dim: int = 0, axis: int = 0) -> Tensor:
+    return items.joined(dim or axis, stack=False)
+
+
+@_joins_lists(torch.stack)
+def _stack(items: TracedList, dim: int = 0, axis: int = 0) -> Tensor:
+    return items.joined(dim or axis, stack=True)
+
+
+@_joins_lists(torch.vstack, torch.row_stack)
+def _vstack(items: TracedList) -> Tensor:
+    rank = len(items.typed.shape)
+    joined = items.joined(0, stack=rank < 2)
+    return joined if rank else joined.unsqueeze(1)
+
+
+@_joins_lists(torch.hstack)
+def _hstack(items: TracedList) -> Tensor:
+    rank = len(items.typed.shape)
+    return items.joined(int(rank > 1), stack=not rank)
+
+
+@_joins_lists(torch._C._nn.pad_sequence)
+def _pad_sequence(items: TracedList, batch_first: bool, padding_value: float, side: str = "right") -> Tensor:
+    lengths, padded = TracedList.of(items.tracer, []), TracedList.of(items.tracer, [])
+    lengths.append_each(items.length(), lambda index: items[index].shape[0])
+    longest = torch.sym_max(lengths.as_tensor().amax().item(), 0)
+
+    def padded_at(index: Any) -> Tensor:
+        item = items[index]
+        filler = item.new_full([longest - item.shape[0], *item.shape[1:]], padding_value)
+        return torch.cat([item, filler] if side == "right" else [filler, item]).narrow(0, 0, longest)
+
+    padded.append_each(items.length(), padded_at)
+    return padded.joined(0 if batch_first else 1, stack=True)

@@ -34,6 +34,15 @@ def tensor_of(data: Any, dtype: torch.dtype | None = None) -> Tensor:
     )
 
 
+def legacy_tensor(dtype: torch.dtype, *args: Any) -> Any:
+    """As `torch.FloatTensor` and `Tensor.new`, which take either sizes or data."""
+    if not args or isinstance(args[0], Tensor) or not any(map(is_traced_data, args)):
+        return NotImplemented
+    if isinstance(args[0], (list, tuple)) and not isinstance(args[0], torch.Size):
+        return tensor_of(args[0], dtype)
+    return torch.empty(*args, dtype=dtype)
+
+
 def _dtype_of(item: Any) -> torch.dtype:
     if isinstance(item, Tensor):
         return item.dtype

@@ -33,6 +33,11 @@ def active_tracer() -> "Tracer":
     return _active.get()
 
 
+def is_plain_tensor(x: torch.Tensor) -> bool:
+    """Not a subclass of the user's, nor one of the wrappers that `vmap` and `grad` make."""
+    return type(x) in _PLAIN_TENSORS and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
 @dataclass(eq=False)
 class Scope:
     """The main graph, an arm of a branch, or the body of a loop. Its nodes read outer ones directly."""

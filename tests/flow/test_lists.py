@@ -1,5 +1,8 @@
 """Lists whose length is known only at run time behave as Python's do."""
 
+import collections
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -163,3 +166,45 @@ def sorts(x):
 def test_what_a_list_cannot_do_is_refused(function, message):
     with pytest.raises(fx2onnx.CaptureError, match=message):
         fx2onnx.export(function, (torch.randn(4, 6),), dynamic_shapes=(ROWS,))
+
+
+def mapped_and_reduced(x):
+    return torch.stack(list(map(torch.sin, x))), functools.reduce(torch.maximum, x)
+
+
+def joined_otherwise(x):
+    ragged = [x[: index + 1] for index in range(len(x))]
+    return torch.vstack(ragged), torch.hstack(list(x.unbind())), nn.utils.rnn.pad_sequence(ragged)
+
+
+def in_chunks(x):
+    return torch.cat([chunk.softmax(0) for chunk in x.chunk(3)])
+
+
+def in_groups(x):
+    counts = torch.bincount(x.argmax(1))
+    return torch.stack([group.sum(0) for group in x.split(counts.tolist())])
+
+
+def through_a_window(x):
+    window = collections.deque([x[0] * 0, x[0] * 0], maxlen=2)
+    for row in x:
+        window.append(row)
+    return window[0] - window[1]
+
+
+@pytest.mark.parametrize(
+    "function", [mapped_and_reduced, joined_otherwise, in_chunks, in_groups, through_a_window]
+)
+def test_other_ways_to_go_through_rows(function):
+    check(function, *every_path(), dynamic_shapes=(ROWS,))
+
+
+def test_tokens_are_split_among_experts():
+    def forward(self, x):
+        choices = x[:, :3].argmax(1)
+        groups = x[choices.argsort(stable=True)].split(torch.bincount(choices, minlength=3).tolist())
+        return torch.cat([expert(group) for expert, group in zip(self.experts, groups)])
+
+    experts = nn.ModuleList(nn.Linear(6, 2) for _ in range(3))
+    check(net(forward, experts=experts), *every_path(), dynamic_shapes=(ROWS,))

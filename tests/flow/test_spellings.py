@@ -115,3 +115,43 @@ def test_arms_that_only_the_caller_can_merge():
 
     program = check(masked, *every_path(), dynamic_shapes=(ROWS,), verify=True)
     assert operators(program).count("If") == 1
+
+
+RAMPS = {}
+
+
+def cached_by_size(x):
+    key = x.shape[0], x.dtype
+    if key not in RAMPS:
+        RAMPS[key] = torch.arange(x.shape[0], dtype=x.dtype).unsqueeze(1)
+    return x + RAMPS[key] * {3: 2.0}.get(len(x), 1.0)
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 2])
+def test_a_cache_by_size_serves_every_size_and_is_left_alone(earlier_calls):
+    RAMPS.clear()
+    for x in every_path()[:earlier_calls]:
+        cached_by_size(x)
+    program = fx2onnx.export(cached_by_size, (every_path()[0],), dynamic_shapes=(ROWS,))
+    assert len(RAMPS) == earlier_calls
+    for x in every_path():
+        torch.testing.assert_close(program(x)[0], cached_by_size(x))
+
+
+def test_the_old_constructors_take_dynamic_sizes():
+    def made(x):
+        return torch.Tensor(len(x), 6).zero_() + x.new(len(x), 1).fill_(2) + torch.LongTensor([len(x)])
+
+    check(made, *every_path(), dynamic_shapes=(ROWS,))
+
+
+def test_the_else_of_a_loop():
+    def first_large(x):
+        for index in range(len(x)):
+            if x[index, 0] > x[index, 1]:
+                break
+        else:
+            index = -1
+        return x[index]
+
+    check(first_large, *every_path(), dynamic_shapes=(ROWS,))

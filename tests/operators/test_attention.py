@@ -74,3 +74,17 @@ def test_transformer_from_a_batch_of_one():
     sizes = [(1, 4, 3), (3, 6, 5), (2, 1, 1)]
     batches = [(torch.randn(b, m, 8), torch.randn(b, n, 8)) for b, m, n in sizes]
     check(model, *batches, dynamic_shapes=({0: ANY, 1: ANY},) * 2)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def attend(x):
+        return flex_attention(
+            x, x, x, lambda score, batch, head, i, j: torch.where(i >= j, score + j - i, -torch.inf)
+        )
+
+    check(
+        attend, torch.randn(2, 2, 5, 4), torch.randn(3, 2, 9, 4), dynamic_shapes=({0: "batch", 2: "length"},)
+    )

@@ -22,7 +22,7 @@ def _totals(bins: Tensor, weights: Tensor, count: Any) -> Tensor:
 def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
     bins = x.long()
     count = torch.cat([bins + 1, bins.new_full([1], minlength)]).amax().item()
-    torch._check(count >= 0)
+    count = torch.sym_max(count, minlength)  # so that the least size is known
     if weights is None:
         return _totals(bins, torch.ones_like(bins), count)
     return _totals(bins, weights if weights.dtype == torch.float32 else weights.double(), count)

@@ -5,7 +5,7 @@ from its source, with each such statement turned into a call that can record a b
 trace starts again. The new code is swapped in only while a trace runs. Other functions are left alone.
 
     syntax      finds the source of running code      rewriter     turns statements into calls
-    desugaring  turns other choices into `if`         runtime      what those calls do
+    desugaring  spells `match` and more plainly       runtime      what those calls do
     jumps       turns return and break into flags     calls        stands in for `len`, `split` and the like
     patching    swaps code in and out                 merging      merges the Python state of two arms
     flow        decides, and remembers what failed    looping      carries Python state through a loop

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,13 +120,28 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 
 def _zip(*iterables: Any, strict: bool = False) -> Any:
     found = [rows_of(items) for items in iterables]
-    if all(rows is None for rows in found) or not all(
-        isinstance(x, (Tensor, Rows, VaryingList)) for x in iterables
-    ):
+    if all(rows is None for rows in found):
         return NotImplemented
+    if not all(isinstance(x, (Tensor, Rows, VaryingList)) for x in iterables):
+        # If the example tells how many rows there are, Python asks for that number as usual.
+        by_data = all(
+            active_tracer().symbols.hint(r.length.node.expr) is None for r in found if r is not None
+        )
+        is_finite = any(isinstance(x, Sized) for x, rows in zip(iterables, found) if rows is None)
+        return _zip_with_objects(iterables, found) if by_data and is_finite else NotImplemented
     parts = [Rows(len(x), x.__getitem__) if rows is None else rows for x, rows in zip(iterables, found)]
     length = functools.reduce(torch.sym_min, (part.length for part in parts))
     return Rows(length, lambda index: tuple(part.at(index) for part in parts))
+
+
+def _zip_with_objects(iterables: tuple[Any, ...], found: list[Rows | None]) -> Iterator[tuple[Any, ...]]:
+    """A Loop cannot go through layers or the like, so the rows are taken to last as long as those do."""
+    for index, objects in enumerate(zip(*(x for x, rows in zip(iterables, found) if rows is None))):
+        for rows in (rows for rows in found if rows is not None):
+            if isinstance(lasts := condition_in(rows.length > index), Symbolic):
+                active_tracer().symbols.listener.assume(lasts.expr, "`zip` would stop early")
+        others = iter(objects)
+        yield tuple(next(others) if rows is None else rows.at(index) for rows in found)
 
 
 def _reversed(items: Any) -> Any:
@@ -168,6 +183,19 @@ def all_(items: Iterable[Any]) -> Any:
     if isinstance(items, Tensor) and items.ndim == 1:
         return truth(items.all())
     return not_(any_(map(not_, items)))
+
+
+def equal(a: Any, b: Any) -> Any:
+    """Shapes are tuples, whose `==` asks for the truth of each size's."""
+    are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
+    if (
+        not are_alike
+        or isinstance(a, VaryingList)
+        or isinstance(b, VaryingList)
+        or not any(map(is_symbolic, (*a, *b)))
+    ):
+        return a == b
+    return len(a) == len(b) and all_(map(equal, a, b))
 
 
 def _real_function(name: str, value: Any, *others: Any) -> Any:

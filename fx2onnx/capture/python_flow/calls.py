@@ -8,53 +8,80 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from fx2onnx.capture.python_data import legacy_tensor
+from fx2onnx.capture.python_flow import tables
 from fx2onnx.capture.python_flow.built_ins import REPLACEMENTS, Rows, bit_length, is_symbolic, rows_of
+from fx2onnx.capture.python_flow.looping import trace_loop
 from fx2onnx.capture.python_flow.merging import choose
-from fx2onnx.capture.python_flow.sites import Site
+from fx2onnx.capture.python_flow.sites import Site, active_sites
 from fx2onnx.capture.records import varying_list
 from fx2onnx.capture.sequences import TracedList, VaryingList
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer import active_tracer
 from fx2onnx.structure import leaves
 
-# What becomes of a call's result. If it is only iterated over or given a name, it need not be a tuple.
-Use: TypeAlias = Literal["iterated", "named", ""]
+# What becomes of a call's result. If it is iterated over, named or passed on, it need not be a tuple.
+Use: TypeAlias = Literal["iterated", "kept", ""]
 
 
 def callee(site: Site, function: Any, use: Use) -> Any:
     replacement = REPLACEMENTS.get(id(function)) or _replacement_of(site, function, use)
     if replacement is None:
         return function
+    gives_a_list = function is list or function is tuple or id(function) not in REPLACEMENTS
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = replacement(*args, **kwargs)
         if result is NotImplemented:
             return function(*args, **kwargs)
         return (
-            _collected(result)
-            if use == "named" and id(function) not in REPLACEMENTS and isinstance(result, Rows)
-            else result
+            _collected(result) if isinstance(result, Rows) and gives_a_list and use != "iterated" else result
         )
 
     return call
 
 
 def _replacement_of(site: Site, function: Any, use: Use) -> Callable[..., Any] | None:
+    if function is functools.reduce:
+        return functools.partial(_reduce, site)
+    if function is Tensor or type(function) is type(torch.FloatTensor):
+        return functools.partial(
+            legacy_tensor, torch.get_default_dtype() if function is Tensor else function.dtype
+        )
     if isinstance(function, functools._lru_cache_wrapper):
         return functools.partial(_uncached, function)
     if type(function) not in (BuiltinFunctionType, MethodType, FunctionType):
         return None
     name, owner = function.__name__, getattr(function, "__self__", None)
     is_method = isinstance(owner, Tensor)
-    if use and name in _CUTTING and (is_method or function is getattr(torch, name, None)):
+    # Chunks are few, and their number rarely varies, so only a loop over them is worth a Loop.
+    is_cutting = name in _CUTTING and (use == "iterated" if name == "chunk" else use)
+    if is_cutting and (is_method or function is getattr(torch, name, None)):
         return functools.partial(_CUTTING[name], *[owner] * is_method)
     if name == "bit_length" and is_symbolic(owner):
         return functools.partial(bit_length, owner)
+    if name == "get" and type(owner) is dict:
+        return functools.partial(tables.get, site, owner)
     if type(function) is BuiltinFunctionType and (
         is_method or (function.__module__ or "").startswith("torch")
     ):
         return functools.partial(_for_both_flags, site, function)
     return None
+
+
+def _reduce(site: Site, function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
+    if (rows := rows_of(items)) is None:
+        return NotImplemented
+    skipped, total = (0, initial[0]) if initial else (1, rows.at(0))
+
+    def turn(index: Any) -> bool:
+        nonlocal total
+        total = function(total, rows.at(index + skipped))
+        return True
+
+    with active_sites.get().attempting(site, can_follow_the_example=False):
+        trace_loop(site, rows.length - skipped, True, turn, [turn])
+    return total
 
 
 def _for_both_flags(site: Site, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -85,15 +112,28 @@ def _unbind(x: Tensor, dim: int = 0) -> Any:
 
 
 def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
-    size = x.shape[dim]
-    if not isinstance(split_size, (int, torch.SymInt)) or not is_symbolic(
-        count := (size + split_size - 1) // split_size
-    ):
+    if isinstance(split_size, TracedList):
+        sizes = split_size.as_tensor()
+        starts = sizes.cumsum(0) - sizes
+        return Rows(
+            sizes.shape[0], lambda i: x.narrow(dim, starts[i].item(), torch.sym_max(sizes[i].item(), 0))
+        )
+    size, step = x.shape[dim], split_size
+    if not isinstance(step, (int, torch.SymInt)) or not is_symbolic(count := (size + step - 1) // step):
         return NotImplemented
-    step = split_size
     return Rows(
         torch.sym_max(count, 1), lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step))
     )
+
+
+def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
+    """There are fewer than asked for where the last would be empty, but for a tensor that is empty itself."""
+    size = x.shape[dim]
+    if not is_symbolic(size % chunks):
+        return NotImplemented
+    step = (size + chunks - 1) // chunks
+    count = (size + step - 1) // torch.sym_max(step, 1) + (chunks + 1) * (1 - torch.sym_min(size, 1))
+    return Rows(count, lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step)))
 
 
 def _tolist(x: Tensor) -> Any:
@@ -109,4 +149,9 @@ def _collected(rows: Rows) -> VaryingList:
     return items
 
 
-_CUTTING: dict[str, Callable[..., Any]] = {"unbind": _unbind, "split": _split, "tolist": _tolist}
+_CUTTING: dict[str, Callable[..., Any]] = {
+    "unbind": _unbind,
+    "split": _split,
+    "chunk": _chunk,
+    "tolist": _tolist,
+}

@@ -1,4 +1,4 @@
-"""Spells other ways to choose as `if` statements, whose arms can assign, jump and be traced."""
+"""Spells some of Python in plainer Python, such as `match` as `if`, so that fewer forms need tracing."""
 
 import ast
 import copy
@@ -22,6 +22,17 @@ def plain_statements(statement: ast.stmt) -> list[ast.stmt]:
         subject = f"_fx_subject_{statement.lineno}"
         return [_at(statement, assign(subject, statement.subject)), *_cases(subject, statement.cases)]
     return [statement]
+
+
+def as_generator(node: ast.expr) -> ast.expr:
+    """`map(f, items)` as `(f(item) for item in items)`. Anything else stays."""
+    match node:
+        case ast.Call(ast.Name("map"), [ast.Name() | ast.Attribute() | ast.Lambda() as function, items], []):
+            if not isinstance(items, ast.Starred):
+                call = ast.Call(function, [ast.Name("_fx_mapped", ast.Load())], [])
+                clause = ast.comprehension(ast.Name("_fx_mapped", ast.Store()), items, [], 0)
+                return ast.fix_missing_locations(ast.copy_location(ast.GeneratorExp(call, [clause]), node))
+    return node
 
 
 def _assignment_in_arms(statement: ast.Assign, choice: ast.IfExp) -> ast.stmt:

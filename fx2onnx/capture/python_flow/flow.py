@@ -55,6 +55,7 @@ class PythonFlow:
         try:
             with (
                 self._patches.applied(),
+                self._sites.leftovers,
                 symbols_passing_for_numbers(owners),
                 self._sites.explaining_lost_variables(),
             ):

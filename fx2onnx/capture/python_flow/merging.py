@@ -158,9 +158,10 @@ class _Merger:
             if name in (None, RESULT):
                 raise
             del self._pairs[count:]
-            active_sites.get().lost[name] = Lost(
-                self._site, self._tracer.locator.here(), str(mismatch), self._fallbacks
-            )
+            lost = active_sites.get().lost
+            is_still_lost = name in lost and initial is MISSING and (a is MISSING or b is MISSING)
+            if not is_still_lost:  # or else an earlier statement is to blame
+                lost[name] = Lost(self._site, self._tracer.locator.here(), str(mismatch), self._fallbacks)
             return lambda merged: MISSING
 
     def _named_pair(self, name: str, a: Any, b: Any) -> Pending:

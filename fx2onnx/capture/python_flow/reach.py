@@ -1,5 +1,6 @@
 """The Python state that a block of rewritten code can change, as slots that can be read and set."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CellType
@@ -79,7 +80,7 @@ class Reach:
         if isinstance(holder, dict):
             keys = [key for key in before | now if key != "__warningregistry__"]
             pairs = [(key, before.get(key, MISSING), now.get(key, MISSING)) for key in keys]
-        elif isinstance(holder, (list, CellType)) and len(before) == len(now):
+        elif isinstance(holder, (list, deque, CellType)) and len(before) == len(now):
             pairs = list(zip(range(len(now)), before, now))
         elif type(holder) is list and _may_vary(items := [*before, *now]):
             raise ListGrows(holder, items[0])

@@ -9,6 +9,7 @@ from typing import Any
 
 from fx2onnx.capture.locations import codes_within
 from fx2onnx.capture.python_flow.calls import Use
+from fx2onnx.capture.python_flow.desugaring import as_generator
 from fx2onnx.capture.python_flow.jumps import RESULT, RETURNED, JumpRemover, any_of
 from fx2onnx.capture.python_flow.syntax import FUNCTIONS, binds_names, raising_side, walk_scope
 
@@ -288,7 +289,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)
-        if not isinstance(node.ctx, ast.Load) or isinstance(node.slice, (ast.Slice, ast.Tuple, ast.Constant)):
+        if not isinstance(node.ctx, ast.Load) or not _may_be_a_key(node.slice):
             return node
         return _call(node, "subscript", self._site(node), node.value, node.slice)
 
@@ -299,6 +300,10 @@ class _Rewriter(ast.NodeTransformer):
         first = node.args[0] if node.args else None
         if name == "zip" and len(node.args) == 1 and isinstance(first, ast.Starred) and not node.keywords:
             return _call(node, "zip_of_all", node.func, self.visit(first.value))
+        if name in _CONSUMES_WHOLE and first is not None:
+            first = node.args[0] = as_generator(first)
+        for argument in node.args:
+            self._uses.setdefault(argument, "kept")
         if name in (*_CONSUMES_WHOLE, *_STOPS_EARLY) and isinstance(first, ast.GeneratorExp):
             if name in _STOPS_EARLY and _is_simple(first) and not first.generators[0].ifs:
                 self._uses[first] = "iterated"
@@ -314,8 +319,12 @@ class _Rewriter(ast.NodeTransformer):
             pairs = list(zip(node.targets[-1].elts, node.value.elts))
         for target, value in pairs:
             if isinstance(target, ast.Name) and target.id != RESULT:
-                self._uses[value] = "named"
-        return self.generic_visit(node)
+                self._uses[value] = "kept"
+        self.generic_visit(node)
+        target, *others = node.targets
+        if others or not isinstance(target, ast.Subscript) or not _may_be_a_key(target.slice):
+            return node
+        return ast.copy_location(ast.Expr(_call(node, "store", node.value, target.value, target.slice)), node)
 
     def _iterated(self, node: ast.expr) -> ast.expr:
         """A call whose result is only iterated over, as in `enumerate(x.split(2))`, need not give a tuple."""
@@ -340,6 +349,12 @@ class _Rewriter(ast.NodeTransformer):
         (clause,) = node.generators
         element = _for_an_item(clause, self.visit(node.elt))
         return _call(node, "generated", self._site(node), self._iterated(clause.iter), element)
+
+
+def _may_be_a_key(index: ast.expr) -> bool:
+    """Whether a subscript might be a symbol, or a tuple with one, that a list or dict would ask about."""
+    parts = index.elts if isinstance(index, ast.Tuple) else [index]
+    return not isinstance(index, ast.Constant) and not any(isinstance(part, ast.Slice) for part in parts)
 
 
 def _is_simple(node: ast.ListComp | ast.GeneratorExp) -> bool:

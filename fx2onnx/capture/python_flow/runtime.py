@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fx2onnx.capture.python_flow import tables
 from fx2onnx.capture.python_flow.built_ins import (
     Rows,
-    all_,
     any_,
+    equal,
     is_symbolic,
     not_,
     rows_of,
@@ -29,7 +30,7 @@ from fx2onnx.symbolic import Symbolic
 
 __all__ = ["UNSET", "callee", "choose", "not_", "truth", "zip_of_all"]
 
-if_ = choose
+if_, store = choose, tables.store
 _MOST_TURNS_UNROLLED = 16  # of a range with a symbolic break; more become a Loop if they can
 _MOST_GUARDED_TURNS = 10_000
 _INDEXED = (list, tuple, nn.ModuleList, nn.ParameterList, nn.Sequential)
@@ -141,27 +142,16 @@ def compare(site: Site, kinds: tuple[str, ...], left: Any, right: Block, *others
     return and_(site, result, lambda: compare(site, kinds[1:], middle, *others)) if others else result
 
 
-def _equal(a: Any, b: Any) -> Any:
-    """Shapes are tuples, whose `==` asks for the truth of each size's."""
-    are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
-    if (
-        not are_alike
-        or isinstance(a, VaryingList)
-        or isinstance(b, VaryingList)
-        or not any(map(is_symbolic, (*a, *b)))
-    ):
-        return a == b
-    return len(a) == len(b) and all_(map(_equal, a, b))
-
-
 def _not_equal(a: Any, b: Any) -> Any:
-    return not_(_equal(a, b)) if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)) else a != b
+    return not_(equal(a, b)) if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)) else a != b
 
 
 def _is_among(item: Any, items: Any) -> Any:
     if isinstance(items, (Tensor, TracedList)):
         return truth(((items.stacked() if isinstance(items, TracedList) else items) == item).any())
-    is_listed = type(items) in (tuple, list, set, frozenset, dict, range, torch.Size)
+    if tables.is_symbolic_access(items, item):
+        return tables.has(items, item)
+    is_listed = type(items) in (tuple, list, set, frozenset, range, torch.Size)
     if is_listed and (is_symbolic(item) or (not isinstance(items, range) and any(map(is_symbolic, items)))):
         return any_(item == other for other in items)
     return item in items
@@ -174,7 +164,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "GtE": operator.ge,
     "Is": operator.is_,
     "IsNot": operator.is_not,
-    "Eq": _equal,
+    "Eq": equal,
     "NotEq": _not_equal,
     "In": _is_among,
     "NotIn": lambda item, items: not_(_is_among(item, items)),
@@ -183,8 +173,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 def subscript(site: Site, items: Any, index: Any) -> Any:
     """A symbolic index into a Python list or dict is a choice among its items."""
-    if type(items) is dict and is_symbolic(index):
-        return _looked_up(site, [*items.items()], index)
+    if tables.is_symbolic_access(items, index):
+        return tables.look_up(site, items, index)
     if not isinstance(items, _INDEXED) or isinstance(items, VaryingList):
         return items[index]
     index = index.item() if isinstance(index, Tensor) else index
@@ -199,22 +189,6 @@ def subscript(site: Site, items: Any, index: Any) -> Any:
         return choose(site, position < middle, lambda: among(low, middle), lambda: among(middle, high))
 
     return among(0, len(items))
-
-
-def _looked_up(site: Site, entries: list[tuple[Any, Any]], key: Any) -> Any:
-    entries = [entry for entry in entries if isinstance(entry[0], (int, float))]
-    if not entries:
-        raise KeyError(key)
-    (first, value), *others = entries
-    misses = not others and condition_in(key != first)
-    if misses is True or (
-        isinstance(misses, Symbolic)
-        and not active_sites.get().rule_out(misses.expr, KeyError, is_checked=True)
-    ):
-        raise KeyError(key)
-    return (
-        choose(site, key == first, lambda: value, lambda: _looked_up(site, others, key)) if others else value
-    )
 
 
 def generated(site: Site, items: Any, element: Callable[[Any], Any]) -> Any:

@@ -4,7 +4,7 @@ import enum
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -43,6 +43,9 @@ class Sites:
     fallbacks: defaultdict[Site, dict[Fallback, str]] = field(default_factory=lambda: defaultdict(dict))
     lost: dict[str, Lost] = field(default_factory=dict)
     open_snapshots: list[Snapshot] = field(default_factory=list)  # of the statements being traced
+    leftovers: ExitStack = field(
+        default_factory=ExitStack
+    )  # undoes what the trace put into the model's dicts
     obstacle: str = ""  # why the statement that is asking takes the example's path
     can_follow_the_example: bool = False  # whether the innermost statement being traced has that way out
     rule_out: Callable[..., bool] = lambda *_: False
