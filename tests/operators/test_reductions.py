@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import fx2onnx
 from tests.support import ANY, check, operators
 
 NAN, INF = math.nan, math.inf
@@ -141,3 +142,10 @@ def test_segments_may_be_empty(how):
     calls = [(torch.randn(sum(sizes), 2), torch.tensor(sizes)) for sizes in ([2, 0, 3], [1, 4], [0])]
     sizes = ({0: "n"}, {0: "segments"})
     check(lambda x, lengths: torch.segment_reduce(x, how, lengths=lengths), *calls, dynamic_shapes=sizes)
+
+
+def test_an_offset_beyond_the_data_fails():
+    call = torch.ones(4), torch.tensor([0, 1, 4])
+    program = check(lambda x, offsets: torch.segment_reduce(x, "sum", offsets=offsets), call)
+    with pytest.raises(fx2onnx.InputError):
+        program(torch.ones(4), torch.tensor([0, 1, 5]))

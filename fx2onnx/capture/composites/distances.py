@@ -15,7 +15,7 @@ _ALWAYS_MULTIPLY, _NEVER_MULTIPLY = 1, 2
 
 def _lengths(differences: Tensor, p: float) -> Tensor:
     if p == torch.inf:
-        differences = torch.nn.functional.pad(differences, [0, 1])  # a row may be empty
+        return torch.nn.functional.pad(differences.abs(), [0, 1]).amax(-1)  # a row may be empty
     return torch.linalg.vector_norm(differences, p, -1)
 
 

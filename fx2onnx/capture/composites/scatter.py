@@ -130,6 +130,8 @@ def segment_reduce(
     if offsets is None or indices is not None:
         raise RuntimeError("segment_reduce needs lengths or offsets, and takes no indices")
     axis, trailing = axis % data.ndim, [1] * (data.ndim - offsets.ndim)
+    # Looked up, so that the run fails on an offset beyond the data, where eager reads other memory.
+    offsets = torch.arange(data.shape[axis] + 1)[offsets.long()]
     slots = (torch.arange(data.shape[axis])[:, None] >= offsets.unsqueeze(-2)).sum(-1)
     count = offsets.shape[-1] - 1
     start = _NEUTRAL[reduce] if initial is None else initial
