@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._export.utils import _compiling_state_context
 from torch.onnx._internal.exporter import _flags as onnx_flags
 
 
@@ -52,8 +53,7 @@ def exporting() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(quiet_shape_functions())
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # also for the bodies of torch.cond
-        stack.enter_context(replaced(torch.compiler, "_is_compiling_flag", True))
-        stack.enter_context(replaced(torch.compiler, "_is_exporting_flag", True))
+        stack.enter_context(_compiling_state_context())
         stack.enter_context(replaced(nn.RNNBase, "get_expected_hidden_size", _expected_hidden_size))
         stack.enter_context(replaced(onnx_flags, "_is_onnx_exporting", True))
         for kind in (torch.SymInt, torch.SymFloat):  # as in a log line's f"{loss.item():.3f}"

@@ -126,7 +126,10 @@ def test_a_spec_declares_the_dynamic_sizes_of_a_file():
     [
         safetensors.torch.save_file,
         torch.save,
-        lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+        pytest.param(
+            lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+            marks=pytest.mark.skipif(torch.__version__ >= "2.15", reason="torch reads it only by running it"),
+        ),
         lambda _, path: torch.save({"state_dict": prefixed("module."), "epoch": 3}, path),
         lambda _, path: torch.save({"state_dict": prefixed("model._orig_mod.")}, path),
         lambda state, path: torch.save({"generator": state, "optimizer": {"state": {}}}, path),

@@ -59,6 +59,7 @@ def _from_torch_save(path: Path, role: str, *, is_archive: bool) -> Any:
     except pickle.UnpicklingError as error:
         needed = re.search(r"GLOBAL (\S+)", str(error))
         what = f"pickled {needed[1]} objects" if needed else "pickled data that is damaged or not plain"
+        what = "data in the format of PyTorch before 1.6" if "zipfile format" in str(error) else what
         raise bad_input(
             f"The {role} {path} holds {what}, and loading that could run code",
             "Save only tensors, for example with torch.save(model.state_dict(), path).",
