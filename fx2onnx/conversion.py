@@ -1,7 +1,7 @@
 """From a model to a finished ONNX model: capture, interpretation, passes and names."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import onnx_ir as ir
@@ -21,6 +21,7 @@ from fx2onnx.interpreter.failures import Failure, failures_in, report
 from fx2onnx.interpreter.weights import Replacements, weights_without_data
 from fx2onnx.lowering import LOWERINGS
 from fx2onnx.options import Options
+from fx2onnx.passes.kernels import newest_runnable_opset
 from fx2onnx.passes.matching import subgraphs_of
 from fx2onnx.passes.naming import UniqueNames, name_everything
 from fx2onnx.signature import Output, Signature, State, name_of
@@ -80,6 +81,12 @@ class Conversion:
         interpreter.replaced_weights = self.weights
         interpreter.custom_lowerings = self.options.extensions.lowerings
         interpreter.lower(self.signature.inputs, self.options.state_as_inputs)
+        if (
+            self.options.opset_version is None
+            and (opset := newest_runnable_opset(model)) < self.options.opset
+        ):
+            self.options = replace(self.options, opset_version=opset)
+            return self.interpret()
         return model, interpreter
 
     def name(self, model: ir.Model) -> None:

@@ -1,6 +1,7 @@
 """Torch functions that would ask for a number's value before any operator is dispatched."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fx2onnx.capture import mutation, scalars, subscripts
 from fx2onnx.capture.constants import is_constant, value_of
 from fx2onnx.capture.higher_order import trace_higher_order
+from fx2onnx.capture.list_functions import JOINS
 from fx2onnx.capture.python_data import legacy_tensor, tensor_of
 from fx2onnx.capture.sequences import TracedList
 from fx2onnx.capture.signals import NeedsAutograd
@@ -197,55 +199,10 @@ def _backward(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
 # Lists of varying length
 
 
-def _joins_lists(*functions: Any) -> Callable[[Function], Function]:
-    def register(join: Function) -> Function:
-        def override(
-            tracer: Tracer, tensors: Sequence[Tensor], *args: Any, out: Any = None, **kwargs: Any
-        ) -> Any:
-            return (
-                join(tensors, *args, **kwargs)
-                if isinstance(tensors, TracedList) and out is None
-                else NotImplemented
-            )
-
-        return overrides(*functions)(override)
-
-    return register
+def _joining(join: Function, tracer: Tracer, tensors: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    return (
+        join(tensors, *args, **kwargs) if isinstance(tensors, TracedList) and out is None else NotImplemented
+    )
 
 
-@_joins_lists(torch.cat, torch.concat, torch.concatenate)
-def _cat(items: TracedList, dim: int = 0, axis: int = 0) -> Tensor:
-    return items.joined(dim or axis, stack=False)
-
-
-@_joins_lists(torch.stack)
-def _stack(items: TracedList, dim: int = 0, axis: int = 0) -> Tensor:
-    return items.joined(dim or axis, stack=True)
-
-
-@_joins_lists(torch.vstack, torch.row_stack)
-def _vstack(items: TracedList) -> Tensor:
-    rank = len(items.typed.shape)
-    joined = items.joined(0, stack=rank < 2)
-    return joined if rank else joined.unsqueeze(1)
-
-
-@_joins_lists(torch.hstack)
-def _hstack(items: TracedList) -> Tensor:
-    rank = len(items.typed.shape)
-    return items.joined(int(rank > 1), stack=not rank)
-
-
-@_joins_lists(torch._C._nn.pad_sequence)
-def _pad_sequence(items: TracedList, batch_first: bool, padding_value: float, side: str = "right") -> Tensor:
-    lengths, padded = TracedList.of(items.tracer, []), TracedList.of(items.tracer, [])
-    lengths.append_each(items.length(), lambda index: items[index].shape[0])
-    longest = torch.sym_max(lengths.as_tensor().amax().item(), 0)
-
-    def padded_at(index: Any) -> Tensor:
-        item = items[index]
-        filler = item.new_full([longest - item.shape[0], *item.shape[1:]], padding_value)
-        return torch.cat([item, filler] if side == "right" else [filler, item]).narrow(0, 0, longest)
-
-    padded.append_each(items.length(), padded_at)
-    return padded.joined(0 if batch_first else 1, stack=True)
+_OVERRIDES.update({function: functools.partial(_joining, join) for function, join in JOINS.items()})

@@ -55,7 +55,7 @@ def explain(
             outcome = Outcome(blocker=f"{problem.what} {problem.remedy}")
             operations.append(describer.at(problem.location or Location(), "", "tracing stops here", outcome))
     else:
-        blockers, warnings = build.blockers, build.conversion.warnings
+        blockers, warnings, options = build.blockers, build.conversion.warnings, build.conversion.options
         describer = Describer(journal, options.extensions.lowerings, build.conversion.captured.updates)
         outcomes = outcomes_of(build, describer.operations)
         operations = [describer.describe(operation, outcome) for operation, outcome in outcomes.items()]

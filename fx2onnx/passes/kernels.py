@@ -12,7 +12,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from fx2onnx.builder import DType
-from fx2onnx.builder.schemas import Schema
+from fx2onnx.builder.schemas import Schema, schema_of
 from fx2onnx.passes.matching import attribute
 
 # The dtypes that it takes for each type variable. A variable that is left out may be anything.
@@ -53,6 +53,13 @@ def last_runnable_opset(schema: Schema) -> int | None:
     versions = _shipped_kernels().get(schema.definition.name)
     version = schema.definition.since_version
     return version - 1 if versions and max(versions) < version <= _NEWEST_COMPLETE_OPSET else None
+
+
+def newest_runnable_opset(model: ir.Model) -> int:
+    """The model's own, or the last at which the runtime has a kernel for each of its operators."""
+    opset = model.opset_imports[""]
+    used = {node.op_type for node in model.graph.all_nodes() if not node.domain} & _shipped_kernels().keys()
+    return min((last_runnable_opset(schema_of(op_type, opset)) or opset for op_type in used), default=opset)
 
 
 def parse_kernels(lines: list[str]) -> dict[str, dict[int, list[Kernel]]]:

@@ -14,9 +14,7 @@ from fx2onnx.conversion import Conversion
 from fx2onnx.signature import Call, Signature, name_of
 from fx2onnx.structure import leaves
 from fx2onnx.verification.replay import Replay
-from fx2onnx.verification.variation import nudged_leaves
-
-_NUDGES = 4
+from fx2onnx.verification.variation import NUDGES, nudged_leaves, nudging_layers
 
 
 @dataclass(frozen=True)
@@ -51,13 +49,8 @@ class Original:
     def run_nudged(self, call: Call) -> list[Reference]:
         """A few runs with a rounding error added to each input, and to the result of each layer."""
         generator, references = torch.Generator().manual_seed(0), []
-        with ExitStack() as hooks:
-            for module in Members(self.source.model).modules:
-                # What a layer without weights returns may be its input, which the model goes on to write to.
-                if next(module.parameters(recurse=False), None) is not None:
-                    hook = module.register_forward_hook(lambda _, __, y: nudged_leaves(y, generator))
-                    hooks.enter_context(hook)
-            for _ in range(_NUDGES):
+        with nudging_layers(self.source.model, generator):
+            for _ in range(NUDGES):
                 try:
                     references.append(self.run(nudged_leaves(call, generator)))
                 except Exception:  # the model checks its values exactly, so it gives no second opinion

@@ -22,10 +22,8 @@ from fx2onnx.verification.diagnosis import Evidence
 from fx2onnx.verification.probe import Known, Probe, RunFailure
 from fx2onnx.verification.replay import Replay
 from fx2onnx.verification.ties import chosen_indices, with_indices
-from fx2onnx.verification.variation import nudged_leaves
+from fx2onnx.verification.variation import NUDGES, nudged_leaves
 from fx2onnx.verification.versions import Version
-
-_NUDGES = 4
 
 
 @dataclass
@@ -109,7 +107,7 @@ class StepwiseCheck(Replay):
                 result = result if same is None else same
             with suppress(RuntimeError):  # it needs exact inputs, such as a symmetric matrix
                 nudged = [
-                    self.compute(node, nudged_leaves(args, self._generator), kwargs) for _ in range(_NUDGES)
+                    self.compute(node, nudged_leaves(args, self._generator), kwargs) for _ in range(NUDGES)
                 ]
         if fault := self._fault(node, seen, result, nudged, is_arbitrary):
             raise fault

@@ -1,12 +1,15 @@
 """Inputs that differ from the example, yet are as valid as it is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from fx2onnx.capture.weights import Members
 from fx2onnx.structure import map_leaves
 
+NUDGES = 4  # runs that it takes to see how far rounding moves a result
 _ROUNDING_ERRORS = 2
 
 
@@ -35,6 +38,19 @@ def nudged_leaves(value: Any, generator: torch.Generator) -> Any:
         return _scaled(leaf, 1 + signs * _ROUNDING_ERRORS * torch.finfo(leaf.dtype).eps)
 
     return map_leaves(nudged, value)
+
+
+@contextmanager
+def nudging_layers(model: Any, generator: torch.Generator) -> Iterator[None]:
+    """Within this, a rounding error is added to the result of each layer."""
+    with ExitStack() as hooks:
+        for module in Members(model).modules:
+            # What a layer without weights returns may be its input, which the model goes on to write to.
+            if next(module.parameters(recurse=False), None) is not None:
+                hooks.enter_context(
+                    module.register_forward_hook(lambda _, __, y: nudged_leaves(y, generator))
+                )
+        yield
 
 
 def _scaled(tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from typer.testing import CliRunner
 
 import fx2onnx
+from fx2onnx import extend
 from fx2onnx.cli import app
 from tests.hub.tiny import greedy_in_runtime, greedy_in_torch, left_padded, tiny
 
@@ -95,7 +96,7 @@ def test_weights_stay_narrow(dtype):
 
 
 def test_sentences_are_pooled_as_the_model_says(tmp_path):
-    model, (ids, mask) = saved("bert", None), left_padded(6, 3)
+    model, (ids, mask) = saved("bert", "MaskedLM").bert, left_padded(6, 3)
     steps = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
     modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in steps]
     (tmp_path / "source/modules.json").write_text(json.dumps(modules))
@@ -153,3 +154,15 @@ def test_bad_input(arguments, message, tmp_path, monkeypatch):
     assert result.exit_code == 1
     assert message in result.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["custom", "source"]
+
+
+def test_a_fault_that_only_generation_shows_is_caught():
+    saved("llama")
+    with extend.scope(), pytest.raises(fx2onnx.VerificationError, match="does not generate"):
+
+        @extend.add_pass
+        def swap_names(model):
+            _, key, value, *_ = model.graph.outputs
+            key.name, value.name = value.name, key.name
+
+        fx2onnx.export_pretrained("source", "out")

@@ -60,3 +60,10 @@ def test_deformable_convolution(masked):
     field = torch.nn.Conv2d(4, 54, 3, (2, 1), 1)
     model = net(forward, field=field, conv=ops.DeformConv2d(4, 6, 3, (2, 1), 1, groups=2))
     check(model, torch.randn(2, 4, 6, 5), torch.randn(1, 4, 9, 7), dynamic_shapes=({0: ANY, 2: ANY, 3: ANY},))
+
+
+def test_the_default_opset_is_one_that_the_runtime_runs():
+    def pooled(x):
+        return ops.roi_align(x, [torch.tensor([[0.0, 1, 4, 5]])], 2)
+
+    assert check(pooled, torch.randn(1, 2, 6, 6), target="onnxruntime").model.opset_imports[""] == 21

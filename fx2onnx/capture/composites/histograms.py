@@ -21,7 +21,7 @@ def _totals(bins: Tensor, weights: Tensor, count: Any) -> Tensor:
 @expands(aten.bincount)
 def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
     bins = x.long()
-    count = torch.cat([bins + 1, bins.new_full([1], minlength)]).amax().item()
+    count: Any = torch.cat([bins + 1, bins.new_full([1], minlength)]).amax().item()
     count = torch.sym_max(count, minlength)  # so that the least size is known
     if weights is None:
         return _totals(bins, torch.ones_like(bins), count)

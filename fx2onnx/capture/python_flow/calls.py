@@ -113,11 +113,9 @@ def _unbind(x: Tensor, dim: int = 0) -> Any:
 
 def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
     if isinstance(split_size, TracedList):
-        sizes = split_size.as_tensor()
+        sizes: Any = split_size.as_tensor()
         starts = sizes.cumsum(0) - sizes
-        return Rows(
-            sizes.shape[0], lambda i: x.narrow(dim, starts[i].item(), torch.sym_max(sizes[i].item(), 0))
-        )
+        return Rows(sizes.shape[0], lambda i: x.narrow(dim, starts[i].item(), abs(sizes[i].item())))
     size, step = x.shape[dim], split_size
     if not isinstance(step, (int, torch.SymInt)) or not is_symbolic(count := (size + step - 1) // step):
         return NotImplemented

@@ -4,9 +4,10 @@ PyTorch scores the graph's tokens. If it would have picked each one next, it gen
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +21,10 @@ from fx2onnx.integrations.transformers.inputs import token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.program import Program
 from fx2onnx.runtime import Session
-from fx2onnx.verification.comparison import Tolerance, describe_difference
+from fx2onnx.verification.comparison import describe_difference
 from fx2onnx.verification.lineage import Lineages
+from fx2onnx.verification.trial import Strictness
+from fx2onnx.verification.variation import NUDGES, nudging_layers
 
 _STEPS = 8
 _WIDEST_WINDOW = 128  # that a prompt is made to outgrow
@@ -59,8 +62,8 @@ def verify_decoder(pretrained: Pretrained, program: Program) -> Agreement:
                 torch.cat([ids, made.tokens[:, :-1]], 1),
                 nn.functional.pad(mask, (0, _STEPS - 1), value=1),
             )
-            expected = model(**decoder_inputs(model, *whole), use_cache=False)[0]
-            agreement += _compare(program, made, expected[:, -_STEPS:])
+            score = partial(model, **decoder_inputs(model, *whole), use_cache=False)
+            agreement += _compare(program, made, score)
     return agreement
 
 
@@ -77,9 +80,12 @@ def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Pr
     feeds = {"input_ids": ids, "encoder_hidden_states": states, **_empty_past(decoder, len(ids))}
     with closing(Session(decoder.model)) as session:
         made = _generate(decoder, session, feeds | ({} if mask is None else {"encoder_attention_mask": mask}))
-    own_states = encode(**example.arguments)["last_hidden_state"]
-    expected = run_decoder(model, torch.cat([ids, made.tokens[:, :-1]], 1), own_states, mask)[0]
-    return _compare(decoder, made, expected)
+    whole = torch.cat([ids, made.tokens[:, :-1]], 1)
+    return _compare(
+        decoder,
+        made,
+        lambda: run_decoder(model, whole, encode(**example.arguments)["last_hidden_state"], mask),
+    )
 
 
 @torch.no_grad()
@@ -89,15 +95,18 @@ def verify_continuation(program: Program) -> Agreement:
     feeds = signature.feeds(source.calls[0])
     if not _can_continue(program, feeds):
         return Agreement()
-    arguments = copy.deepcopy(copied(signature.arguments))  # the model grows this cache in place
     with closing(Session(program.model)) as session:
         made = _generate(program, session, feeds)
-    expected = []
-    for tokens in made.tokens.split(1, dim=1):
-        first = signature.parameters.bind(source.calls[0])
-        expected.append(source.model(**{name: arguments[name] for name in first})["logits"][:, -1])
-        arguments |= _advanced(arguments, tokens)
-    return _compare(program, made, torch.stack(expected, 1))
+
+    def score() -> list[Tensor]:
+        arguments = copy.deepcopy(copied(signature.arguments))  # the model grows this cache in place
+        names, logits = signature.parameters.bind(source.calls[0]), []
+        for tokens in made.tokens.split(1, dim=1):
+            logits.append(source.model(**{name: arguments[name] for name in names})["logits"][:, -1])
+            arguments |= _advanced(arguments, tokens)
+        return [torch.stack(logits, 1)]
+
+    return _compare(program, made, score)
 
 
 def _can_continue(program: Program, feeds: Mapping[str, Any]) -> bool:
@@ -167,11 +176,17 @@ def _generate(program: Program, session: Session, feeds: Mapping[str, Any]) -> _
     return _Generated(stacked.argmax(2), stacked)
 
 
-def _compare(program: Program, made: _Generated, expected: Tensor) -> Agreement:
-    graph = program.model.graph
-    tolerance, wanted = Tolerance(Lineages(graph)[graph.outputs[0]].tolerance), expected.argmax(2)
+def _compare(program: Program, made: _Generated, score: Callable[[], Any]) -> Agreement:
+    """The first result of `score` is PyTorch's logits, which end with those for the generated tokens."""
+    graph, expected = program.model.graph, score()[0][:, -_STEPS:]
+    tolerance, wanted = Strictness().tolerance_for(Lineages(graph)[graph.outputs[0]]), expected.argmax(2)
+    nudged = []
+    if any(describe_difference(a, b, tolerance) for a, b in zip(made.logits.unbind(1), expected.unbind(1))):
+        with nudging_layers(program.conversion.source.model, torch.Generator().manual_seed(0)):
+            nudged = [score()[0][:, -_STEPS:] for _ in range(NUDGES)]
     for step in range(_STEPS):
-        if fault := describe_difference(made.logits[:, step], expected[:, step], tolerance):
+        nearby = [logits[:, step] for logits in nudged]
+        if fault := describe_difference(made.logits[:, step], expected[:, step], tolerance, nearby):
             tokens = f"{made.tokens[:, step].tolist()}, and PyTorch {wanted[:, step].tolist()}"
             raise _mismatch(f"At step {step + 1} the graph picks {tokens}. The logits tensor {fault}")
     return Agreement(wanted.numel(), int((wanted != made.tokens).sum()))

@@ -74,7 +74,8 @@ def choose_task(name: str | None, config: PreTrainedConfig, has_pooling: bool) -
     else:
         wanted = [task for task in possible if architecture in task.class_names(config)]
         wanted += [FEATURES] * architecture.endswith("EncoderModel")
-        if has_pooling and wanted[:1] in ([], [FEATURES]):
+        # An embedding model often keeps the name of the language model that it was trained from.
+        if has_pooling and not any(task.name.endswith("classification") for task in wanted):
             wanted = [SENTENCES]
         what = f"No supported task is known for {architecture or 'a model that names no architecture'}"
     if chosen := next((task for task in wanted if task in possible), None):
