@@ -149,3 +149,7 @@ def test_an_offset_beyond_the_data_fails():
     program = check(lambda x, offsets: torch.segment_reduce(x, "sum", offsets=offsets), call)
     with pytest.raises(fx2onnx.InputError):
         program(torch.ones(4), torch.tensor([0, 1, 5]))
+
+
+def test_a_covariance_is_as_wide_as_its_weights():
+    check(lambda x, weights: torch.cov(x, aweights=weights), (torch.randn(2, 5).half(), torch.rand(5)))

@@ -10,6 +10,7 @@ aten = torch.ops.aten
 
 def _covariances(x: Tensor, correction: int, fweights: Tensor | None, aweights: Tensor | None) -> Tensor:
     x = (x if x.ndim == 2 else x.reshape(1, x.numel())) * 1.0
+    x = x if aweights is None else x.to(torch.promote_types(x.dtype, aweights.dtype))
     real = x.dtype.to_real()
     weights = torch.ones(x.shape[1], dtype=real)
     for given in (fweights, aweights):
