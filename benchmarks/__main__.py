@@ -41,7 +41,7 @@ def _parse_arguments() -> argparse.Namespace:
         "--models", nargs="+", choices=MODELS, default=list(MODELS), help="for export and latency"
     )
     parser.add_argument("--files", type=Path, help="a folder that keeps the exported files for later runs")
-    parser.add_argument("--repeats", type=int, default=15, help="timed calls of each file")
+    parser.add_argument("--repeats", type=int, default=45, help="timed calls of each file")
     parser.add_argument(
         "--results",
         type=Path,
