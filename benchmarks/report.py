@@ -26,7 +26,7 @@ def write_report(results: Mapping[str, Part], page: Path) -> None:
         "machine": ", ".join(f"{name} {value}" for name, value in results["machine"].items()).removeprefix(
             "processor "
         ),
-        "export": _table("Model", export, "seconds", "{:.1f}", with_mean=True),
+        "export": _table("Model", export, "seconds", "{:.2f}", with_mean=True),
         "memory": _table("Model", export, "megabytes", "{}", with_ratios=False),
         "nodes": _table("Model", latency, "nodes", "{:,}", with_ratios=False),
         "latency": _table("Model", latency, "ms", "{:.1f}", with_mean=True),
