@@ -39,6 +39,7 @@ class Input:
     kind: Literal["tensor", "number", "sequence", "optional"]
     example: Any  # for an optional input a tensor; for a sequence, one of its tensors
     dimensions: dict[int, Dimension] = field(default_factory=dict)
+    containers: frozenset[type] = frozenset()  # whether a sequence comes as a list or as a tuple
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ def _stand_in(tracer: Tracer, sizes: InputSizes, entry: Input) -> Any:
         return tracer.results(tracer.placeholder("input", number))
     if entry.kind == "sequence":
         shape = tuple(None if axis in entry.dimensions else size for axis, size in enumerate(example.shape))
-        return TracedList(tracer, tracer.placeholder("input", SequenceType(example.dtype, shape)))
+        node = tracer.placeholder("input", SequenceType(example.dtype, shape))
+        return TracedList(tracer, node, entry.containers)
     typed = TensorType.contiguous(example.dtype, sizes.shape_of(entry.name, example, entry.dimensions))
     if entry.kind == "optional":
         return tracer.placeholder("input", OptionalType(typed))

@@ -37,8 +37,9 @@ def find_inputs(
 
 
 def _inputs(values: list[Any], path: Path, declared: Declared) -> Iterator[tuple[Input, list[Any]]]:
-    def entry(kind: Any, example: Any) -> tuple[Input, list[Any]]:
-        return Input(name_of(path, is_input=True), path, kind, example, dict(declared.get(path, {}))), values
+    def entry(kind: Any, example: Any, **more: Any) -> tuple[Input, list[Any]]:
+        dimensions = dict(declared.get(path, {}))
+        return Input(name_of(path, is_input=True), path, kind, example, dimensions, **more), values
 
     first, present = values[0], [value for value in values if value is not None]
     if present and all(isinstance(value, torch.Tensor) for value in present):
@@ -56,7 +57,8 @@ def _inputs(values: list[Any], path: Path, declared: Declared) -> Iterator[tuple
         if not all(isinstance(element, torch.Tensor) for element in elements):
             _refuse(path, "in length, and holds more than tensors")
         _require_alike(elements, path)
-        yield entry("sequence", elements[0])
+        containers = frozenset(list if isinstance(value, list) else tuple for value in values)
+        yield entry("sequence", elements[0], containers=containers)
     elif (container := open_container(first)) is not None:
         others = [open_container(value) for value in values]
         if any(other is None or other.items.keys() != container.items.keys() for other in others):

@@ -36,7 +36,7 @@ def _cond(test: Any, if_true: Function, if_false: Function, operands: Sequence[A
     outlines = []
 
     def arm(function: Function) -> list[Any]:
-        leaves, spec = pytree.tree_flatten(function(*operands))
+        leaves, spec = _flattened(function(*operands))
         outlines.append((spec, [... if isinstance(leaf, JOINABLE) else leaf for leaf in leaves]))
         if outlines[0] != outlines[-1]:
             raise Mismatch("structured differently in the two branches")
@@ -53,7 +53,7 @@ def _while_loop(
     shapes = []
 
     def turn(index: Any, *carried: Any) -> Turn:
-        leaves, spec = pytree.tree_flatten(body(*carried, *extras))
+        leaves, spec = _flattened(body(*carried, *extras))
         shapes.append(spec)
         return Turn(leaves, goes_on=_only(test(*leaves, *extras)))
 
@@ -67,7 +67,7 @@ def _scan(
     outlines = []
 
     def turn(index: Any, *carried: Tensor) -> Turn:
-        leaves, spec = pytree.tree_flatten(body(*carried, *(x[index] for x in xs), *additional_inputs))
+        leaves, spec = _flattened(body(*carried, *(x[index] for x in xs), *additional_inputs))
         rows = leaves[len(carried) :]
         outlines.append((spec, rows))
         return Turn(leaves[: len(carried)], [row for row in rows if row is not None])
@@ -83,7 +83,7 @@ def _associative_scan(combine: Function, xs: Sequence[Tensor], additional_inputs
 
     def turn(index: Any, *totals: Tensor) -> Turn:
         rows = [x[index] for x in xs]
-        combined, spec = pytree.tree_flatten(combine(*totals, *rows, *additional_inputs))
+        combined, spec = _flattened(combine(*totals, *rows, *additional_inputs))
         specs.append(spec)
         is_first = torch.scalar_tensor(index, dtype=torch.int64) == 0
         results = [torch.where(is_first, row, total) for row, total in zip(rows, combined)]
@@ -91,6 +91,10 @@ def _associative_scan(combine: Function, xs: Sequence[Tensor], additional_inputs
 
     _, stacks = loop(xs[0].shape[0], [x.new_zeros(x.shape[1:]) for x in xs], turn)
     return pytree.tree_unflatten(stacks, specs[-1])
+
+
+def _flattened(result: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    return pytree.tree_flatten(result, is_leaf=lambda value: isinstance(value, JOINABLE))
 
 
 def _only(result: Any) -> Any:

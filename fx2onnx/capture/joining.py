@@ -1,5 +1,6 @@
 """How two values, from two arms of a branch or two turns of a loop, become one value of the graph."""
 
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
@@ -24,10 +25,9 @@ _KINDS = [bool, int, float]
 def form_of(tracer: Tracer, value: Any) -> Form:
     if isinstance(value, NUMBER_TYPES):
         return kind_of(value)
-    if isinstance(value, Tensor):
-        typed = tracer.traced(value).window.type
-    else:
-        typed = (value.node if isinstance(value, TracedList) else value).meta["type"]
+    if isinstance(value, TracedList):
+        return replace(value.typed, kinds=value.kinds)
+    typed = tracer.traced(value).window.type if isinstance(value, Tensor) else value.meta["type"]
     if isinstance(typed, SequenceType):
         return typed
     return TensorType.contiguous(typed.dtype, [tracer.symbols.current(size) for size in typed.shape])
@@ -38,7 +38,7 @@ def join(tracer: Tracer, a: Form, b: Form, first_is_taken: bool | None = None) -
     if isinstance(a, type) and isinstance(b, type):
         return max(a, b, key=_KINDS.index)
     if isinstance(a, SequenceType) and isinstance(b, SequenceType):
-        return join_sequences(a, b)
+        return replace(join_sequences(a, b), kinds=a.kinds | b.kinds)
     for number, tensor in ((a, b), (b, a)):
         is_scalar = isinstance(tensor, TensorType) and not tensor.shape
         if is_scalar and isinstance(number, type) and torch.can_cast(DTYPE_OF_KIND[number], tensor.dtype):  # type: ignore[union-attr]
@@ -74,7 +74,7 @@ def send(tracer: Tracer, value: Any, form: Form) -> fx.Node:
 def receive(tracer: Tracer, node: fx.Node, form: Form, symbol: Symbolic | None = None) -> Any:
     """What the model sees of a node of this form. A number becomes `symbol`, or a new one."""
     if isinstance(form, SequenceType):
-        return TracedList(tracer, node)
+        return TracedList(tracer, node, form.kinds)
     if isinstance(form, type):
         symbol = tracer.symbols.new_number(form) if symbol is None else symbol
         node = tracer.node(aten.item.default, (node,), {}, symbol)

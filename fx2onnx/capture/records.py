@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fx2onnx.capture.scalars import NUMBER_TYPES
-from fx2onnx.capture.sequences import Mismatch, TracedList, VaryingList
+from fx2onnx.capture.sequences import A_TUPLE, Mismatch, TracedList, VaryingList
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.signature import same_constant
 from fx2onnx.structure import OPENERS, Container, leaves, map_leaves
@@ -20,6 +20,15 @@ class TracedRecords(VaryingList):
     def __init__(self, columns: Any) -> None:
         super().__init__()
         self.columns = columns
+
+    @property
+    def kinds(self) -> frozenset[type]:
+        return self._lists()[0].kinds
+
+    @kinds.setter
+    def kinds(self, kinds: frozenset[type]) -> None:
+        for column in self._lists():
+            column.kinds = kinds
 
     def length(self) -> Any:
         return self._lists()[0].length()
@@ -50,7 +59,7 @@ class TracedRecords(VaryingList):
         """As `zip(*self)`."""
         if not isinstance(self.columns, (tuple, list)) or not all(map(_has_columns, self.columns)):
             self._refuse()
-        return (c if isinstance(c, TracedList) else TracedRecords(c) for c in self.copy().columns)
+        return (c if isinstance(c, TracedList) else TracedRecords(c) for c in self.as_a(A_TUPLE).columns)
 
     def _map(self, function: Any) -> Any:
         return map_leaves(

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.scalars import DTYPE_OF_KIND, NUMBER_TYPES, kind_of
 from fx2onnx.capture.tensors import Memory, entangle
@@ -18,6 +19,7 @@ from fx2onnx.symbolic import Symbolic
 aten = torch.ops.aten
 
 EMPTY = SequenceType(torch.float32, (), is_empty=True)
+A_LIST, A_TUPLE = frozenset[type]([list]), frozenset[type]([tuple])
 
 
 class Mismatch(Exception):
@@ -45,13 +47,32 @@ class Elsewhere:
 class VaryingList(list[Any]):
     """Python's list methods, in terms of the few that a subclass records."""
 
+    kinds: frozenset[type]  # what it is in eager: a list, a tuple, or either, depending on the run
+
+    def __init_subclass__(cls) -> None:
+        # To pytree it would otherwise be a leaf, and `tree_map` would pass over its tensors.
+        pytree.register_pytree_node(
+            cls,
+            lambda items: (list(items), tuple if items.kinds == A_TUPLE else list),
+            lambda items, kind: kind(items),
+        )
+
     def __init__(self) -> None:
         super().__init__([Elsewhere()])
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return tuple if self.kinds == A_TUPLE else type(self)
+
+    def as_a(self, kinds: frozenset[type]) -> Self:
+        duplicate = self.copy()
+        duplicate.kinds = kinds
+        return duplicate
 
     def length(self) -> Any:
         raise NotImplementedError
 
-    def copy(self) -> "VaryingList":
+    def copy(self) -> Self:
         raise NotImplementedError
 
     def extend(self, items: Iterable[Any]) -> None:
@@ -105,6 +126,9 @@ class VaryingList(list[Any]):
         else:
             self._refuse()
 
+    def __copy__(self) -> "VaryingList":
+        return self.copy()
+
     def __len__(self) -> int:
         """Where the example has a length, Python gets that, and the graph is limited to it."""
         symbols, length = active_tracer().symbols, self.length()
@@ -123,11 +147,15 @@ class VaryingList(list[Any]):
         return (self[index] for index in reversed(range(len(self))))
 
     def __iadd__(self, items: Iterable[Any]) -> "VaryingList":  # type: ignore[misc]
+        if self.kinds == A_TUPLE:
+            return self + items
         self.extend(items)
         return self
 
     def __add__(self, items: Any) -> "VaryingList":
-        return self.copy().__iadd__(items)
+        whole = self.copy()
+        whole.extend(items)
+        return whole
 
     def __radd__(self, items: Any) -> "VaryingList":
         whole = self.copy()
@@ -153,13 +181,13 @@ class TracedList(VaryingList):
 
     is_traced = True
 
-    def __init__(self, tracer: Tracer, node: fx.Node) -> None:
+    def __init__(self, tracer: Tracer, node: fx.Node, kinds: frozenset[type] = A_LIST) -> None:
         super().__init__()
-        self.tracer, self.memory = tracer, Memory(node, len(tracer.scopes))
+        self.tracer, self.memory, self.kinds = tracer, Memory(node, len(tracer.scopes)), kinds
 
     @classmethod
-    def of(cls, tracer: Tracer, items: Sequence[Any]) -> "TracedList":
-        traced = cls(tracer, tracer.primitive(Primitive.SEQUENCE, (), EMPTY))
+    def of(cls, tracer: Tracer, items: Sequence[Any], kinds: frozenset[type] = A_LIST) -> "TracedList":
+        traced = cls(tracer, tracer.primitive(Primitive.SEQUENCE, (), EMPTY), kinds)
         traced.extend(items)
         return traced
 
@@ -190,7 +218,7 @@ class TracedList(VaryingList):
         self._become(Primitive.SEQUENCE, (), EMPTY)
 
     def copy(self) -> "TracedList":
-        duplicate = TracedList(self.tracer, self.node)
+        duplicate = TracedList(self.tracer, self.node, self.kinds)
         entangle(duplicate.memory, self.memory)
         return duplicate
 

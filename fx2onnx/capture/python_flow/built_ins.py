@@ -14,7 +14,7 @@ from torch import Tensor
 from fx2onnx.capture.python_flow.merging import condition_in
 from fx2onnx.capture.records import TracedRecords
 from fx2onnx.capture.scalars import NUMBER_TYPES, kind_of
-from fx2onnx.capture.sequences import TracedList, VaryingList
+from fx2onnx.capture.sequences import A_LIST, A_TUPLE, TracedList, VaryingList
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer import active_tracer
 from fx2onnx.symbolic import Symbolic
@@ -150,9 +150,9 @@ def _reversed(items: Any) -> Any:
     return Rows(rows.length, lambda index: rows.at(rows.length - 1 - index))
 
 
-def _as_list(items: Any = ()) -> Any:
+def _collection(kinds: frozenset[type], items: Any = ()) -> Any:
     if isinstance(items, VaryingList):
-        return items.copy()
+        return items.as_a(kinds)
     return items if isinstance(items, Rows) else NotImplemented
 
 
@@ -245,8 +245,8 @@ _SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
     enumerate: _enumerate,
     zip: _zip,
     reversed: _reversed,
-    list: _as_list,
-    tuple: _as_list,
+    list: functools.partial(_collection, A_LIST),
+    tuple: functools.partial(_collection, A_TUPLE),
     sum: _sum,
     divmod: _divmod,
     any: any_,

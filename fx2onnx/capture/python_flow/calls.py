@@ -15,7 +15,7 @@ from fx2onnx.capture.python_flow.looping import trace_loop
 from fx2onnx.capture.python_flow.merging import choose
 from fx2onnx.capture.python_flow.sites import Site, active_sites
 from fx2onnx.capture.records import varying_list
-from fx2onnx.capture.sequences import TracedList, VaryingList
+from fx2onnx.capture.sequences import A_LIST, A_TUPLE, TracedList, VaryingList
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer import active_tracer
 from fx2onnx.structure import leaves
@@ -34,9 +34,9 @@ def callee(site: Site, function: Any, use: Use) -> Any:
         result = replacement(*args, **kwargs)
         if result is NotImplemented:
             return function(*args, **kwargs)
-        return (
-            _collected(result) if isinstance(result, Rows) and gives_a_list and use != "iterated" else result
-        )
+        if not isinstance(result, Rows) or not gives_a_list or use == "iterated":
+            return result
+        return _collected(result, A_LIST if function.__name__ in ("list", "tolist") else A_TUPLE)
 
     return call
 
@@ -139,8 +139,9 @@ def _tolist(x: Tensor) -> Any:
     return NotImplemented if rows is None else Rows(rows.length, lambda index: rows.at(index).tolist())
 
 
-def _collected(rows: Rows) -> VaryingList:
+def _collected(rows: Rows, kinds: frozenset[type]) -> VaryingList:
     items = varying_list(active_tracer(), [], rows.at(0))
+    items.kinds = kinds
     items.append_each(rows.length, rows.at)
     if isinstance(items, TracedList):
         items.node.meta["length"] = rows.length

@@ -17,7 +17,8 @@ from torch.nn.modules import container
 
 from fx2onnx.capture.locations import Author, author_of, is_ours, lines_of
 from fx2onnx.capture.python_flow import runtime, syntax
-from fx2onnx.capture.python_flow.patching import Patches, symbols_passing_for_numbers
+from fx2onnx.capture.python_flow.disguises import stand_ins_disguised
+from fx2onnx.capture.python_flow.patching import Patches
 from fx2onnx.capture.python_flow.rewriter import NotRewritable, rewrite
 from fx2onnx.capture.python_flow.sites import Sites, active_sites
 from fx2onnx.capture.signals import Retrace
@@ -56,7 +57,7 @@ class PythonFlow:
             with (
                 self._patches.applied(),
                 self._sites.leftovers,
-                symbols_passing_for_numbers(owners),
+                stand_ins_disguised(owners),
                 self._sites.explaining_lost_variables(),
             ):
                 yield

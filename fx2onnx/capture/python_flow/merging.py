@@ -67,7 +67,7 @@ def stand_in_for(value: Any, is_outer: Callable[[Any], bool]) -> Any:
 
     def leaf_like(_: Any, leaf: Any) -> Any:
         if isinstance(leaf, TracedList):
-            return TracedList.of(tracer, [])
+            return TracedList.of(tracer, [], leaf.kinds)
         if isinstance(leaf, Tensor):
             shape = tracer.traced(leaf).window.type.shape
             return torch.zeros(

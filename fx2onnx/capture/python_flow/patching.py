@@ -1,16 +1,12 @@
 """Swaps rewritten code into the functions that use it, for the length of a trace."""
 
-import builtins
 import gc
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType, FunctionType
-from typing import Any
 
 from fx2onnx.capture.environment import replaced
-from fx2onnx.capture.locations import Author, author_of, codes_within
-from fx2onnx.capture.symbols import SYMBOLIC_TYPES
+from fx2onnx.capture.locations import codes_within
 
 
 class Patches:
@@ -56,35 +52,3 @@ class Patches:
         found = (f for f in candidates if type(f) is FunctionType and f.__code__.co_filename in files)
         self._functions |= dict.fromkeys(found)
         self._finished_frames.clear()
-
-
-def _isinstance(value: Any, kind: Any) -> bool:
-    is_number = type(value) in SYMBOLIC_TYPES and builtins.isinstance(value.node.pytype(), kind)
-    return is_number or builtins.isinstance(value, kind)
-
-
-@contextmanager
-def symbols_passing_for_numbers(owners: Iterable[Any]) -> Iterator[None]:
-    """Makes `isinstance(size, int)` hold in the files of these classes and functions, and their helpers."""
-    modules = {base.__module__ for owner in owners for base in getattr(owner, "__mro__", [owner])}
-    spaces = [vars(sys.modules[name]) for name in modules if name in sys.modules]
-    spaces += [owner.__globals__ for owner in owners if type(owner) is FunctionType]
-    spaces += [
-        f.__globals__
-        for space in filter(_is_users, spaces)
-        for f in space.values()
-        if type(f) is FunctionType
-    ]
-    patched = {id(space): space for space in spaces if "isinstance" not in space and _is_users(space)}
-    try:
-        for space in patched.values():
-            space["isinstance"] = _isinstance
-        yield
-    finally:
-        for space in patched.values():
-            space.pop("isinstance", None)
-
-
-def _is_users(space: dict[str, Any]) -> bool:
-    filename = space.get("__file__")
-    return author_of(filename) is Author.USER if filename else space.get("__name__") == "__main__"
