@@ -1,6 +1,8 @@
 """PyTorch's structured control flow, and the wrappers that exported programs contain."""
 
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch._higher_order_ops.flex_attention import math_attention
 from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.control_flow import Turn, cond, loop
+from fx2onnx.capture.environment import replaced
 from fx2onnx.capture.graph_modules import replay
 from fx2onnx.capture.joining import JOINABLE
 from fx2onnx.capture.sequences import Mismatch
@@ -91,6 +94,23 @@ def _associative_scan(combine: Function, xs: Sequence[Tensor], additional_inputs
 
     _, stacks = loop(xs[0].shape[0], [x.new_zeros(x.shape[1:]) for x in xs], turn)
     return pytree.tree_unflatten(stacks, specs[-1])
+
+
+@contextmanager
+def generic_scans_as_loops() -> Iterator[None]:
+    """With `combine_mode="generic"`, torch halves the rows recursively, and so would fix their number."""
+    module = importlib.import_module("torch._higher_order_ops.associative_scan")
+    halving = module.generic_associative_scan
+
+    def scan(combine_batches: Function, xs: Sequence[Tensor], **options: Any) -> Any:
+        def combine(*rows: Tensor) -> list[Tensor]:
+            return [batch[0] for batch in pytree.tree_leaves(combine_batches(*(row[None] for row in rows)))]
+
+        is_static = isinstance(xs[0].shape[0], int)
+        return halving(combine_batches, xs, **options) if is_static else _associative_scan(combine, xs)
+
+    with replaced(module, "generic_associative_scan", scan):
+        yield
 
 
 def _flattened(result: Any) -> tuple[list[Any], pytree.TreeSpec]:

@@ -14,6 +14,7 @@ from fx2onnx.capture.arguments import call_traced
 from fx2onnx.capture.custom_operators import CustomOperators
 from fx2onnx.capture.decomposition import Decomposer
 from fx2onnx.capture.environment import exporting
+from fx2onnx.capture.higher_order import generic_scans_as_loops
 from fx2onnx.capture.inference import Inference
 from fx2onnx.capture.input_sizes import InputSizes
 from fx2onnx.capture.intermediates import Intermediate
@@ -151,6 +152,7 @@ class _Attempt:
                 tracer.locator.following(sys._getframe()),
                 tracer.tracing(),
                 self._custom.traced_through(tracer),
+                generic_scans_as_loops(),
                 Overrides(tracer),
             ):
                 self._declare_state()

@@ -51,7 +51,15 @@ def counts_with_an_int(self, x):
 
 
 def associates(self, x):
-    return associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), (x.sigmoid(), x), 0)
+    mode = "pointwise" if torch.__version__ >= "2.14" else "generic"  # before, eager needs a GPU for it
+    return associative_scan(
+        lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), (x.sigmoid(), x), 0, combine_mode=mode
+    )
+
+
+def associates_matrices(self, x):
+    matrices = x[:, :, None].sin() * x[:, None].cos()
+    return associative_scan(torch.matmul, matrices, 0, reverse=True, combine_mode="generic")
 
 
 def vmapped(self, x):
@@ -69,7 +77,7 @@ def in_regions(self, x):
 MODELS = [sizes_differ, on_a_size, cond_in_while_in_map, never_turns, counts_with_an_int]
 
 
-@pytest.mark.parametrize("forward", [*MODELS, associates, vmapped, in_regions])
+@pytest.mark.parametrize("forward", [*MODELS, associates, associates_matrices, vmapped, in_regions])
 def test_matches_eager(forward):
     with torch.compiler.set_stance("force_eager"):
         check(net(forward, proj=nn.Linear(3, 3)), *calls(), dynamic_shapes=(ROWS,), atol=1e-4)
