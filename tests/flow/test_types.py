@@ -4,6 +4,7 @@ import copy
 import importlib
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -20,6 +21,25 @@ def answers(x, *truths):
 def of_sizes(x):
     size = x.shape[0]
     return answers(x, type(size) is int, type(size / 2) is float, type(size > 2) is bool, type(size) is float)
+
+
+def asked_by_numpy(x):
+    return answers(x, np.isscalar(x.shape[0]), np.isscalar(x))
+
+
+def identity_of_a_flag(x):
+    is_long = x.shape[0] > 2
+    return x * 2 if is_long is True else x * 3
+
+
+def identity_of_an_item(x):
+    is_positive = (x.sum() > 0).item()
+    return answers(x, is_positive is not False, is_positive is False, x is True)
+
+
+def flags_as_numbers(x):
+    is_long, is_positive = x.shape[0] > 2, (x.sum() > 0).item()
+    return x * int(is_positive) + float(is_long), int(is_long) + int(x.shape[0])
 
 
 def of_tensors(x):
@@ -68,6 +88,7 @@ def of_classes(x):
 @pytest.mark.parametrize(
     "function",
     [
+        *(asked_by_numpy, identity_of_a_flag, identity_of_an_item, flags_as_numbers),
         *(of_sizes, of_tensors, of_pieces, after_a_branch),
         *(a_tuple_is_not_extended_in_place, rebuilt_by_its_type, of_classes),
     ],
@@ -112,3 +133,15 @@ def test_a_helper_that_is_imported_as_a_module(tmp_path, monkeypatch):
     monkeypatch.setitem(globals(), "helper", importlib.import_module("typed_helper"))
     check(lambda x: x * helper.doubled(x.shape[0]), *every_path(), dynamic_shapes=(ROWS,))  # noqa: F821
     assert "type" not in vars(sys.modules.pop("typed_helper"))
+
+
+def test_text_made_of_a_dynamic_size_is_warned_of_if_it_is_kept():
+    def forward(x):
+        print(f"{x.shape[0]} rows")
+        return x * {"4": 2}.get(str(x.shape[0]), 3)
+
+    original = torch.SymInt.__repr__
+    with pytest.warns(fx2onnx.ExportWarning, match="made into text") as caught:
+        fx2onnx.export(forward, (torch.randn(4, 6),), dynamic_shapes=(ROWS,))
+    assert [".get(str(" in str(warning.message) for warning in caught] == [True]
+    assert torch.SymInt.__repr__ is original

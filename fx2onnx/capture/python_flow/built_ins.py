@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 from torch import Tensor
 
@@ -72,13 +73,19 @@ def _len(items: Any) -> Any:
 def _int(value: Any = 0, *base: int) -> Any:
     if not is_symbolic(value := _number(value)):
         return int(value, *base)
-    return value * 1 if kind_of(value) is not float else torch.sym_int(value)
+    return _one_or_zero(value) if kind_of(value) is bool else torch.sym_int(value)
+
+
+def _one_or_zero(flag: torch.SymBool) -> torch.SymInt:
+    """Torch's own arithmetic on a flag asks for its truth."""
+    symbols, cases = active_tracer().symbols, (sympy.S.One, sympy.S.Zero)
+    return symbols.wrap(symbols.define(sympy.Piecewise((1, flag.node.expr), (0, True)), cases))
 
 
 def _float(value: Any = 0.0) -> Any:
     value = _number(value)
     return (
-        torch.sym_float(value * 1 if kind_of(value) is bool else value)
+        torch.sym_float(_one_or_zero(value) if kind_of(value) is bool else value)
         if is_symbolic(value)
         else float(value)
     )

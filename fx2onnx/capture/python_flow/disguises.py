@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from types import FunctionType, GenericAlias, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from fx2onnx.capture.locations import Author, author_of
@@ -87,6 +88,7 @@ def _namespaces_of(owners: list[Any]) -> list[Namespace]:
     imported = [value for space in filter(_is_users, own) for value in space.values()]
     helpers = [value.__globals__ for value in imported if type(value) is FunctionType]
     helpers += [vars(value) for value in imported if type(value) is ModuleType and not _is_installed(value)]
+    helpers.append(np.isscalar.__globals__)
     return list(filter(_is_users, {id(space): space for space in own + helpers}.values()))
 
 

@@ -16,13 +16,15 @@ from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.nn.modules import container
 
 from fx2onnx.capture.locations import Author, author_of, is_ours, lines_of
-from fx2onnx.capture.python_flow import runtime, syntax
+from fx2onnx.capture.python_flow import blind_spots, runtime, syntax
 from fx2onnx.capture.python_flow.disguises import stand_ins_disguised
 from fx2onnx.capture.python_flow.patching import Patches
 from fx2onnx.capture.python_flow.rewriter import NotRewritable, rewrite
 from fx2onnx.capture.python_flow.sites import Sites, active_sites
 from fx2onnx.capture.signals import Retrace
 from fx2onnx.capture.tracer import Tracer
+from fx2onnx.errors import Problem
+from fx2onnx.symbolic import Symbolic
 
 if TYPE_CHECKING:
     from fx2onnx.capture.questions import Questions
@@ -58,6 +60,7 @@ class PythonFlow:
                 self._patches.applied(),
                 self._sites.leftovers,
                 stand_ins_disguised(owners),
+                blind_spots.watching(self._on_new_flag, self._on_text),
                 self._sites.explaining_lost_variables(),
             ):
                 yield
@@ -94,6 +97,24 @@ class PythonFlow:
     def retrace_if_rewritable(self) -> str:
         """Rewrites the function that is asking and starts again, or returns why that would not help."""
         return self._sites.obstacle or self._retrace_rewriting(list(self._tracer.locator.frames()))
+
+    def _on_new_flag(self) -> None:
+        code = _asking_frame().f_code
+        if author_of(code.co_filename) is Author.USER and blind_spots.tests_identity_of_bools(code):
+            self.retrace_if_rewritable()
+
+    def _on_text(self, symbol: Any, frame: FrameType) -> None:
+        if (
+            author_of(frame.f_code.co_filename) is Author.USER
+            and isinstance(self._tracer.symbols.unwrap(symbol), Symbolic)
+            and blind_spots.keeps_the_text(frame)
+        ):
+            problem = Problem(
+                "A number that varies is made into text, which holds a symbol's name and not its digits.",
+                self._tracer.locator.here(),
+                "That does no harm in a message or a cache's key. Otherwise use the number itself.",
+            )
+            self._questions.warnings += [problem] * (problem not in self._questions.warnings)
 
     def _retrace_rewriting(self, stack: list[FrameType]) -> str:
         frame = next((frame for frame in stack if not _asks_for_its_caller(frame.f_code)), None)

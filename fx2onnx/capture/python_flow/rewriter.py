@@ -281,7 +281,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         is_plain = len(node.ops) == 1 and not isinstance(node.ops[0], (ast.Eq, ast.NotEq, ast.In, ast.NotIn))
-        if is_plain or binds_names(*node.comparators):
+        has_a_bool = any(isinstance(n, ast.Constant) and isinstance(n.value, bool) for n in node.comparators)
+        if (is_plain and not has_a_bool) or binds_names(*node.comparators):
             return self.generic_visit(node)
         kinds = _constant(tuple(type(op).__name__ for op in node.ops))
         others = (_later(self.visit(other)) for other in node.comparators)

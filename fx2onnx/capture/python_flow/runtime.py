@@ -146,6 +146,12 @@ def _not_equal(a: Any, b: Any) -> Any:
     return not_(equal(a, b)) if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)) else a != b
 
 
+def _is(a: Any, b: Any) -> Any:
+    if type(a) is torch.SymBool and isinstance(b, bool):
+        return truth(a) if b else not_(a)
+    return a is b
+
+
 def _is_among(item: Any, items: Any) -> Any:
     if isinstance(items, (Tensor, TracedList)):
         return truth(((items.stacked() if isinstance(items, TracedList) else items) == item).any())
@@ -162,8 +168,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "LtE": operator.le,
     "Gt": operator.gt,
     "GtE": operator.ge,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
+    "Is": _is,
+    "IsNot": lambda a, b: not_(_is(a, b)),
     "Eq": equal,
     "NotEq": _not_equal,
     "In": _is_among,
