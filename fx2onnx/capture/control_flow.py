@@ -97,9 +97,7 @@ class Branch:
             choice = a if a == b else (test & a) | (~test & b)
             is_short = len(choice.atoms(Relational)) <= _MOST_TESTS_IN_A_FLAG
             return symbols.wrap(from_expr(_simplified(choice))) if is_short else None
-        return (
-            if_true if a == b else symbols.wrap(symbols.define(sympy.Piecewise((a, test), (b, True)), (a, b)))
-        )
+        return if_true if a == b else symbols.wrap(symbols.choice(test, a, b))
 
 
 def _simplified(formula: Boolean) -> Boolean:

@@ -34,13 +34,17 @@ def is_ours(filename: str) -> bool:
     return filename.startswith(_OURS) and filename != _OURS + "examples.py"
 
 
+def is_installed(filename: str) -> bool:
+    return "-packages" in filename
+
+
 @functools.cache
 def author_of(filename: str) -> Author:
     if filename.startswith(_TORCH):
         is_model = filename.startswith(_MODEL_FOLDERS) or filename == _TORCH + "functional.py"
         is_call_path = filename.endswith(os.path.join("modules", "module.py"))
         return Author.TORCH if is_model and not is_call_path else Author.PLUMBING
-    is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
+    is_standard = filename.startswith(_STANDARD_LIBRARY) and not is_installed(filename)
     return (
         Author.PLUMBING if is_standard or is_ours(filename) or filename.startswith("<frozen") else Author.USER
     )

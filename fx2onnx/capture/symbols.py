@@ -105,6 +105,9 @@ class Symbols(ShapeEnv):
             )
         return Symbolic(self._abbreviations[expr])
 
+    def choice(self, condition: Boolean, if_true: sympy.Expr, if_false: sympy.Expr) -> Symbolic:
+        return self.define(sympy.Piecewise((if_true, condition), (if_false, True)), (if_true, if_false))
+
     def at_hand(self) -> Callable[[sympy.Basic], bool]:
         """A test for whether an expression is made only of symbols that exist now."""
         count = len(self.var_to_range)

@@ -78,8 +78,8 @@ def _int(value: Any = 0, *base: int) -> Any:
 
 def _one_or_zero(flag: torch.SymBool) -> torch.SymInt:
     """Torch's own arithmetic on a flag asks for its truth."""
-    symbols, cases = active_tracer().symbols, (sympy.S.One, sympy.S.Zero)
-    return symbols.wrap(symbols.define(sympy.Piecewise((1, flag.node.expr), (0, True)), cases))
+    symbols = active_tracer().symbols
+    return symbols.wrap(symbols.choice(flag.node.expr, sympy.S.One, sympy.S.Zero))
 
 
 def _float(value: Any = 0.0) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fx2onnx.capture.locations import Author, author_of
+from fx2onnx.capture.locations import Author, author_of, is_installed
+from fx2onnx.capture.scalars import kind_of
 from fx2onnx.capture.sequences import VaryingList
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tensors import Traced
@@ -21,14 +22,14 @@ Namespace = dict[str, Any]
 def _isinstance(value: Any, kind: Any) -> bool:
     if issubclass(type(value), VaryingList):
         return _only({isinstance(possible(), kind) for possible in value.kinds})
-    is_number = type(value) in SYMBOLIC_TYPES and isinstance(value.node.pytype(), kind)
+    is_number = type(value) in SYMBOLIC_TYPES and isinstance(kind_of(value)(), kind)
     return is_number or isinstance(value, kind)
 
 
 def _type_of(value: Any) -> type:
     actual = type(value)
     if actual in SYMBOLIC_TYPES:
-        return value.node.pytype
+        return kind_of(value)
     if issubclass(actual, VaryingList):
         return _only(value.kinds)
     return Tensor if actual is Traced else _Type if actual is type else actual
@@ -87,13 +88,10 @@ def _namespaces_of(owners: list[Any]) -> list[Namespace]:
     own += [owner.__globals__ for owner in owners if type(owner) is FunctionType]
     imported = [value for space in filter(_is_users, own) for value in space.values()]
     helpers = [value.__globals__ for value in imported if type(value) is FunctionType]
-    helpers += [vars(value) for value in imported if type(value) is ModuleType and not _is_installed(value)]
+    whole = [vars(value) for value in imported if type(value) is ModuleType]
+    helpers += [space for space in whole if not is_installed(space.get("__file__") or "")]
     helpers.append(np.isscalar.__globals__)
     return list(filter(_is_users, {id(space): space for space in own + helpers}.values()))
-
-
-def _is_installed(module: ModuleType) -> bool:
-    return "-packages" in (vars(module).get("__file__") or "")
 
 
 def _is_users(space: Namespace) -> bool:

@@ -114,7 +114,8 @@ class PythonFlow:
                 self._tracer.locator.here(),
                 "That does no harm in a message or a cache's key. Otherwise use the number itself.",
             )
-            self._questions.warnings += [problem] * (problem not in self._questions.warnings)
+            if problem not in self._questions.warnings:
+                self._questions.warnings.append(problem)
 
     def _retrace_rewriting(self, stack: list[FrameType]) -> str:
         frame = next((frame for frame in stack if not _asks_for_its_caller(frame.f_code)), None)
