@@ -1,5 +1,6 @@
 """Errors and warnings. Each says what failed, where in the user's code, and what to do next."""
 
+import enum
 import linecache
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,15 @@ class Location:
         return f"in {place}: {self.code}" if self.code else f"in {place}" if place else ""
 
 
+class WarningKind(enum.StrEnum):
+    """What sort of difference from eager a warning tells of."""
+
+    RESTRICTED = "restricted"  # the graph fails at run time outside a condition
+    STATE = "state"  # eager carries something from call to call, and the graph does not
+    RANDOMNESS = "randomness"  # a draw from Python's or NumPy's generators is baked in
+    TEXT = "text"  # a number that varies was made into text
+
+
 @dataclass(frozen=True)
 class Problem:
     """One thing that is wrong, with its remedy."""
@@ -40,6 +50,7 @@ class Problem:
     what: str
     location: Location | None
     remedy: str
+    kind: WarningKind | None = None  # set if it is a warning
 
     def lines(self) -> list[str]:
         details = [str(self.location or ""), self.remedy]

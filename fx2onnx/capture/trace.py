@@ -56,6 +56,7 @@ class Captured:
     definitions: dict[sympy.Symbol, sympy.Expr]
     decompose: Decomposer
     warnings: list[Problem]
+    has_converted_python: bool  # source was rewritten, or paths through the model's Python were merged
     intermediates: list[Intermediate] = field(default_factory=list)
 
 
@@ -171,8 +172,12 @@ class _Attempt:
             raise InputError("The model returns no tensor or number, so there is nothing to export.")
         tracer.graph.output((*nodes, *(update.after for update in updates)))
         decompose = Decomposer(tracer.symbols, tracer.infer, self._custom.route)
+        definitions, is_converted = (
+            tracer.symbols.definitions,
+            flow.has_rewritten or bool(self._lessons.splits),
+        )
         return Captured(
-            tracer.graph, list(results), updates, self.sizes, tracer.symbols.definitions, decompose, warnings
+            tracer.graph, list(results), updates, self.sizes, definitions, decompose, warnings, is_converted
         )
 
     def problem_of(self, error: Exception) -> Problem:

@@ -1,22 +1,19 @@
 """Versions of Python's built-ins that keep a symbol symbolic. NotImplemented calls the original."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import sympy
 import torch
 from torch import Tensor
 
+from fx2onnx.capture.python_flow.arithmetic import ARITHMETIC, is_symbolic, number_in
 from fx2onnx.capture.python_flow.merging import condition_in
 from fx2onnx.capture.records import TracedRecords
-from fx2onnx.capture.scalars import NUMBER_TYPES, kind_of
+from fx2onnx.capture.scalars import NUMBER_TYPES
 from fx2onnx.capture.sequences import A_LIST, A_TUPLE, TracedList, VaryingList
-from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer import active_tracer
 from fx2onnx.symbolic import Symbolic
 
@@ -49,10 +46,6 @@ def rows_of(items: Any) -> Rows | None:
     return items if isinstance(items, Rows) and is_symbolic(items.length) else None
 
 
-def is_symbolic(number: Any) -> bool:
-    return type(number) in SYMBOLIC_TYPES and isinstance(active_tracer().symbols.unwrap(number), Symbolic)
-
-
 def truth(value: Any = False) -> Any:
     condition = condition_in(value)
     return active_tracer().symbols.wrap(condition) if isinstance(condition, Symbolic) else condition
@@ -62,33 +55,8 @@ def not_(value: Any) -> Any:
     return torch.sym_not(truth(value))
 
 
-def _number(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor) else value
-
-
 def _len(items: Any) -> Any:
     return rows.length if (rows := rows_of(items)) is not None else NotImplemented
-
-
-def _int(value: Any = 0, *base: int) -> Any:
-    if not is_symbolic(value := _number(value)):
-        return int(value, *base)
-    return _one_or_zero(value) if kind_of(value) is bool else torch.sym_int(value)
-
-
-def _one_or_zero(flag: torch.SymBool) -> torch.SymInt:
-    """Torch's own arithmetic on a flag asks for its truth."""
-    symbols = active_tracer().symbols
-    return symbols.wrap(symbols.choice(flag.node.expr, sympy.S.One, sympy.S.Zero))
-
-
-def _float(value: Any = 0.0) -> Any:
-    value = _number(value)
-    return (
-        torch.sym_float(_one_or_zero(value) if kind_of(value) is bool else value)
-        if is_symbolic(value)
-        else float(value)
-    )
 
 
 def _extreme(builtin: Any, of_numbers: Any, beats: Any, *values: Any, **options: Any) -> Any:
@@ -111,7 +79,7 @@ def _extreme(builtin: Any, of_numbers: Any, beats: Any, *values: Any, **options:
 
 
 def _range(*bounds: Any) -> Any:
-    bounds = tuple(map(_number, bounds))
+    bounds = tuple(map(number_in, bounds))
     if not any(map(is_symbolic, bounds)):
         return range(*bounds)
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
@@ -205,48 +173,8 @@ def equal(a: Any, b: Any) -> Any:
     return len(a) == len(b) and all_(map(equal, a, b))
 
 
-def _real_function(name: str, value: Any, *others: Any) -> Any:
-    value = _number(value)
-    if not is_symbolic(value):
-        return getattr(math, name)(value, *others)
-    if name in ("ceil", "floor", "trunc"):
-        return getattr(math, name)(value)
-    if name == "pow":
-        return _float(value) ** others[0]
-    if name == "log":
-        return _real_function("log2", value) / (
-            _real_function("log2", others[0]) if others else math.log2(math.e)
-        )
-    return math.e ** _float(value) if name == "exp" else getattr(torch, f"_sym_{name}")(_float(value))
-
-
-def _divmod(a: Any, b: Any) -> Any:
-    return (a // b, a % b) if is_symbolic(a) or is_symbolic(b) else NotImplemented
-
-
-def bit_length(number: Any) -> Any:
-    """The fraction keeps the logarithm clear of whole numbers, where its rounding would matter."""
-    return math.floor(_real_function("log2", abs(number) + 0.75)) + 1
-
-
-def _numpy_function(name: str, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 1:
-        return NotImplemented
-    if name == "prod":
-        return (
-            math.prod(args[0])
-            if isinstance(args[0], (tuple, list)) and any(map(is_symbolic, args[0]))
-            else NotImplemented
-        )
-    return _float(_real_function(name, args[0])) if is_symbolic(args[0]) else NotImplemented
-
-
-_NUMPY_FUNCTIONS = "ceil floor sqrt exp log log2 prod"
-_REAL_FUNCTIONS = "ceil floor trunc sqrt exp log log2 pow sin cos tan tanh asin acos atan sinh cosh"
 _SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
     len: _len,
-    int: _int,
-    float: _float,
     bool: truth,
     range: _range,
     enumerate: _enumerate,
@@ -255,13 +183,11 @@ _SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
     list: functools.partial(_collection, A_LIST),
     tuple: functools.partial(_collection, A_TUPLE),
     sum: _sum,
-    divmod: _divmod,
     any: any_,
     all: all_,
     min: functools.partial(_extreme, min, torch.sym_min, operator.lt),
     max: functools.partial(_extreme, max, torch.sym_max, operator.gt),
-    **{getattr(math, name): functools.partial(_real_function, name) for name in _REAL_FUNCTIONS.split()},
-    **{getattr(np, name): functools.partial(_numpy_function, name) for name in _NUMPY_FUNCTIONS.split()},
+    **ARITHMETIC,
 }
 # By identity, since what a model calls may not be hashable.
 REPLACEMENTS = {id(original): version for original, version in _SYMBOLIC_VERSIONS.items()}

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fx2onnx.capture.python_data import legacy_tensor
 from fx2onnx.capture.python_flow import tables
-from fx2onnx.capture.python_flow.built_ins import REPLACEMENTS, Rows, bit_length, is_symbolic, rows_of
+from fx2onnx.capture.python_flow.arithmetic import bit_length, is_symbolic
+from fx2onnx.capture.python_flow.built_ins import REPLACEMENTS, Rows, rows_of
 from fx2onnx.capture.python_flow.looping import trace_loop
 from fx2onnx.capture.python_flow.merging import choose
 from fx2onnx.capture.python_flow.sites import Site, active_sites

@@ -45,6 +45,10 @@ class PythonFlow:
         self._patches, self._sites = Patches(), Sites()
         self._syntax: dict[CodeType, list[ast.AST]] = {}
 
+    @property
+    def has_rewritten(self) -> bool:
+        return bool(self._syntax)
+
     @contextmanager
     def following(self, tracer: Tracer, questions: "Questions", owners: Iterable[Any]) -> Iterator[None]:
         """`owners` are the classes and functions that the model is made of."""
