@@ -62,6 +62,8 @@ class Symbols(ShapeEnv):
         self._proofs: dict[sympy.Basic, Any] = {}
         self._wrapped: dict[sympy.Basic, Any] = {}
         self._serial = itertools.count()
+        # Told the condition under which Python's arithmetic raises in eager, unless that is known false.
+        self.may_raise: Callable[[Boolean, type[Exception]], None] = lambda condition, exception: None
 
     # Making symbols. Torch tells those with no example value by their names' first letters.
 
