@@ -2,13 +2,14 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from sweeps.isolation import judge_in_forks
+from sweeps.isolation import SECONDS_ALLOWED, judge_in_forks
 from sweeps.outcomes import Outcome, Verdict
 
 
@@ -28,7 +29,12 @@ def positive(text: str) -> int:
 
 
 def outcomes_of(
-    judge: Callable[..., Outcome], cases: Sequence[Any], settings: dict[str, Any], options: argparse.Namespace
+    judge: Callable[..., Outcome],
+    cases: Sequence[Any],
+    settings: dict[str, Any],
+    options: argparse.Namespace,
+    cases_per_fork: int = 1,
+    seconds: int = SECONDS_ALLOWED,
 ) -> Iterator[Outcome]:
     """`judge(case, **settings)` for each case, or what the log has for it."""
     logged = _read(options.log, settings) if options.log and options.log.exists() else {}
@@ -39,7 +45,8 @@ def outcomes_of(
             remaining.append(case)
         else:
             yield Outcome(case, verdict, detail)
-    for outcome in judge_in_forks(lambda case: judge(case, **settings), remaining, options.jobs):
+    judge = functools.partial(judge, **settings)
+    for outcome in judge_in_forks(judge, remaining, options.jobs, cases_per_fork, seconds):
         if options.log:
             record = dataclasses.asdict(outcome) | {"case": str(outcome.case), "settings": settings}
             with options.log.open("a", encoding="utf-8") as log:

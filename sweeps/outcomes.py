@@ -16,6 +16,10 @@ class Verdict(enum.StrEnum):
     REFUSED = "refused"  # with an ExportError
     BROKEN = "broken"  # the export, the checker or the runtime failed in any other way
     WRONG = "WRONG"
+    # Only the sweep of programs tells these apart.
+    WARNED = "warned"  # differs or fails, after an ExportWarning
+    FAILS = "fails"  # at run time, with no warning, on an input that eager accepts
+    LEAKS = "leaks"  # the export changed the program's state
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ TALLY_HEADER = ["Pass", "Refused", "Fail otherwise", "Wrong", "Share that pass"]
 def tally(outcomes: Iterable[Outcome]) -> list[object]:
     """How many were judged, then the columns of `TALLY_HEADER`. Empty if none was."""
     counts = Counter(outcome.verdict for outcome in outcomes)
-    row = [counts[verdict] for verdict in Verdict if verdict is not Verdict.NO_SAMPLES]
+    row = [counts[verdict] for verdict in (Verdict.PASS, Verdict.REFUSED, Verdict.BROKEN, Verdict.WRONG)]
     return [sum(row), *row, f"{row[0] / sum(row):.1%}"] if any(row) else []
 
 

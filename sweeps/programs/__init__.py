@@ -1,0 +1,1 @@
+"""A differential fuzzer over Python: random programs, exported and compared with eager."""
