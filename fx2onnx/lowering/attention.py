@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.builder.emptiness import may_be_zero
 from fx2onnx.dtypes import to_torch_dtype
 from fx2onnx.errors import Refusal
 from fx2onnx.lowering.reducing import any_of, reduce
@@ -79,7 +80,7 @@ def _weights(g: Builder, scores: Value, dropout: Number) -> Value:
     return dropped(g, g.Softmax(scores, axis=-1), dropout)
 
 
-def _fits_standard_operator(query: Value, key: Value, value: Value, scale: Number | None) -> bool:
+def _fits_standard_operator(g: Builder, query: Value, key: Value, value: Value, scale: Number | None) -> bool:
     """Attention does not broadcast, takes the root of its scale, and takes no float64 or empty tensors."""
     return (
         query.rank == key.rank == value.rank == 4
@@ -87,7 +88,7 @@ def _fits_standard_operator(query: Value, key: Value, value: Value, scale: Numbe
         and query.dims[0] == key.dims[0]
         and key.dims[:2] == value.dims[:2]
         and query.dims[1] % key.dims[1] == 0
-        and 0 not in (*query.dims, *value.dims)
+        and not any(may_be_zero(g, size) for size in (*query.dims, *value.dims))
         and (scale is None or (is_static(scale) and scale > 0))
     )
 
@@ -126,7 +127,7 @@ def attention(
     scale: Number | None,
     enable_gqa: bool,
 ) -> Value:
-    if g.opset >= 23 and dropout == 0 and _fits_standard_operator(query, key, value, scale):
+    if g.opset >= 23 and dropout == 0 and _fits_standard_operator(g, query, key, value, scale):
         return _standard_attention(g, query, key, value, mask, is_causal, scale)
     masking = _masking(g, mask, is_causal, query, key)
     weights = _weights(g, _scores(g, query, key, masking, scale, enable_gqa), dropout)

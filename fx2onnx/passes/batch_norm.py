@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
-from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of
+from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, origin_of
+from fx2onnx.dtypes import to_torch_dtype
 from fx2onnx.passes.folding import lazy_weight
 from fx2onnx.passes.matching import (
     attribute,
@@ -27,6 +29,7 @@ rules = Rules()
 _SCALES, _SHIFTS = {"BatchNormalization", "Mul", "Div"}, {"BatchNormalization", "Add", "Sub"}
 _STEPS = sorted(_SCALES | _SHIFTS)
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_LARGEST_UNCHECKED_SCALE = 2**16  # a float32 weight that overflows by this is above 5e33 already
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,12 @@ def fuse_batch_norm(g: Builder, node: ir.Node) -> Value | None:
     if result.rank < 2 or (is_used_once(result) and _as_step(result.consumers()[0])):
         return None
     steps: list[_Step] = []
+    nodes: list[ir.Node] = []
     layer: ir.Node | None = node
     while layer is not None and (found := _as_step(layer)):
         x, step = found
         steps.append(step)
+        nodes.append(layer)
         layer = produced_by(x, *_STEPS, *_LAYERS) if is_used_once(x) else None
     kinds = {step.op_type for step in steps}
     if layer is None or not (kinds & _SCALES and kinds & _SHIFTS) or not _can_absorb(layer):
@@ -59,7 +64,10 @@ def fuse_batch_norm(g: Builder, node: ir.Node) -> Value | None:
     settings = (layer.op_type, *(attribute(layer, name) for name in ("group", "transB", "beta")))
     key = (settings, operand(layer, 2), *steps)
     if key not in fused:
-        fused[key] = _fused_parameters(g, layer, steps[::-1])
+        is_safe = _stays_in_range(layer, steps[::-1])
+        fused[key] = _fused_parameters(g, layer, steps[::-1]) if is_safe else None
+    if fused[key] is None:
+        return _in_float32(g, result_of(layer), nodes[::-1]) if result.dtype.bitwidth == 16 else None
     g.origin = origin_of(layer)
     attributes = {name: value for name, value in attributes_of(layer).items() if name != "beta"}
     op_type = "Gemm" if layer.op_type == "MatMul" else layer.op_type
@@ -91,6 +99,15 @@ def flatten_before_product(g: Builder, node: ir.Node) -> Value | None:
     product = product if bias is None else g.Add(product, bias, outputs=flat.typed)
     g.origin = origin_of(node)
     return emit_like(g, node, product, *statistics)
+
+
+def _in_float32(g: Builder, x: Value, nodes: Sequence[ir.Node]) -> Value:
+    """The steps behind a cast, which keeps ONNX Runtime from folding them into 16 bits when it loads."""
+    narrow, wide = x.dtype, g.cast(x, DType.FLOAT)
+    for node in nodes:
+        inputs = [wide if value is x else g.cast(value, DType.FLOAT) for value in inputs_of(node)]
+        x, wide = result_of(node), emit_like(g, node, *inputs, outputs=wide.typed)
+    return g.cast(wide, narrow)
 
 
 def _as_step(node: ir.Node) -> tuple[Value, _Step] | None:
@@ -127,6 +144,41 @@ def _can_absorb(layer: ir.Node) -> bool:
         return False
     is_tied = any(reader.op_type != layer.op_type for reader in weight.consumers())
     return weight.dtype.is_floating_point() and is_static(result_of(layer).dims[1]) and not is_tied
+
+
+def _stays_in_range(layer: ir.Node, steps: Sequence[_Step]) -> bool:
+    """Whether the fused parameters are finite, and no channel of a 16-bit weight underflows.
+
+    With an infinite scale, as for a deviation of 0, the products of one sum have both signs and give NaN.
+    """
+    weight, bias = inputs_of(layer)[1], operand(layer, 2)
+    op_type, attributes, channels = layer.op_type, attributes_of(layer), int(result_of(layer).dims[1])
+    limits = torch.finfo(to_torch_dtype(weight.dtype))
+    try:
+        with np.errstate(all="ignore"):
+            scale, shift = _scale_and_shift(steps, channels)
+            old = 0.0 if bias is None else _read(bias, np.float64) * attributes.get("beta", 1.0)
+            is_finite = np.abs(scale) <= max(limits.max, np.finfo(np.float32).max)
+            if not (is_finite.all() and (np.abs(old * scale + shift) <= limits.max).all()):
+                return False
+            if limits.bits > 16 and (np.abs(scale) <= _LARGEST_UNCHECKED_SCALE).all():
+                return True  # without reading the weight
+            peaks = _channel_peaks(_read(weight, np.float32), op_type, attributes) * np.abs(scale)
+    except ValueError:  # a weight on the meta device, which cannot be saved either
+        return True
+    underflows = (peaks > 0) & (peaks < limits.tiny) & (np.abs(scale) < 1)
+    return bool((peaks <= limits.max).all() and (limits.bits > 16 or not underflows.any()))
+
+
+def _channel_peaks(weight: np.ndarray, op_type: str, attributes: dict[str, Any]) -> np.ndarray:
+    """The largest magnitude among the weights of each output channel."""
+    sizes = np.abs(weight)
+    if op_type == "ConvTranspose":
+        groups = attributes.get("group", 1)
+        grouped = sizes.reshape(groups, len(sizes) // groups, sizes.shape[1], -1)
+        return grouped.max((1, 3), initial=0).ravel()
+    is_outputs_first = op_type == "Conv" or attributes.get("transB")
+    return sizes.max(tuple(range(1, sizes.ndim)) if is_outputs_first else 0, initial=0)
 
 
 def _fused_parameters(g: Builder, layer: ir.Node, steps: Sequence[_Step]) -> tuple[Value, Value]:

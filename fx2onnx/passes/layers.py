@@ -1,5 +1,6 @@
 """Lets Conv, Gemm and MatMul do the work of their neighbours."""
 
+import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Value, inputs_of, origin_of
@@ -38,7 +39,7 @@ def pad_in_conv(g: Builder, node: ir.Node) -> Value | None:
     before, after = [0] * x.rank, [0] * x.rank
     for axis, first, last in zip(padded, amounts, amounts[len(padded) :]):
         before[axis], after[axis] = first, last
-    if any(before[:2] + after[:2]):
+    if any(before[:2] + after[:2]) or _has_non_finite_elements(parameters[0]):
         return None
     added = before[2:] + after[2:]
     pads = [a + b for a, b in zip(added, attribute(node, "pads", [0] * len(added)))]
@@ -92,6 +93,14 @@ def broadcast_in_matmul(g: Builder, node: ir.Node) -> Value | None:
         if tuple(broadcast_dims(*(x.dims[:-2] for x in inputs))) == result_of(node).dims[:-2]:
             return emit_like(g, node, *inputs)
     return None
+
+
+def _has_non_finite_elements(weight: Value) -> bool:
+    """Such a weight times a padded zero is NaN, where a Conv may skip its own padding."""
+    try:
+        return weight.const_value is not None and not np.isfinite(weight.const_value.numpy()).all()
+    except ValueError:  # a weight on the meta device
+        return False
 
 
 def _is_matrix_product(node: ir.Node) -> bool:

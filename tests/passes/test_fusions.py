@@ -121,8 +121,7 @@ def padded_call(batch, length):
 def test_attention_on_padded_batches(spelling, options):
     sizes = (*[HEADS_FIRST] * 3, {0: "batch", 3: "length"})
     found = fused(ATTENTIONS[spelling], padded_call, sizes, **options)
-    assert "Attention" in found
-    assert "Softmax" not in found
+    assert ("Attention" in found) == ("Softmax" not in found) == (spelling != "finite fill")
 
 
 def test_attention_whose_weights_are_returned_stays():

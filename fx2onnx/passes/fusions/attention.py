@@ -1,12 +1,19 @@
-"""Attention that is spelt out: `softmax(q @ k * scale + masks) @ v`."""
+"""Attention that is spelt out: `softmax(q @ k * scale + masks) @ v`.
 
+A fill, as by `masked_fill`, replaces a score of NaN, and no addend can. So a fill is fused only where it
+hides whole keys, which are then zeroed, and only if it is -inf, so that a NaN query gives NaN in eager too.
+"""
+
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of
+from fx2onnx.builder.emptiness import may_be_zero
 from fx2onnx.passes.fusions.terms import either_way, inner_step, scalar_of, scaling_of
 from fx2onnx.passes.matching import attribute, produced_by, result_of, source_of
 from fx2onnx.passes.rewriting import Rules
@@ -15,8 +22,8 @@ from fx2onnx.symbolic import Size, is_static
 rules = Rules()
 
 _MOST_STEPS = 8
-_ABSORBING = -1e30  # a score added to it is lost in rounding
-_HIDING = -1e8  # no score is so low
+_LARGEST_SMALL_ADDEND = 128  # moving it changes a score by 1e-5 at most
+_LARGEST_FACTOR = 2**16  # of each scaling, and of its inverse. Far larger ones can overflow when regrouped.
 _JUST_BELOW_ONE = 1 - 2**-24
 
 
@@ -27,7 +34,7 @@ class _Step(NamedTuple):
     before: Value
     after: Value
     operand: Value  # the addend or the condition, if there is one
-    number: float = 1.0  # the factor or the fill
+    number: float = 1.0  # the factor
 
 
 @rules.rewrites("MatMul")
@@ -46,11 +53,15 @@ def fuse_attention(g: Builder, node: ir.Node) -> Value | None:
     (query, query_scale), (key, key_scale) = (
         scaling_of(inner_step(x, "Mul", "Div")) or (x, 1.0) for x in inputs_of(product)
     )
-    scale = query_scale * key_scale * _scale_of(steps)
+    factors = [query_scale, key_scale, *(step.number for step in steps if step.kind == "scale")]
+    scale = math.prod(factors)
     if (
         result_of(product).dims != weights.dims
         or not _fit_together(query, key, value)
+        or any(may_be_zero(g, size) for size in (*query.dims, *value.dims))
+        or not all(1 / _LARGEST_FACTOR <= factor <= _LARGEST_FACTOR for factor in factors)
         or not _is_worth_a_bias(steps)
+        or not _fills_hide_whole_keys(steps, key)
     ):
         return None
 
@@ -58,7 +69,8 @@ def fuse_attention(g: Builder, node: ir.Node) -> Value | None:
     shared = (leading[0], key.dims[1]) if query.rank == 4 else leading
     bias = _bias(g, steps, (*leading, *weights.dims[-2:]))
     query = g.reshape(query, [*leading, *query.dims[-2:]])
-    key, value = (g.reshape(x, [*shared, *x.dims[-2:]]) for x in (g.transpose(key), value))
+    key = functools.reduce(functools.partial(_zeroed_where_hidden, g), _fills(steps), g.transpose(key))
+    key, value = (g.reshape(x, [*shared, *x.dims[-2:]]) for x in (key, value))
     typed = Type(query.dtype, (*query.dims[:3], value.dims[3]))
     return g.reshape(g.Attention(query, key, value, bias, scale=scale, outputs=typed), result_of(node).dims)
 
@@ -88,18 +100,14 @@ def _readings_of(node: ir.Node) -> list[_Step]:
     if node.op_type != "Where":
         return [_Step("reshape", source_of(node), result, result)]
     condition, a, b = inputs_of(node)
-    if (fill := scalar_of(b)) is not None:
-        return [_Step("keep where", a, result, condition, fill)]
-    return [] if (fill := scalar_of(a)) is None else [_Step("hide where", b, result, condition, fill)]
-
-
-def _scale_of(steps: Sequence[_Step]) -> float:
-    return math.prod(step.number for step in steps if step.kind == "scale")
+    if scalar_of(b) == -math.inf:
+        return [_Step("keep where", a, result, condition)]
+    return [_Step("hide where", b, result, condition)] if scalar_of(a) == -math.inf else []
 
 
 def _fit_together(query: Value, key: Value, value: Value) -> bool:
     """Of all broadcasting, Attention does only that of one key head."""
-    if not 2 <= query.rank == key.rank == value.rank <= 4 or 0 in (*query.dims, *key.dims, *value.dims):
+    if not 2 <= query.rank == key.rank == value.rank <= 4:
         return False
     allowed = [query.dims[:-2], (query.dims[0], 1)] if query.rank == 4 else [query.dims[:-2]]
     return key.dims[:-2] == value.dims[:-2] and key.dims[:-2] in allowed
@@ -107,12 +115,10 @@ def _fit_together(query: Value, key: Value, value: Value) -> bool:
 
 def _is_worth_a_bias(steps: Sequence[_Step]) -> bool:
     """Whether one addend can do what the masks do, at no greater cost."""
-    masks = [step for step in steps if step.kind not in ("scale", "reshape")]
-    for index, step in enumerate(steps):
-        # `_bias` lowers such a fill, which goes unseen only if no other mask competes with it.
-        is_lowered = step.kind in ("keep where", "hide where") and not step.number <= _ABSORBING
-        if is_lowered and (len(masks) > 1 or not step.number * _scale_of(steps[index:]) <= _HIDING):
-            return False
+    masks = [step for step in steps if step.kind == "add"]
+    # Summing the masks first changes more than rounding if two large ones can cancel.
+    if len(masks) > 1 and sum(not _is_small_constant(step.operand) for step in masks) > 1:
+        return False
     # Checking the rows of a bias as large as the scores, for one layer, takes what the fusion saves.
     return not any(
         step.operand.dims == step.after.dims
@@ -122,6 +128,34 @@ def _is_worth_a_bias(steps: Sequence[_Step]) -> bool:
         and step.operand.const_value is None
         for step in masks
     )
+
+
+def _fills(steps: Sequence[_Step]) -> list[_Step]:
+    return [step for step in steps if step.kind in ("keep where", "hide where")]
+
+
+def _fills_hide_whole_keys(steps: Sequence[_Step], key: Value) -> bool:
+    """Whether each fill is the same for all queries that read a key, given as `[..., size, keys]`."""
+    allowed = (*key.dims[:-2], 1, key.dims[-1])
+    return all(
+        step.after.dims == steps[0].before.dims
+        and all(size in (1, most) for size, most in zip(reversed(step.operand.dims), reversed(allowed)))
+        for step in _fills(steps)
+    )
+
+
+def _zeroed_where_hidden(g: Builder, key: Value, fill: _Step) -> Value:
+    condition = g.transpose(g.unsqueeze(fill.operand, *range(2 - fill.operand.rank)))
+    zero = g.constant(0, key.dtype)
+    return g.Where(condition, *((key, zero) if fill.kind == "keep where" else (zero, key)), outputs=key.typed)
+
+
+def _is_small_constant(addend: Value) -> bool:
+    data = addend.const_value
+    try:
+        return data is not None and bool(np.abs(data.numpy()).max(initial=0) <= _LARGEST_SMALL_ADDEND)
+    except ValueError:  # a weight on the meta device
+        return False
 
 
 def _batch_and_heads(query: Value) -> tuple[Size, ...]:
@@ -141,9 +175,8 @@ def _bias(g: Builder, steps: Sequence[_Step], dims: tuple[Size, ...]) -> Value |
         if step.kind == "scale":
             bias = None if bias is None else bias * step.number
         elif step.kind != "reshape":
-            bias = _masked(
-                g, None if bias is None else _laid_out(g, bias, laid_out_for, step.after.dims), step
-            )
+            earlier = None if bias is None else _laid_out(g, bias, laid_out_for, step.after.dims)
+            bias = _masked(g, earlier, step)
             laid_out_for = step.after.dims
     if bias is None:
         return None
@@ -155,7 +188,7 @@ def _bias(g: Builder, steps: Sequence[_Step], dims: tuple[Size, ...]) -> Value |
 def _masked(g: Builder, bias: Value | None, step: _Step) -> Value:
     if step.kind == "add":
         return step.operand if bias is None else _broadcast(g, "Add", step, bias, step.operand)
-    kept, fill = bias or g.constant(0, DType.FLOAT), g.constant(min(step.number, _ABSORBING), DType.FLOAT)
+    kept, fill = bias or g.constant(0, DType.FLOAT), g.constant(-math.inf, DType.FLOAT)
     return _broadcast(
         g, "Where", step, step.operand, *((kept, fill) if step.kind == "keep where" else (fill, kept))
     )
