@@ -97,13 +97,11 @@ def histogramdd(
     points: Tensor, bins: Any, range: Range = None, weight: Tensor | None = None, density: bool = False
 ) -> tuple[Tensor, list[Tensor]]:
     bins = [bins] * points.shape[-1] if isinstance(bins, int) else bins
-    edges = (
-        [along.clone() for along in bins] if isinstance(bins[0], Tensor) else bin_edges(points, bins, range)
-    )
+    edges = list(bins) if isinstance(bins[0], Tensor) else bin_edges(points, bins, range)
     return count_between(points, edges, weight, density), edges
 
 
 @expands(aten.histogram)
 def histogram(x: Tensor, bins: Any = 100, **options: Any) -> tuple[Tensor, Tensor]:
     totals, (edges,) = histogramdd(x.flatten().unsqueeze(-1), [bins], **options)
-    return totals, edges
+    return totals, edges.clone()

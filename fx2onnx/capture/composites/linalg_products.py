@@ -44,6 +44,8 @@ def matrix_exp(a: Tensor) -> Tensor:
 
 @expands(aten.linalg_multi_dot, aten.chain_matmul)
 def multi_dot(matrices: Sequence[Tensor]) -> Any:
+    if len(matrices) == 1:
+        return matrices[0].clone()
     if all(isinstance(size, int) for matrix in matrices for size in matrix.shape):
         return NotImplemented  # torch finds the cheapest order
     return functools.reduce(torch.matmul, matrices)
@@ -56,6 +58,28 @@ def cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
         return x.index_select(dim, (torch.arange(3) + by) % 3)
 
     return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)
+
+
+@expands(aten.cross.default)
+def cross_along_first_of_three(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
+    """By default along the first axis of size 3, which a dynamic axis is in some runs."""
+    axes = [axis for axis, size in enumerate(a.shape) if not isinstance(size, int) or size == 3]
+    if dim is not None or len(axes) == 1 or (axes and isinstance(a.shape[axes[0]], int)):
+        return torch.linalg.cross(a, b, dim=axes[0] if dim is None else dim)
+    torch._check(bool(axes), lambda: "no dimension of size 3 in input")
+    sizes, (a, b) = a.shape, torch.broadcast_tensors(a, b)
+
+    def along(axis: int) -> Tensor:
+        count = a.shape[axis]
+        first, second = ((torch.arange(count) + by).remainder(torch.sym_max(count, 1)) for by in (1, 2))
+        forward = a.index_select(axis, first) * b.index_select(axis, second)
+        return forward - a.index_select(axis, second) * b.index_select(axis, first)
+
+    last = next((axis for axis in axes if isinstance(sizes[axis], int)), axes[-1])
+    result = along(last)
+    for axis in reversed(axes[: axes.index(last)]):
+        result = torch.where(aten.scalar_tensor(sizes[axis] == 3, dtype=torch.bool), along(axis), result)
+    return result
 
 
 @expands(aten.trace)

@@ -103,6 +103,19 @@ def scatter_mean(
     return sums / counts if x.is_floating_point() else sums // counts
 
 
+@expands(aten.fill_diagonal_.default)
+def fill_diagonal_(x: Tensor, value: Any, wrap: bool = False) -> Tensor:
+    """With `wrap`, the diagonal of a tall matrix starts again after one row."""
+    torch._check(x.ndim > 1, lambda: "dimensions must larger than 1")
+    rows = torch.arange(x.shape[0])
+    rows = rows % (x.shape[1] + 1) if wrap and x.ndim == 2 else rows
+    on_diagonal = rows[:, None] == torch.arange(x.shape[1])
+    for size in x.shape[2:]:
+        torch._check((size == x.shape[0]) & (size == x.shape[1]), lambda: "all dimensions must be equal")
+        on_diagonal = on_diagonal.unsqueeze(-1) & (rows[:, None] == rows)
+    return x.masked_fill_(on_diagonal, value)
+
+
 @expands(aten.diagonal_scatter)
 def diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     matrices = x.movedim((dim1, dim2), (-2, -1))

@@ -47,6 +47,37 @@ expands(aten.reshape_as)(lambda x, other: x.reshape(other.shape))
 expands(aten.expand_as)(lambda x, other: x.expand(other.shape))
 
 
+@expands(aten.einsum)
+def einsum_view(equation: str, operands: Sequence[Tensor], path: Any = None) -> Any:
+    """With one operand and nothing to sum, einsum returns a view: diagonals, permuted."""
+    if len(operands) != 1:
+        return NotImplemented
+    x, (term, arrow, output) = operands[0], equation.replace(" ", "").partition("->")
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in term if c.isalpha() and term.count(c) == 1))
+    unnamed = list(range(x.ndim - len(term.replace("...", "")))) if "..." in term else []
+
+    def labels_of(text: str) -> list[Any]:
+        before, dots, after = text.partition("...")
+        return [*before, *(unnamed if dots else ()), *after]
+
+    labels, wanted = labels_of(term), labels_of(output)
+    if len(labels) != x.ndim or set(labels) != set(wanted) or len(wanted) != len(set(wanted)):
+        return NotImplemented
+    for label in wanted:
+        while len(axes := [axis for axis, own in enumerate(labels) if own == label]) > 1:
+            torch._check(x.shape[axes[0]] == x.shape[axes[1]], lambda: "a repeated subscript has two sizes")
+            x = x.diagonal(0, *axes[:2])
+            labels = [*(own for axis, own in enumerate(labels) if axis not in axes[:2]), label]
+    return x.permute([labels.index(label) for label in wanted])
+
+
+@expands(aten.cartesian_prod)
+def product_of_one(tensors: Sequence[Tensor]) -> Any:
+    """Eager returns a lone tensor itself."""
+    return tensors[0] if len(tensors) == 1 and tensors[0].ndim == 1 else NotImplemented
+
+
 @expands(aten.narrow.Tensor)
 def narrow_from(x: Tensor, dim: int, start: Tensor, length: Any) -> Tensor:
     return aten.narrow.default(x, dim, start.item(), length)
