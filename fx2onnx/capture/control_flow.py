@@ -10,7 +10,17 @@ from sympy.core.relational import Relational
 from sympy.logic.boolalg import Boolean
 from torch import Tensor
 
-from fx2onnx.capture.joining import Form, form_of, join, memory_of, receive, send, type_in_graph
+from fx2onnx.capture.joining import (
+    Form,
+    dim_order_of,
+    form_of,
+    join,
+    lay_out,
+    memory_of,
+    receive,
+    send,
+    type_in_graph,
+)
 from fx2onnx.capture.scalars import NUMBER_TYPES, kind_of, truth_of
 from fx2onnx.capture.tensors import Clouded, Memory, entangle
 from fx2onnx.capture.tracer import Scope, Tracer, active_tracer
@@ -81,7 +91,8 @@ class Branch:
             tracer.overwrite(memory, item)
         results = []
         for pair, item, form in zip(passed, items, forms):
-            results.append(receive(tracer, item, form))
+            order, other = (dim_order_of(tracer, value) for value in pair)
+            results.append(lay_out(receive(tracer, item, form), order if order == other else None))
             entangle(memory_of(tracer, results[-1]), *(memory_of(tracer, value) for value in pair))
         return [results.pop(0) if choice is None else choice for choice in merged]
 
@@ -150,6 +161,7 @@ class _LoopBody:
         self._tracer, self._carries = tracer, list(carries)
         self._forms = [form_of(tracer, carry) for carry in carries]
         self._sources = [[memory_of(tracer, carry)] for carry in carries]  # what each may be an alias of
+        self._orders = [dim_order_of(tracer, carry) for carry in carries]
         self._written: dict[Memory, Form] = {}
         self._clouded: dict[Memory, Clouded] = {}
         self._free_sizes: set[Any] = set()
@@ -163,6 +175,7 @@ class _LoopBody:
                 tracer, tracer.placeholder("index", type_in_graph(int)), int, tracer.symbols.new_size(None)
             )
             inputs = [receive(tracer, tracer.placeholder("carry", type_in_graph(f)), f) for f in self._forms]
+            inputs = list(map(lay_out, inputs, self._orders))
             for value, sources in zip(inputs, self._sources):
                 entangle(memory_of(tracer, value), *sources)
             for memory, form in self._written.items():
@@ -175,7 +188,10 @@ class _LoopBody:
     def _learns_more(self) -> bool:
         tracer = self._tracer
         before = list(self._forms), dict(self._written), len(self._clouded), sum(map(len, self._sources))
+        orders = list(self._orders)
         for position, value in enumerate(self._turn.carries):
+            if dim_order_of(tracer, value) != orders[position]:
+                self._orders[position] = None
             self._forms[position] = self._widened(self._forms[position], form_of(tracer, value))
             memory = memory_of(tracer, value)
             if memory in self._scope.written and memory not in self._sources[position]:
@@ -187,7 +203,8 @@ class _LoopBody:
             else:
                 form = self._written.get(memory) or form_of(tracer, self._scope.overwritten[memory])
                 self._written[memory] = self._widened(form, form_of(tracer, node))
-        return before != (self._forms, self._written, len(self._clouded), sum(map(len, self._sources)))
+        after = self._forms, self._written, len(self._clouded), sum(map(len, self._sources))
+        return before != after or orders != self._orders
 
     def _widened(self, old: Form, new: Form) -> Form:
         """A size that has been set free stands for any size."""
@@ -207,6 +224,7 @@ class _LoopBody:
         with tracer.inside(self._scope):
             goes_on: Any = condition_of(tracer, turn.goes_on)
             lasts = [*turn.carries, *(memory.node for memory in self._written)]
+            tracer.cut_gradients(turn.rows)
             rows = [tracer.argument(row) for row in turn.rows]
             self._scope.graph.output((goes_on, *(send(tracer, *pair) for pair in zip(lasts, forms)), *rows))
 
@@ -223,6 +241,7 @@ class _LoopBody:
         items = [tracer.item_of(node, index) for index in range(len(types))]
 
         finals = [receive(tracer, item, form) for item, form in zip(items, self._forms)]
+        finals = list(map(lay_out, finals, self._orders))
         for final, last, sources in zip(finals, turn.carries, self._sources):
             entangle(memory_of(tracer, final), memory_of(tracer, last), *sources)
         for memory, content in (dict(zip(self._written, items[len(finals) :])) | self._clouded).items():

@@ -30,6 +30,7 @@ class Inferred:
     depends_on_data: bool = False
     requirements: tuple[Boolean, ...] = ()
     assumptions: tuple[Boolean, ...] = ()
+    may_alias: bool = False  # it is a view of the first argument at some sizes, and a copy at others
 
 
 def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
@@ -100,7 +101,11 @@ class Inference:
             for condition, other in exploration.alternatives():
                 # It followed from our answer, since the operator also runs without it.
                 inquiry.requirements = [c for c in inquiry.requirements if c != condition]
-                inferred = replace(inferred, is_identity=inferred.is_identity and other.is_identity)
+                inferred = replace(
+                    inferred,
+                    is_identity=inferred.is_identity and other.is_identity,
+                    may_alias=inferred.may_alias or inferred.is_view != other.is_view,
+                )
                 if _outline(other.result) == _outline(result):
                     result = self._either(result, other.result)
                 else:
@@ -108,8 +113,13 @@ class Inference:
 
         simpler = dict(_simpler_last(c) for c in inquiry.requirements if isinstance(c, sympy.Eq))
         result = map_nested(lambda typed: self._tidy(typed, simpler), result)
-        conditions = (tuple(dict.fromkeys(listed)) for listed in (inquiry.requirements, assumptions))
-        return Inferred(result, inferred.is_view, inferred.is_identity, depends_on_data, *conditions)
+        return replace(
+            inferred,
+            result=result,
+            depends_on_data=depends_on_data,
+            requirements=tuple(dict.fromkeys(inquiry.requirements)),
+            assumptions=tuple(dict.fromkeys(assumptions)),
+        )
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, TensorType)]

@@ -40,6 +40,9 @@ class Inquiry:
         self.assumptions: list[Boolean] = []
 
     def truth(self, condition: Boolean, default: bool | None) -> bool:
+        if default is None and self._symbols.listener is not self and self._is_flag_in_data(condition):
+            # C++ branches on a tensor, and no other run will try the reverse.
+            raise NeedsStaticSize(condition)
         if default is not None and self._symbols.hint(condition) is None:
             return self._answer(condition) if self._is_about_small_sizes(condition) else default
         return self._answer(condition)
@@ -97,6 +100,13 @@ class Inquiry:
             typical = min(self._symbols.bounds(size).upper, _LARGE)
             self.about_small_sizes[condition] = bool(condition.xreplace({size: sympy.Integer(typical)}))
         return self.about_small_sizes[condition]
+
+    def _is_flag_in_data(self, condition: Boolean) -> bool:
+        symbols = self._symbols
+        flag = condition.lhs if isinstance(condition, (sympy.Eq, sympy.Ne)) else None
+        if not isinstance(flag, sympy.Symbol) or flag in symbols.hints or flag in symbols.definitions:
+            return False
+        return not flag.is_nonnegative and symbols.var_to_range[flag].upper == 1
 
     def _is_about_small_sizes(self, condition: Boolean) -> bool:
         if not isinstance(condition, Relational):

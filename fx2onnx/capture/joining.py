@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, fx
 
+from fx2onnx.capture.layouts import DimOrder, dense_order, dense_type
 from fx2onnx.capture.scalars import DTYPE_OF_KIND, NUMBER_TYPES, kind_of
 from fx2onnx.capture.sequences import Mismatch, TracedList, join_sequences
-from fx2onnx.capture.tensors import Memory
+from fx2onnx.capture.tensors import Memory, Traced
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.capture.types import SequenceType, TensorType
 from fx2onnx.primitives import Primitive
@@ -63,6 +64,7 @@ def type_in_graph(form: Form) -> TensorType | SequenceType:
 
 def send(tracer: Tracer, value: Any, form: Form) -> fx.Node:
     """The value as a node of this form."""
+    tracer.cut_gradients([value])
     if isinstance(value, NUMBER_TYPES):
         value = tracer.record(aten.scalar_tensor.default, (value,), {"dtype": type_in_graph(form).dtype})
     node = value.node if isinstance(value, TracedList) else tracer.argument(value)
@@ -79,6 +81,27 @@ def receive(tracer: Tracer, node: fx.Node, form: Form, symbol: Symbolic | None =
         symbol = tracer.symbols.new_number(form) if symbol is None else symbol
         node = tracer.node(aten.item.default, (node,), {}, symbol)
     return tracer.results(node)
+
+
+def dim_order_of(tracer: Tracer, value: Any) -> DimOrder | None:
+    """The order of a dense tensor's axes in memory. None for another layout, and for an unknown one."""
+    if not isinstance(value, Tensor):
+        return ()
+    window = tracer.traced(value).window
+    return dense_order(window.type) if window.memory.is_layout_known else None
+
+
+def lay_out(value: Any, order: DimOrder | None) -> Any:
+    """A tensor that was just received, in the layout that it was sent in. Forms leave layouts out."""
+    if not isinstance(value, Traced):
+        return value
+    window = value.window
+    if order is None:
+        window.memory.is_layout_known = not window.type.shape
+    elif list(order) != sorted(order):
+        window.type = dense_type(window.type.dtype, window.type.shape, order)
+        return Traced(value.tracer, window)
+    return value
 
 
 def memory_of(tracer: Tracer, value: Any) -> Memory | None:

@@ -4,16 +4,20 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fx2onnx.capture.aliasing import shared_when
 from fx2onnx.capture.inference import flattened
-from fx2onnx.capture.tensors import Clouded, Traced, ViewStep
-from fx2onnx.capture.tracer import Tracer
+from fx2onnx.capture.signals import Abort
+from fx2onnx.capture.tensors import AliasLink, Clouded, Memory, Traced, ViewStep, Window
+from fx2onnx.capture.tracer import Tracer, unknown_layout
 from fx2onnx.capture.types import TensorType
 from fx2onnx.operators import arguments_of, bind, overloads_of
+from fx2onnx.symbolic import from_expr, is_static
 
 aten = torch.ops.aten
 
@@ -31,6 +35,9 @@ def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: 
     if "dtype" in kept and given.get("dtype") is None and written[0].is_out:
         options["dtype"] = targets[0].dtype
 
+    if tracer.has_autograd and any(_is_outer(tracer, x) for x in flattened(targets) if x is not None):
+        tracer.cut_gradients(args)  # autograd takes the write for one that every path makes
+
     with tracer.listening():
         # The twin may lack a default that the operator has.
         results = twin(*(given[a.name] for a in arguments_of(op) if not a.is_keyword), **options)
@@ -41,12 +48,22 @@ def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: 
         returned, updates = results[: -len(targets)], results[-len(targets) :]
         for argument, target, update in zip(written, targets, updates):
             for tensor, value in zip(flattened(target), flattened(update)):
-                if argument.is_out and tracer.traced(tensor).window.type.shape == (0,):
-                    rebind(tracer, tensor, value.to(tensor.dtype, copy=True))  # an empty `out` is resized
+                if argument.is_out and _is_resized(tracer, tensor, value):
+                    old = tracer.traced(tensor).window
+                    rebind(tracer, tensor, value.to(tensor.dtype, copy=True))
+                    if 0 not in old.type.shape:  # eager may have reused that memory
+                        _overwrite(tracer, old.memory, Clouded(tracer.locator.here()))
                 elif tensor is not None:
                     write(tracer, tensor, value)
     returned = returned or targets[: len(op._schema.returns)]
     return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+
+def _is_resized(tracer: Tracer, out: Tensor, value: Tensor) -> bool:
+    """Whether an `out` argument certainly has another shape than the result, which eager then gives it."""
+    old, new = (tracer.traced(x).window.type.shape for x in (out, value))
+    differs = any(m != n and is_static(m, n) for m, n in zip(old, new))
+    return old == (0,) or len(old) != len(new) or differs
 
 
 def write(tracer: Tracer, target: Tensor, value: Tensor) -> None:
@@ -60,6 +77,76 @@ def write(tracer: Tracer, target: Tensor, value: Tensor) -> None:
     if tracer.traced(value).window.type.shape != window.type.shape:
         value = value.expand(target.shape)
 
+    written = _write_through_links(tracer, window, value, None)
+    for memory in _maybe_clobbered(written):
+        _overwrite(tracer, memory, Clouded(tracer.locator.here()))
+
+
+def _write_through_links(
+    tracer: Tracer, window: Window, value: Tensor, came_by: AliasLink | None
+) -> dict[Memory, list[AliasLink]]:
+    """Writes to a window, and under its condition to the other end of each link. The links form a tree.
+
+    Returns each memory that was written, with those of its links that could not be followed.
+    """
+    _store(tracer, window, value)
+    memory = window.memory
+    written: dict[Memory, list[AliasLink]] = {memory: []}
+    memory.links = [link for link in memory.links if link.copy() is not None]
+    for link in list(memory.links):
+        if link is came_by or (copy := link.copy()) is None:
+            continue
+        condition = shared_when(link)
+        if condition is sympy.false:
+            continue
+        is_readable = all(isinstance(end.node, fx.Node) for end in (copy, link.source.memory))
+        if condition is None or not is_readable or not tracer.is_in_scope(link.graph):
+            written[memory].append(link)
+            continue
+        whole = Window(tracer.present(copy), copy)
+        whole.type = link.type
+        ends = (whole, link.source) if memory is copy else (link.source, whole)
+        new, old = (Traced(tracer, end) for end in ends)
+        is_shared = aten.scalar_tensor(tracer.symbols.wrap(from_expr(condition)), dtype=torch.bool)
+        content = torch.where(is_shared, new.reshape(old.shape), old)
+        written |= _write_through_links(tracer, old.window, content, link)
+    return written
+
+
+def _maybe_clobbered(written: dict[Memory, list[AliasLink]]) -> list[Memory]:
+    """The memory that a write may or may not have reached."""
+    origin = next(iter(written))
+    found: dict[Memory, None] = {}
+    waiting = [(other, False) for memory in written for other in memory.maybe_shared]
+    waiting += [(link.other_end(memory), True) for memory, links in written.items() for link in links]  # type: ignore[misc]
+    seen = set()
+    while waiting:
+        memory, is_by_link = step = waiting.pop()
+        if memory is None or memory is origin or step in seen or (is_by_link and memory in written):
+            continue
+        seen.add(step)
+        found[memory] = None
+        links = (link for link in memory.links if shared_when(link) is not sympy.false)
+        waiting += [(link.other_end(memory), True) for link in links]  # type: ignore[misc]
+        if is_by_link:  # otherwise, those that share with both are in the list already
+            waiting += [(other, False) for other in memory.maybe_shared]
+    return list(found)
+
+
+def _overwrite(tracer: Tracer, memory: Memory, node: fx.Node | Clouded) -> None:
+    # A copy that the other branch made is not there on this path, and that branch's results may hold it.
+    if all(tracer.is_in_scope(link.graph) for link in memory.links if link.copy() is memory):
+        tracer.numpy.before_write(memory, node)
+        tracer.overwrite(memory, node)
+
+
+def _is_outer(tracer: Tracer, x: Tensor) -> bool:
+    """Whether the tensor's memory comes from outside the present branch or loop."""
+    return tracer.traced(x).window.memory.depth < len(tracer.scopes)
+
+
+def _store(tracer: Tracer, window: Window, value: Tensor) -> None:
+    """Scatters a view's new content into its memory."""
     refreshed = []
     while window.parent is not None and window.step is not None:
         refreshed.append((window, tracer.argument(value)))
@@ -67,16 +154,14 @@ def write(tracer: Tracer, target: Tensor, value: Tensor) -> None:
         value = scatter(Traced(tracer, window.parent), value, window.step)
         window = window.parent
     memory = window.memory
-    tracer.overwrite(memory, tracer.argument(value))
+    _overwrite(tracer, memory, tracer.argument(value))
     for view, node in refreshed:
         view.node, view.seen = node, memory.node
-    for other in memory.maybe_shared:
-        tracer.overwrite(other, Clouded(tracer.locator.here()))
 
 
 def rebind(tracer: Tracer, target: Tensor, source: Tensor) -> Tensor:
     """Makes the target another name for `source`, as `target.data = source` does."""
-    if len(tracer.scopes) > tracer.traced(target).window.memory.depth or not isinstance(target, Traced):
+    if _is_outer(tracer, target) or not isinstance(target, Traced):
         tracer.abort(
             "A weight, or a tensor from outside a branch or loop, has its shape or storage changed in place.",
             "Assign the result to a variable instead, as in `x = x.unsqueeze(0)`.",
@@ -93,6 +178,10 @@ def as_strided(
 ) -> Tensor:
     """Strides count in the memory under x, so the view is taken from that memory, laid out flat."""
     base, _ = _derivation(tracer, x)
+    if (memory := base.window.memory) in tracer.guessed_strides:
+        tracer.guessed_strides[memory] = None  # strides made from the tensor's own suit any layout
+    elif not memory.is_layout_known:
+        raise Abort(unknown_layout("as_strided", tracer.locator.here()))
     typed, guess = base.window.type, tracer.symbols.guess
     distances = [n if isinstance(n, int) else guess(n.expr) for n in typed.strides]
     order = sorted(range(len(distances)), key=lambda axis: -distances[axis])

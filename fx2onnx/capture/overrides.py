@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
-from fx2onnx.capture import mutation, scalars, subscripts
+from fx2onnx.capture import mutation, scalars, subscripts, tensor_queries
+from fx2onnx.capture.composites.linalg_products import cross_along_first_of_three
 from fx2onnx.capture.constants import is_constant, value_of
 from fx2onnx.capture.higher_order import trace_higher_order
 from fx2onnx.capture.list_functions import JOINS
 from fx2onnx.capture.python_data import legacy_tensor, tensor_of
 from fx2onnx.capture.sequences import TracedList
 from fx2onnx.capture.signals import NeedsAutograd
+from fx2onnx.capture.tensors import Traced, entangle
 from fx2onnx.capture.tracer import Tracer, is_plain_tensor
 
 aten = torch.ops.aten
@@ -62,16 +65,31 @@ def with_overrides_inside(function: Function, tracer: Tracer, /, *args: Any, **k
 
 
 @overrides(torch.tensor)
-def _tensor(tracer: Tracer, data: Any, *, dtype: Any = None, **placement: Any) -> Tensor:
+def _tensor(
+    tracer: Tracer, data: Any, *, dtype: Any = None, requires_grad: bool = False, **placement: Any
+) -> Tensor:
     """The device is left out: on the meta device the data would be lost."""
-    return tensor_of(data, dtype)
+    return _leaf(tracer, tensor_of(data, dtype), requires_grad)
+
+
+def _leaf(tracer: Tracer, x: Tensor, requires_grad: bool) -> Tensor:
+    """A tensor made from data has no history."""
+    x = x.detach() if tracer.has_autograd else x
+    return x.requires_grad_() if requires_grad else x
 
 
 @overrides(torch.as_tensor, torch.asarray)
 def _as_tensor(tracer: Tracer, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
-    if isinstance(data, Tensor):
-        return data.to(dtype or data.dtype, copy=bool(options.get("copy")))
-    return tensor_of(data, dtype)
+    copy, requires_grad = bool(options.get("copy")), options.get("requires_grad")
+    if isinstance(data, np.ndarray) and not copy:
+        with tracer.listening():
+            data = torch.from_numpy(data)
+    if not isinstance(data, Tensor):
+        return _leaf(tracer, tensor_of(data, dtype), bool(requires_grad))
+    result = data.to(dtype or data.dtype, copy=copy)
+    if requires_grad is None or requires_grad == result.requires_grad:
+        return result
+    return result.requires_grad_() if requires_grad else result.detach()
 
 
 @overrides(Tensor.new)
@@ -80,8 +98,8 @@ def _new(tracer: Tracer, like: Tensor, *args: Any, **placement: Any) -> Any:
 
 
 @overrides(Tensor.new_tensor)
-def _new_tensor(tracer: Tracer, like: Tensor, data: Any, dtype: Any = None, **placement: Any) -> Tensor:
-    return tensor_of(data, dtype or like.dtype)
+def _new_tensor(tracer: Tracer, like: Tensor, data: Any, dtype: Any = None, **options: Any) -> Tensor:
+    return _tensor(tracer, data, dtype=dtype or like.dtype, **options)
 
 
 # Python data from tensors
@@ -94,6 +112,15 @@ def _tolist(tracer: Tracer, x: Tensor) -> Any:
     return [_tolist(tracer, row) for row in x] if x.ndim else x.item()
 
 
+@overrides(Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero)
+def _truth(tracer: Tracer, input: Tensor) -> Any:
+    """Under autograd and torch.func, ATen takes `is_nonzero` apart and asks for the answer itself."""
+    if not tracer.has_autograd and is_plain_tensor(input):
+        return NotImplemented
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(input)
+    return bool((input != 0).item()) if is_wrapped or is_plain_tensor(input) else NotImplemented
+
+
 @overrides(Tensor.numpy)
 def _numpy(tracer: Tracer, x: Tensor, force: bool = False) -> np.ndarray:
     if not is_constant(node := tracer.argument(x)):
@@ -102,6 +129,7 @@ def _numpy(tracer: Tracer, x: Tensor, force: bool = False) -> np.ndarray:
     with torch.utils._python_dispatch._disable_current_modes():
         array = real.resolve_conj().numpy()
     array.flags.writeable = False  # it may be a weight's own memory
+    tracer.numpy.lend(tracer.traced(x).window.memory, array)
     return array
 
 
@@ -115,7 +143,7 @@ def _text(tracer: Tracer, x: Tensor, *args: Any, **kwargs: Any) -> str:
     return repr(tracer.traced(x))
 
 
-overrides(torch.equal, Tensor.equal)(scalars.equal)
+overrides(torch.equal, Tensor.equal)(lambda tracer, input, other: scalars.equal(tracer, input, other))
 
 
 @overrides(torch.allclose, Tensor.allclose)
@@ -129,6 +157,17 @@ def _assert(tracer: Tracer, condition: Any, message: str) -> Any:
     if isinstance(condition, torch.SymBool):
         tracer.symbols.listener.insist(condition.node.expr)  # type: ignore[attr-defined]
     return None if isinstance(condition, (Tensor, torch.SymBool)) else NotImplemented
+
+
+# Defaults that depend on sizes
+
+
+@overrides(torch.cross, Tensor.cross)
+def _cross(tracer: Tracer, input: Tensor, other: Tensor, dim: int | None = None, *, out: Any = None) -> Any:
+    """Under autograd, ATen would choose the axis before the composite is reached."""
+    if dim is not None or out is not None:
+        return NotImplemented
+    return cross_along_first_of_three(input, other)
 
 
 # Indexing
@@ -148,8 +187,15 @@ def _contiguous(
     """Asking the operator is cached by type, where asking each tensor is not."""
     if not is_plain_tensor(x):
         return NotImplemented
-    if memory_format == torch.contiguous_format and tracer.traced(x).window.type.is_contiguous:
+    window = tracer.traced(x).window
+    if (
+        memory_format == torch.contiguous_format
+        and window.type.is_contiguous
+        and window.memory.is_layout_known
+    ):
         return x
+    if tracer.has_autograd:  # which does not see what is recorded directly
+        return NotImplemented
     return tracer.record(aten.contiguous.default, (x,), {"memory_format": memory_format})
 
 
@@ -158,6 +204,7 @@ def _set_data(tracer: Tracer, x: Tensor, data: Tensor) -> None:
     old, new = (tracer.traced(tensor).window.type for tensor in (x, data))
     if type(x) is not type(data) and (old.dtype, old.shape) == (new.dtype, new.shape):
         mutation.write(tracer, x, data)
+        entangle(tracer.traced(x).window.memory, tracer.traced(data).window.memory)
     else:
         mutation.rebind(tracer, x, data)
 
@@ -168,12 +215,7 @@ def _get_data(tracer: Tracer, x: Tensor) -> Tensor:
 
 
 overrides(Tensor.storage_offset)(mutation.storage_offset)
-
-
-@overrides(Tensor.data_ptr)
-def _data_ptr(tracer: Tracer, x: Tensor) -> int:
-    """Good for telling whether two tensors are the same one, and for nothing else."""
-    return id(tracer.traced(x).window)
+_OVERRIDES.update(tensor_queries.QUERIES)
 
 
 @overrides(Tensor.__deepcopy__)
@@ -185,9 +227,25 @@ def _deepcopy(tracer: Tracer, x: Tensor, memo: Any) -> Tensor:
 
 
 @overrides(torch.autograd.grad)
-def _grad(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+def _grad(tracer: Tracer, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    _differentiate(tracer)
+    tracer.gradient_cuts.require_none_after(pytree.tree_leaves(inputs))
+    return NotImplemented
+
+
+@overrides(torch._make_dual)
+def _differentiate(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     if not tracer.has_autograd:
         raise NeedsAutograd
+    return NotImplemented
+
+
+@overrides(Tensor.requires_grad.__get__, Tensor.grad_fn.__get__, Tensor.is_leaf.__get__)  # type: ignore[attr-defined, union-attr]
+def _history(tracer: Tracer, x: Tensor) -> Any:
+    """Where the model has turned gradients on, only autograd knows which tensors have a history."""
+    if isinstance(x, Traced) and tracer.has_run_with_grad and not x.requires_grad:
+        _differentiate(tracer)
+        tracer.gradient_cuts.require_none_after_traced_leaves()
     return NotImplemented
 
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from fx2onnx.capture import mutation, scalars
+from fx2onnx.capture import aliasing, mutation, scalars
 from fx2onnx.capture.composites import COMPLEX_COMPOSITES, COMPOSITES
 from fx2onnx.capture.decomposition_table import decomposition_of
 from fx2onnx.capture.inference import flattened
+from fx2onnx.capture.inquiry import Inquiry
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.errors import Refusal
 from fx2onnx.operators import overloads_of, writes
@@ -34,7 +35,7 @@ def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str,
     if (decomposition := decomposition_of(op)) is None:
         what = f"{op} writes to its arguments, and has no functional form."
         tracer.abort(what, "Use an operator that returns its result.")
-    return _expand(tracer, op, decomposition, args, kwargs)
+    return _expand_with_checks(tracer, op, decomposition, args, kwargs)
 
 
 def is_handled_while_tracing(op: OpOverload) -> bool:
@@ -66,19 +67,51 @@ def _expand(
     tracer.expanding.append(op)
     try:
         with tracer.listening():
-            return composite(*args, **kwargs)
+            result = composite(*args, **kwargs)
     finally:
         tracer.expanding.pop()
+    if result is not NotImplemented and not tracer.expanding and op not in _KEEP_LAYOUTS:
+        # A composite has the values of eager's kernel, but not always its strides.
+        tensors = (x for x in flattened((args, tuple(kwargs.values()))) if isinstance(x, torch.Tensor))
+        inputs = [tracer.traced(x).window for x in tensors]
+        if has_complex(args, kwargs) or not aliasing.has_known_layout(op, kwargs, inputs):
+            aliasing.forget_layouts(result, inputs)
+    return result
+
+
+def _expand_with_checks(
+    tracer: Tracer, op: OpOverload, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """A decomposition that writes cannot be run again to see which answers mattered, so all are checked."""
+    symbols, inquiry = tracer.symbols, Inquiry(tracer.symbols)
+    with symbols.heard_by(inquiry):
+        result = _expand(tracer, op, function, args, kwargs)
+    for condition in inquiry.requirements:
+        symbols.listener.learn(condition)
+    for condition in (*inquiry.assumptions, *(c if answer else ~c for c, answer in inquiry.answers.items())):
+        symbols.listener.assume(condition)
+    return result
 
 
 def _new_tensor(tracer: Tracer, data: torch.Tensor) -> torch.Tensor:
-    return tracer.literal(data.clone()) if type(data) is torch.Tensor else data
+    if type(data) is not torch.Tensor:
+        return data
+    # Torch cannot resize memory that belongs to an array.
+    return tracer.literal(data.clone()) if data.untyped_storage().resizable() else tracer.numpy.borrow(data)
+
+
+def _copy_of_new_tensor(tracer: Tracer, data: torch.Tensor) -> torch.Tensor:
+    if type(data) is torch.Tensor:
+        return tracer.literal(data.clone())
+    return tracer.record(aten.clone.default, (data,), {})
 
 
 # A traced view has one parent, so these are taken apart into one view each.
 _VIEWS_OF_SEVERAL = frozenset(
     overloads_of(aten.broadcast_tensors, aten.meshgrid, aten.atleast_1d, aten.atleast_2d, aten.atleast_3d)
 )
+# Their composites are the ones that eager runs.
+_KEEP_LAYOUTS = _VIEWS_OF_SEVERAL | {aten.reshape_as.default}
 # A traced tensor answers these without dispatching them.
 _SIZE_QUERIES = (
     aten.sym_size,
@@ -94,7 +127,8 @@ _IGNORED = (
 _ANSWERS: dict[OpOverload, Callable[..., Any]] = {
     **dict.fromkeys(overloads_of(*_IGNORED), lambda *args, **kwargs: None),
     **dict.fromkeys(overloads_of(aten.item, aten._local_scalar_dense), scalars.item),
-    **dict.fromkeys(overloads_of(aten.lift_fresh, aten.lift_fresh_copy), _new_tensor),
+    aten.lift_fresh.default: _new_tensor,
+    aten.lift_fresh_copy.default: _copy_of_new_tensor,
     aten.is_nonzero.default: lambda tracer, x: bool(scalars.truth_of(tracer, x)),
     aten.equal.default: lambda tracer, a, b: bool(scalars.equal(tracer, a, b)),
     aten.as_strided.default: mutation.as_strided,

@@ -1,5 +1,6 @@
 """The tensors that the model handles while it is traced."""
 
+import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,12 +37,29 @@ class ViewStep(NamedTuple):
 class Memory:
     """What one tensor and all its views share. `node` is that tensor's present value."""
 
-    __slots__ = ("depth", "maybe_shared", "node")
+    __slots__ = ("__weakref__", "depth", "is_layout_known", "links", "maybe_shared", "node")
 
     def __init__(self, node: fx.Node, depth: int) -> None:
         self.node: fx.Node | Clouded = node
         self.depth = depth  # of the branches and loops that it was made in
         self.maybe_shared: dict[Memory, None] = {}  # memory that it is the same as on some paths only
+        self.links: list[AliasLink] = []
+        self.is_layout_known = True  # whether its windows' strides are eager's
+
+
+class AliasLink:
+    """Joins the result of `op` to its source, where eager gives a view in some runs and a copy in others."""
+
+    __slots__ = ("copy", "graph", "op", "source", "type")
+
+    def __init__(self, op: OpOverload, source: "Window", copy: "Window") -> None:
+        self.op, self.source, self.type, self.graph = op, source, copy.type, copy.node.graph
+        self.copy = weakref.ref(copy.memory)  # one that nothing holds any more need not follow the source
+        source.memory.links.append(self)
+        copy.memory.links.append(self)
+
+    def other_end(self, memory: Memory) -> Memory | None:
+        return self.copy() if memory is self.source.memory else self.source.memory
 
 
 def entangle(memory: Memory | None, *others: Memory | None) -> None:
@@ -83,8 +101,8 @@ class Traced(torch.Tensor):
         self.window, self.tracer = window, tracer
         return self
 
-    def __init__(self, tracer: "Tracer", window: Window) -> None:
-        pass
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Also called with the arguments of `torch.Tensor(...)`, when that returns a traced tensor."""
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

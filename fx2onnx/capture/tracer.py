@@ -13,12 +13,15 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
+from fx2onnx.capture import aliasing
 from fx2onnx.capture.constants import is_constant, value_of
-from fx2onnx.capture.inference import CPU, Inference, map_nested
+from fx2onnx.capture.gradients import GradientCuts
+from fx2onnx.capture.inference import CPU, Inference, flattened, map_nested
 from fx2onnx.capture.locations import Locator
+from fx2onnx.capture.numpy_sharing import NumpySharing
 from fx2onnx.capture.signals import Abort
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES, Symbols
-from fx2onnx.capture.tensors import Clouded, Memory, Traced, ViewStep, Window
+from fx2onnx.capture.tensors import AliasLink, Clouded, Memory, Traced, ViewStep, Window
 from fx2onnx.capture.types import TensorType
 from fx2onnx.capture.weights import Weight, identity_of, overlap
 from fx2onnx.errors import Location, Problem, Refusal
@@ -57,10 +60,16 @@ class Tracer(TorchDispatchMode):
         self.symbols, self.infer, self.locator, self._route = symbols, infer, locator, route
         self.scopes = [Scope()]
         self.has_autograd = False
+        self.has_run_with_grad = False  # whether an operator was called while gradients were enabled
         self.weight_names: dict[tuple[Any, ...], str] = {}
         self.variable_weights: dict[str, TensorType] = {}  # state, which must not be taken for constant
         self.weights: dict[tuple[Any, ...], tuple[fx.Node, Traced]] = {}
         self.expanding: list[OpOverload] = []  # the composites being run, outermost first
+        self.numpy = NumpySharing(self)
+        self.gradient_cuts = GradientCuts()
+        self.addresses: dict[Memory, int] = {}  # made up, for memory whose `data_ptr` was asked for
+        # Where the strides of an unknown layout were asked for, and whether `as_strided` then took them back.
+        self.guessed_strides: dict[Memory, Location | None] = {}
         self._by_storage: defaultdict[int, list[tuple[fx.Node, Memory]]] = defaultdict(list)
         self._twins: dict[int, tuple[torch.Tensor, Traced]] = {}
 
@@ -71,6 +80,7 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in _PLAIN_TENSORS for kind in types):
             return NotImplemented  # a tensor subclass first turns the call into plain ones
+        self.has_run_with_grad |= torch.is_grad_enabled()
         with torch._C.DisableTorchFunction():
             return self._route(self, op, args, kwargs or {})
 
@@ -80,8 +90,10 @@ class Tracer(TorchDispatchMode):
         try:
             # Below autograd, operators such as `linear` arrive whole.
             level = nullcontext() if self.has_autograd else torch._C._AutoDispatchBelowADInplaceOrView()
-            with torch.set_grad_enabled(self.has_autograd), level, self:
+            with torch.set_grad_enabled(self.has_autograd), level, self.numpy.following(), self:
                 yield
+            if location := next(filter(None, self.guessed_strides.values()), None):
+                raise Abort(unknown_layout("stride()", location))
         finally:
             _active.reset(token)
 
@@ -108,6 +120,15 @@ class Tracer(TorchDispatchMode):
             self.symbols.facts = self.symbols.facts.parents
             self.scopes.pop()
 
+    def is_in_scope(self, graph: fx.Graph) -> bool:
+        """Whether the nodes of this graph can be read from here."""
+        return graph is self.scopes[-1].graph or any(graph is scope.graph for scope in self.scopes)
+
+    def cut_gradients(self, values: Any) -> None:
+        """Notes that these values, in any nest of lists, go where autograd does not follow them."""
+        if self.has_autograd:
+            self.gradient_cuts.add(flattened(values), self.locator.here())
+
     def abort(self, what: str, remedy: str) -> NoReturn:
         raise Abort(Problem(what, self.locator.here(), remedy))
 
@@ -118,8 +139,11 @@ class Tracer(TorchDispatchMode):
     ) -> Any:
         """Records an operator that writes to nothing, and returns its traced results."""
         inputs: list[Any] = []
+        windows: list[Window] = []
 
         def as_input(arg: Any) -> Any:
+            if isinstance(arg, torch.Tensor):
+                windows.append(self.traced(arg).window)
             arg = self.argument(arg)
             inputs.append(arg)
             return arg
@@ -130,24 +154,36 @@ class Tracer(TorchDispatchMode):
         inferred = self.infer(
             op, types, {name: map_nested(self._type_of, arg) for name, arg in kwargs.items()}
         )
-        if inferred.is_identity:
+        typed, copy = inferred.result, None
+        if op in aliasing.COPY_IF_NEEDED:
+            copy = aliasing.type_if_sometimes_copied(op, self.traced(args[0]).window, args, kwargs, typed)
+        elif inferred.may_alias and isinstance(typed, TensorType):
+            copy = TensorType.contiguous(typed.dtype, typed.shape)
+        if inferred.is_identity and copy is None:
             return args[0]
 
         is_repeatable = torch.Tag.nondeterministic_seeded not in op.tags
         constant = is_repeatable and all(map(_is_constant_input, inputs))
         if inferred.depends_on_data and is_repeatable:
             key = (op, node_args, *node_kwargs.items())
-            node = self.once(key, lambda: self.node(op, node_args, node_kwargs, inferred.result))
+            node = self.once(key, lambda: self.node(op, node_args, node_kwargs, typed))
         else:
-            node = self.node(op, node_args, node_kwargs, inferred.result)
+            node = self.node(op, node_args, node_kwargs, copy or typed)
         node.meta.update(constant=constant, refusal=refusal)
         if inferred.depends_on_data and constant:
             return map_nested(
                 lambda real: self.literal(real) if torch.is_tensor(real) else real, value_of(node)
             )
-        if not inferred.is_view:
-            return self.results(node)
-        return self.results(node, self.traced(args[0]).window, ViewStep(op, tuple(args[1:]), kwargs, None))
+        if inferred.is_view and copy is None:
+            step = ViewStep(op, tuple(args[1:]), kwargs, None)
+            return self.results(node, self.traced(args[0]).window, step)
+        result = self.results(node)
+        if copy is not None:
+            AliasLink(op, self.traced(args[0]).window, result.window)
+            result.window.memory.is_layout_known = aliasing.is_copy_layout_known(op)
+        elif not aliasing.has_known_layout(op, kwargs, windows):
+            aliasing.forget_layouts(result, windows)
+        return result
 
     def once(self, key: Any, record: Callable[[], fx.Node]) -> fx.Node:
         """The same call gives the same symbols, so that `a[mask]` and `b[mask]` are known to match."""
@@ -157,6 +193,7 @@ class Tracer(TorchDispatchMode):
         return self.scopes[-1].data_dependent_calls.setdefault(key, record())
 
     def primitive(self, target: Primitive, args: Sequence[Any], typed: Any) -> fx.Node:
+        self.cut_gradients(args)
         return self.node(target, map_nested(self.argument, args), {}, typed)
 
     def node(
@@ -205,13 +242,15 @@ class Tracer(TorchDispatchMode):
         present = self.present(window.memory)
         if window.parent is None or window.step is None:
             return present
-        if window.seen is not present or all(window.node.graph is not scope.graph for scope in self.scopes):
+        if window.seen is not present or not self.is_in_scope(window.node.graph):
             op, args, kwargs, index = window.step
             view = self.record(op, (Traced(self, window.parent), *args), kwargs)
             window.node, window.seen = self.argument(view if index is None else view[index]), present
         return window.node
 
     def present(self, memory: Memory) -> fx.Node:
+        if memory in self.numpy.borrowed:
+            self.numpy.before_read(memory)
         if isinstance(memory.node, Clouded):
             self.abort(
                 f"A tensor is read after the in-place write at {memory.node.location.source}, "
@@ -245,6 +284,11 @@ class Tracer(TorchDispatchMode):
         )
 
     def _weight(self, tensor: torch.Tensor) -> Traced:
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            self.abort(
+                "A tensor in vmap or a torch.func transform goes through a branch, a loop or Python data.",
+                "Keep that function to plain operators, such as torch.where.",
+            )
         if tensor.layout != torch.strided or tensor.is_quantized:
             kind = "quantized" if tensor.is_quantized else "sparse"
             self.abort(
@@ -283,6 +327,12 @@ class Tracer(TorchDispatchMode):
 
     def _type_of(self, arg: Any) -> Any:
         return self.traced(arg).window.type if isinstance(arg, torch.Tensor) else self.argument(arg)
+
+
+def unknown_layout(question: str, location: Location) -> Problem:
+    """The problem with a question whose answer rests on a layout that the trace does not know."""
+    what = f"The result of {question} depends on a memory layout that is known only at run time."
+    return Problem(what, location, "Call `.contiguous()` on the tensor first, whatever its layout.")
 
 
 def _is_constant_input(arg: Any) -> bool:
