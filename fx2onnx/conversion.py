@@ -71,7 +71,9 @@ class Conversion:
         passes.widen_dtypes(model, self.options.native_dtypes)
         unseal_fragments(model)
         self.name(model)
-        return self.options.extensions.run_passes(model)
+        model = self.options.extensions.run_passes(model)
+        passes.check_nesting(model.graph)
+        return model
 
     def interpret(self) -> tuple[ir.Model, Interpreter]:
         """The graph as the lowerings emit it."""

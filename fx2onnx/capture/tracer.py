@@ -30,6 +30,8 @@ from fx2onnx.symbolic import Symbolic
 
 _active: ContextVar["Tracer"] = ContextVar("active_tracer")
 _PLAIN_TENSORS = (Traced, torch.Tensor, torch.nn.Parameter)
+# Protobuf reads 30 nested subgraphs. The rest is left for the loops that lowerings add.
+MAX_NESTING = 28
 
 
 def active_tracer() -> "Tracer":
@@ -108,6 +110,11 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[Scope]:
         """Records into a scope, which may be entered again. Its writes and facts hold only inside it."""
+        if len(self.scopes) > MAX_NESTING:
+            self.abort(
+                f"Branches and loops nest more than {MAX_NESTING} deep, which no ONNX tool can read.",
+                "Nest them less deeply, or choose with torch.where or by indexing a tensor.",
+            )
         self.scopes.append(scope)
         self.symbols.facts = self.symbols.facts.new_child(scope.facts)
         for memory, node in scope.written.items():
@@ -256,6 +263,13 @@ class Tracer(TorchDispatchMode):
                 f"A tensor is read after the in-place write at {memory.node.location.source}, "
                 "which may or may not have changed it: the two share memory in some runs only.",
                 "Write `x = x + y` there instead of updating in place, or `.clone()` the tensor first.",
+            )
+        if not self.is_in_scope(memory.node.graph):
+            made = memory.node.meta.get("location", Location()).source
+            self.abort(
+                f"A tensor that was made inside a branch or a loop{f', at {made},' if made else ''} "
+                "is read outside it.",
+                "Pass it out through a local variable, not through a cache, a global or a callback.",
             )
         return memory.node
 

@@ -7,11 +7,12 @@ from fx2onnx.passes import batch_norm, control_flow, elementwise, folding, layer
 from fx2onnx.passes.dead_code import remove_dead_code
 from fx2onnx.passes.fusions import fuse
 from fx2onnx.passes.hoisting import hoist_invariants
+from fx2onnx.passes.nesting import check_nesting
 from fx2onnx.passes.rewriting import Rules
 from fx2onnx.passes.sharing import share_subexpressions
 from fx2onnx.passes.widening import widen_dtypes
 
-__all__ = ["optimize", "remove_dead_code", "widen_dtypes"]
+__all__ = ["check_nesting", "optimize", "remove_dead_code", "widen_dtypes"]
 
 _simplify = Rules(
     folding.literal_rules, elementwise.rules, layout.rules, slicing.rules, layers.rules, control_flow.rules
