@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import sympy
-from sympy.logic.boolalg import Boolean
 from sympy.printing.str import StrPrinter
 from torch.utils._sympy import functions
 
+from fx2onnx import opaque
 from fx2onnx.errors import Refusal
 
 
@@ -21,18 +21,28 @@ class NeedsStaticSize(Refusal):
         self.expr = expr
 
 
-def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
+_Operation: TypeAlias = Callable[[Any, Any], Any]
+
+
+def _binary(of_ints: _Operation, of_floats: _Operation | None = None, reflected: bool = False) -> _Operation:
     def method(self: "Symbolic", other: Any) -> Any:
         if not isinstance(other, (Symbolic, int, float)):
             return NotImplemented
-        operands = (self.expr, expr_of(other))
-        return from_expr(function(*(operands[::-1] if reflected else operands)))
+        a, b = (expr_of(other), self.expr) if reflected else (self.expr, expr_of(other))
+        has_float = float in (opaque.kind_of_expr(a), opaque.kind_of_expr(b))
+        return from_expr((of_floats if of_floats and has_float else of_ints)(a, b))
 
     return method
 
 
-def _true_divide(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
-    return (functions.IntTrueDiv if a.is_integer and b.is_integer else functions.FloatTrueDiv)(a, b)
+def _arithmetic(of_ints: _Operation | None, function: Any) -> tuple[_Operation, _Operation]:
+    """An operator's method and its reflected one."""
+    of_floats = functools.partial(opaque.float_operation, function)
+    return _binary(of_ints or of_floats, of_floats), _binary(of_ints or of_floats, of_floats, reflected=True)
+
+
+def _comparison(comparison: _Operation) -> _Operation:
+    return _binary(comparison, functools.partial(opaque.float_comparison, comparison))
 
 
 class Symbolic:
@@ -49,31 +59,29 @@ class Symbolic:
 
     @property
     def kind(self) -> type:
-        if isinstance(self.expr, Boolean) and not self.expr.is_Symbol:
-            return bool
-        return int if self.expr.is_integer else float
+        return opaque.kind_of_expr(self.expr)
 
-    __add__ = __radd__ = _binary(operator.add)
-    __mul__ = __rmul__ = _binary(operator.mul)
-    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, reflected=True)
-    __truediv__, __rtruediv__ = _binary(_true_divide), _binary(_true_divide, reflected=True)
-    __floordiv__, __rfloordiv__ = _binary(functions.FloorDiv), _binary(functions.FloorDiv, reflected=True)
-    __mod__, __rmod__ = _binary(functions.PythonMod), _binary(functions.PythonMod, reflected=True)
-    __lt__, __le__, __gt__, __ge__ = map(_binary, (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge))
+    __add__, __radd__ = _arithmetic(operator.add, opaque.FloatAdd)
+    __sub__, __rsub__ = _arithmetic(operator.sub, opaque.FloatSub)
+    __mul__, __rmul__ = _arithmetic(operator.mul, opaque.FloatMul)
+    __truediv__, __rtruediv__ = _arithmetic(None, opaque.FloatDiv)
+    __floordiv__, __rfloordiv__ = _arithmetic(functions.FloorDiv, opaque.FloatFloorDiv)
+    __mod__, __rmod__ = _arithmetic(functions.PythonMod, opaque.FloatMod)
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
     __and__ = __rand__ = _binary(sympy.And)
     __or__ = __ror__ = _binary(sympy.Or)
 
     def __neg__(self) -> "Symbolic":
-        return Symbolic(-self.expr)
+        return Symbolic(opaque.FloatNeg(self.expr) if self.kind is float else -self.expr)
 
     def __invert__(self) -> "Symbolic":
         return Symbolic(sympy.Not(self.expr))
 
     def __floor__(self) -> Any:
-        return self if self.kind is int else from_expr(functions.FloorToInt(self.expr))
+        return self if self.kind is int else from_expr(opaque.Floor(self.expr))
 
     def __ceil__(self) -> Any:
-        return self if self.kind is int else from_expr(functions.CeilToInt(self.expr))
+        return self if self.kind is int else from_expr(opaque.Ceil(self.expr))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Symbolic) and self.expr == other.expr
@@ -96,7 +104,7 @@ Number: TypeAlias = bool | int | float | Symbolic
 
 
 def expr_of(number: Number) -> sympy.Basic:
-    return number.expr if isinstance(number, Symbolic) else sympy.sympify(number)
+    return number.expr if isinstance(number, Symbolic) else opaque.constant(number)
 
 
 def from_expr(expr: sympy.Basic) -> Any:
@@ -105,7 +113,7 @@ def from_expr(expr: sympy.Basic) -> Any:
         return int(expr)
     if expr is sympy.true or expr is sympy.false:
         return bool(expr)
-    return float(expr) if expr.is_Number else Symbolic(expr)
+    return float(expr) if opaque.is_constant(expr) else Symbolic(expr)
 
 
 def size_symbol(name: str) -> sympy.Symbol:
@@ -123,7 +131,9 @@ def certainly(condition: bool | Symbolic) -> bool:
 
 def equal(a: Number, b: Number) -> bool | Symbolic:
     """Equality as a condition that can be computed at run time."""
-    return from_expr(sympy.Eq(expr_of(a), expr_of(b)))
+    sides = expr_of(a), expr_of(b)
+    has_float = float in map(opaque.kind_of_expr, sides)
+    return from_expr(opaque.float_comparison(operator.eq, *sides) if has_float else sympy.Eq(*sides))
 
 
 def minimum(*sizes: Size) -> Size:
@@ -147,9 +157,24 @@ class _Printer(StrPrinter):
     """Prints in Python's syntax."""
 
     def _infix(self, sign: str, expr: sympy.Basic) -> str:
-        return sign.join(self._print(arg) if arg.is_Atom else f"({self._print(arg)})" for arg in expr.args)
+        return sign.join(map(self._operand, expr.args))
+
+    def _operand(self, expr: sympy.Basic) -> str:
+        is_call = isinstance(expr, opaque.Opaque) and expr.spelling.endswith(")")
+        return self._print(expr) if expr.is_Atom or is_call else f"({self._print(expr)})"
+
+    def parenthesize(self, item: Any, level: int, strict: bool = False) -> str:
+        is_opaque = isinstance(item, opaque.Opaque)
+        return self._operand(item) if is_opaque else super().parenthesize(item, level, strict)
 
     def _print(self, expr: Any, **settings: Any) -> str:
+        if isinstance(expr, opaque.Opaque):
+            show = self._print if expr.spelling.endswith(")") else self._operand
+            return expr.spelling.format(*map(show, expr.args))
+        if isinstance(expr, (sympy.Eq, sympy.Ne)) and isinstance(expr.lhs, opaque.Predicate):
+            return f"{'' if isinstance(expr, sympy.Eq) else 'not '}{self._print(expr.lhs)}"
+        if isinstance(expr, sympy.Number) and not expr.is_Rational:
+            return repr(float(expr))
         if isinstance(expr, functions.FloorDiv):
             return self._infix("//", expr)
         if isinstance(expr, (functions.Mod, functions.PythonMod)):

@@ -1,17 +1,17 @@
 """Turns symbolic numbers into graph values, computing each distinct one once."""
 
-import functools
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import sympy
-from torch.utils._sympy import functions as fn
 
+from fx2onnx.builder.arithmetic import Arithmetic
 from fx2onnx.builder.values import DType, Type, Value
 from fx2onnx.errors import Refusal
+from fx2onnx.opaque import kind_of_expr
 from fx2onnx.symbolic import Number, Size, Symbolic, from_expr, label
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class Sizes:
         self.input_axes = g.model.meta.setdefault("input_axes", {})
         self._axes: ChainMap[sympy.Basic, tuple[Value, int]] = ChainMap()
         self._computed: ChainMap[Any, Value] = ChainMap()
+        self._arithmetic = Arithmetic(g, self._compute)
 
     @contextmanager
     def scope(self, near: Sequence[Value | None] = ()) -> Iterator[None]:
@@ -109,9 +110,27 @@ class Sizes:
         if expr not in self._computed:
             number = from_expr(expr)
             if not isinstance(number, Symbolic):
-                return self._g.constant(number)
+                return self._arithmetic.constant(number)
+            if expr in self.definitions:
+                self._compute_floats_in(self.definitions[expr])
             self._computed[expr] = self._derive(expr)
         return self._computed[expr]
+
+    def _compute_floats_in(self, expr: sympy.Basic) -> None:
+        """Computes the named floats in a float, innermost first: a long sum is too deep to recurse."""
+
+        def missing(part: sympy.Basic) -> list[sympy.Basic]:
+            if kind_of_expr(part) is not float or part in self._computed:
+                return []
+            return [part] if part in self.definitions else [s for arg in part.args for s in missing(arg)]
+
+        waiting = missing(expr)
+        while waiting:
+            if needed := missing(self.definitions[waiting[-1]]):
+                waiting += needed
+            else:
+                with self._arithmetic.speculating():
+                    self._compute(waiting.pop())
 
     def _derive(self, expr: sympy.Basic) -> Value:
         if expr in self.input_axes:
@@ -121,7 +140,7 @@ class Sizes:
         if expr in self.definitions:
             return self._compute(self.definitions[expr])
         if not expr.is_Symbol:
-            return _arithmetic(self._g, expr, self._compute)
+            return self._arithmetic.emit(expr)
         raise UnknownSize(f"The size {label(expr)} cannot be computed at this point of the graph.")
 
     def _is_at_hand(self, symbol: sympy.Basic) -> bool:
@@ -144,87 +163,3 @@ class Sizes:
         size = g.Gather(self._part(sizes[0]), spread)
         size.producer().meta[CHECK] = f"all inputs must agree on {label(symbol)}"
         return size
-
-
-_NAMESAKES: dict[type, str] = {
-    sympy.Mul: "Mul",
-    sympy.Abs: "Abs",
-    sympy.And: "And",
-    sympy.Or: "Or",
-    sympy.Not: "Not",
-    sympy.Eq: "Equal",
-    sympy.Lt: "Less",
-    sympy.Le: "LessOrEqual",
-    sympy.Gt: "Greater",
-    sympy.Ge: "GreaterOrEqual",
-    sympy.Max: "Max",
-    sympy.Min: "Min",
-    sympy.Mod: "Mod",
-    sympy.Pow: "Pow",
-    fn.Max: "Max",
-    fn.Min: "Min",
-    fn.Mod: "Mod",
-    fn.PythonMod: "Mod",
-    fn.CleanDiv: "Div",
-    fn.PowByNatural: "Pow",
-    fn.BitwiseFn_bitwise_and: "BitwiseAnd",
-    fn.BitwiseFn_bitwise_or: "BitwiseOr",
-    fn.BitwiseFn_bitwise_xor: "BitwiseXor",
-}
-_REAL_FUNCTIONS = ("Sqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Asin", "Acos", "Atan")
-_ON_FLOATS: dict[type, str] = {
-    fn.IntTrueDiv: "Div",
-    fn.FloatTrueDiv: "Div",
-    fn.FloatPow: "Pow",
-    fn.FloorToInt: "Floor",
-    fn.CeilToInt: "Ceil",
-    fn.RoundToInt: "Round",
-    sympy.floor: "Floor",
-    sympy.ceiling: "Ceil",
-    **{getattr(fn, f"OpaqueUnaryFn_{name.lower()}"): name for name in _REAL_FUNCTIONS},
-}
-
-
-def _arithmetic(g: "Emitter", expr: sympy.Basic, compute: Callable[[sympy.Basic], Value]) -> Value:
-    """One step of an expression, with Python's rounding."""
-
-    def alike(*args: sympy.Basic, floats: bool = False) -> list[Value]:
-        values = [compute(arg) for arg in args]
-        floats = floats or any(value.dtype == DType.DOUBLE for value in values)
-        return [g.cast(value, DType.DOUBLE) for value in values] if floats else values
-
-    def chain(op_type: str, values: list[Value]) -> Value:
-        return g.op(op_type, *values) if len(values) == 1 else functools.reduce(getattr(g, op_type), values)
-
-    kind, args = type(expr), expr.args
-    if kind is sympy.Add:
-        added = [term for term in args if not term.could_extract_minus_sign()] or [args[0]]
-        values = alike(*added, *(-term for term in args if term not in added))
-        return functools.reduce(g.Sub, values[len(added) :], functools.reduce(g.Add, values[: len(added)]))
-    if kind is sympy.Pow and args[1].is_Integer and args[1] > 1:
-        return chain("Mul", alike(args[0]) * int(args[1]))
-    if kind in _NAMESAKES:
-        return chain(_NAMESAKES[kind], alike(*args))
-    if kind in _ON_FLOATS:
-        result = chain(_ON_FLOATS[kind], alike(*args, floats=True))
-        return g.cast(result, DType.INT64) if expr.is_integer else result
-    if kind is fn.FloorDiv:
-        a, b = alike(*args)
-        truncation_floors = args[0].is_nonnegative and args[1].is_nonnegative
-        return g.Div(a if truncation_floors else g.Sub(a, g.Mod(a, b)), b)
-    if kind is sympy.Ne:
-        return g.Not(compute(sympy.Eq(*args)))
-    if kind in (fn.ToFloat, fn.TruncToInt, fn.TruncToFloat):
-        value = compute(args[0]) if kind is fn.ToFloat else g.cast(compute(args[0]), DType.INT64)
-        return value if kind is fn.TruncToInt else g.cast(value, DType.DOUBLE)
-    if kind is fn.OpaqueUnaryFn_log2:
-        return g.Div(g.Log(*alike(*args, floats=True)), g.Log(g.constant(2.0)))
-    if kind is fn.RoundDecimal:
-        value, scale = alike(args[0], fn.FloatPow(sympy.Float(10), fn.ToFloat(args[1])), floats=True)
-        return g.Div(g.Round(g.Mul(value, scale)), scale)
-    if kind is sympy.Piecewise:
-        (chosen, condition), *rest = (pair.args for pair in args)
-        return g.Where(compute(condition), *alike(chosen, sympy.Piecewise(*rest)))
-    if kind is sympy.ITE:
-        return compute(expr.to_nnf())
-    raise Refusal(f"ONNX cannot compute {label(expr)}. Compute it with tensors, or make its sizes static.")

@@ -20,6 +20,7 @@ def is_traced_data(data: Any) -> bool:
 
 def tensor_of(data: Any, dtype: torch.dtype | None = None) -> Tensor:
     """As `torch.tensor`, which would ask for every number's value."""
+    data = getattr(data, "traced_tensor", data)  # of a `TracedArray`
     if isinstance(data, Tensor):
         return data.to(dtype or data.dtype, copy=True)
     if hasattr(data, "is_traced"):  # a list of varying length

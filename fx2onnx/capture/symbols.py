@@ -21,14 +21,19 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import Max
 from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+from torch.utils._sympy.value_ranges import ValueRanges
 
-from fx2onnx.symbolic import Number, Symbolic, expr_of, from_expr, size_symbol
+from fx2onnx import opaque
+from fx2onnx.capture.number_nodes import NumberNode
+from fx2onnx.capture.ranges import FloatRange, RangeAnalysis
+from fx2onnx.errors import Refusal
+from fx2onnx.symbolic import Number, Symbolic, expr_of, from_expr, label, size_symbol
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 _GUESS = 8  # stands in for a data-dependent number where some answer must be tried first
 _MOST_FUNCTIONS_IN_A_SIZE = 2
+_MOST_TERMS_IN_A_FLOAT = 24
 
 
 class Listener(Protocol):
@@ -59,6 +64,7 @@ class Symbols(ShapeEnv):
         self.definitions: dict[sympy.Symbol, sympy.Expr] = {}
         self.facts: ChainMap[sympy.Basic, Any] = ChainMap()
         self._abbreviations: dict[sympy.Expr, sympy.Symbol] = {}
+        self._float_ranges: dict[sympy.Symbol, FloatRange] = {}
         self._proofs: dict[sympy.Basic, Any] = {}
         self._wrapped: dict[sympy.Basic, Any] = {}
         self._serial = itertools.count()
@@ -93,22 +99,28 @@ class Symbols(ShapeEnv):
         self.var_to_range[symbol.expr] &= ValueRanges(0, int_oo)
         return symbol
 
+    def abbreviate_float(self, expr: sympy.Expr) -> sympy.Expr:
+        """A symbol for a long float expression. Nothing simplifies those, and sympy walks them as trees."""
+        terms = itertools.islice(sympy.preorder_traversal(expr), _MOST_TERMS_IN_A_FLOAT, None)
+        return expr if next(terms, None) is None else self.define(expr, [expr]).expr
+
     def define(self, expr: sympy.Expr, cases: Sequence[sympy.Expr]) -> Symbolic:
         """A symbol that stands for an expression, whose value is always one of `cases`."""
         if expr not in self._abbreviations:
-            bounds = functools.reduce(operator.or_, map(self.bounds, cases))
-            kind, hint = Symbolic(cases[0]).kind, self.hint(expr)
-            symbol = (
-                self.new_size(hint) if kind is int and bounds.lower >= 0 else self.new_number(kind, hint)
-            ).expr
+            hint = self.hint(expr)
+            if Symbolic(cases[0]).kind is float:
+                symbol = self.new_number(float, hint).expr
+                self._float_ranges[symbol] = FloatRange.union(map(self.range_analysis().of_float, cases))
+            else:
+                bounds = functools.reduce(operator.or_, map(self.bounds, cases))
+                symbol = (self.new_size(hint) if bounds.lower >= 0 else self.new_number(int, hint)).expr
+                self.var_to_range[symbol] = bounds if bounds.is_int else self.var_to_range[symbol]
             self._abbreviations[expr], self.definitions[symbol] = symbol, expr
-            self.var_to_range[symbol] = (
-                bounds if bounds.is_int == (kind is int) else self.var_to_range[symbol]
-            )
         return Symbolic(self._abbreviations[expr])
 
     def choice(self, condition: Boolean, if_true: sympy.Expr, if_false: sympy.Expr) -> Symbolic:
-        return self.define(sympy.Piecewise((if_true, condition), (if_false, True)), (if_true, if_false))
+        """A symbol for `if_true if condition else if_false`, of two ints or two floats."""
+        return self.define(opaque.Select(condition, if_true, if_false), (if_true, if_false))
 
     def at_hand(self) -> Callable[[sympy.Basic], bool]:
         """A test for whether an expression is made only of symbols that exist now."""
@@ -123,7 +135,7 @@ class Symbols(ShapeEnv):
     def _declare(self, symbol: sympy.Symbol, hint: Any, bounds: ValueRanges[Any]) -> Symbolic:
         self.var_to_range[symbol] = bounds
         if hint is not None:
-            self.hints[symbol] = sympy.sympify(hint)
+            self.hints[symbol] = expr_of(hint)
         return Symbolic(symbol)
 
     # Between torch's symbolic numbers and ours
@@ -134,7 +146,7 @@ class Symbols(ShapeEnv):
             return number
         if number.expr not in self._wrapped:
             hint, kind = self.hint(number.expr), number.kind
-            node = SymNode(number.expr, self, kind, None if hint is None else kind(hint))
+            node = NumberNode(number.expr, self, kind, None if hint is None else kind(hint))
             self._wrapped[number.expr] = _WRAPPERS[kind](node)
         return self._wrapped[number.expr]
 
@@ -169,6 +181,8 @@ class Symbols(ShapeEnv):
         return bool(answer.lower) if are_sizes and answer.is_singleton() else None
 
     def guess(self, expr: sympy.Basic) -> Any:
+        if isinstance(expr, opaque.Select):  # the other side may divide by zero
+            return self.guess(expr.args[1 if self.guess(expr.args[0]) else 2])
         values = {symbol: self.hints.get(symbol, sympy.Integer(_GUESS)) for symbol in expr.free_symbols}
         try:
             return from_expr(sympy.sympify(expr.xreplace(values)))
@@ -178,11 +192,13 @@ class Symbols(ShapeEnv):
     def bounds(
         self, expr: sympy.Basic, ranges: dict[Any, ValueRanges[Any]] | None = None
     ) -> ValueRanges[Any]:
-        known = {s: (ranges or {}).get(s) or self.var_to_range[s] for s in expr.free_symbols}
-        try:
-            return bound_sympy(expr, known)
-        except (KeyError, AssertionError, TypeError, NotImplementedError):  # an operation that has no rule
-            return ValueRanges.unknown_bool() if isinstance(expr, Boolean) else ValueRanges.unknown()
+        """The range of an int or a bool, given these `ranges` in place of the symbols' own."""
+        return self.range_analysis(ranges).of(expr)
+
+    def range_analysis(self, ranges: dict[Any, ValueRanges[Any]] | None = None) -> RangeAnalysis:
+        return RangeAnalysis(
+            ChainMap(ranges, self.var_to_range) if ranges else self.var_to_range, self._float_ranges
+        )
 
     def known(self, expr: sympy.Basic) -> Any:
         """The value that the expression has at every size that reaches this point, or None."""
@@ -205,6 +221,26 @@ class Symbols(ShapeEnv):
             self.note(condition.to_nnf())
         elif isinstance(condition, sympy.Eq) and condition.rhs.is_Integer:
             self.facts[condition.lhs] = int(condition.rhs)
+
+    def raises_if(self, condition: Boolean, exception: type[Exception], message: str) -> None:
+        """Reports that Python's arithmetic raises where the condition holds, and raises if it does here."""
+        known = self.known(condition)
+        if known is None:
+            self.may_raise(condition, exception)
+            known = self.known(condition)  # the hook may have settled it
+        if known or (known is None and self.is_sure_of(condition) and self.hint(condition)):
+            raise exception(message)
+
+    def runtime_assert(self, condition: Boolean, otherwise: str) -> None:
+        """Makes the graph fail where only Python has a result. `otherwise` says what that is."""
+        known = self.known(condition)
+        if known is False or (self.is_sure_of(condition) and not self.hint(condition)):
+            raise Refusal(
+                f"{otherwise}, which ONNX cannot hold. Keep to numbers for which {label(condition)}."
+            )
+        # Only the listener to the model's own code records checks. Shape functions compute sizes, which fit.
+        if known is None and (check := getattr(self.listener, "check", None)):
+            check(condition)
 
     def substitute(self, symbol: sympy.Symbol, replacement: Number) -> None:
         change = {symbol: expr_of(replacement)}
@@ -258,7 +294,7 @@ class Symbols(ShapeEnv):
         return self.listener.require(orig_expr) if known is None else known
 
     def _maybe_evaluate_static(self, expr: Any, *, compute_hint: bool = False, **kwargs: Any) -> Any:
-        return sympy.sympify(self.hint(expr) if compute_hint else self.known(expr))
+        return opaque.constant(self.hint(expr) if compute_hint else self.known(expr))
 
     def constrain_symbol_range(self, s: sympy.Symbol, compiler_min: int, compiler_max: int) -> None:
         # Only the lower bound of a new size is kept. Torch's upper bounds leave out sizes 0 and 1.
