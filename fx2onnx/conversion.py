@@ -15,7 +15,7 @@ from fx2onnx.capture.journal import Journal
 from fx2onnx.capture.nodes import name_nodes_apart
 from fx2onnx.capture.source import Source
 from fx2onnx.capture.trace import Captured, Lessons, capture
-from fx2onnx.errors import InputError, Problem, brief
+from fx2onnx.errors import InputError, Problem, WarningKind, brief
 from fx2onnx.interpreter import Interpreter
 from fx2onnx.interpreter.failures import Failure, failures_in, report
 from fx2onnx.interpreter.weights import Replacements, weights_without_data
@@ -26,9 +26,16 @@ from fx2onnx.passes.matching import subgraphs_of
 from fx2onnx.passes.naming import UniqueNames, name_everything
 from fx2onnx.signature import Output, Signature, State, name_of
 from fx2onnx.symbolic import NeedsStaticSize
+from fx2onnx.warning import distinct
 
 T = TypeVar("T")
 TARGET_KEY = "fx2onnx.target"
+_TRAINING = Problem(
+    "The model is in training mode, so dropout and batch statistics are exported.",
+    None,
+    "Call model.eval().",
+    WarningKind.TRAINING,
+)
 
 
 class SizesMustBeStatic(Exception):
@@ -50,37 +57,52 @@ class Conversion:
     warnings: list[Problem] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        # The model's next eager call overwrites these, so they are the only weights that are copied.
+        self._initial_state = {u.name: u.initial.detach().clone() for u in self.captured.updates}
+        self._is_training = self.source.is_training()
         self._complete_signature()
+
+    @property
+    def replacements(self) -> Replacements:
+        """By name, every tensor that the graph has in place of the model's own."""
+        return {**self._initial_state, **self.weights}
+
+    def has_warning(self, *kinds: WarningKind) -> bool:
+        """Whether a warning is of one of these kinds. One that has no kind may be of any."""
+        return any(problem.kind in (*kinds, None) for problem in self.warnings)
 
     def to_onnx(self) -> ir.Model:
         return self.finish(*self.interpret())
 
     def finish(self, model: ir.Model, interpreter: Interpreter) -> ir.Model:
         passes.remove_dead_code(model)
+        self.warnings = []
+        self.add_warnings(*([_TRAINING] if self._is_training else []), *self.captured.warnings)
+        self.add_warnings(*interpreter.warnings)
         if failures := failures_in(model):
             self._raise(failures)
         if self.weights:
             self._require_data(model)
-        self.warnings = [
-            *self.captured.warnings,
-            *interpreter.warnings,
-            *self._state_warnings(model, interpreter),
-        ]
+        self.add_warnings(*self._state_warnings(model, interpreter))
         if self.options.optimize:
             passes.optimize(model, self.options.target)
-        passes.widen_dtypes(model, self.options.native_dtypes)
+        self.add_warnings(*passes.widen_dtypes(model, self.options.native_dtypes))
         unseal_fragments(model)
         self.name(model)
         model = self.options.extensions.run_passes(model)
         passes.check_nesting(model.graph)
         return model
 
+    def add_warnings(self, *problems: Problem) -> None:
+        unexpected = (problem for problem in problems if problem.kind not in self.options.expected_warnings)
+        self.warnings = distinct([*self.warnings, *unexpected])
+
     def interpret(self) -> tuple[ir.Model, Interpreter]:
         """The graph as the lowerings emit it."""
         model = empty_model(self.options.opset)
         model.metadata_props[TARGET_KEY] = self.options.target
         interpreter = Interpreter(self.captured, Builder(model, self.options.target), LOWERINGS)
-        interpreter.replaced_weights = self.weights
+        interpreter.replaced_weights = self.replacements
         interpreter.custom_lowerings = self.options.extensions.lowerings
         interpreter.lower(self.signature.inputs, self.options.state_as_inputs)
         if (
@@ -126,7 +148,7 @@ class Conversion:
         count = len(captured.result_paths)
         signature.outputs = outputs[:count]
         signature.state = [
-            State(name, update.initial, output, self.options.state_as_inputs)
+            State(name, self._initial_state[update.name], output, self.options.state_as_inputs)
             for name, update, output in zip(states, captured.updates, outputs[count:])
         ]
         signature.intermediates = outputs[len(wanted) :]
@@ -160,8 +182,9 @@ class Conversion:
         read = _sources_of(list(model.graph.outputs[: len(self.signature.outputs)]))
         names = [update.name for update in self.captured.updates if interpreter.env[update.before] in read]
         what = f"The result depends on {', '.join(names)}, which forward updates."
+        what += " Every run starts from today's value."
         remedy = "To carry it from call to call, pass state_as_inputs=True."
-        return [Problem(f"{what} Every run starts from today's value.", None, remedy)] if names else []
+        return [Problem(what, None, remedy, WarningKind.STATE)] if names else []
 
 
 def convert(

@@ -41,6 +41,12 @@ class WarningKind(enum.StrEnum):
     STATE = "state"  # eager carries something from call to call, and the graph does not
     RANDOMNESS = "randomness"  # a draw from Python's or NumPy's generators is baked in
     TEXT = "text"  # a number that varies was made into text
+    TRAINING = "training"  # the model is in training mode
+    PRECISION = "precision"  # an operator is computed in a narrower dtype
+    RUNTIME = "runtime"  # the file is valid, but ONNX Runtime cannot run it
+    WEIGHTS = "weights"  # some weights are random, not trained
+    OMITTED = "omitted"  # an argument, or a part of a pretrained model, is left out
+    UNVERIFIED = "unverified"  # the comparison with eager could not be made
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,11 @@ class Problem:
     def lines(self) -> list[str]:
         details = [str(self.location or ""), self.remedy]
         return [brief(self.what), *(f"  {brief(detail)}" for detail in details if detail)]
+
+    def with_kind(self) -> str:
+        """The text, with a warning's kind at the end of its first line."""
+        what, *details = self.lines()
+        return "\n".join([f"{what} [{self.kind}]" if self.kind else what, *details])
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
@@ -97,6 +108,8 @@ class VerificationError(ExportError):
 
 class ExportWarning(UserWarning):
     """The export succeeded, with a limit that the user should know of."""
+
+    kind: WarningKind | None = None
 
 
 class Refusal(Exception):

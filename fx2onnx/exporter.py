@@ -1,19 +1,17 @@
 """`export`: capture, interpret, optimise."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from fx2onnx.conversion import convert
 from fx2onnx.customization import registered
-from fx2onnx.errors import ExportWarning
 from fx2onnx.integrations.transformers import verify_generation
 from fx2onnx.options import Options
 from fx2onnx.preparation import prepare, weights_to_stream
 from fx2onnx.program import Program
-
-_TRAINING = "The model is in training mode, so dropout and batch statistics are exported. Call model.eval()."
+from fx2onnx.saving import check_destination
+from fx2onnx.warning import warn
 
 
 def export(
@@ -81,15 +79,15 @@ def export(
     )
     source, options = prepare(model, args, kwargs, examples, options)
     streamed = {} if weights is None else weights_to_stream(source, weights, verify)
-    if source.is_training():
-        warnings.warn(_TRAINING, ExportWarning, stacklevel=2)
+    if isinstance(f, str | bytes | os.PathLike):
+        check_destination(f)
 
     program = convert(source, options, streamed, lambda conversion: Program(conversion.to_onnx(), conversion))
     for problem in program.conversion.warnings:
-        warnings.warn(str(problem), ExportWarning, stacklevel=2)
+        warn(problem, stacklevel=2)
     if verify:
         program.verify()
         verify_generation(program)
     if f is not None:
-        program.save(f, external_data=external_data)
+        program._write(program.model, f, external_data=external_data)
     return program

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fx2onnx.customization import Extensions, registered
-from fx2onnx.errors import InputError, brief
+from fx2onnx.errors import InputError, WarningKind, brief
+from fx2onnx.warning import expected_kinds
 
 OPSETS = range(17, 24)
 DEFAULT_OPSETS = {"portable": 20, "onnxruntime": 23}
@@ -26,6 +27,7 @@ class Options:
     state_as_inputs: bool = False
     native_dtypes: bool = False
     intermediates: Sequence[str] | Mapping[str, str] = ()
+    expected_warnings: frozenset[WarningKind] = field(default_factory=expected_kinds)
 
     def __post_init__(self) -> None:
         if self.target not in DEFAULT_OPSETS:

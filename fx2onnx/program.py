@@ -7,14 +7,16 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+import onnx
 import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
 from fx2onnx import rebuilding
 from fx2onnx.capture.exported_program import export_with_torch
+from fx2onnx.checksums import WeightChecksums
 from fx2onnx.conversion import Conversion
-from fx2onnx.errors import InputError, brief
+from fx2onnx.errors import InputError, SaveError, VerificationError, brief
 from fx2onnx.program_calls import feeds_of
 from fx2onnx.program_values import values_of_steps, with_outputs
 from fx2onnx.program_weights import replacements_from, with_open_weights
@@ -32,6 +34,7 @@ class Program(torch.onnx.ONNXProgram):
     def __init__(self, model: ir.Model, conversion: Conversion) -> None:
         super().__init__(model, None)
         self.conversion = conversion
+        self._checksums = WeightChecksums(conversion)
         self._session: Session | None = None
         self._renamed_axes: list[dict[Any, str]] = []
 
@@ -39,9 +42,16 @@ class Program(torch.onnx.ONNXProgram):
         return f"Program(\n{textwrap.indent(str(self.model), '    ')}\n)"
 
     @property
+    def model_proto(self) -> onnx.ModelProto:
+        """The model as a protobuf message, with a copy of its weights."""
+        self._checksums.require_unchanged()
+        return ir.serde.serialize_model(self.model)
+
+    @property
     def exported_program(self) -> ExportedProgram | None:
         """The model as `torch.export` captures it, for tools that need that. It is made on first use."""
         if self._exported_program is None:
+            self._checksums.require_unchanged()
             conversion = self.conversion
             self._exported_program: ExportedProgram | None = export_with_torch(
                 conversion.source, conversion.signature, values_of_steps(self.model, conversion)
@@ -67,6 +77,7 @@ class Program(torch.onnx.ONNXProgram):
 
     def call_reference(self, /, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
         """As calling the program, but in ONNX's reference evaluator."""
+        self._checksums.require_unchanged()
         return self._results(run_reference(self.model, self._feeds(args, kwargs)))
 
     def compute_values(
@@ -75,12 +86,14 @@ class Program(torch.onnx.ONNXProgram):
         """Runs the graph, and returns the values with these names. Complex ones come as real pairs."""
         feeds = self._feeds(args if isinstance(args, (tuple, list)) else (args,), kwargs or {})
         names = list(dict.fromkeys(value_names))
+        self._checksums.require_unchanged()
         with closing(Session(with_outputs(self.model, names))) as session:
             results = dict(zip(names, session.run(feeds)))
         return tuple(results[name] for name in value_names)
 
     def initialize_inference_session(self, initializer: Callable[[str | bytes], Any] = start_session) -> None:
         """Starts the session that calls use. `initializer` gets the model's bytes, or a large one's path."""
+        self._checksums.require_unchanged()  # from here on, the session has its own copy
         self.release()
         self._session = Session(self.model, initializer)
         self._inference_session = self._session.session
@@ -110,6 +123,7 @@ class Program(torch.onnx.ONNXProgram):
         """
         from fx2onnx.verification import verify
 
+        self._checksums.require_unchanged(VerificationError)
         return verify(self, examples=examples, rtol=rtol, atol=atol, reproducer=reproducer)
 
     # Saving
@@ -132,8 +146,25 @@ class Program(torch.onnx.ONNXProgram):
             external_data: Whether weights go in a sidecar file. By default only past 2 GB.
             progress: Called with the bytes written so far and in all.
         """
+        self._checksums.require_unchanged(SaveError)
         model = self._model_to_save(include_initializers, keep_initializers_as_inputs)
-        save_model(model, destination, external_data=external_data, progress=progress)
+        self._write(model, destination, external_data=external_data, progress=progress)
+
+    def _write(
+        self,
+        model: ir.Model,
+        destination: str | os.PathLike[str] | BinaryIO,
+        *,
+        external_data: bool | None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        def advance(done: int, total: int) -> None:
+            if progress:
+                progress(done, total)
+            if done == total:  # before the file takes its place: another thread may have trained meanwhile
+                self._checksums.require_unchanged(SaveError)
+
+        save_model(model, destination, external_data=external_data, progress=advance)
 
     def _model_to_save(self, stored: bool, as_inputs: bool) -> ir.Model:
         if stored and not as_inputs:
@@ -149,7 +180,9 @@ class Program(torch.onnx.ONNXProgram):
         if not (given := replacements_from(state_dict, self.conversion)):
             return
         conversion = rebuilding.changed(self.conversion, weights={**self.conversion.weights, **given})
+        self._checksums.require_rebuildable(given)
         rebuilding.take_weights(self.model, self.conversion, conversion, given)
+        self._checksums.replace(given)
         self.conversion = conversion
         self.release()
 
@@ -171,6 +204,7 @@ class Program(torch.onnx.ONNXProgram):
 
     def _rebuilt(self, conversion: Conversion) -> ir.Model:
         """What another conversion gives, with the names and notes that the user has given this model."""
+        self._checksums.require_rebuildable({})
         rebuilding.require_unedited(self.model, self.conversion)
         rebuilt = torch.onnx.ONNXProgram(conversion.to_onnx(), None)
         for mapping in self._renamed_axes:

@@ -1,6 +1,5 @@
 """A finished model's weights: swapping them, and leaving them for the caller to supply."""
 
-import warnings
 from collections.abc import Callable, Collection, Mapping
 
 import onnx_ir as ir
@@ -8,9 +7,10 @@ import torch
 
 from fx2onnx.capture.weights import Members, Weight, identity_of
 from fx2onnx.conversion import Conversion
-from fx2onnx.errors import ExportWarning, InputError, brief
+from fx2onnx.errors import ExportWarning, InputError, Problem, WarningKind, brief
 from fx2onnx.interpreter.weights import stored_form
 from fx2onnx.rebuilding import changed, has_folded_weights
+from fx2onnx.warning import warn
 
 
 class _SkippedWeights(ExportWarning, torch.onnx.errors.OnnxExporterWarning):
@@ -53,7 +53,7 @@ def replacements_from(
             found[name] = tensor
     if unknown := [key for key in state_dict if key not in aliases]:
         message = f"The model has no tensor called {brief(', '.join(map(str, unknown)))}. Those are skipped."
-        warnings.warn(message, _SkippedWeights, stacklevel=3)
+        warn(Problem(message, None, "", WarningKind.OMITTED), stacklevel=3, category=_SkippedWeights)
     return found
 
 
@@ -73,7 +73,7 @@ def with_open_weights(
         weights = [value for value in graph.inputs if "name" in value.meta and value.uses()]
         own_inputs = [value for value in graph.inputs if "name" not in value.meta]
         for value in weights if stored else ():
-            content = conversion.weights.get(value.meta["name"], tensors[value.meta["name"]])
+            content = conversion.replacements.get(value.meta["name"], tensors[value.meta["name"]])
             value.const_value = stored_form(content) if isinstance(content, torch.Tensor) else content
     else:
         opened = model.clone()

@@ -68,6 +68,7 @@ def explain(
         terminal.show_json(explained.as_json())
     elif page:
         terminal.show_rows([("wrote", page), *(("blocked", str(problem)) for problem in explained.blockers)])
+        terminal.show_rows(("warning", problem.with_kind()) for problem in explained.warnings)
     else:
         _show_tree(explained.as_text(details=details))
 

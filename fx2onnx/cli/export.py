@@ -1,7 +1,6 @@
 """`fx2onnx export`."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +8,8 @@ from typer import Option
 
 from fx2onnx.cli import terminal
 from fx2onnx.cli.options import AsJson, GraphOptions, Intermediates, SourceOptions
-from fx2onnx.errors import ExportWarning, InputError, Problem
+from fx2onnx.errors import InputError, Problem, WarningKind
+from fx2onnx.warning import warn
 
 if TYPE_CHECKING:
     from fx2onnx.cli.summary import FolderSummary, Summary
@@ -104,6 +104,6 @@ def _can_verify() -> bool:
     except ImportError as error:
         what = f"The export was not verified, because ONNX Runtime cannot be imported: {error}"
         remedy = "Install it with `pip install onnxruntime`, or pass --no-verify."
-        warnings.warn(str(Problem(what, None, remedy)), ExportWarning, stacklevel=1)
+        warn(Problem(what, None, remedy, WarningKind.UNVERIFIED))
         return False
     return True

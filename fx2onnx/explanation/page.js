@@ -224,7 +224,8 @@ byId("totals").textContent = [
 ].join(" · ");
 fill("problems", [
   ...facts.blockers.map((text) => element("pre", "blocked", `Cannot be exported: ${text}`)),
-  ...facts.warnings.map((text) => element("pre", "", `Warning: ${text}`)),
+  ...facts.warnings.map((text, index) =>
+    element("pre", "", `Warning: ${text}\n  Kind: ${facts.warning_kinds[index] ?? "other"}`)),
 ]);
 byId("search").oninput = showViews;
 byId("measure").onchange = showModules;

@@ -6,7 +6,6 @@ import html
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 from fx2onnx.errors import InputError, Problem
@@ -14,7 +13,7 @@ from fx2onnx.explanation.page import page_of
 from fx2onnx.explanation.records import Cost, Operation, costs_by, lineage_of
 from fx2onnx.explanation.text import summary_of, tree_of
 from fx2onnx.saving.atomic import replacing
-from fx2onnx.saving.destination import as_save_error, check_destination, is_device, real_path
+from fx2onnx.saving.destination import as_save_error, check_destination, is_device, path_of, real_path
 
 _MOST_OPERATIONS_IN_DETAIL = 12
 _MOST_SUGGESTIONS = 6
@@ -81,6 +80,7 @@ class Explanation:
             **asdict(Cost.of(operations)),
             "blockers": [str(problem) for problem in self.blockers],
             "warnings": [str(problem) for problem in self.warnings],
+            "warning_kinds": [problem.kind and problem.kind.value for problem in self.warnings],
             "modules": [
                 {"module": name, "type": self.module_types.get(name, ""), **asdict(cost)}
                 for name, cost in modules.items()
@@ -97,7 +97,7 @@ class Explanation:
     def save(self, destination: str | os.PathLike[str]) -> None:
         """Writes the page, atomically."""
         check_destination(destination)
-        content, path = self.as_html().encode(), Path(destination)
+        content, path = self.as_html().encode(), path_of(destination)
         with as_save_error(destination):
             if is_device(path):
                 path.write_bytes(content)

@@ -14,7 +14,7 @@ from fx2onnx.capture.inference import flattened
 from fx2onnx.capture.trace import Captured
 from fx2onnx.capture.types import OptionalType, SequenceType, TensorType
 from fx2onnx.dtypes import onnx_dtype
-from fx2onnx.errors import Problem, Refusal, brief
+from fx2onnx.errors import Problem, Refusal, WarningKind, brief
 from fx2onnx.interpreter.binding import call_lowering
 from fx2onnx.interpreter.failures import Failure, stand_in
 from fx2onnx.interpreter.weights import Replacements, weight_value
@@ -162,9 +162,8 @@ class Interpreter(fx.Interpreter):
             location = self._g.origin.location
             self._g.check(condition, f"{location.source} needs {condition}")
             what = f"The graph holds only where {condition}, and fails at run time elsewhere."
-            self.warnings.append(
-                Problem(what, location, f"PyTorch's decomposition of {node.target} depends on it.")
-            )
+            reason = f"PyTorch's decomposition of {node.target} depends on it."
+            self.warnings.append(Problem(what, location, reason, WarningKind.RESTRICTED))
 
     def _argument(self, arg: Any) -> Any:
         if isinstance(arg, fx.Node):

@@ -24,13 +24,22 @@ def weight_value(g: Builder, weight: Weight, replaced: Replacements) -> Value:
         return _as_input(g, weight)
     if not isinstance(tensor, torch.Tensor):
         return g.weight(tensor, weight.name)
-    if tensor.untyped_storage().device.type == "meta":  # a fake tensor's storage is there too
+    if not has_data(tensor):
         shape = ir.Shape([*tensor.shape, *[2] * tensor.is_complex()])
         return g.weight(_Absent(_no_data, onnx_dtype(tensor.dtype), shape), weight.name or "constant")
     stored = stored_form(tensor)
-    if not weight.name and tensor.numel() <= _LARGEST_LITERAL:
+    if is_copied(weight):
         return g.constant(stored.numpy().copy())
     return g.weight(stored, weight.name or "constant")
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().device.type != "meta"  # a fake tensor's storage is there too
+
+
+def is_copied(weight: Weight) -> bool:
+    """Whether the graph holds the weight as a literal, and so shares no memory with it."""
+    return not weight.name and weight.tensor.numel() <= _LARGEST_LITERAL
 
 
 def stored_form(tensor: torch.Tensor) -> TorchTensor:

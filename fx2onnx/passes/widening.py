@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of, origin_of, outputs_of
 from fx2onnx.builder.schemas import Schema, schema_of
-from fx2onnx.errors import ExportWarning, Location, Problem, UnsupportedError
+from fx2onnx.errors import Location, Problem, UnsupportedError, WarningKind
 from fx2onnx.passes.elementwise import merge_casts
 from fx2onnx.passes.kernels import failing_dtypes, has_kernel, last_runnable_opset
 from fx2onnx.passes.matching import attributes_of, holds_exactly, is_plain, nodes_of, source_of
@@ -52,8 +51,11 @@ class _Plan:
     loss: str  # what is computed less exactly, if anything
 
 
-def widen_dtypes(model: ir.Model, native: bool = False) -> None:
-    """With `native`, only the standard is satisfied, and what it allows is left to the runtime."""
+def widen_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
+    """Legalizes the model's dtypes, and returns the warnings.
+
+    With `native`, only the standard is satisfied, and what it allows is left to the runtime.
+    """
     g = Builder(model)
     _exact_spellings(g)
     widener = _Widener(g)
@@ -66,9 +68,8 @@ def widen_dtypes(model: ir.Model, native: bool = False) -> None:
         schema = schema_of(node.op_type, g.opset)
         if not native and (opset := last_runnable_opset(schema)):
             what = f"ONNX Runtime cannot run {node.op_type} at opset {g.opset}"
-            unrunnable.setdefault(
-                what, Problem(what, origin_of(node).location, f"Pass opset_version={opset}.")
-            )
+            remedy = f"Pass opset_version={opset}."
+            unrunnable.setdefault(what, Problem(what, origin_of(node).location, remedy, WarningKind.RUNTIME))
         given = _dtypes_of(schema, node)
         plan = _plan(schema, tuple(given.items()), native, failing_dtypes(node))
         if plan is None:
@@ -81,13 +82,13 @@ def widen_dtypes(model: ir.Model, native: bool = False) -> None:
     if problems:
         raise UnsupportedError.of(*problems.values())
     _after_widening(g)
-    for problem in unrunnable.values():
-        warnings.warn(str(problem), ExportWarning, stacklevel=2)
+    warnings = list(unrunnable.values())
     if losses:
         lacking = "ONNX" if native else "ONNX Runtime"
         what = f"Precision is lost where {lacking} lacks a dtype: {', '.join(losses)}"
         remedy = "Check that the result is close enough, or compute that part in a narrower dtype yourself."
-        warnings.warn(str(Problem(what, next(iter(losses.values())), remedy)), ExportWarning, stacklevel=2)
+        warnings.append(Problem(what, next(iter(losses.values())), remedy, WarningKind.PRECISION))
+    return warnings
 
 
 @_exact_spellings.rewrites("Relu")

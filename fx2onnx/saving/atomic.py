@@ -61,5 +61,9 @@ def _beside(path: Path, suffix: str) -> Path:
 
 
 def _remove(paths: Sequence[Path]) -> None:
-    for path in paths:
-        path.unlink(missing_ok=True)
+    try:
+        for path in paths:
+            path.unlink(missing_ok=True)
+    except KeyboardInterrupt:  # it must not cut short the cleaning up
+        _remove(paths)
+        raise

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fx2onnx.errors import Problem, SaveError
 from fx2onnx.saving.atomic import swap
-from fx2onnx.saving.destination import as_save_error, real_path
+from fx2onnx.saving.destination import as_save_error, path_of, real_path
 
 # Lists what an export wrote, so that the next one can tell its leftovers from the user's own files.
 _MANIFEST = ".fx2onnx.json"
@@ -20,7 +20,7 @@ _MANIFEST = ".fx2onnx.json"
 @contextmanager
 def replacing_folder(destination: str | os.PathLike[str]) -> Iterator[Path]:
     """An empty folder, whose files go to `destination` when the block ends without an error."""
-    folder = real_path(Path(destination))
+    folder = real_path(path_of(destination))
     if not os.fspath(destination) or (os.path.exists(folder) and not folder.is_dir()):
         what = f"Cannot write {os.fspath(destination)!r}: it is not a folder"
         raise SaveError.of(Problem(what, None, "Give the name of a folder."))

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from fx2onnx.errors import Problem, SaveError
 from fx2onnx.saving.atomic import replacing
-from fx2onnx.saving.destination import as_save_error, check_destination, is_device, real_path
+from fx2onnx.saving.destination import as_save_error, check_destination, is_device, path_of, real_path
 from fx2onnx.saving.layout import Layout, Part, reference_to, size_of
 from fx2onnx.saving.streaming import Progress, Writer
 
@@ -42,12 +42,12 @@ def save_model(
         raise _refusal(what, "Leave external_data unset, so that the weights go to a sidecar.")
     needs_sidecar = bool(external_data or too_large)
 
-    if not isinstance(destination, str | os.PathLike):
+    if not isinstance(destination, str | bytes | os.PathLike):
         with as_save_error("to the stream"):
             _save_to_stream(whole, destination, needs_sidecar, progress)
         return
     check_destination(destination)
-    path = Path(destination)
+    path = path_of(destination)
     with as_save_error(destination):
         if is_device(path):
             with path.open("wb") as stream:
@@ -73,10 +73,14 @@ def _save_to_stream(
     if isinstance(stream, io.TextIOBase) or not hasattr(stream, "write"):
         what = f"Cannot write a model to a {type(stream).__name__}"
         raise _refusal(what, "Give a path, or a file opened with mode 'wb'.")
+    if getattr(stream, "closed", False) is True:
+        raise _refusal("Cannot write a model to a closed file", "Give a path, or a file that is still open.")
     if needs_sidecar:
         what = "A stream cannot have a sidecar, which external_data=True and models over 2 GB need"
         raise _refusal(what, "Save to the path of an ordinary file.")
     Writer(size_of(parts), progress).write(parts, stream)
+    if isinstance(stream, io.BufferedIOBase):
+        stream.flush()  # so that a full disk shows now
 
 
 def _write_files(files: dict[Path, list[Part]], progress: Progress | None) -> None:

@@ -83,7 +83,7 @@ class Original:
     @contextmanager
     def _graph_weights(self) -> Iterator[None]:
         """Lends the model the weights that were put into the graph in place of its own."""
-        weights = self.conversion.weights if self.conversion else {}
+        weights = self.conversion.replacements if self.conversion else {}
         tensors = Members(self.source.model).tensors if weights else {}
         with ExitStack() as stack:
             for name, weight in weights.items():

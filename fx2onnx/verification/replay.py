@@ -41,6 +41,7 @@ class Replay:
         self.conversion = conversion
         self.values: dict[fx.Node, Any] = {}  # in a loop, those of the latest turn
         self._final, self._numbers = conversion.captured.sizes.final, Numbers(conversion.captured)
+        self._replacements = conversion.replacements
         self._symbols: dict[str, Any] = {}
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
@@ -94,7 +95,7 @@ class Replay:
 
     def _weight(self, node: fx.Node) -> torch.Tensor:
         weight = node.meta["weight"]
-        tensor = self.conversion.weights.get(weight.name, weight.tensor)
+        tensor = self._replacements.get(weight.name, weight.tensor)
         assert isinstance(tensor, torch.Tensor)
         # Some operators update a buffer although their schema does not say so.
         return tensor.detach().to("cpu", copy=not isinstance(weight.tensor, torch.nn.Parameter))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fx2onnx.builder.sizes import CHECK
 from fx2onnx.capture.source import Source
-from fx2onnx.errors import ExportError, InputError, Problem, VerificationError, brief
+from fx2onnx.errors import ExportError, InputError, Problem, VerificationError, WarningKind, brief
 from fx2onnx.runtime import Session, import_onnxruntime
 from fx2onnx.signature import Call
 from fx2onnx.verification.diagnosis import Mismatch
@@ -46,6 +46,7 @@ class Report:
     skipped: tuple[str, ...]
     random_outputs: tuple[str, ...]  # compared by dtype and shape only
     sensitive_outputs: tuple[str, ...]  # beyond the tolerance, by what rounding or a near-tie explains
+    warnings: tuple[Problem, ...] = ()  # those of the export
 
 
 def verify(
@@ -66,7 +67,7 @@ def verify(
 
 def checks_in(program: "Program") -> list[str]:
     """The names of the nodes that may refuse a call, as the export warned that they would."""
-    nodes = program.model.graph.all_nodes() if program.conversion.warnings else ()
+    nodes = program.model.graph.all_nodes() if program.conversion.has_warning(WarningKind.RESTRICTED) else ()
     return [node.name or "" for node in nodes if node.meta.get(CHECK)]
 
 
@@ -215,4 +216,5 @@ class Verifier:
             tuple(self._skipped),
             names([index for verdict in verdicts for index in verdict.random]),
             names([index for verdict in verdicts for index in verdict.sensitive]),
+            tuple(self._original.conversion.warnings if self._original.conversion else ()),
         )

@@ -11,6 +11,7 @@ from fx2onnx.builder import DType, Origin, Type
 from fx2onnx.errors import Location
 from fx2onnx.passes import widen_dtypes
 from fx2onnx.passes.kernels import parse_kernels
+from fx2onnx.warning import warn
 from tests.passes.graphs import N, build, finish, op_counts, ops, run, weight
 
 ROOT = Path(__file__).parents[2]
@@ -67,7 +68,8 @@ def matrices(dtype):
 
 def widened(body, *types, opset=20, native=False):
     model = build(body, *types, opset=opset)
-    widen_dtypes(model, native)
+    for problem in widen_dtypes(model, native):
+        warn(problem)
     return model
 
 

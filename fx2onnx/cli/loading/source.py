@@ -3,7 +3,6 @@
 import ast
 import inspect
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,8 +10,9 @@ from typing import Any, Self
 import torch
 
 from fx2onnx.cli.loading.problems import bad_input
-from fx2onnx.errors import ExportWarning, Problem
+from fx2onnx.errors import Problem, WarningKind
 from fx2onnx.signature import Call
+from fx2onnx.warning import warn
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Source:
 
 
 def warn_of_random_weights(reason: str) -> None:
-    problem = Problem(f"The weights are random: {reason}", None, "Pass --weights FILE to load trained ones.")
-    warnings.warn(str(problem), ExportWarning, stacklevel=1)
+    remedy = "Pass --weights FILE to load trained ones."
+    warn(Problem(f"The weights are random: {reason}", None, remedy, WarningKind.WEIGHTS))
 
 
 def call_of_literals(texts: list[str]) -> Call:

@@ -1,6 +1,5 @@
 """Puts together a source, its weights and its inputs."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,8 +18,10 @@ from fx2onnx.cli.loading.source import Request, Source, call_of_literals
 from fx2onnx.cli.loading.vision_sources import load_timm, load_torchvision
 from fx2onnx.cli.loading.weights import can_stream, load_weights
 from fx2onnx.cli.options import GraphOptions, SourceOptions
+from fx2onnx.errors import WarningKind
 from fx2onnx.signature import Call
 from fx2onnx.structure import map_leaves
+from fx2onnx.warning import expecting
 
 if TYPE_CHECKING:
     from fx2onnx.program import Program
@@ -40,9 +41,8 @@ class Subject:
 
     def export(self, graph: GraphOptions, intermediates: Sequence[str] = ()) -> "Program":
         first, *others = self.calls
-        with warnings.catch_warnings():
-            # That warning is for those who forgot eval(); here, training mode has to be asked for.
-            warnings.filterwarnings("ignore", "The model is in training mode", fx2onnx.ExportWarning)
+        # That warning is for those who forgot eval(); here, training mode has to be asked for.
+        with expecting(WarningKind.TRAINING):
             return fx2onnx.export(
                 self.model,
                 first.args,
@@ -50,6 +50,7 @@ class Subject:
                 examples=others,
                 dynamic_shapes=self.dynamic_shapes,
                 weights=self.checkpoint,
+                verify=False,  # the command does that as a step of its own
                 intermediates=intermediates,
                 **graph.keywords(),
             )

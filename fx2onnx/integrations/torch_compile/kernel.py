@@ -13,7 +13,7 @@ from torch.export import Dim
 
 from fx2onnx.capture.aot import size_name, usual_value
 from fx2onnx.dtypes import onnx_dtype
-from fx2onnx.errors import ExportError, InputError, UnsupportedError, brief
+from fx2onnx.errors import ExportError, InputError, UnsupportedError, WarningKind, brief
 from fx2onnx.exporter import export
 from fx2onnx.integrations.torch_compile.partition import Partition
 from fx2onnx.integrations.torch_compile.settings import Settings
@@ -156,11 +156,13 @@ def _exported(core: _Core, settings: Settings) -> Program:
             input_names=[node.name for node in core.inputs],
             dynamic_shapes=core.dynamic_shapes,
             target=settings.target,
+            verify=False,  # the module is Dynamo's graph, which holds none of the model's Python
             opset_version=settings.opset_version,
             custom_translation_table=settings.custom_translation_table,
         )
-    if program.conversion.warnings and any(core.dynamic_shapes):
-        raise NotForAllSizes(str(program.conversion.warnings[0]))
+    restrictions = [p for p in program.conversion.warnings if p.kind in (WarningKind.RESTRICTED, None)]
+    if restrictions and any(core.dynamic_shapes):
+        raise NotForAllSizes(str(restrictions[0]))
     for warning in caught:
         warnings.warn(warning.message, stacklevel=1)
     return program

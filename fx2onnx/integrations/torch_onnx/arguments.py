@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,10 +12,11 @@ from torch.export import Dim, ExportedProgram
 from torch.onnx import ExportableModule, OperatorExportTypes, TrainingMode
 
 from fx2onnx.capture.source import in_parameter_order
-from fx2onnx.errors import ExportWarning, InputError, Problem, brief
+from fx2onnx.errors import InputError, Problem, WarningKind, brief
 from fx2onnx.options import OPSETS
 from fx2onnx.signature import Call, Parameters
 from fx2onnx.structure import leaves, map_leaves
+from fx2onnx.warning import warn
 
 _PASSED_ON = (
     "input_names",
@@ -149,7 +149,7 @@ class Arguments:
             known |= {*self._parameters().names, *call.kwargs}
         if unknown := [name for name in axes if name not in known]:
             message = f"dynamic_axes names {brief(unknown)}, which no input or output is called. Skipped."
-            warnings.warn(message, ExportWarning, stacklevel=5)
+            warn(Problem(message, None, "", WarningKind.OMITTED), stacklevel=5)
         return {name: entry for name, entry in axes.items() if name in known}
 
     def _with_numbers_as_inputs(self, call: Call, options: Mapping[str, Any]) -> dict[str, Any]:

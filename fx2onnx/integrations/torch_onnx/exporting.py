@@ -1,7 +1,6 @@
 """One call of `torch.onnx.export`, done by fx2onnx."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,12 +9,13 @@ import onnx_ir as ir
 from torch import nn
 from torch.onnx import TrainingMode
 
-from fx2onnx.errors import ExportWarning, InputError
+from fx2onnx.errors import InputError, WarningKind
 from fx2onnx.exporter import export
 from fx2onnx.integrations.torch_onnx.arguments import Arguments
 from fx2onnx.integrations.torch_onnx.artifacts import Artifacts
 from fx2onnx.program import Program
-from fx2onnx.saving import check_destination, save_model
+from fx2onnx.saving import check_destination
+from fx2onnx.warning import expecting
 
 
 def export_for_torch(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Program | None:
@@ -49,8 +49,7 @@ def _in_mode(arguments: Arguments) -> Iterator[None]:
     try:
         if found and mode != TrainingMode.PRESERVE:
             model.train(mode == TrainingMode.TRAINING)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The model is in training mode", ExportWarning)
+        with expecting(WarningKind.TRAINING):
             yield
     finally:
         for module, was_training in found.items():
@@ -80,4 +79,4 @@ def _save(program: Program, arguments: Arguments, names: Mapping[str, str], side
     for old, new in names.items():
         if old in weights:
             weights[old].name = new
-    save_model(model, arguments.f, external_data=sidecar)
+    program._write(model, arguments.f, external_data=sidecar)

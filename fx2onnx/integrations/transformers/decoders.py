@@ -1,6 +1,5 @@
 """One step of generation as a function of its cache, alike for the prompt and for later tokens."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,12 +12,13 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from fx2onnx.capture.control_flow import cond
 from fx2onnx.capture.environment import exporting
-from fx2onnx.errors import ExportWarning, Problem
+from fx2onnx.errors import Problem, WarningKind
 from fx2onnx.integrations.transformers.caches import holds_only_keys_and_values, without_windows
 from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, Example, example_for, takes, token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.integrations.transformers.repository import bad_model
 from fx2onnx.structure import map_leaves
+from fx2onnx.warning import warn
 
 Step = tuple[Callable[..., Any], Example]
 
@@ -46,7 +46,7 @@ def cached_decoder(pretrained: Pretrained, last_token_logits: bool) -> Step:
 
     if cache is None or not holds_only_keys_and_values(cache):
         what = f"{type(model).__name__} keeps more than keys and values, so its graph has no cache"
-        warnings.warn(str(Problem(what, None, "Pass all tokens at every step.")), ExportWarning, stacklevel=1)
+        warn(Problem(what, None, "Pass all tokens at every step.", WarningKind.OMITTED))
         arguments = decoder_inputs(model, ids, mask)
         return partial(decode, model), Example(arguments, dict.fromkeys(arguments, TOKENS))
 

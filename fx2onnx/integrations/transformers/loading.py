@@ -1,6 +1,5 @@
 """A pretrained model with its tokenizer or processor: in memory, or on the meta device to be streamed."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,11 +13,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from fx2onnx.capture.weights import Members
 from fx2onnx.checkpoint import read_checkpoint, streamed_weights
-from fx2onnx.errors import ExportWarning, InputError, Problem
+from fx2onnx.errors import InputError, Problem, WarningKind
 from fx2onnx.integrations.transformers.buffers import computed_buffers
 from fx2onnx.integrations.transformers.repository import Repository
 from fx2onnx.integrations.transformers.request import Request
 from fx2onnx.integrations.transformers.tasks import Task, choose_task
+from fx2onnx.warning import warn
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _optional(repository: Repository, auto_class: Any) -> Any:
     except Exception as error:
         what = f"{auto_class.__name__} cannot load {repository.name}: {type(error).__name__}: {error}"
         remedy = "Its files are copied as they are, and the graph's inputs follow from the configuration."
-        warnings.warn(str(Problem(what, None, remedy)), ExportWarning, stacklevel=1)
+        warn(Problem(what, None, remedy, WarningKind.OMITTED))
         return None
 
 

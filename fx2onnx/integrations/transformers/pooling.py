@@ -1,6 +1,5 @@
 """What sentence-transformers does after the transformer, rebuilt from a model's modules.json."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
@@ -9,8 +8,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fx2onnx.errors import ExportWarning, Problem
+from fx2onnx.errors import Problem, WarningKind
 from fx2onnx.integrations.transformers.repository import Repository, bad_model
+from fx2onnx.warning import warn
 
 _REMEDY = "Give feature-extraction as the task, and pool the tokens yourself."
 
@@ -77,7 +77,7 @@ def _modes(settings: dict[str, Any]) -> list[Callable[[Tensor, Tensor], Tensor]]
     if not settings.get("include_prompt", True):
         what = "The model leaves a prompt's tokens out of its pooling, and the graph pools all tokens"
         remedy = "With a prompt, pool last_hidden_state yourself."
-        warnings.warn(str(Problem(what, None, remedy)), ExportWarning, stacklevel=1)
+        warn(Problem(what, None, remedy, WarningKind.OMITTED))
     by_name = {name: mode for (name, _), mode in _MODES.items()}
     names = settings.get("pooling_mode") or [
         name for name, flag in _MODES if settings.get(f"pooling_mode_{flag}", name == "mean")

@@ -1,14 +1,13 @@
 """From a pretrained model to a folder: load, export each graph, verify, write."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from fx2onnx.capture.nodes import ancestors_of
-from fx2onnx.errors import ExportWarning, InputError, Problem
+from fx2onnx.errors import InputError, Problem, WarningKind
 from fx2onnx.exporter import export
 from fx2onnx.integrations.transformers.companions import sidecar_of, write_companions
 from fx2onnx.integrations.transformers.generation import Agreement, verify_decoder, verify_encoder_decoder
@@ -20,6 +19,7 @@ from fx2onnx.saving import save_model
 from fx2onnx.saving.destination import as_save_error
 from fx2onnx.saving.folder import replacing_folder
 from fx2onnx.verification import Report
+from fx2onnx.warning import each_warning_once, warn
 
 
 class Observer(Protocol):
@@ -54,7 +54,7 @@ def write_folder(
     observer, source = observer or _Nobody(), Path(request.model).expanduser()
     if request.model and source.exists() and os.path.exists(destination) and source.samefile(destination):
         raise InputError(f"{destination} is the folder that the model is read from. Write to another.")
-    with replacing_folder(destination) as draft:
+    with each_warning_once(), replacing_folder(destination) as draft:
         observer.begin(f"Loading {request.model}")
         pretrained = load_pretrained(request, may_stream=not verify)
         programs, reports, sizes = {}, {}, {}
@@ -78,13 +78,19 @@ def write_folder(
 def _export(pretrained: Pretrained, graph: Graph, options: Mapping[str, Any]) -> Program:
     arguments, shapes = graph.example
     program = export(
-        graph.function, kwargs=arguments, dynamic_shapes=shapes, weights=pretrained.checkpoint, **options
+        graph.function,
+        kwargs=arguments,
+        dynamic_shapes=shapes,
+        weights=pretrained.checkpoint,
+        verify=False,
+        **options,
     )
     used = ancestors_of([program.conversion.captured.graph.output_node()])
     if random := sorted(pretrained.untrained & {n.meta["weight"].name for n in used if n.op == "get_attr"}):
         what = f"{len(random)} weight(s) are random, because the checkpoint lacks them: {', '.join(random)}"
         remedy = f"Use a model that was trained for {pretrained.task.name}."
-        warnings.warn(str(Problem(what, None, remedy)), ExportWarning, stacklevel=4)
+        program.conversion.add_warnings(problem := Problem(what, None, remedy, WarningKind.WEIGHTS))
+        warn(problem, stacklevel=4)
     return program
 
 
