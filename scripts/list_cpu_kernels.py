@@ -1,6 +1,8 @@
 """Regenerates fx2onnx/passes/cpu_kernels.txt from the installed ONNX Runtime.
 
-python scripts/list_cpu_kernels.py
+Run it with the oldest supported one, in the environment that `scripts/test-versions oldest` makes:
+
+.venv-oldest/bin/python scripts/list_cpu_kernels.py
 """
 
 from collections import defaultdict

@@ -11,6 +11,8 @@ from fx2onnx.builder.values import DType
 from fx2onnx.errors import Refusal
 
 _DTYPE_NAMED = {f"tensor({dtype.name.lower()})": dtype for dtype in DType}
+# Older releases of onnx infer no types for these, whose results are typed as the strict comparisons' are.
+_INFERRED_AS = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,10 @@ def schema_of(op_type: str, opset: int) -> Schema:
     if not onnx.defs.has(op_type, opset):
         first = next(version for version in range(opset, 100) if onnx.defs.has(op_type, version))
         raise Refusal(f"ONNX has {op_type} from opset {first}. Pass opset_version={first}.")
-    definition = onnx.defs.get_schema(op_type, opset)
+    definition = onnx.defs.get_schema(op_type, opset)  # a copy, so the change below stays ours
+    if op_type in _INFERRED_AS and not definition.has_type_and_shape_inference_function:
+        strict = onnx.defs.get_schema(_INFERRED_AS[op_type], opset)
+        definition.set_type_and_shape_inference_function(strict.get_type_and_shape_inference_function())
     parameters = [*definition.inputs, *definition.outputs]
     attributes: dict[str, Any] = definition.attributes
     return Schema(

@@ -20,8 +20,11 @@ pointwise(
 
 def _shift(g: Builder, x: Value, count: Value, direction: str) -> Value:
     """BitShift takes only unsigned integers. A negative count becomes a huge one, and clears every bit."""
-    shifted = g.BitShift(g.cast(x, DType.UINT64), g.cast(count, DType.UINT64), direction=direction)
-    return g.cast(shifted, x.dtype)
+    places = g.cast(count, DType.UINT64)
+    shifted = g.cast(g.BitShift(g.cast(x, DType.UINT64), places, direction=direction), x.dtype)
+    if count.literal is not None and (count.literal.astype("uint64") < 64).all():
+        return shifted
+    return g.Where(places < 64, shifted, 0)  # older runtimes take the count modulo 64
 
 
 @lowers(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left, promote=Promote.RESULT)

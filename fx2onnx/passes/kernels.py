@@ -1,6 +1,7 @@
 """Which dtypes ONNX Runtime's CPU provider runs each operator in.
 
 The list is shipped rather than asked of the runtime, so that an export does not depend on what is installed.
+It is that of the oldest supported runtime, so that a file loads in all of them.
 """
 
 import functools

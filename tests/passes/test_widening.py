@@ -170,6 +170,16 @@ def test_an_operator_with_no_usable_dtype_is_refused():
         widened(lambda g, x: g.BitShift(x, x, direction="RIGHT"), Type(DType.INT32, (2,)))
 
 
+def test_a_float64_cosine_keeps_its_precision_without_a_kernel():
+    edges = [0.0, 5e-324, 1e-8, 1e6, 1e15, 1.7e308, np.inf, np.nan]
+    x = np.concatenate([edges, np.arange(-8, 9) * np.pi / 2, np.linspace(-50, 50, 10001)])
+    model = widened(lambda g, x: g.Cos(x), Type(DType.DOUBLE, (N,)))
+    assert "Cos" not in ops(model)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(run(model, x)[0], np.cos(x), rtol=4e-15)
+    assert ops(widened(lambda g, x: g.Cos(x), Type(DType.DOUBLE, (N,)), native=True)) == ["Cos"]
+
+
 def test_the_installed_runtime_has_every_listed_kernel():
     script = runpy.run_path(str(ROOT / "scripts" / "list_cpu_kernels.py"))
     installed = parse_kernels(list(script["table_lines"]()))

@@ -1,4 +1,4 @@
-"""Takes transformers' caches apart into tensors named as runtimes expect. Importing registers it."""
+"""Takes transformers' caches and outputs apart into tensors named as runtimes expect, once imported."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
+from transformers.utils import ModelOutput
 
 from fx2onnx.errors import InputError, Problem
 from fx2onnx.signature import RECONCILERS
@@ -59,6 +60,12 @@ def _open(cache: Cache) -> Container:
     items = {key: slot.get() for key, slot in slots.items()}
     is_plain = all(isinstance(key, NamedKey) for key in slots)
     return Container(items, rebuild, (lambda spec: _spread(spec, [*slots.values()])) if is_plain else None)
+
+
+def _open_output(output: ModelOutput) -> Container:
+    """The fields that are set, by name. Early releases of transformers 5 register no names with pytree."""
+    fields = dict(output.items())
+    return Container(fields, lambda items: type(output)(**dict(zip(fields, items))))
 
 
 def holds_only_keys_and_values(cache: Cache) -> bool:
@@ -194,4 +201,5 @@ def _tokens_seen(layers: list[Any], arguments: Mapping[str, Any], has_encoder: b
 
 
 OPENERS[Cache] = _open
+OPENERS[ModelOutput] = _open_output
 RECONCILERS.append(_reconcile)
