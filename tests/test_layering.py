@@ -1,6 +1,8 @@
 """Imports run one way, down the pipeline."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,10 @@ def test_a_layer_imports_none_above_it(layer):
     names = {name for path in (PACKAGE / layer).rglob("*.py") for name in imports_of(path)}
     assert names
     assert not {name.removeprefix("fx2onnx.").partition(".")[0] for name in names} & FORBIDDEN[layer]
+
+
+def test_the_extension_module_can_be_imported_first():
+    subprocess.run([sys.executable, "-c", "from fx2onnx import extend"], check=True, cwd=PACKAGE.parent)
 
 
 def test_the_public_names_are_deliberate():

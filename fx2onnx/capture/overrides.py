@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from fx2onnx.capture import mutation, scalars, subscripts, tensor_queries
-from fx2onnx.capture.composites.linalg_products import cross_along_first_of_three
 from fx2onnx.capture.constants import is_constant, value_of
 from fx2onnx.capture.higher_order import trace_higher_order
 from fx2onnx.capture.list_functions import JOINS
@@ -157,17 +156,6 @@ def _assert(tracer: Tracer, condition: Any, message: str) -> Any:
     if isinstance(condition, torch.SymBool):
         tracer.symbols.listener.insist(condition.node.expr)  # type: ignore[attr-defined]
     return None if isinstance(condition, (Tensor, torch.SymBool)) else NotImplemented
-
-
-# Defaults that depend on sizes
-
-
-@overrides(torch.cross, Tensor.cross)
-def _cross(tracer: Tracer, input: Tensor, other: Tensor, dim: int | None = None, *, out: Any = None) -> Any:
-    """Under autograd, ATen would choose the axis before the composite is reached."""
-    if dim is not None or out is not None:
-        return NotImplemented
-    return cross_along_first_of_three(input, other)
 
 
 # Indexing

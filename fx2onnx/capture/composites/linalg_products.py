@@ -10,6 +10,8 @@ from torch import Tensor
 from fx2onnx.capture.composites.matrices import identity, iterate, iterate_while, square
 from fx2onnx.capture.composites.precision import in_double
 from fx2onnx.capture.composites.registry import expands
+from fx2onnx.capture.overrides import overrides
+from fx2onnx.capture.tracer import Tracer
 
 aten = torch.ops.aten
 
@@ -80,6 +82,14 @@ def cross_along_first_of_three(a: Tensor, b: Tensor, dim: int | None = None) -> 
     for axis in reversed(axes[: axes.index(last)]):
         result = torch.where(aten.scalar_tensor(sizes[axis] == 3, dtype=torch.bool), along(axis), result)
     return result
+
+
+@overrides(torch.cross, Tensor.cross)
+def _cross(tracer: Tracer, input: Tensor, other: Tensor, dim: int | None = None, *, out: Any = None) -> Any:
+    """Under autograd, ATen would choose the axis before the composite is reached."""
+    if dim is not None or out is not None:
+        return NotImplemented
+    return cross_along_first_of_three(input, other)
 
 
 @expands(aten.trace)
