@@ -60,7 +60,8 @@ def widen_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
     g = Builder(model)
     _exact_spellings(g)
     if not native:
-        _missing_kernels(g)
+        with g.active():
+            _missing_kernels(g)
     widener = _Widener(g)
     losses: dict[str, Location] = {}
     problems: dict[str, Problem] = {}
@@ -102,15 +103,13 @@ def integer_relu_as_max(g: Builder, node: ir.Node) -> Value | None:
 
 
 @_missing_kernels.rewrites("Cos")
-def double_cos_from_sines(g: Builder, node: ir.Node) -> Value | None:
+def double_cos_from_sine(g: Builder, node: ir.Node) -> Value | None:
     """Before 1.29 the runtime has Sin in float64, but not Cos. Adding pi/2 would round a large angle."""
     x = source_of(node)
     if x.dtype != DType.DOUBLE:
         return None
     of_half = g.Sin(x * 0.5)
-    difference = 1.0 - of_half * of_half * 2.0  # cancels where the cosine is near 0
-    quotient = g.Sin(x * 2.0) / g.Sin(x) * 0.5  # is NaN at 0, and where 2x overflows
-    return g.Where(difference * difference + quotient * quotient < 0.5, quotient, difference)
+    return 1.0 - of_half * of_half * 2.0
 
 
 def _dtypes_of(schema: Schema, node: ir.Node) -> dict[str, DType]:

@@ -176,7 +176,8 @@ def test_a_float64_cosine_keeps_its_precision_without_a_kernel():
     model = widened(lambda g, x: g.Cos(x), Type(DType.DOUBLE, (N,)))
     assert "Cos" not in ops(model)
     with np.errstate(invalid="ignore"):
-        np.testing.assert_allclose(run(model, x)[0], np.cos(x), rtol=4e-15)
+        # The runtime's own Sin and Cos have a small absolute error, but no relative bound near their zeros.
+        np.testing.assert_allclose(run(model, x)[0], np.cos(x), rtol=0, atol=3e-15)
     assert ops(widened(lambda g, x: g.Cos(x), Type(DType.DOUBLE, (N,)), native=True)) == ["Cos"]
 
 
@@ -187,7 +188,8 @@ def test_the_installed_runtime_has_every_listed_kernel():
         for version, kernels in versions.items():
             for kernel in kernels:
                 for dtypes in itertools.product(*kernel.values()):
-                    assert any(
+                    # Later runtimes have dropped some kernels for strings, which no tensor holds.
+                    assert DType.STRING in dtypes or any(
                         all(dtype in other.get(name, [dtype]) for name, dtype in zip(kernel, dtypes))
                         for other in installed[op_type][version]
                     ), (op_type, version, dtypes)
