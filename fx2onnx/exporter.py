@@ -6,7 +6,6 @@ from typing import Any, BinaryIO
 
 from fx2onnx.conversion import convert
 from fx2onnx.customization import registered
-from fx2onnx.integrations.transformers import verify_generation
 from fx2onnx.options import Options
 from fx2onnx.preparation import prepare, weights_to_stream
 from fx2onnx.program import Program
@@ -29,7 +28,7 @@ def export(
     target: str = "portable",
     optimize: bool = True,
     external_data: bool | None = None,
-    verify: bool = False,
+    verify: bool | None = None,
     custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
     state_as_inputs: bool = False,
     native_dtypes: bool = False,
@@ -53,7 +52,8 @@ def export(
         target: "portable" for standard operators only, or "onnxruntime" for whatever is fastest there.
         optimize: Whether to run the optimising passes.
         external_data: Whether weights go in a sidecar file. By default only if one file would exceed 2 GB.
-        verify: Whether to compare the graph with eager PyTorch before saving.
+        verify: Whether to compare the graph with eager PyTorch before saving. By default it is compared
+            briefly, and only if the export rewrote the model's Python or merged paths through it.
         custom_translation_table: ONNX Script functions to use for some operators.
         state_as_inputs: Whether the buffers that `forward` updates are inputs as well as outputs.
         native_dtypes: Whether to keep dtypes that ONNX Runtime's CPU provider has no kernel for.
@@ -78,7 +78,7 @@ def export(
         intermediates=intermediates,
     )
     source, options = prepare(model, args, kwargs, examples, options)
-    streamed = {} if weights is None else weights_to_stream(source, weights, verify)
+    streamed = {} if weights is None else weights_to_stream(source, weights, bool(verify))
     if isinstance(f, str | bytes | os.PathLike):
         check_destination(f)
 
@@ -87,7 +87,12 @@ def export(
         warn(problem, stacklevel=2)
     if verify:
         program.verify()
-        verify_generation(program)
+    elif verify is None and program.conversion.captured.has_converted_python:
+        from fx2onnx.verification import verify_unasked
+
+        if unverified := verify_unasked(program):
+            program.conversion.add_warnings(unverified)
+            warn(unverified, stacklevel=2)
     if f is not None:
         program._write(program.model, f, external_data=external_data)
     return program

@@ -17,6 +17,7 @@ from fx2onnx.capture.exported_program import export_with_torch
 from fx2onnx.checksums import WeightChecksums
 from fx2onnx.conversion import Conversion
 from fx2onnx.errors import InputError, SaveError, VerificationError, brief
+from fx2onnx.integrations.transformers import verify_generation
 from fx2onnx.program_calls import feeds_of
 from fx2onnx.program_values import values_of_steps, with_outputs
 from fx2onnx.program_weights import replacements_from, with_open_weights
@@ -113,18 +114,23 @@ class Program(torch.onnx.ONNXProgram):
         atol: float | None = None,
         reproducer: str | os.PathLike[str] | None = None,
     ) -> "Report":
-        """Compares the graph with eager PyTorch, on the examples and at other sizes. Raises on a mismatch.
+        """Compares the graph with eager PyTorch, on the examples and on calls made from them.
 
         Args:
             examples: Further calls to check, as `export` takes them.
             rtol: The relative tolerance, in place of the one chosen for each dtype.
             atol: The absolute tolerance, likewise.
             reproducer: Where to write a script that shows a mismatch.
+
+        Raises:
+            VerificationError: On a mismatch.
         """
         from fx2onnx.verification import verify
 
         self._checksums.require_unchanged(VerificationError)
-        return verify(self, examples=examples, rtol=rtol, atol=atol, reproducer=reproducer)
+        report = verify(self, examples=examples, rtol=rtol, atol=atol, reproducer=reproducer)
+        tokens = verify_generation(self.model, self.conversion.source, self.conversion.signature)
+        return replace(report, tokens_checked=tokens)
 
     # Saving
 

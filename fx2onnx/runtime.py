@@ -4,8 +4,11 @@ import io
 import os
 import shutil
 import tempfile
+import threading
+import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,7 @@ from fx2onnx.saving import save_model
 CPU_PROVIDER = "CPUExecutionProvider"
 _ERRORS_ARE_RAISED_NOT_LOGGED = 4
 _MOST_BYTES_PASSED_IN_MEMORY = 16 << 20
+_SECONDS_BETWEEN_LOOKS = 0.05
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.uint16}
 
 
@@ -48,6 +52,10 @@ def start_session(
     return ort.InferenceSession(model, settings, providers=list(providers))
 
 
+class RuntimeRejection(InputError):
+    """The runtime fails on a call. Its own error is the `__context__`."""
+
+
 class Session:
     """A large model goes through a temporary file, so that its weights are not held in memory twice."""
 
@@ -72,22 +80,55 @@ class Session:
         if os.path.exists(folder):  # Windows keeps a file for as long as it is mapped
             self._remove_folder = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        """Takes tensors, numbers, lists of tensors and None by input name. Complex ones become pairs."""
+    def run(self, feeds: Mapping[str, Any], seconds: float | None = None) -> list[Any]:
+        """Takes tensors, numbers, lists of tensors and None by input name. Complex ones become pairs.
+
+        Raises TimeoutError if the process spends more than `seconds` of processor time meanwhile.
+        """
         ort = import_onnxruntime()
         values = _as_tensors(feeds, self._inputs)
-        try:
-            if self._has_sequences:
-                arrays = {name: _to_numpy(value) for name, value in values.items()}
-                return [_from_numpy(result) for result in self.session.run(None, arrays)]
+        if self._has_sequences:
+            given = {name: _to_numpy(value) for name, value in values.items()}
+            run, convert = self.session.run, _from_numpy
+        else:
             given = {name: _to_ort(ort, tensor) for name, tensor in values.items()}
-            return [from_ort(result) for result in self.session.run_with_ort_values(None, given)]
+            run, convert = self.session.run_with_ort_values, from_ort
+        try:
+            if seconds is None:
+                results = run(None, given)
+            else:
+                with _terminating(ort, seconds) as settings:
+                    results = run(None, given, settings)
+        except TimeoutError:
+            raise
         except Exception as error:
-            raise InputError(f"ONNX Runtime rejects the call: {brief(error)}") from None
+            raise RuntimeRejection(f"ONNX Runtime rejects the call: {brief(error)}") from None
+        return [convert(result) for result in results]
 
     def close(self) -> None:
         self.session = None
         self._remove_folder()
+
+
+@contextmanager
+def _terminating(ort: Any, seconds: float) -> Iterator[Any]:
+    """Gives run options that end the run in time. Processor time does not count a busy machine's delays."""
+    settings, has_ended, deadline = ort.RunOptions(), threading.Event(), time.process_time() + seconds
+    settings.log_severity_level = _ERRORS_ARE_RAISED_NOT_LOGGED
+
+    def watch() -> None:
+        while not has_ended.wait(_SECONDS_BETWEEN_LOOKS) and not settings.terminate:
+            settings.terminate = time.process_time() > deadline
+
+    try:
+        threading.Thread(target=watch, daemon=True).start()
+        yield settings
+    except Exception:
+        if settings.terminate:
+            raise TimeoutError from None
+        raise
+    finally:
+        has_ended.set()
 
 
 def run_reference(model: ir.Model, feeds: Mapping[str, Any]) -> list[Any]:

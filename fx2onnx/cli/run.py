@@ -27,7 +27,14 @@ def run(
     target: Annotated[
         str, Option("--target", metavar="TARGET", help="'portable' or 'onnxruntime'.")
     ] = "portable",
-    verify: Annotated[bool, Option("--verify", help="Compare each export with PyTorch.")] = False,
+    verify: Annotated[
+        bool | None,
+        Option(
+            "--verify/--no-verify",
+            help="Compare each export with PyTorch, or none. By default, those with Python control flow.",
+            show_default=False,
+        ),
+    ] = None,
     show_traceback: Annotated[
         bool, Option("--traceback", help="Show the Python traceback of a failed export.")
     ] = False,

@@ -13,7 +13,7 @@ from fx2onnx.verification import Report
 if TYPE_CHECKING:
     from fx2onnx.integrations.transformers.pretrained import Written
 
-_MOST_PORTS = 8
+_MOST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Summary:
     calls_checked: int
     largest_error: float | None
     outputs_checked_by_shape_only: list[str]
+    unreached: list[str]
+    tokens_checked: int
     warnings: list[str]
 
     @classmethod
@@ -64,6 +66,8 @@ class Summary:
             calls_checked=len(report.calls) if report else 0,
             largest_error=report.largest_error if report else None,
             outputs_checked_by_shape_only=list(report.random_outputs) if report else [],
+            unreached=list(report.unreached) if report else [],
+            tokens_checked=report.tokens_checked if report else 0,
             warnings=warnings,
         )
 
@@ -78,6 +82,7 @@ class Summary:
             ("Nodes", f"{self.nodes:,} at opset {self.opset}"),
             ("Size", decimal(self.bytes)),
             ("Verified", self._verdict()),
+            *coverage_rows(self.unreached, self.tokens_checked),
         ]
 
     def _verdict(self) -> str:
@@ -125,8 +130,16 @@ def verdict_of(calls: int, largest_error: float, random_outputs: Sequence[str]) 
     return verdict
 
 
+def coverage_rows(unreached: Sequence[str], tokens: int) -> list[tuple[str, str]]:
+    rows = _listed("Not run", [f"{arm}: no input was found for it" for arm in unreached])
+    return [*rows, ("Tokens", f"{tokens} generated, with PyTorch's logits")] if tokens else rows
+
+
 def _port_rows(label: str, ports: list[Port]) -> list[tuple[str, str]]:
-    texts = [str(port) for port in ports] or ["none"]
-    if len(texts) > _MOST_PORTS:
-        texts[_MOST_PORTS - 1 :] = [f"and {len(texts) - _MOST_PORTS + 1} more"]
+    return _listed(label, [str(port) for port in ports] or ["none"])
+
+
+def _listed(label: str, texts: list[str]) -> list[tuple[str, str]]:
+    if len(texts) > _MOST_ROWS:
+        texts = [*texts[: _MOST_ROWS - 1], f"and {len(texts) - _MOST_ROWS + 1} more"]
     return [("" if index else label, text) for index, text in enumerate(texts)]

@@ -84,14 +84,16 @@ def _inputs_like(graph: "ir.Graph") -> list[str]:
 
 
 def _rows_of(report: "Report") -> list[tuple[str, str]]:
-    from fx2onnx.cli.summary import verdict_of
+    from fx2onnx.cli.summary import coverage_rows, verdict_of
 
     rows = [("Verified", verdict_of(len(report.calls), report.largest_error, report.random_outputs))]
     rows += (("", f"{call.description}: {call.largest_error:.2g}") for call in report.calls)
     if report.skipped:
         rows.append(
-            ("Skipped", f"{'; '.join(report.skipped)} (rejected by the model or the file, or too large)")
+            ("Skipped", f"{'; '.join(report.skipped)} (rejected by the model, warned of, or too large)")
         )
     if report.sensitive_outputs:
         rows.append(("Sensitive", f"{', '.join(report.sensitive_outputs)} (rounding moves PyTorch's as far)"))
-    return rows
+    if report.inconclusive:
+        rows.append(("Unclear", f"{'; '.join(report.inconclusive)} (PyTorch has no one right answer)"))
+    return rows + coverage_rows(report.unreached, report.tokens_checked)

@@ -2,6 +2,8 @@
 
 from fx2onnx.verification.diagnosis import Diagnosis
 from fx2onnx.verification.files import load_graph, verify_file
-from fx2onnx.verification.verifier import CheckedCall, Report, verify
+from fx2onnx.verification.report import CheckedCall, Report
+from fx2onnx.verification.unasked import verify_unasked
+from fx2onnx.verification.verifier import verify
 
-__all__ = ["CheckedCall", "Diagnosis", "Report", "load_graph", "verify", "verify_file"]
+__all__ = ["CheckedCall", "Diagnosis", "Report", "load_graph", "verify", "verify_file", "verify_unasked"]

@@ -12,6 +12,9 @@ _SCALE_OF_ZEROS = 1e-2
 _NOISE_MARGIN = 8
 _OUTLIER = 100
 _BLOCK = 1 << 20
+_SHARE_OF_A_COLUMN = 0.01  # of its largest element, by which a small column may be off
+_FINEST_SHARE = 5e-3  # of the whole tensor's tolerance: a few units in the last place of a typical element
+_FEW_COLUMNS, _FEW_ROWS = 100, 4  # of many short columns, some are small by chance
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Tolerance:
     rtol: float
     atol: float | None = None  # by default, `rtol` times the size of a typical element
     most_noise: float = math.inf  # relative, and absolute for elements under 1
+    scales_by_column: bool = False  # whether `atol` shrinks where a whole slice is small
 
     def atol_for(self, expected: torch.Tensor) -> float:
         return self.rtol * _scale_of(expected) if self.atol is None else self.atol
@@ -77,7 +81,11 @@ def _describe_elements(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, nudged: Sequence[torch.Tensor]
 ) -> str | None:
     atol = tolerance.atol_for(expected) if expected.is_floating_point() else 0.0
-    blocks = [_wrong(a, e, tolerance, atol, near) for a, e, *near in _blocks(actual, expected, *nudged)]
+    bounds = torch.tensor(atol, dtype=torch.float64).expand(expected.shape)
+    if tolerance.scales_by_column and atol and expected.numel():
+        bounds = _atol_by_column(expected, atol).expand(expected.shape)
+    parts = _blocks(actual, expected, bounds, *nudged)
+    blocks = [_wrong(a, e, tolerance, bound, near) for a, e, bound, *near in parts]
     if not any(block.any() for block in blocks):
         return None
     wrong = torch.cat(blocks).view(expected.shape)
@@ -90,17 +98,35 @@ def _describe_elements(
     )
 
 
+def _atol_by_column(expected: torch.Tensor, atol: float) -> torch.Tensor:
+    """Bounds that broadcast to `expected`, and are lower along a slice whose elements are all small.
+
+    One tensor may hold scores beside pixel boxes. A slice of exact zeros has no scale of its own.
+    """
+    least = atol * (_FINEST_SHARE if expected.itemsize >= 4 else 1 / 4)
+    bounds = torch.tensor(atol, dtype=torch.float64)
+    for axis, length in enumerate(expected.shape):
+        if length > 1 and (length <= _FEW_COLUMNS or expected.numel() >= _FEW_ROWS * length):
+            columns = (expected if expected.itemsize > 1 else expected.float()).unsqueeze(-1)
+            others = [other for other in range(columns.ndim) if other != axis]
+            largest = columns.amax(others, True).maximum(-columns.amin(others, True)).squeeze(-1).double()
+            own = (largest * _SHARE_OF_A_COLUMN).clamp(least, atol).where(largest > 0, atol)
+            if (own < atol).any():
+                bounds = bounds.minimum(own)
+    return bounds
+
+
 def _wrong(
     actual: torch.Tensor,
     expected: torch.Tensor,
     tolerance: Tolerance,
-    atol: float,
+    atol: torch.Tensor,
     nudged: list[torch.Tensor],
 ) -> torch.Tensor:
     if not expected.is_floating_point():
         return torch.stack([actual != expected, *(other == expected for other in nudged)]).all(dim=0)
     actual, expected = _widened(actual), _widened(expected)
-    allowed = atol + tolerance.rtol * expected.abs()
+    allowed = atol.to(expected.dtype) + tolerance.rtol * expected.abs()
     if nudged:
         noise = torch.stack([_distance(other, expected) for other in nudged]).amax(dim=0)
         most = tolerance.most_noise * expected.abs().clamp(min=1)
@@ -111,7 +137,7 @@ def _wrong(
 
 def _blocks(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
     """Comparing makes several copies, which for a language model's logits would take gigabytes."""
-    return list(zip(*(tensor.flatten().split(_BLOCK) for tensor in tensors))) if tensors[0].numel() else []
+    return list(zip(*(tensor.reshape(-1).split(_BLOCK) for tensor in tensors))) if tensors[0].numel() else []
 
 
 def _number(element: torch.Tensor) -> str:

@@ -12,14 +12,18 @@ import onnx_ir as ir
 from fx2onnx.capture.source import Source
 from fx2onnx.conversion import TARGET_KEY, Conversion, convert
 from fx2onnx.errors import CaptureError, InputError, Problem, UnsupportedError, brief
+from fx2onnx.integrations.transformers import verify_generation
 from fx2onnx.options import DEFAULT_OPSETS, OPSETS, Options
 from fx2onnx.preparation import prepare
 from fx2onnx.program import Program
-from fx2onnx.runtime import Session
 from fx2onnx.signature import Call, Dimension, Input
+from fx2onnx.verification.checker import Checker, ScriptPath
 from fx2onnx.verification.reference import Original
+from fx2onnx.verification.report import Report
 from fx2onnx.verification.subject import Subject
-from fx2onnx.verification.verifier import Report, ScriptPath, Verifier, checks_in
+from fx2onnx.verification.trial import Strictness
+from fx2onnx.verification.values import Variant
+from fx2onnx.verification.verifier import Verifier, checks_in, trial_of_example
 
 _REMEDY = "Check that the file was exported from this model, with these inputs."
 
@@ -66,9 +70,13 @@ def verify_file(
         what = f"The file takes {misfit.name} of the shape {misfit.shape}, and the example has another"
         raise _bad_file(what, "Give an example of that shape.")
 
-    verifier = Verifier(original, subject, rtol, atol, reproducer)
-    verifier.is_file, verifier.checks = True, checks_in(program) if program else []
-    return verifier.run(lambda: Session(graph))
+    checker = Checker(subject, Strictness(rtol, atol), reproducer)
+    checker.is_file = True
+    verifier = Verifier(original, checker)
+    if program is not None:  # a file that was traced on one path lacks the model's other arms
+        verifier.checks = checks_in(program)
+        verifier.guides.append(Subject.of(program.model))
+    return replace(verifier.run(), tokens_checked=verify_generation(graph, source, original.signature))
 
 
 def _exported(source: Source, options: Options) -> Program | None:
@@ -133,7 +141,9 @@ def _paired_outputs(graph: ir.Model, original: Original) -> dict[int, ir.Value]:
     """Outputs past the model's results and its state are intermediates, which eager does not show."""
     values, signature = list(graph.graph.outputs), original.signature
     if original.conversion is None:
-        results = names = original.run_eagerly(original.source.calls[0]).names
+        results = names = trial_of_example(
+            original, Variant("the example", original.source.calls[0])
+        ).reference.names
     else:
         results, names = ([o.name for o in part] for part in (signature.outputs, signature.graph_outputs))
     by_name = {names.index(value.name): value for value in values if value.name in names}

@@ -45,6 +45,7 @@ class Lineage:
     coarsest_tolerance: float = 0.0  # of the narrowest floating type on the way
     depth: int = 0
     has_hidden_decisions: bool = False  # made in a body or a fused kernel, where they cannot be watched
+    reads_data: bool = False  # the values of inputs, and not just their sizes
 
     @property
     def tolerance(self) -> float:
@@ -64,6 +65,8 @@ class Lineages:
         return _merged([own, self._known.get(value, own)])
 
     def _visit(self, graph: ir.Graph) -> list[Lineage]:
+        fed = (value for value in graph.inputs if value.const_value is None)
+        self._known.update(dict.fromkeys(fed, Lineage(reads_data=True)))
         for node in graph:
             if node.op_type in ("Shape", "Size") and self._has_fixed_shape(node.inputs[0]):
                 continue
@@ -103,8 +106,9 @@ def _draws(node: ir.Node) -> bool:
 
 
 def _merged(lineages: Iterable[Lineage]) -> Lineage:
-    is_random, tolerance, depth, is_hidden = False, 0.0, 0, False
+    is_random, tolerance, depth, is_hidden, reads_data = False, 0.0, 0, False, False
     for lineage in lineages:
         is_random, is_hidden = is_random or lineage.is_random, is_hidden or lineage.has_hidden_decisions
         tolerance, depth = max(tolerance, lineage.coarsest_tolerance), max(depth, lineage.depth)
-    return Lineage(is_random, tolerance, depth, is_hidden)
+        reads_data = reads_data or lineage.reads_data
+    return Lineage(is_random, tolerance, depth, is_hidden, reads_data)

@@ -12,9 +12,8 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.dtypes import onnx_dtype, to_torch_dtype
-from fx2onnx.errors import InputError
 from fx2onnx.passes.matching import subgraphs_of
-from fx2onnx.runtime import Session, start_session
+from fx2onnx.runtime import RuntimeRejection, Session, start_session
 
 Known = Mapping[ir.Value, Any]
 
@@ -52,6 +51,9 @@ class Excerpt:
             self._graph.append(ir.Node("", "Identity", [self._read(value)], outputs=[result]))
             self._graph.outputs.append(result)
         self.model = ir.Model(self._graph, ir_version=model.ir_version, functions=[*model.functions.values()])
+
+    def original_of(self, copy: ir.Node) -> ir.Node:
+        return self.originals[int((copy.name or "").strip("node_"))]
 
     def _node(self, node: ir.Node) -> ir.Node:
         inputs = [value and self._read(value) for value in node.inputs]
@@ -108,23 +110,35 @@ class Probe:
     ) -> None:
         self._wanted = list(dict.fromkeys(wanted))
         self._excerpt = Excerpt(model, known, self._wanted, weights_as_inputs=not optimize)
+        self._prepare(self._excerpt)
+        self._weights = {
+            name: as_tensor(value.const_value)
+            for name, value in self._excerpt.inputs.items()
+            if value.const_value is not None
+        }
         try:
             self._session = Session(self._excerpt.model, functools.partial(start_session, optimize=optimize))
         except Exception as error:
             raise self._failure(error) from None
 
-    def run(self, known: Known) -> dict[ir.Value, Any]:
-        feeds = {
-            name: known[value] if value.const_value is None else as_tensor(value.const_value)
-            for name, value in self._excerpt.inputs.items()
-        }
+    def run(self, known: Known, seconds: float | None = None) -> dict[ir.Value, Any]:
+        """Raises `RunFailure`, or TimeoutError after `seconds` of processor time."""
+        return dict(zip(self._wanted, self._outputs(known, seconds)))
+
+    def _prepare(self, excerpt: Excerpt) -> None:
+        """A subclass may edit the excerpt here, before its session starts."""
+
+    def _outputs(self, known: Known, seconds: float | None) -> list[Any]:
+        inputs = self._excerpt.inputs
+        feeds = {name: known[value] for name, value in inputs.items() if name not in self._weights}
         try:
-            return dict(zip(self._wanted, self._session.run(feeds)))
-        except InputError as error:
+            return self._session.run(feeds | self._weights, seconds)
+        except RuntimeRejection as error:
             raise self._failure(error.__context__ or error) from None
 
     def close(self) -> None:
         self._session.close()
+        self._weights = {}
 
     def _failure(self, error: BaseException) -> RunFailure:
         numbers = re.findall(r"\bnode(\d+)_", str(error))

@@ -1,7 +1,9 @@
 """What eager PyTorch gives for a call, arranged like the graph's outputs."""
 
+import math
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,7 +16,13 @@ from fx2onnx.conversion import Conversion
 from fx2onnx.signature import Call, Signature, name_of
 from fx2onnx.structure import leaves
 from fx2onnx.verification.replay import Replay
+from fx2onnx.verification.signs import AdoptingVectors
+from fx2onnx.verification.supervision import Overrun, Supervisor
 from fx2onnx.verification.variation import NUDGES, nudged_leaves, nudging_layers
+
+
+class Rejection(Exception):
+    """The model has no answer for a call. What it raised is the `__cause__`."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Reference:
     names: list[str]  # of the model's results, which come first among them
     further_outputs: list[str]  # tensors that eager returns and the trace does not
     drew_random_numbers: bool
+    torch_calls: int
 
 
 @dataclass(frozen=True)
@@ -32,13 +41,15 @@ class Original:
     source: Source
     signature: Signature
     conversion: Conversion | None = None
+    most_calls: float = math.inf  # of torch in one run, past which the model is taken not to end
+    adopts_vectors: bool = False  # whether `svd` and `eigh` take the signs that they have in the graph
 
     @classmethod
     def of(cls, conversion: Conversion) -> Self:
         return cls(conversion.source, conversion.signature, conversion)
 
     def run(self, call: Call) -> Reference:
-        """Leaves the model, the arguments and the random state as they were."""
+        """Leaves the model, the arguments and the random state as they were. Raises `Rejection`."""
         reference = self.run_eagerly(call)
         if self.conversion is None or not self.signature.intermediates:
             return reference
@@ -53,24 +64,28 @@ class Original:
             for _ in range(NUDGES):
                 try:
                     references.append(self.run(nudged_leaves(call, generator)))
-                except Exception:  # the model checks its values exactly, so it gives no second opinion
+                except Rejection:  # the model checks its values exactly, so it gives no second opinion
                     break
         return references
 
-    def run_eagerly(self, call: Call) -> Reference:
+    def run_eagerly(self, call: Call, mode: AbstractContextManager[Any] | None = None) -> Reference:
+        """`mode` is entered around the model's own code."""
         model, captured = self.source.model, self.conversion.captured if self.conversion else None
         updates = captured.updates if captured else []
         args, kwargs = copied(call)
-        gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+        supervisor, vectors = Supervisor(self.most_calls), self._vectors_for(call)
         with (
             self._graph_weights(),
             left_as_found(model),
             torch.no_grad(),
-            torch.random.fork_rng(devices=gpus),
+            warnings.catch_warnings(action="ignore"),
         ):
-            before = _random_state(gpus)
-            result = copied(model(*args, **kwargs))
-            drew = not torch.equal(before, _random_state(gpus))
+            with vectors, mode or nullcontext(), supervisor.running():
+                try:
+                    result = model(*args, **kwargs)
+                except (Exception, Overrun) as error:
+                    raise Rejection from error
+            result = copied(result)
             tensors = Members(model).tensors if updates else {}
             state = copied([tensors.get(update.name) for update in updates])
 
@@ -78,7 +93,13 @@ class Original:
         of_tensors = [path for path, leaf in found.items() if isinstance(leaf, torch.Tensor)]
         paths = captured.result_paths if captured else of_tensors
         further = [name_of(path) for path in of_tensors if path not in paths]
-        return Reference([*map(found.get, paths), *state], list(map(name_of, paths)), further, drew)
+        outputs, names = [*map(found.get, paths), *state], list(map(name_of, paths))
+        return Reference(outputs, names, further, supervisor.drew_random_numbers, supervisor.calls)
+
+    def _vectors_for(self, call: Call) -> AbstractContextManager[Any]:
+        if self.conversion is None or not self.adopts_vectors:
+            return nullcontext()
+        return AdoptingVectors(self.conversion, self.signature.feeds(call))
 
     @contextmanager
     def _graph_weights(self) -> Iterator[None]:
@@ -91,7 +112,3 @@ class Original:
                     stack.callback(setattr, own, "data", own.data)
                     own.data = weight.detach().to(own.device)
             yield
-
-
-def _random_state(gpus: list[int]) -> torch.Tensor:
-    return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])

@@ -76,6 +76,8 @@ class Replay:
             return self._loop(node, *args)
         if target in _RESHAPES:
             return args[0].reshape(args[1])
+        if target is aten._conj.default:  # the steps that follow know nothing of a lazy conjugate
+            return args[0].conj_physical()
         return _PLAIN_PRIMITIVES.get(target, target)(*args, **kwargs)
 
     def _loop(

@@ -31,7 +31,8 @@ class OtherSizes:
         self._arguments = self._parameters.bind(self._first)
         self._inputs: dict[Path, Input] = {}
         self._dimensions: list[str] = []
-        self._nameless: dict[str, Path] = {}  # with the input that has it
+        self._owners: dict[str, Path] = {}  # of each dimension, an input that has it
+        self._nameless: dict[str, Path] = {}  # those of them that the user did not name
         self._allowed: dict[str, range] = {}
         self.example: Sizes = {}
         values = dict(leaves(self._arguments))
@@ -63,14 +64,16 @@ class OtherSizes:
         largest = self._conditions.largest_tensor
         return largest(sizes) <= max(_MOST_ELEMENTS_INSIDE, _MOST_GROWTH * largest(self.example))
 
-    def may_be_refused(self, sizes: Sizes) -> bool:
+    def may_be_refused(self, sizes: Sizes, *, named_too: bool = False) -> bool:
         """Where the graph's own check fails, another node may fail before it.
 
-        And two inputs' sizes that the user never named, and that are equal in the example, may be one size.
+        And two inputs' sizes that are equal in the example may be exported as one, if the user never named
+        them. With `named_too` any two count, since an operator that broadcasts them takes them for equal.
         """
+        owners = self._owners if named_too else self._nameless
         return (self._conditions is not None and self._conditions.fail_a_check(sizes)) or any(
             x != y and self.example[m] == self.example[n] and sizes[m] != sizes[n]
-            for (m, x), (n, y) in itertools.combinations(self._nameless.items(), 2)
+            for (m, x), (n, y) in itertools.combinations(owners.items(), 2)
         )
 
     def call_with(self, sizes: Sizes) -> Call:
@@ -100,6 +103,7 @@ class OtherSizes:
             most = affordable if dimension.most is None else min(affordable, dimension.most)
             if name not in self.example:
                 self._dimensions.append(name)
+            self._owners[name] = entry.path
             if not dimension.declared:
                 self._nameless[name] = entry.path
             known = self._allowed.get(name, range(1, most + 1))

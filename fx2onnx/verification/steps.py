@@ -57,8 +57,7 @@ class Steps:
         if wrong == [] and not trial.reference.further_outputs:
             return None
         if wrong:
-            with Recording() as recording:
-                trial.original.run_eagerly(trial.call)
+            trial.original.run_eagerly(trial.call, recording := Recording())
             pool = Pool((tensor, _tolerance_of(tensor)) for tensor in recording.tensors)
             step = first_unmatched([self._outputs[index] for index in wrong], self.values, pool)
         return Finding(

@@ -2,8 +2,9 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -19,8 +20,9 @@ from fx2onnx.verification.comparison import (
 )
 from fx2onnx.verification.lineage import Lineage
 from fx2onnx.verification.probe import Known, RunFailure, evaluate
-from fx2onnx.verification.reference import Original, Reference
+from fx2onnx.verification.reference import Original, Reference, Rejection
 from fx2onnx.verification.replay import Replay
+from fx2onnx.verification.signs import has_free_signs
 from fx2onnx.verification.subject import Subject
 from fx2onnx.verification.ties import FollowingReplay
 
@@ -35,13 +37,15 @@ class Strictness:
     rtol: float | None = None
     atol: float | None = None
     excuses_any_noise: bool = False
+    least_rtol: float = 0.0
 
     def tolerance_for(self, lineage: Lineage) -> Tolerance:
-        rtol = lineage.tolerance if self.rtol is None else self.rtol
+        rtol = max(lineage.tolerance, self.least_rtol) if self.rtol is None else self.rtol
         if (self.rtol, self.atol) != (None, None):
             return Tolerance(rtol, self.atol, most_noise=0)
         is_unbounded = self.excuses_any_noise or lineage.has_hidden_decisions
-        return Tolerance(rtol, most_noise=math.inf if is_unbounded else _MOST_AMPLIFICATION * rtol)
+        most_noise = math.inf if is_unbounded else _MOST_AMPLIFICATION * rtol
+        return Tolerance(rtol, most_noise=most_noise, scales_by_column=True)
 
 
 # A graph that fails even this has a fault.
@@ -60,9 +64,10 @@ class Verdict:
 
 class Trial:
     def __init__(self, original: Original, call: Call) -> None:
-        """Raises whatever the model raises."""
-        self.original, self.call = original, call
+        """Raises `Rejection` if the model has no answer."""
+        self.original, self.call, start = original, call, time.process_time()
         self.reference = original.run(call)
+        self.seconds = time.process_time() - start
 
     @functools.cached_property
     def feeds(self) -> dict[str, Any]:
@@ -73,6 +78,8 @@ class Trial:
     ) -> Verdict:
         """`decisions` gives the values `subject.around_decisions`, and is called only if they matter."""
         verdict = self._compare(subject, results, self.reference.outputs, strictness)
+        if verdict.faults and self._adopt_vectors():
+            verdict = self._compare(subject, results, self.reference.outputs, strictness)
         if verdict.faults and subject.around_decisions and (followed := self._follow(subject, decisions)):
             second = self._compare(subject, results, followed, strictness)
             if len(second.faults) < len(verdict.faults):
@@ -93,6 +100,19 @@ class Trial:
         """The outputs for which the traced graph, run in PyTorch, is not eager. `subject` sets tolerances."""
         results = {value: traced[index] for index, value in subject.outputs.items()}
         return list(self._compare(subject, results, self.reference.outputs, LENIENT).faults)
+
+    def _adopt_vectors(self) -> bool:
+        """Takes a new reference, with the graph's signs of any eigenvectors and singular vectors."""
+        conversion = self.original.conversion
+        if conversion is None or self.original.adopts_vectors or not has_free_signs(conversion):
+            return False
+        original = replace(self.original, adopts_vectors=True)
+        try:
+            self.original, self.reference = original, original.run(self.call)
+        except (Rejection, RuntimeError, IndexError):  # the trace or the model fails, so the first stands
+            return False
+        vars(self).pop("_nudged", None)
+        return True
 
     @functools.cached_property
     def _nudged(self) -> list[Reference]:

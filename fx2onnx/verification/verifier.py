@@ -1,52 +1,40 @@
-"""Runs each call both ways, and reports every output that differs on the first call where any does."""
+"""Chooses the calls to check: the examples, other sizes, other values, and one for each arm."""
 
 import functools
-import math
-import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from fx2onnx.builder.sizes import CHECK
 from fx2onnx.capture.source import Source
-from fx2onnx.errors import ExportError, InputError, Problem, VerificationError, WarningKind, brief
-from fx2onnx.runtime import Session, import_onnxruntime
+from fx2onnx.errors import Problem, VerificationError, WarningKind
+from fx2onnx.runtime import import_onnxruntime
 from fx2onnx.signature import Call
-from fx2onnx.verification.diagnosis import Mismatch
-from fx2onnx.verification.investigation import investigate
-from fx2onnx.verification.probe import Known, Probe, RunFailure
-from fx2onnx.verification.reference import Original
-from fx2onnx.verification.reproducer import check_script_path, save_reproducer
+from fx2onnx.structure import leaves
+from fx2onnx.verification.arms import Arm, ArmProbe, Runaway, has_arms
+from fx2onnx.verification.checker import Checker, Inconclusive, Refused, ScriptPath
+from fx2onnx.verification.effort import THOROUGH, Budget, Effort
+from fx2onnx.verification.probe import RunFailure
+from fx2onnx.verification.reference import Original, Rejection
+from fx2onnx.verification.report import CheckedCall, Report
+from fx2onnx.verification.roles import roles_in
+from fx2onnx.verification.search import ArmSearch
 from fx2onnx.verification.sizes import OtherSizes, Sizes
 from fx2onnx.verification.subject import Subject
-from fx2onnx.verification.trial import LENIENT, Strictness, Trial, Verdict
+from fx2onnx.verification.trial import Strictness, Trial, Verdict
+from fx2onnx.verification.values import OtherValues, Variant
 
 if TYPE_CHECKING:
     from fx2onnx.program import Program
 
-ScriptPath = str | os.PathLike[str] | None
-_MOST_OUTPUTS_SHOWN = 5
+ANY_FAILURE = ("",)  # as an excuse, since every message holds it
+
 _MOST_SIZES_SHOWN = 4  # of more, only those that differ from the example
-
-
-@dataclass(frozen=True)
-class CheckedCall:
-    description: str  # such as "example 2" or "batch=1, length=8"
-    largest_error: float
-
-
-@dataclass(frozen=True)
-class Report:
-    """What a successful verification covered."""
-
-    largest_error: float  # absolute, over all calls and outputs
-    calls: tuple[CheckedCall, ...]
-    # Sizes that the model rejects, that are too large to try, or where the export warned that it would fail.
-    skipped: tuple[str, ...]
-    random_outputs: tuple[str, ...]  # compared by dtype and shape only
-    sensitive_outputs: tuple[str, ...]  # beyond the tolerance, by what rounding or a near-tie explains
-    warnings: tuple[Problem, ...] = ()  # those of the export
+# On a generated call, eager may make this many calls of torch, and this many times those of an example.
+_SPARE_TORCH_CALLS, _MOST_SLOWDOWN = 100_000, 20
 
 
 def verify(
@@ -59,10 +47,9 @@ def verify(
 ) -> Report:
     """Raises VerificationError unless the graph computes what the model computes."""
     original = Original.of(program.conversion)
-    verifier = Verifier(original, Subject.of(program.model), rtol, atol, reproducer)
+    verifier = Verifier(original, Checker(Subject.of(program.model), Strictness(rtol, atol), reproducer))
     verifier.checks = checks_in(program)
-    further = Source(original.source.model, *original.source.calls[0], examples).calls[1:]
-    return verifier.run(lambda: Session(program.model), further)
+    return verifier.run(Source(original.source.model, *original.source.calls[0], examples).calls[1:])
 
 
 def checks_in(program: "Program") -> list[str]:
@@ -71,150 +58,160 @@ def checks_in(program: "Program") -> list[str]:
     return [node.name or "" for node in nodes if node.meta.get(CHECK)]
 
 
+def trial_of_example(original: Original, example: Variant) -> Trial:
+    try:
+        return Trial(original, example.call)
+    except Rejection as rejection:
+        error = rejection.__cause__
+        what = f"The model itself fails on {example.description}: {type(error).__name__}: {error}"
+        remedy = "Verification needs real weights, and arguments that the model runs on."
+        raise VerificationError.of(Problem(what, None, remedy)) from error
+
+
 class Verifier:
-    def __init__(
-        self, original: Original, subject: Subject, rtol: float | None, atol: float | None, script: ScriptPath
-    ) -> None:
-        for name, bound in (("rtol", rtol), ("atol", atol)):
-            if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
-                raise InputError(f"{name} cannot be {bound!r}. Give a number that is not negative.")
-        if script is not None:
-            check_script_path(script)
-        self.checks: Sequence[str] = ()
-        self.is_file = False  # one that this process did not export
-        self._original, self._subject, self._script = original, subject, script
-        self._strictness = Strictness(rtol, atol)
+    def __init__(self, original: Original, checker: Checker, effort: Effort = THOROUGH) -> None:
+        self.checks: Sequence[str] = ()  # what the messages of the failures that were warned of hold
+        self.guides = [checker.subject]  # the graphs whose arms are sought; the last is the most trusted
+        self.is_unasked = False  # then the examples are trusted no more than generated calls
+        self._original, self._checker, self._effort = original, checker, effort
+        self._searches: list[ArmSearch] = []
         self._verdicts: dict[str, Verdict] = {}
         self._skipped: list[str] = []
-        self._sessions = ExitStack()
-        self._decisions: Probe | None = None
+        self._inconclusive: list[str] = []
+        self._torch_calls, self._seconds = 0, 0.0  # the most that an example took in eager
 
-    def run(self, open_session: Callable[[], Session], further_calls: Sequence[Call] = ()) -> Report:
+    def run(self, further_calls: Sequence[Call] = ()) -> Report:
         calls = [*self._original.source.calls, *further_calls]
         names = [f"example {n}" for n in range(1, len(calls) + 1)] if len(calls) > 1 else ["the example"]
         import_onnxruntime()
-        with self._sessions:
-            first = self._trial_of_example(names[0], calls[0])
-            self._session = self._sessions.enter_context(closing(self._open(open_session, first)))
-            self._check(names[0], first)
-            for name, call in zip(names[1:], calls[1:]):
-                self._check(name, self._trial_of_example(name, call))
+        with closing(self._checker), ExitStack() as probes:
+            self._searches = list(self._open_searches(probes))
+            for name, call in zip(names, calls):
+                self._check_example(Variant(name, call))
             self._check_other_sizes()
+            self._check_other_values()
+            for search in self._searches:
+                for variant in search.candidates(Budget(self._effort.search)):
+                    self._try_values(variant)
         return self._report()
 
-    def _open(self, open_session: Callable[[], Session], trial: Trial) -> Session:
-        try:
-            return open_session()
-        except ExportError:
-            raise
-        except Exception as error:
-            what = f"ONNX Runtime cannot load the graph: {error}"
-        try:
-            given = self._subject.given(trial.feeds)
-            Probe(self._subject.model, given, list(self._subject.outputs.values())).close()
-        except RunFailure:
-            remedy = "If the graph is meant for another runtime, do without verifying."
-            raise VerificationError.of(Problem(what, None, remedy)) from None
-        raise self._mismatch("any input", trial, [what], {})
+    @functools.cached_property
+    def _values(self) -> OtherValues:
+        return OtherValues(self._original, roles_in(self.guides[-1]))
 
-    def _trial_of_example(self, description: str, call: Call) -> Trial:
-        try:
-            return Trial(self._original, call)
-        except Exception as error:
-            what = f"The model itself fails on {description}: {type(error).__name__}: {error}"
-            remedy = "Verification needs real weights, and arguments that the model runs on."
-            raise VerificationError.of(Problem(what, None, remedy)) from error
+    def _open_searches(self, probes: ExitStack) -> Iterator[ArmSearch]:
+        signature = self._original.signature
+        for guide in filter(has_arms, self.guides):
+            with suppress(RunFailure):  # the checker says why the runtime cannot load the graph
+                probe = ArmProbe(guide, signature.feeds(self._original.source.calls[0]))
+                yield ArmSearch(probes.enter_context(closing(probe)), signature, self._values)
+
+    def _check_example(self, example: Variant) -> None:
+        if self.is_unasked:
+            self._try(example, self.checks, is_forgiving=True, is_example=True)
+            return
+        trial = trial_of_example(self._original, example)
+        self._note_cost(trial)
+        self._verdicts[example.description] = self._checker.check(example.description, trial)
+        with suppress(Runaway):  # the search does without a start that takes so long
+            self._note_routes(example, self._routes_of(example.call))
 
     def _check_other_sizes(self) -> None:
-        others = OtherSizes(self._original)
+        others, budget = OtherSizes(self._original), Budget(self._effort.sizes, self._seconds)
 
         @functools.cache
         def is_checked(*values: int) -> bool:
             sizes = dict(zip(others.example, values))
-            return sizes == others.example or self._try(others, sizes)
+            return sizes == others.example or (budget.allows_another() and self._try_sizes(others, sizes))
 
         for alternatives in others.trials():
-            for sizes in alternatives:
-                if is_checked(*sizes.values()):
-                    break
+            any(is_checked(*sizes.values()) for sizes in alternatives)
 
-    def _try(self, others: OtherSizes, sizes: Sizes) -> bool:
+    def _try_sizes(self, others: OtherSizes, sizes: Sizes) -> bool:
         shown = [n for n in sizes if len(sizes) <= _MOST_SIZES_SHOWN or sizes[n] != others.example[n]]
         description = ", ".join(f"{name}={sizes[name]}" for name in shown)
+        call = others.call_with(sizes) if others.is_affordable(sizes) else None
+        if call is None or not self._fits_the_file(call):
+            self._skipped.append(description)
+            return False
+        may_be_refused = others.may_be_refused(sizes, named_too=self.is_unasked)
+        excuses = ANY_FAILURE if may_be_refused else self.checks
+        return self._try(Variant(description, call), excuses, is_forgiving=self.is_unasked)
+
+    def _fits_the_file(self, call: Call) -> bool:
+        checker = self._checker
+        return not (checker.is_file and checker.subject.fixed_otherwise(self._original.signature.feeds(call)))
+
+    def _check_other_values(self) -> None:
+        if self._effort.values.most:
+            budget = Budget(self._effort.values)
+            for alternatives in self._values.trials():
+                if not budget.allows_another():
+                    break
+                any(map(self._try_values, alternatives))
+
+    def _try_values(self, variant: Variant) -> bool:
+        """Where one of the graph's own checks fails, another node may fail before it."""
+        if _is_on_accelerator(variant.call) and not self._checker.runs(
+            self._original.signature.feeds(variant.call)
+        ):
+            self._skipped.append(variant.description)  # a bad index would end the device's context
+            return False
+        return self._try(variant, ANY_FAILURE if self.checks else (), is_forgiving=True)
+
+    def _try(
+        self, variant: Variant, excuses: Sequence[str], *, is_forgiving: bool, is_example: bool = False
+    ) -> bool:
+        """Checks a call for which the model may have no answer. False if it was not compared."""
+        description = variant.description
+        most_calls = _SPARE_TORCH_CALLS + _MOST_SLOWDOWN * self._torch_calls
         try:
-            trial = Trial(self._original, others.call_with(sizes)) if others.is_affordable(sizes) else None
-        except Exception:  # the graph owes nothing where the model has no answer
-            trial = None
-        fits = trial and not (self.is_file and self._subject.fixed_otherwise(trial.feeds))
-        excuses = [""] if others.may_be_refused(sizes) else self.checks
-        if trial and fits and self._check(description, trial, excuses):
-            return True
-        self._skipped.append(description)
-        return False
+            routes = self._routes_of(
+                variant.call
+            )  # first, since eager may never end where the graph does not
+            trial = Trial(replace(self._original, most_calls=most_calls), variant.call)
+            if is_example:
+                self._note_cost(trial)
+            verdict = self._checker.check(description, trial, excuses, is_forgiving=is_forgiving)
+        except (Rejection, Refused, Runaway):
+            self._skipped.append(description)
+            return False
+        except Inconclusive:
+            self._inconclusive.append(description)
+            return False
+        self._verdicts[description] = verdict
+        self._note_routes(variant, routes)
+        return True
 
-    def _check(self, description: str, trial: Trial, excuses: Sequence[str] = ()) -> bool:
-        """False if the graph refuses the call with a message that holds one of the `excuses`."""
-        subject = self._subject
-        given = subject.given(trial.feeds)
-        try:
-            outputs = self._session.run({value.name or "": feed for value, feed in given.items()})
-        except InputError as error:
-            message = " ".join(str(error.__context__).split())
-            if any(" ".join(excuse.split()) in message for excuse in excuses):
-                return False
-            rejection = str(error)
-        else:
-            results = dict(zip(subject.model.graph.outputs, outputs))
-            verdict = trial.judge(subject, results, self._strictness, lambda: self._around_decisions(given))
-            faults = [f"{subject.outputs[index].name} {fault}" for index, fault in verdict.faults.items()]
-            lacking = trial.reference.further_outputs
-            faults += (f"PyTorch also returns {name}, which the graph lacks" for name in lacking)
-            if faults:
-                raise self._mismatch(description, trial, faults, results, list(verdict.faults))
-            self._verdicts[description] = verdict
-            return True
-        raise self._mismatch(description, trial, [rejection], {})
+    def _routes_of(self, call: Call) -> list[tuple[frozenset[Arm], Hashable]]:
+        return [search.arms_of(call, self._effort.most_turns) for search in self._searches]
 
-    def _around_decisions(self, given: Known) -> Known:
-        """From a session like the first, so that it rounds alike."""
-        if self._decisions is None:
-            wanted = [*self._subject.outputs.values(), *self._subject.around_decisions]
-            probe = Probe(self._subject.model, given, wanted, optimize=True)
-            self._decisions = self._sessions.enter_context(closing(probe))
-        return self._decisions.run(given)
+    def _note_routes(self, variant: Variant, routes: list[tuple[frozenset[Arm], Hashable]]) -> None:
+        for search, route in zip(self._searches, routes):
+            search.note_checked(variant, *route)
 
-    def _mismatch(
-        self, description: str, trial: Trial, faults: list[str], results: Known, wrong: Sequence[int] = ()
-    ) -> VerificationError:
-        subject = self._subject
-        decisions = functools.partial(self._around_decisions, subject.given(trial.feeds))
-        is_rounding = bool(wrong) and not trial.judge(subject, results, LENIENT, decisions).faults
-        self._sessions.close()  # their memory is needed now
-        mismatch = Mismatch(
-            trial, subject, list(wrong or subject.outputs), self._strictness, is_rounding, self.is_file
-        )
-        finding = investigate(mismatch)
-        if len(faults) > _MOST_OUTPUTS_SHOWN:
-            faults[_MOST_OUTPUTS_SHOWN - 1 :] = [f"and {len(faults) - _MOST_OUTPUTS_SHOWN + 1} more outputs"]
-        problems = [*(Problem(fault, None, "") for fault in faults), *finding.problems()]
-        if self._script is not None:
-            problems.append(save_reproducer(self._script, finding, mismatch))
-        error = VerificationError.of(
-            *problems, headline=brief(f"The graph differs from PyTorch for {description}")
-        )
-        error.diagnosis = finding.diagnosis
-        return error
+    def _note_cost(self, trial: Trial) -> None:
+        self._torch_calls = max(self._torch_calls, trial.reference.torch_calls)
+        self._seconds = max(self._seconds, trial.seconds)
 
     def _report(self) -> Report:
-        def names(indices: list[int]) -> tuple[str, ...]:
-            return tuple(self._subject.outputs[index].name or "" for index in sorted(set(indices)))
+        def names(indices: Callable[[Verdict], list[int]]) -> tuple[str, ...]:
+            found = {index for verdict in self._verdicts.values() for index in indices(verdict)}
+            return tuple(self._checker.subject.outputs[index].name or "" for index in sorted(found))
 
-        verdicts = self._verdicts.values()
+        calls = tuple(CheckedCall(name, verdict.largest_error) for name, verdict in self._verdicts.items())
+        conversion = self._original.conversion
         return Report(
-            max(verdict.largest_error for verdict in verdicts),
-            tuple(CheckedCall(name, verdict.largest_error) for name, verdict in self._verdicts.items()),
-            tuple(self._skipped),
-            names([index for verdict in verdicts for index in verdict.random]),
-            names([index for verdict in verdicts for index in verdict.sensitive]),
-            tuple(self._original.conversion.warnings if self._original.conversion else ()),
+            largest_error=max((call.largest_error for call in calls), default=0.0),
+            calls=calls,
+            skipped=tuple(self._skipped),
+            random_outputs=names(lambda verdict: verdict.random),
+            sensitive_outputs=names(lambda verdict: verdict.sensitive),
+            warnings=tuple(conversion.warnings if conversion else ()),
+            unreached=tuple({str(arm): None for search in self._searches for arm in search.unreached}),
+            inconclusive=tuple(self._inconclusive),
         )
+
+
+def _is_on_accelerator(call: Call) -> bool:
+    return any(isinstance(leaf, torch.Tensor) and not leaf.is_cpu for _, leaf in leaves(call))

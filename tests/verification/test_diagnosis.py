@@ -13,7 +13,7 @@ import fx2onnx
 from fx2onnx import extend, passes
 from fx2onnx.builder import inputs_of, origin_of
 from fx2onnx.passes.rewriting import Rules
-from fx2onnx.verification import verifier
+from fx2onnx.verification import checker
 from tests.hub.tiny import left_padded, tiny
 from tests.support import net
 
@@ -115,11 +115,11 @@ def test_a_fault_inside_a_loop_is_located():
 
 
 def test_the_runtimes_optimiser_is_told_from_the_graph(monkeypatch):
-    class Spoilt(verifier.Session):
-        def run(self, feeds):
-            return [result + 1 for result in super().run(feeds)]
+    class Spoilt(checker.Session):
+        def run(self, *args):
+            return [result + 1 for result in super().run(*args)]
 
-    monkeypatch.setattr(verifier, "Session", Spoilt)
+    monkeypatch.setattr(checker, "Session", Spoilt)
     error = failure_of(nn.Linear(3, 2).eval(), torch.ones(2, 3))
     assert error.diagnosis.cause == "runtime"
     assert "graph_optimization_level" in str(error)

@@ -7,14 +7,18 @@ import importlib
 import os
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fx2onnx.errors import ExportError, InputError, Problem
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
     import torch
 
+    from fx2onnx.capture.source import Source
     from fx2onnx.program import Program
+    from fx2onnx.signature import Signature
 
 
 def export_pretrained(
@@ -78,13 +82,18 @@ def recognise_caches() -> None:
         importlib.import_module("fx2onnx.integrations.transformers.caches")
 
 
-def verify_generation(program: "Program") -> None:
-    """If the program is a model of transformers with its cache, compares the tokens that both generate."""
-    models = sys.modules.get("transformers.modeling_utils")
-    if models is not None and isinstance(program.conversion.source.model, models.PreTrainedModel):
-        from fx2onnx.integrations.transformers.generation import verify_continuation
+def verify_generation(graph: "ir.Model", source: "Source", signature: "Signature") -> int:
+    """For a model of transformers with its cache, compares the tokens that it and the graph generate.
 
-        verify_continuation(program)
+    Returns how many were compared. The source is the model itself, or a partial over it.
+    """
+    models = sys.modules.get("transformers.modeling_utils")
+    model = source.model.args[0] if isinstance(source.model, partial) and source.model.args else source.model
+    if models is None or not isinstance(model, models.PreTrainedModel):
+        return 0
+    from fx2onnx.integrations.transformers.generation import verify_continuation
+
+    return verify_continuation(graph, model, source, signature).tokens
 
 
 def unsaved_buffers(modules: Mapping[Any, str]) -> dict[str, "torch.Tensor"]:

@@ -10,10 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from fx2onnx.capture.eager import copied
+from fx2onnx.capture.eager import copied, left_as_found
+from fx2onnx.capture.source import Source
 from fx2onnx.dtypes import to_torch_dtype
 from fx2onnx.errors import InputError, Problem, VerificationError
 from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of, run_decoder
@@ -21,6 +24,7 @@ from fx2onnx.integrations.transformers.inputs import token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.program import Program
 from fx2onnx.runtime import Session
+from fx2onnx.signature import Signature
 from fx2onnx.verification.comparison import describe_difference
 from fx2onnx.verification.lineage import Lineages
 from fx2onnx.verification.trial import Strictness
@@ -57,13 +61,13 @@ def verify_decoder(pretrained: Pretrained, program: Program) -> Agreement:
             ids = token_ids(pretrained, len(lengths), max(lengths))
             mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
             feeds = decoder_inputs(model, ids, mask) | _empty_past(program, len(ids))
-            made = _generate(program, session, feeds)
+            made = _generate(program.model, session, feeds)
             whole = (
                 torch.cat([ids, made.tokens[:, :-1]], 1),
                 nn.functional.pad(mask, (0, _STEPS - 1), value=1),
             )
             score = partial(model, **decoder_inputs(model, *whole), use_cache=False)
-            agreement += _compare(program, made, score)
+            agreement += _compare(program.model, model, made, score)
     return agreement
 
 
@@ -79,25 +83,30 @@ def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Pr
     ids = torch.full((len(states), 1), next((token for token in starts if isinstance(token, int)), 0))
     feeds = {"input_ids": ids, "encoder_hidden_states": states, **_empty_past(decoder, len(ids))}
     with closing(Session(decoder.model)) as session:
-        made = _generate(decoder, session, feeds | ({} if mask is None else {"encoder_attention_mask": mask}))
+        made = _generate(
+            decoder.model, session, feeds | ({} if mask is None else {"encoder_attention_mask": mask})
+        )
     whole = torch.cat([ids, made.tokens[:, :-1]], 1)
     return _compare(
-        decoder,
+        decoder.model,
+        model,
         made,
         lambda: run_decoder(model, whole, encode(**example.arguments)["last_hidden_state"], mask),
     )
 
 
 @torch.no_grad()
-def verify_continuation(program: Program) -> Agreement:
+def verify_continuation(
+    graph: ir.Model, model: PreTrainedModel, source: Source, signature: Signature
+) -> Agreement:
     """For a model that was exported with its cache: goes on from the example, if the graph's sizes allow."""
-    source, signature = program.conversion.source, program.conversion.signature
     feeds = signature.feeds(source.calls[0])
-    if not _can_continue(program, feeds):
+    if source.is_training() or not _can_continue(graph.graph, model, feeds):
         return Agreement()
-    with closing(Session(program.model)) as session:
-        made = _generate(program, session, feeds)
+    with closing(Session(graph)) as session:
+        made = _generate(graph, session, feeds)
 
+    @left_as_found(model)
     def score() -> list[Tensor]:
         arguments = copy.deepcopy(copied(signature.arguments))  # the model grows this cache in place
         names, logits = signature.parameters.bind(source.calls[0]), []
@@ -106,18 +115,20 @@ def verify_continuation(program: Program) -> Agreement:
             arguments |= _advanced(arguments, tokens)
         return [torch.stack(logits, 1)]
 
-    return _compare(program, made, score)
+    return _compare(graph, model, made, score)
 
 
-def _can_continue(program: Program, feeds: Mapping[str, Any]) -> bool:
-    graph, source = program.model.graph, program.conversion.source
+def _can_continue(graph: ir.Graph, model: PreTrainedModel, feeds: Mapping[str, Any]) -> bool:
     is_fixed = {value.name: [isinstance(size, int) for size in value.shape or ()] for value in graph.inputs}
     past = [name for name in feeds if name.startswith(_PAST) and ".encoder." not in name]
     ids = f"{_prefix_in(feeds)}input_ids"
-    if not past or ids not in feeds or graph.outputs[0].name != "logits" or source.is_training():
+    if not past or ids not in feeds or graph.outputs[0].name != "logits":
+        return False
+    presents = {str(value.name).replace("present.", _PAST) for value in graph.outputs}
+    if is_fixed.keys() != feeds.keys() or not presents.issuperset(past):  # the file has other names
         return False
     moving = _advanced(feeds, feeds[ids][:, -1:])
-    longest = getattr(source.model.config, "max_position_embeddings", None)  # type: ignore[attr-defined]
+    longest = getattr(model.config, "max_position_embeddings", None)
     return (
         not any(is_fixed[name][2] for name in past)
         and all(new.shape == feeds[name].shape or not is_fixed[name][1] for name, new in moving.items())
@@ -157,8 +168,8 @@ def _empty_past(program: Program, batch: int) -> dict[str, Tensor]:
     }
 
 
-def _generate(program: Program, session: Session, feeds: Mapping[str, Any]) -> _Generated:
-    names = [str(value.name).replace("present.", _PAST) for value in program.model.graph.outputs]
+def _generate(graph: ir.Model, session: Session, feeds: Mapping[str, Any]) -> _Generated:
+    names = [str(value.name).replace("present.", _PAST) for value in graph.graph.outputs]
     logits = []
     for step in range(_STEPS):
         try:
@@ -176,13 +187,13 @@ def _generate(program: Program, session: Session, feeds: Mapping[str, Any]) -> _
     return _Generated(stacked.argmax(2), stacked)
 
 
-def _compare(program: Program, made: _Generated, score: Callable[[], Any]) -> Agreement:
+def _compare(graph: ir.Model, model: nn.Module, made: _Generated, score: Callable[[], Any]) -> Agreement:
     """The first result of `score` is PyTorch's logits, which end with those for the generated tokens."""
-    graph, expected = program.model.graph, score()[0][:, -_STEPS:]
-    tolerance, wanted = Strictness().tolerance_for(Lineages(graph)[graph.outputs[0]]), expected.argmax(2)
+    expected, lineage = score()[0][:, -_STEPS:], Lineages(graph.graph)[graph.graph.outputs[0]]
+    tolerance, wanted = Strictness().tolerance_for(lineage), expected.argmax(2)
     nudged = []
     if any(describe_difference(a, b, tolerance) for a, b in zip(made.logits.unbind(1), expected.unbind(1))):
-        with nudging_layers(program.conversion.source.model, torch.Generator().manual_seed(0)):
+        with nudging_layers(model, torch.Generator().manual_seed(0)):
             nudged = [score()[0][:, -_STEPS:] for _ in range(NUDGES)]
     for step in range(_STEPS):
         nearby = [logits[:, step] for logits in nudged]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from fx2onnx import verification
 from fx2onnx.capture.nodes import ancestors_of
 from fx2onnx.errors import InputError, Problem, WarningKind
 from fx2onnx.exporter import export
@@ -63,7 +64,7 @@ def write_folder(
             programs[name] = _export(pretrained, graph, options)
             if verify:
                 observer.begin(f"Comparing {name} with PyTorch")
-                reports[name] = programs[name].verify()
+                reports[name] = verification.verify(programs[name])
         generation = _verify_generation(pretrained, programs, observer) if verify else Agreement()
 
         for name, program in programs.items():

@@ -1,0 +1,27 @@
+"""What a successful verification covered."""
+
+from dataclasses import dataclass
+
+from fx2onnx.errors import Problem
+
+
+@dataclass(frozen=True)
+class CheckedCall:
+    description: str  # such as "example 2" or "batch=1, length=8"
+    largest_error: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a successful verification covered."""
+
+    largest_error: float  # absolute, over all calls and outputs
+    calls: tuple[CheckedCall, ...]
+    # Calls that the model rejects, that are too large to try, or where the export warned that it would fail.
+    skipped: tuple[str, ...]
+    random_outputs: tuple[str, ...]  # compared by dtype and shape only
+    sensitive_outputs: tuple[str, ...]  # beyond the tolerance, by what rounding or a near-tie explains
+    warnings: tuple[Problem, ...] = ()  # those of the export
+    unreached: tuple[str, ...] = ()  # arms that no checked call took, as "the true branch at net.py:7"
+    inconclusive: tuple[str, ...] = ()  # generated calls that differ where eager has no one right answer
+    tokens_checked: int = 0  # generated from the graph's own cache, if it is a decoder

@@ -1,0 +1,67 @@
+"""Keeps an eager run from going on for ever, and from advancing any random generator."""
+
+import math
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class Overrun(BaseException):
+    """The model has used up its calls of torch. Not an Exception, so that its handlers let it pass."""
+
+
+class Supervisor(TorchFunctionMode):
+    """Counts the model's calls of torch, and notes the generators that it passes to them."""
+
+    def __init__(self, most_calls: float = math.inf) -> None:
+        super().__init__()
+        self.calls = 0
+        self.drew_random_numbers = False  # from torch; known once `running` has ended
+        self._most_calls = most_calls
+        self._generators: dict[torch.Generator, torch.Tensor] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+        with _forked_python_generators(), torch.random.fork_rng(devices=gpus):
+            before = _torch_state(gpus)
+            try:
+                with self:
+                    yield
+                is_advanced = not torch.equal(before, _torch_state(gpus))
+                self.drew_random_numbers = is_advanced or bool(self._generators)
+            finally:
+                for generator, state in self._generators.items():
+                    generator.set_state(state)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling():  # as it is for the bodies of torch.cond
+            self.calls += 1
+            if self.calls > self._most_calls:
+                raise Overrun
+            if isinstance(generator := kwargs.get("generator"), torch.Generator):
+                self._generators.setdefault(generator, generator.get_state())
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def _forked_python_generators() -> Iterator[None]:
+    of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        yield
+    finally:
+        if random.getstate() != of_python:
+            random.setstate(of_python)
+        if pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(of_numpy):
+            np.random.set_state(of_numpy)
+
+
+def _torch_state(gpus: list[int]) -> torch.Tensor:
+    return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
