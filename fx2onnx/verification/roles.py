@@ -25,8 +25,13 @@ _BOUNDING = (
 _INDICES = {"Gather": (1,), "GatherElements": (1,), "GatherND": (1,), "OneHot": (0,), "Equal": (0,)}
 _ADDRESSES = {"MaxRoiPool": (1,), "RoiAlign": (2,), "ScatterElements": (1,), "ScatterND": (1,)}
 _SIZES = {
-    "ConstantOfShape": (0,), "Expand": (1,), "OneHot": (1,), "Pad": (1,),
-    "Range": (0, 1, 2), "Resize": (2, 3), "Tile": (1,),
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "OneHot": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "Tile": (1,),
 }
 
 

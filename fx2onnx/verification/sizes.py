@@ -25,19 +25,21 @@ _MOST_GROWTH = 8  # of an example that is large already
 class OtherSizes:
     """Variations on the first example."""
 
-    def __init__(self, original: Original) -> None:
+    def __init__(self, original: Original, *, trusts_names: bool = True) -> None:
+        """With `trusts_names`, dimensions that the user named apart must work apart."""
         self._parameters, self._first = original.signature.parameters, original.source.calls[0]
         self._conditions = Conditions(original.conversion.captured) if original.conversion else None
         self._arguments = self._parameters.bind(self._first)
         self._inputs: dict[Path, Input] = {}
+        self._axes: dict[str, dict[int, str]] = {}  # by input, the dimension of each axis that is varied
         self._dimensions: list[str] = []
-        self._owners: dict[str, Path] = {}  # of each dimension, an input that has it
-        self._nameless: dict[str, Path] = {}  # those of them that the user did not name
+        self._trusts_names = trusts_names
+        self._loose: dict[str, Path] = {}  # dimensions that may be exported as one, each with its input
         self._allowed: dict[str, range] = {}
         self.example: Sizes = {}
-        values = dict(leaves(self._arguments))
+        values = list(leaves(self._arguments))
         for entry in original.signature.inputs:
-            self._add(entry, values.get(entry.path))
+            self._add(entry, {path: value for path, value in values if path[: len(entry.path)] == entry.path})
 
     def trials(self) -> Iterator[list[Sizes]]:
         """For each thing to check, sizes that would do, best first. The model may reject some."""
@@ -64,17 +66,15 @@ class OtherSizes:
         largest = self._conditions.largest_tensor
         return largest(sizes) <= max(_MOST_ELEMENTS_INSIDE, _MOST_GROWTH * largest(self.example))
 
-    def may_be_refused(self, sizes: Sizes, *, named_too: bool = False) -> bool:
-        """Where the graph's own check fails, another node may fail before it.
-
-        And two inputs' sizes that are equal in the example may be exported as one, if the user never named
-        them. With `named_too` any two count, since an operator that broadcasts them takes them for equal.
-        """
-        owners = self._owners if named_too else self._nameless
-        return (self._conditions is not None and self._conditions.fail_a_check(sizes)) or any(
-            x != y and self.example[m] == self.example[n] and sizes[m] != sizes[n]
-            for (m, x), (n, y) in itertools.combinations(owners.items(), 2)
+    def may_be_refused(self, sizes: Sizes) -> bool:
+        """Where the graph's own check fails, another node may fail before it. And see `_parted`."""
+        return (self._conditions is not None and self._conditions.fail_a_check(sizes)) or bool(
+            self._parted(sizes)
         )
+
+    def may_broadcast(self, sizes: Sizes) -> bool:
+        """Whether eager may broadcast one size to another where the graph takes the two for equal."""
+        return any(sizes[name] == 1 for name in self._parted(sizes))
 
     def call_with(self, sizes: Sizes) -> Call:
         generator = torch.Generator().manual_seed(0)
@@ -84,28 +84,41 @@ class OtherSizes:
                 return value
             if entry.kind == "number":
                 return sizes[entry.name]
-            changed = {axis: sizes[dimension.name] for axis, dimension in entry.dimensions.items()}
+            changed = {axis: sizes[name] for axis, name in self._axes[entry.name].items()}
             return resized(value, [changed.get(axis, n) for axis, n in enumerate(value.shape)], generator)
 
         return self._parameters.unbind(map_leaves(vary, self._arguments), self._first)
 
-    def _add(self, entry: Input, value: Any) -> None:
+    def _parted(self, sizes: Sizes) -> set[str]:
+        """The loose dimensions that differ from another input's, though the two are equal in the example."""
+        return {
+            m
+            for (m, x), (n, y) in itertools.permutations(self._loose.items(), 2)
+            if x != y and self.example[m] == self.example[n] and sizes[m] != sizes[n]
+        }
+
+    def _add(self, entry: Input, values: dict[Path, Any]) -> None:
+        """`values` are the input's leaves. In a list, only the axes on which all tensors agree are varied."""
+        value = next(iter(values.values()), None)
         if entry.kind == "number" and type(value) is int:
             self._inputs[entry.path], self.example[entry.name] = entry, value
             self._allowed[entry.name] = range(value - _LONGEST_AXIS, value + _LONGEST_AXIS)
         if not isinstance(value, torch.Tensor):
             return
-        self._inputs[entry.path] = entry
+        self._inputs |= dict.fromkeys(values, entry)
+        self._axes[entry.name] = {}
         for axis, dimension in entry.dimensions.items():
             name, size = dimension.name, value.shape[axis]
+            if any(other.shape[axis] != size for other in values.values()):
+                continue
+            self._axes[entry.name][axis] = name
             per_step = math.prod(n or 1 for other, n in enumerate(value.shape) if other != axis)
             affordable = max(2 * size + 2, min(_LONGEST_AXIS, _MOST_ELEMENTS // per_step))
             most = affordable if dimension.most is None else min(affordable, dimension.most)
             if name not in self.example:
                 self._dimensions.append(name)
-            self._owners[name] = entry.path
-            if not dimension.declared:
-                self._nameless[name] = entry.path
+            if not (dimension.declared and self._trusts_names):
+                self._loose[name] = entry.path
             known = self._allowed.get(name, range(1, most + 1))
             self.example[name] = size
             self._allowed[name] = range(max(known.start, dimension.least), min(known.stop, most + 1))

@@ -117,7 +117,8 @@ class Verifier:
             self._note_routes(example, self._routes_of(example.call))
 
     def _check_other_sizes(self) -> None:
-        others, budget = OtherSizes(self._original), Budget(self._effort.sizes, self._seconds)
+        others = OtherSizes(self._original, trusts_names=not self.is_unasked)
+        budget = Budget(self._effort.sizes, self._seconds)
 
         @functools.cache
         def is_checked(*values: int) -> bool:
@@ -130,12 +131,15 @@ class Verifier:
     def _try_sizes(self, others: OtherSizes, sizes: Sizes) -> bool:
         shown = [n for n in sizes if len(sizes) <= _MOST_SIZES_SHOWN or sizes[n] != others.example[n]]
         description = ", ".join(f"{name}={sizes[name]}" for name in shown)
-        call = others.call_with(sizes) if others.is_affordable(sizes) else None
+        call = (
+            others.call_with(sizes)
+            if others.is_affordable(sizes) and not others.may_broadcast(sizes)
+            else None
+        )
         if call is None or not self._fits_the_file(call):
             self._skipped.append(description)
             return False
-        may_be_refused = others.may_be_refused(sizes, named_too=self.is_unasked)
-        excuses = ANY_FAILURE if may_be_refused else self.checks
+        excuses = ANY_FAILURE if others.may_be_refused(sizes) else self.checks
         return self._try(Variant(description, call), excuses, is_forgiving=self.is_unasked)
 
     def _fits_the_file(self, call: Call) -> bool:

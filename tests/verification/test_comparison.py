@@ -170,6 +170,14 @@ def test_numbers_in_and_out_are_compared():
     assert len(program.verify().calls) > 3
 
 
+def test_the_tensors_of_a_list_are_resized_with_the_other_inputs():
+    def call(rows, count):
+        return randn(rows, 3), [randn(rows, 2 + index) for index in range(count)]
+
+    program = fx2onnx.export(lambda x, more: x * more[-1].sum(1, True), call(4, 2), examples=[call(6, 3)])
+    assert len(program.verify().calls) > 3
+
+
 def test_rounding_in_an_ill_conditioned_result_is_no_difference():
     def cancelling(x, error=0):
         return x * 1000.3 - x * 700.2 - x * 300.1 + error
