@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from onnx_ir.tensor_adapters import TorchTensor
 from fx2onnx.dtypes import onnx_dtype, to_torch_dtype
 from fx2onnx.errors import ExportError, InputError, brief
 from fx2onnx.saving import save_model
+from fx2onnx.stopwatch import Stopwatch
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _ERRORS_ARE_RAISED_NOT_LOGGED = 4
@@ -44,9 +44,16 @@ def session_settings() -> Any:
 
 
 def start_session(
-    model: str | bytes, *, optimize: bool = True, providers: Sequence[Any] = (CPU_PROVIDER,)
+    model: str | bytes,
+    *,
+    optimize: bool = True,
+    spins: bool = True,
+    providers: Sequence[Any] = (CPU_PROVIDER,),
 ) -> Any:
+    """Without `spins`, idle threads sleep at once, and leave the cores to whatever runs between calls."""
     ort, settings = import_onnxruntime(), session_settings()
+    if not spins:
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimize:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(model, settings, providers=list(providers))
@@ -83,7 +90,7 @@ class Session:
     def run(self, feeds: Mapping[str, Any], seconds: float | None = None) -> list[Any]:
         """Takes tensors, numbers, lists of tensors and None by input name. Complex ones become pairs.
 
-        Raises TimeoutError if the process spends more than `seconds` of processor time meanwhile.
+        Raises TimeoutError if the run takes more than `seconds`, as a `Stopwatch` counts them.
         """
         ort = import_onnxruntime()
         values = _as_tensors(feeds, self._inputs)
@@ -112,13 +119,13 @@ class Session:
 
 @contextmanager
 def _terminating(ort: Any, seconds: float) -> Iterator[Any]:
-    """Gives run options that end the run in time. Processor time does not count a busy machine's delays."""
-    settings, has_ended, deadline = ort.RunOptions(), threading.Event(), time.process_time() + seconds
+    """Gives run options that end the run in time."""
+    settings, has_ended, stopwatch = ort.RunOptions(), threading.Event(), Stopwatch()
     settings.log_severity_level = _ERRORS_ARE_RAISED_NOT_LOGGED
 
     def watch() -> None:
         while not has_ended.wait(_SECONDS_BETWEEN_LOOKS) and not settings.terminate:
-            settings.terminate = time.process_time() > deadline
+            settings.terminate = stopwatch.seconds > seconds
 
     try:
         threading.Thread(target=watch, daemon=True).start()

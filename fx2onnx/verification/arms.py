@@ -66,6 +66,7 @@ class ArmProbe(Probe):
         nodes = filter(_has_bodies, subject.model.graph)
         wanted = [next(value for value in node.outputs if value.name) for node in nodes]
         super().__init__(subject.model, subject.given(feeds), wanted)
+        self._has_loops = any(node.op_type == "Loop" for node in self._excerpt.originals)
 
     @property
     def arms(self) -> list[Arm]:
@@ -82,8 +83,9 @@ class ArmProbe(Probe):
     def route_of(self, feeds: Mapping[str, Any], most_turns: int) -> Route:
         """Raises `Runaway`, or `RunFailure` if the graph refuses the call."""
         known = self._subject.given(feeds) | {self._most_turns: torch.tensor(most_turns)}
+        seconds = _MOST_SECONDS * max(1, most_turns / 1000) if self._has_loops else None
         try:
-            (counts,) = self._outputs(known, _MOST_SECONDS * max(1, most_turns / 1000))
+            (counts,) = self._outputs(known, seconds)
         except TimeoutError:
             raise Runaway from None
         except RunFailure as failure:

@@ -1,13 +1,14 @@
 """How much work a verification may spend on calls of its own making."""
 
 import math
-import time
 from dataclasses import dataclass
+
+from fx2onnx.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """At least `least` steps, and up to `most` while they have taken under `seconds` of processor time."""
+    """At least `least` steps, and up to `most` while they have taken under `seconds`."""
 
     least: int
     most: float
@@ -41,9 +42,9 @@ class Budget:
 
     def __init__(self, allowance: Allowance, seconds_per_step: float = 0) -> None:
         self._allowance, self._steps = allowance, 0
-        self._deadline = time.process_time() + allowance.seconds - seconds_per_step
+        self._stopwatch, self._seconds = Stopwatch(), allowance.seconds - seconds_per_step
 
     def allows_another(self) -> bool:
         self._steps += 1
-        is_in_time = self._steps <= self._allowance.most and time.process_time() < self._deadline
+        is_in_time = self._steps <= self._allowance.most and self._stopwatch.seconds < self._seconds
         return self._steps <= self._allowance.least or is_in_time

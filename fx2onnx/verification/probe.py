@@ -117,12 +117,14 @@ class Probe:
             if value.const_value is not None
         }
         try:
-            self._session = Session(self._excerpt.model, functools.partial(start_session, optimize=optimize))
+            self._session = Session(
+                self._excerpt.model, functools.partial(start_session, optimize=optimize, spins=False)
+            )
         except Exception as error:
             raise self._failure(error) from None
 
     def run(self, known: Known, seconds: float | None = None) -> dict[ir.Value, Any]:
-        """Raises `RunFailure`, or TimeoutError after `seconds` of processor time."""
+        """Raises `RunFailure`, or TimeoutError after `seconds`."""
         return dict(zip(self._wanted, self._outputs(known, seconds)))
 
     def _prepare(self, excerpt: Excerpt) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +10,7 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.signature import Call
+from fx2onnx.stopwatch import Stopwatch
 from fx2onnx.verification.comparison import (
     Tolerance,
     describe_difference,
@@ -65,9 +65,9 @@ class Verdict:
 class Trial:
     def __init__(self, original: Original, call: Call) -> None:
         """Raises `Rejection` if the model has no answer."""
-        self.original, self.call, start = original, call, time.process_time()
+        self.original, self.call, stopwatch = original, call, Stopwatch()
         self.reference = original.run(call)
-        self.seconds = time.process_time() - start
+        self.seconds = stopwatch.seconds
 
     @functools.cached_property
     def feeds(self) -> dict[str, Any]:
