@@ -195,7 +195,11 @@ class Builder(Emitter):
 
     def _after_checks(self, x: Value) -> Value:
         """The same data, made to depend on the pending checks so that no runtime can drop them."""
-        checked = self.Reshape(x, self._sum_of_checks(self.Shape(x)), allowzero=1, outputs=x.typed)
+        if x.rank:
+            shape = self._sum_of_checks(self.Shape(x))
+        else:  # before 1.27, ONNX Runtime takes adding an empty constant for adding 0
+            shape = self.Max(self.Shape(x), self._sum_of_checks(self._checks.pop()))
+        checked = self.Reshape(x, shape, allowzero=1, outputs=x.typed)
         checked.producer().meta[CHECK] = ""
         return checked
 
