@@ -40,7 +40,6 @@ _ACCUMULATING = frozenset(("Conv", "ConvTranspose", "Gemm"))
 _STEPPED = frozenset(("Ceil", "Floor", "Mod", "Round", "Sign"))
 
 _exact_spellings = Rules()
-_missing_kernels = Rules()
 # ONNX Runtime removes a needless pair of casts itself, and then fails if a subgraph reads the second.
 _after_widening = Rules()
 _after_widening.rewrites("Cast")(merge_casts)
@@ -59,9 +58,6 @@ def widen_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
     """
     g = Builder(model)
     _exact_spellings(g)
-    if not native:
-        with g.active():
-            _missing_kernels(g)
     widener = _Widener(g)
     losses: dict[str, Location] = {}
     problems: dict[str, Problem] = {}
@@ -100,16 +96,6 @@ def integer_relu_as_max(g: Builder, node: ir.Node) -> Value | None:
     """Relu has no kernel for the wide integers, and no float holds them."""
     x = source_of(node)
     return g.Max(x, 0) if x.dtype in (DType.INT64, DType.UINT64) else None
-
-
-@_missing_kernels.rewrites("Cos")
-def double_cos_from_sine(g: Builder, node: ir.Node) -> Value | None:
-    """Before 1.29 the runtime has Sin in float64, but not Cos. Adding pi/2 would round a large angle."""
-    x = source_of(node)
-    if x.dtype != DType.DOUBLE:
-        return None
-    of_half = g.Sin(x * 0.5)
-    return 1.0 - of_half * of_half * 2.0
 
 
 def _dtypes_of(schema: Schema, node: ir.Node) -> dict[str, DType]:

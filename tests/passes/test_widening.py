@@ -170,17 +170,6 @@ def test_an_operator_with_no_usable_dtype_is_refused():
         widened(lambda g, x: g.BitShift(x, x, direction="RIGHT"), Type(DType.INT32, (2,)))
 
 
-def test_a_float64_cosine_keeps_its_precision_without_a_kernel():
-    edges = [0.0, 5e-324, 1e-8, 1e6, 1e15, 1.7e308, np.inf, np.nan]
-    x = np.concatenate([edges, np.arange(-8, 9) * np.pi / 2, np.linspace(-50, 50, 10001)])
-    model = widened(lambda g, x: g.Cos(x), Type(DType.DOUBLE, (N,)))
-    assert "Cos" not in ops(model)
-    with np.errstate(invalid="ignore"):
-        # The runtime's own Sin and Cos have a small absolute error, but no relative bound near their zeros.
-        np.testing.assert_allclose(run(model, x)[0], np.cos(x), rtol=0, atol=3e-15)
-    assert ops(widened(lambda g, x: g.Cos(x), Type(DType.DOUBLE, (N,)), native=True)) == ["Cos"]
-
-
 def test_the_installed_runtime_has_every_listed_kernel():
     script = runpy.run_path(str(ROOT / "scripts" / "list_cpu_kernels.py"))
     installed = parse_kernels(list(script["table_lines"]()))
@@ -188,9 +177,11 @@ def test_the_installed_runtime_has_every_listed_kernel():
         for version, kernels in versions.items():
             for kernel in kernels:
                 for dtypes in itertools.product(*kernel.values()):
-                    # Later runtimes have dropped some kernels for strings, which no tensor holds.
-                    assert DType.STRING in dtypes or any(
-                        all(dtype in other.get(name, [dtype]) for name, dtype in zip(kernel, dtypes))
+                    # Kernels for float16 come and go. Without one, the runtime casts to float32.
+                    as_floats = [DType.FLOAT if dtype == DType.FLOAT16 else dtype for dtype in dtypes]
+                    assert any(
+                        all(dtype in other.get(name, [dtype]) for name, dtype in zip(kernel, choice))
+                        for choice in (dtypes, as_floats)
                         for other in installed[op_type][version]
                     ), (op_type, version, dtypes)
 
