@@ -25,13 +25,13 @@ class Effort:
 
 THOROUGH = Effort(
     sizes=Allowance(0, math.inf, math.inf),
-    values=Allowance(4, math.inf, 10),
+    values=Allowance(8, math.inf, 10),
     search=Allowance(30, 2000, 5),
     most_turns=10_000,
 )
 QUICK = Effort(
     sizes=Allowance(0, 12, 0.3),
-    values=Allowance(0, 0, 0),
+    values=Allowance(0, 11, 0.3),
     search=Allowance(6, 200, 0.3),
     most_turns=1000,
 )

@@ -15,7 +15,7 @@ from fx2onnx.signature import Call, Input, Signature
 from fx2onnx.verification.arms import Arm, ArmProbe, Runaway
 from fx2onnx.verification.effort import Budget
 from fx2onnx.verification.probe import RunFailure
-from fx2onnx.verification.values import Change, OtherValues, Variant
+from fx2onnx.verification.values import SCALED, SHIFTED, Change, OtherValues, Variant, scale, shift
 
 _MOST_TURNS = 300
 _MOST_INPUTS_APART = 4
@@ -75,11 +75,9 @@ class ArmSearch:
                 yield from self._try(line, amount)
 
     def _try(self, line: _Line, amount: float) -> Iterator[Variant]:
-        change = line.text.format(names=" and ".join(entry.name for entry in line.inputs), amount=amount)
-        call = self._values.changed(line.start.call, line.inputs, line.change(amount))
-        variant = Variant(f"{line.start.description}, {change}", call)
+        variant = self._values.variant(line.start, line.inputs, line.text, line.change, amount)
         try:
-            arms, outcome = self.arms_of(call, _MOST_TURNS)
+            arms, outcome = self.arms_of(variant.call, _MOST_TURNS)
         except Runaway:
             line.outcomes[amount] = Runaway
             return
@@ -109,8 +107,8 @@ class ArmSearch:
             most = _MILD if self._values.set_sizes(group) else math.inf
             shifts, factors = ([n for n in amounts if abs(n) <= most] for amounts in (_SHIFTS, _FACTORS))
             lines += [
-                _Line(start, group, "{names} {amount:+.6g}", _shift, shifts, {0: origin}),
-                _Line(start, group, "{names} * {amount:.6g}", _scale, factors, {1: origin}),
+                _Line(start, group, SHIFTED, shift, shifts, {0: origin}),
+                _Line(start, group, SCALED, scale, factors, {1: origin}),
                 _Line(start, group, "{names} at random ({amount})", _draw, draws),
             ]
             if self._probe.tests_for_nan and most == math.inf:
@@ -122,20 +120,12 @@ def _points_on(lines: list[_Line]) -> Iterator[tuple[_Line, float]]:
     """Each line's first amount, then each one's second, and so on; then the gaps that hide something."""
     for amounts in itertools.zip_longest(*(line.amounts for line in lines)):
         yield from ((line, amount) for line, amount in zip(lines, amounts) if amount is not None)
-    continuous = [line for line in lines if line.change in (_shift, _scale)]
+    continuous = [line for line in lines if line.change in (shift, scale)]
     for _ in range(_MOST_BISECTIONS):
         for line in continuous:
             for low, high in itertools.pairwise(sorted(line.outcomes)):
                 if line.outcomes[low] != line.outcomes[high]:
                     yield line, (low + high) / 2
-
-
-def _shift(amount: float) -> Change:
-    return lambda x: x + amount
-
-
-def _scale(factor: float) -> Change:
-    return lambda x: x * factor
 
 
 def _draw(seed: float) -> Change:

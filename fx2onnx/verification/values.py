@@ -14,6 +14,9 @@ from fx2onnx.verification.roles import Role
 
 Change = Callable[[torch.Tensor], torch.Tensor]  # of a tensor in float64 or complex128
 
+SHIFTED, SCALED = "{names} {amount:+.6g}", "{names} * {amount:.6g}"  # how such changes are described
+
+_MOST_INPUTS_APART = 3
 _MOST_CALLS_PER_TABLE = 32
 _CALLS_PER_LARGE_TABLE = 2
 _SMALL_COUNT = 4
@@ -53,6 +56,33 @@ class OtherValues:
         parameters = self._signature.parameters
         return parameters.unbind(map_leaves(vary, parameters.bind(call)), call)
 
+    def variant(
+        self,
+        start: Variant,
+        inputs: Sequence[Input],
+        text: str,
+        change: Callable[[float], Change],
+        amount: float,
+    ) -> Variant:
+        """`text` describes the change, with places for the inputs' names and the amount."""
+        described = text.format(names=" and ".join(entry.name for entry in inputs), amount=amount)
+        return Variant(f"{start.description}, {described}", self.changed(start.call, inputs, change(amount)))
+
+    def spread(self) -> Iterator[list[Variant]]:
+        """A few calls of other sign and size, for conditions of the model's that a graph has lost."""
+        start, inputs = Variant("the example", self._first), self.variable_inputs(self._first)
+        values = self._values_in(self._first)
+        inputs = [e for e in inputs if torch.as_tensor(values[e.name][0]).is_floating_point()] or inputs
+        if not inputs:
+            return
+        changes = [(SCALED, scale, -1), (SHIFTED, shift, 4), (SHIFTED, shift, -4), (SCALED, scale, 0.01)]
+        if not self.set_sizes(inputs):
+            changes.append((SCALED, scale, 32))
+        for change in changes:
+            yield [self.variant(start, inputs, *change)]
+        for entry in inputs[:_MOST_INPUTS_APART] if len(inputs) > 1 else ():
+            yield from ([self.variant(start, [entry], SHIFTED, shift, amount)] for amount in (4, -4))
+
     def trials(self) -> Iterator[list[Variant]]:
         """For each thing that the first example leaves untested, calls that would do, best first."""
         values = self._values_in(self._first)
@@ -87,6 +117,14 @@ class OtherValues:
             entry.name: [leaf for path, leaf in found if path[: len(entry.path)] == entry.path]
             for entry in self._signature.inputs
         }
+
+
+def shift(amount: float) -> Change:
+    return lambda x: x + amount
+
+
+def scale(factor: float) -> Change:
+    return lambda x: x * factor
 
 
 def _is_variable(leaf: Any) -> bool:

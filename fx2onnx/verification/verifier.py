@@ -1,6 +1,7 @@
 """Chooses the calls to check: the examples, other sizes, other values, and one for each arm."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -147,12 +148,13 @@ class Verifier:
         return not (checker.is_file and checker.subject.fixed_otherwise(self._original.signature.feeds(call)))
 
     def _check_other_values(self) -> None:
-        if self._effort.values.most:
-            budget = Budget(self._effort.values)
-            for alternatives in self._values.trials():
-                if not budget.allows_another():
-                    break
-                any(map(self._try_values, alternatives))
+        conversion, budget = self._original.conversion, Budget(self._effort.values, self._seconds)
+        may_have_lost_arms = conversion is None or conversion.captured.has_converted_python
+        spread = self._values.spread() if may_have_lost_arms else ()
+        for alternatives in itertools.chain(spread, () if self.is_unasked else self._values.trials()):
+            if not budget.allows_another():
+                break
+            any(map(self._try_values, alternatives))
 
     def _try_values(self, variant: Variant) -> bool:
         """Where one of the graph's own checks fails, another node may fail before it."""

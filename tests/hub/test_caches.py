@@ -56,7 +56,8 @@ def test_one_graph_generates_from_an_empty_past_to_beyond_the_window(
 ):
     model, path = tiny(kind), tmp_path / "m.onnx"
     call = call_after(model, past, new)
-    program = fx2onnx.export(model, (), path, kwargs=call, dynamic_shapes=dynamic_shapes, verify=True)
+    program = fx2onnx.export(model, (), path, kwargs=call, dynamic_shapes=dynamic_shapes)
+    assert program.verify().tokens_checked == 16
 
     graph = program.model.graph
     assert [v.name for v in graph.inputs][3:] == [f"past_key_values.{name}" for name in NAMES]

@@ -156,13 +156,30 @@ def test_bad_input(arguments, message, tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["custom", "source"]
 
 
+def swap_names(model):
+    _, key, value, *_ = model.graph.outputs
+    key.name, value.name = value.name, key.name
+
+
 def test_a_fault_that_only_generation_shows_is_caught():
     saved("llama")
     with extend.scope(), pytest.raises(fx2onnx.VerificationError, match="does not generate"):
-
-        @extend.add_pass
-        def swap_names(model):
-            _, key, value, *_ = model.graph.outputs
-            key.name, value.name = value.name, key.name
-
+        extend.add_pass(swap_names)
         fx2onnx.export_pretrained("source", "out")
+
+
+@pytest.mark.parametrize(("kind", "part"), [(["llama"], []), (["t5", "Seq2SeqLM"], ["--part", "decoder"])])
+def test_tokens_are_checked_when_one_file_is_exported_or_verified(kind, part):
+    saved(*kind)
+    for arguments in (["export", "hf:source", "-o", "m.onnx"], ["verify", "m.onnx", "hf:source"]):
+        result = CliRunner().invoke(app, [*arguments, *part, "--json"])
+        assert json.loads(result.stdout)["tokens_checked"] == 16
+
+
+def test_a_fault_that_only_generation_shows_is_caught_in_one_file():
+    saved("llama")
+    with extend.scope():
+        extend.add_pass(swap_names)
+        result = CliRunner().invoke(app, ["export", "hf:source", "-o", "m.onnx"])
+    assert result.exit_code == 1
+    assert "does not generate" in result.stderr

@@ -34,6 +34,16 @@ def test_converted_control_flow_is_checked_unless_the_caller_declines(wrong_tanh
     fx2onnx.export(gated, (randn(4, 3),), verify=False)
 
 
+def test_a_condition_that_the_graph_has_lost_is_found():
+    def forward(x):
+        if x.mean() > 3 and not torch.compiler.is_exporting():
+            x = x * 2
+        return x + 1
+
+    with pytest.raises(VerificationError, match=r"x \+4"):
+        fx2onnx.export(forward, (randn(4, 3),))
+
+
 def test_calls_of_torchs_exporter_are_checked_too(wrong_tanh):
     model = net(lambda self, x: gated(x))
     with fx2onnx.torch_onnx_backend():
