@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 from fx2onnx.conversion import convert
 from fx2onnx.customization import registered
+from fx2onnx.default_check import check_by_default
 from fx2onnx.options import Options
 from fx2onnx.preparation import prepare, weights_to_stream
 from fx2onnx.program import Program
@@ -87,12 +88,9 @@ def export(
         warn(problem, stacklevel=2)
     if verify:
         program.verify()
-    elif verify is None and program.conversion.captured.has_converted_python:
-        from fx2onnx.verification import verify_unasked
-
-        if unverified := verify_unasked(program):
-            program.conversion.add_warnings(unverified)
-            warn(unverified, stacklevel=2)
+    elif verify is None and (unverified := check_by_default(program)):
+        program.conversion.add_warnings(unverified)
+        warn(unverified, stacklevel=2)
     if f is not None:
         program._write(program.model, f, external_data=external_data)
     return program

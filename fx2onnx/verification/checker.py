@@ -47,7 +47,7 @@ class Checker:
             check_script_path(script)
         self.subject = subject
         self.is_file = False  # one that this process did not export
-        self.shares_weights = False  # and so runs without the runtime's optimiser
+        self.feeds_weights = False  # as inputs, so that the session starts at once, without its optimiser
         self._strictness, self._script = strictness, script
         self._has_loops = any(node.op_type == "Loop" for node in subject.model.graph.all_nodes())
         self._sessions = ExitStack()
@@ -105,7 +105,7 @@ class Checker:
 
     def _start(self, trial: Trial) -> Callable[[Known, float | None], Known]:
         model, what = self.subject.model, ""
-        if not self.shares_weights:
+        if not self.feeds_weights:
             try:
                 return functools.partial(
                     self._in_session, self._sessions.enter_context(closing(Session(model)))
@@ -136,7 +136,7 @@ class Checker:
         """From a session like the first, so that it rounds alike."""
         if self._decisions is None:
             wanted = [*self.subject.outputs.values(), *self.subject.around_decisions]
-            probe = Probe(self.subject.model, given, wanted, optimize=not self.shares_weights)
+            probe = Probe(self.subject.model, given, wanted, optimize=not self.feeds_weights)
             self._decisions = self._sessions.enter_context(closing(probe))
         return self._decisions.run(given)
 

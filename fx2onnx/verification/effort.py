@@ -32,7 +32,7 @@ THOROUGH = Effort(
 QUICK = Effort(
     sizes=Allowance(0, 12, 0.3),
     values=Allowance(0, 11, 0.3),
-    search=Allowance(6, 200, 0.3),
+    search=Allowance(4, 200, 0.3),
     most_turns=1000,
 )
 

@@ -112,7 +112,7 @@ class Probe:
         self._excerpt = Excerpt(model, known, self._wanted, weights_as_inputs=not optimize)
         self._prepare(self._excerpt)
         self._weights = {
-            name: as_tensor(value.const_value)
+            name: as_tensor(value.const_value).contiguous()
             for name, value in self._excerpt.inputs.items()
             if value.const_value is not None
         }
