@@ -180,7 +180,8 @@ class Conversion:
         if self.options.state_as_inputs or not self.captured.updates:
             return []
         read = _sources_of(list(model.graph.outputs[: len(self.signature.outputs)]))
-        names = [update.name for update in self.captured.updates if interpreter.env[update.before] in read]
+        state = [update for update in self.captured.updates if update.name not in self.captured.caches]
+        names = [update.name for update in state if interpreter.env[update.before] in read]
         what = f"The result depends on {', '.join(names)}, which forward updates."
         what += " Every run starts from today's value."
         remedy = "To carry it from call to call, pass state_as_inputs=True."

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from fx2onnx.equality import Frozen
 from fx2onnx.errors import InputError, brief
 from fx2onnx.structure import NamedKey, Path, describe_path, leaves
 
@@ -105,6 +106,12 @@ class Signature:
     state: list[State] = field(default_factory=list)
     intermediates: list[Output] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        # Frozen now, since the caller may change an argument after the export.
+        self._baked = {path: (leaf, Frozen(leaf)) for path, leaf in self._leaves(self.arguments).items()}
+        for entry in self.inputs:
+            self._baked.pop(entry.path, None)
+
     @property
     def graph_outputs(self) -> list[Output]:
         return [*self.outputs, *(state.output for state in self.state), *self.intermediates]
@@ -118,7 +125,7 @@ class Signature:
             return state | call.kwargs  # by the graph's names, not the parameters'
         state |= {name: call.kwargs[name] for name in state if name in call.kwargs}
         own = Call(call.args, {name: value for name, value in call.kwargs.items() if name not in state})
-        given, baked = self._leaves(self.parameters.bind(own)), self._leaves(self.arguments)
+        given = self._leaves(self.parameters.bind(own))
         feeds = {}
         for entry in self.inputs:
             if entry.path not in given:
@@ -126,9 +133,8 @@ class Signature:
                     f"The call lacks {describe_path(entry.path)}, which the export had. Pass it."
                 )
             feeds[entry.name] = given.pop(entry.path)
-            baked.pop(entry.path, None)
-        for path in [*baked, *given]:
-            _require_same(path, baked.get(path), given.get(path))
+        for path in [*self._baked, *given]:
+            _require_same(path, self._baked.get(path, (None, Frozen(None))), given.get(path))
         return feeds | state
 
     def _leaves(self, arguments: Mapping[str, Any]) -> dict[Path, Any]:
@@ -136,23 +142,15 @@ class Signature:
         return dict(leaves(self.parameters.defaults | dict(arguments), is_leaf=whole.__contains__))
 
 
-def same_constant(a: Any, b: Any) -> bool:
-    if a is b or isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
-        return a is b
-    if (
-        type(a) is type(b) and type(a).__eq__ is object.__eq__
-    ):  # copies of an object with no notion of equality
-        return True
-    equal: Any = a == b or (a != a and b != b) if isinstance(a, float) else a == b
-    return bool(equal.all() if hasattr(equal, "all") else equal)
-
-
-def _require_same(path: Path, baked: Any, given: Any) -> None:
-    if not same_constant(baked, given):
-        was, now = ("a tensor" if isinstance(v, torch.Tensor) else brief(repr(v)) for v in (baked, given))
+def _require_same(path: Path, baked: tuple[Any, Frozen], given: Any) -> None:
+    original, frozen = baked
+    is_whole_float = type(original) is float and type(given) is int  # as a float input takes an int
+    if frozen != Frozen(float(given) if is_whole_float else given):
+        was, now = ("a tensor" if isinstance(v, torch.Tensor) else brief(repr(v)) for v in (original, given))
         raise InputError(
             f"{describe_path(path)} was {was} at export and is baked into the graph, "
-            f"but this call gives {now}. To keep it variable, export with `examples` in which it differs."
+            f"but this call gives {'it with other content' if was == now else now}. "
+            "To keep it variable, export with `examples` in which it differs."
         )
 
 

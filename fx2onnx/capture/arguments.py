@@ -1,17 +1,19 @@
 """Calls the model with traced stand-ins for its inputs, and flattens what it returns."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from sympy.logic.boolalg import Boolean
 from torch import Tensor
 
-from fx2onnx.capture.control_flow import cond
+from fx2onnx.capture.control_flow import Branch, cond
 from fx2onnx.capture.input_sizes import InputSizes
 from fx2onnx.capture.joining import JOINABLE
+from fx2onnx.capture.python_flow.forking import region
+from fx2onnx.capture.python_flow.merging import Block, run_arm
+from fx2onnx.capture.python_flow.paths import Escalate, active_paths
+from fx2onnx.capture.python_flow.sites import Site
 from fx2onnx.capture.records import TracedRecords
 from fx2onnx.capture.sequences import Mismatch, TracedList
 from fx2onnx.capture.tracer import Tracer
@@ -19,29 +21,25 @@ from fx2onnx.capture.types import OptionalType, SequenceType, TensorType
 from fx2onnx.primitives import Primitive
 from fx2onnx.signature import Input, Signature
 from fx2onnx.structure import Path, leaves, map_leaves, open_container
-from fx2onnx.symbolic import Symbolic
+
+_WHOLE_MODEL = Site("", (), "model")
 
 
 def call_traced(
     tracer: Tracer,
     sizes: InputSizes,
     signature: Signature,
-    splits: Sequence[Boolean],
     run: Callable[[dict[str, Any]], Any],
+    roots: Sequence[Any],
 ) -> dict[Path, Any]:
-    """The leaves of the result of `run(arguments)`, by path. It runs once for each side of the `splits`."""
+    """The leaves of the result of `run(arguments)`, by path. `roots` lead to all the model's state."""
     given = {entry.path: _stand_in(tracer, sizes, entry) for entry in signature.inputs}
     switches = [e for e in signature.inputs if e.kind == "optional" or isinstance(e.example, bool)]
-    symbol_of = {sizes.spelt(symbol): symbol for symbol in sizes.sizes}
-
-    def call_split(conditions: Sequence[Boolean], chosen: dict[Path, Any]) -> dict[Path, Any]:
-        if not conditions:
-            return call_with(chosen)
-        test = tracer.symbols.wrap(Symbolic(conditions[0].xreplace(symbol_of)))
-        return _either(test, lambda _: call_split(conditions[1:], chosen))
 
     def call_with(chosen: dict[Path, Any]) -> dict[Path, Any]:
-        values = given | chosen
+        return region(_WHOLE_MODEL, lambda: call_once(given | chosen), roots, _join_results)
+
+    def call_once(values: dict[Path, Any]) -> dict[Path, Any]:
         result = run(map_leaves(values.get, signature.arguments, is_leaf=values.__contains__))
         if _holds_records(result):
             tracer.abort(
@@ -51,7 +49,7 @@ def call_traced(
         return _flatten(result)
 
     try:
-        return _for_each_setting(tracer, switches, given, {}, functools.partial(call_split, splits))
+        return _for_each_setting(tracer, switches, given, {}, call_with)
     except Mismatch as mismatch:
         names = " and ".join(entry.name for entry in switches)
         if not names:
@@ -114,6 +112,15 @@ def _either(test: Any, call: Callable[[bool], dict[Path, Any]]) -> dict[Path, An
 
     merged = cond(test, lambda: arm(True), lambda: arm(False))
     return dict(zip(paths[0], merged))
+
+
+def _join_results(branch: Branch, arms: tuple[Block, Block], escalate: Escalate) -> dict[Path, Any]:
+    """No Python runs after the model has returned, so only what the file holds must agree."""
+    paths = active_paths.get()
+    first, second = (run_arm(paths, _WHOLE_MODEL, branch, *arm) for arm in zip((True, False), arms))
+    if list(first) != list(second):
+        raise Mismatch("structured differently")
+    return dict(zip(first, branch.merge(list(zip(first.values(), second.values())))))
 
 
 def _holds_records(value: Any) -> bool:

@@ -38,7 +38,7 @@ def condition_of(tracer: Tracer, test: Any) -> bool | Symbolic:
     elif kind_of(test) is not bool:
         test = test != 0
     condition = tracer.symbols.unwrap(test)
-    known = tracer.symbols.known(condition.expr) if isinstance(condition, Symbolic) else None
+    known = tracer.symbols.implied(condition.expr) if isinstance(condition, Symbolic) else None
     return condition if known is None else known
 
 

@@ -9,6 +9,9 @@ from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 
+from fx2onnx.capture import interrupts
+from fx2onnx.capture.environment import exclusive
+from fx2onnx.capture.monitoring import reporting_to
 from fx2onnx.capture.snapshot import Snapshot
 from fx2onnx.capture.weights import Members
 from fx2onnx.structure import map_leaves
@@ -22,6 +25,7 @@ class _SavingParameters(TorchFunctionMode):
         self.saved: dict[torch.Tensor, torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        interrupts.deliver()
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "").partition(".")[0]
         is_in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith(("__i", "__set"))
@@ -41,13 +45,20 @@ def copied(value: Any) -> Any:
 
 @contextmanager
 def left_as_found(model: Callable[..., Any]) -> Iterator[None]:
+    """Runs the model within: its weights, buffers and Python state are put back afterwards."""
+    with exclusive(), interrupts.held(), _restoring(model):
+        yield
+
+
+@contextmanager
+def _restoring(model: Callable[..., Any]) -> Iterator[None]:
     members = Members(model)
     snapshot = Snapshot([*members.modules, model])
     saving = _SavingParameters()
     dense = (t for t in members.tensors.values() if t.layout == torch.strided and not t.is_meta)
     saving.saved = {t: t.clone() for t in dense if not isinstance(t, nn.Parameter)}
     try:
-        with saving:
+        with saving, reporting_to(snapshot):
             yield
     finally:
         snapshot.restore()

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,33 +12,47 @@ from torch import nn
 from torch._export.utils import _compiling_state_context
 from torch.onnx._internal.exporter import _flags as onnx_flags
 
+from fx2onnx.capture import interrupts
+
+_lock = threading.RLock()
+
+
+@contextmanager
+def exclusive() -> Iterator[None]:
+    """Within this, no other thread traces or runs a model for us, and Ctrl-C leaves no patch behind."""
+    with interrupts.guarded(), _lock:
+        yield
+
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original, is_inherited = getattr(owner, name), isinstance(owner, type) and name not in vars(owner)
+    """Sets an attribute for the length of the block. A class need not have had it."""
+    is_new = isinstance(owner, type) and name not in vars(owner)
+    original = None if is_new else vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        delattr(owner, name) if is_inherited else setattr(owner, name, original)
+        delattr(owner, name) if is_new else setattr(owner, name, original)
 
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
     """An export makes many objects and frees few, so searching them for cycles is time lost."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with exclusive():
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 @contextmanager
 def quiet_shape_functions() -> Iterator[None]:
     """Fake tensors log a traceback for each failure, also those that we provoke and recover from."""
-    with replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
+    with interrupts.held(), replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
         yield
 
 
@@ -56,6 +71,4 @@ def exporting() -> Iterator[None]:
         stack.enter_context(_compiling_state_context())
         stack.enter_context(replaced(nn.RNNBase, "get_expected_hidden_size", _expected_hidden_size))
         stack.enter_context(replaced(onnx_flags, "_is_onnx_exporting", True))
-        for kind in (torch.SymInt, torch.SymFloat):  # as in a log line's f"{loss.item():.3f}"
-            stack.enter_context(replaced(kind, "__format__", lambda symbol, _: str(symbol)))
         yield

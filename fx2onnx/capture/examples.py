@@ -1,5 +1,6 @@
 """Works out the graph's inputs from the example calls: whatever differs between them stays variable."""
 
+import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -7,8 +8,9 @@ from typing import Any, NoReturn
 import torch
 
 from fx2onnx.capture.dynamic_shapes import Declared, declare_axes
+from fx2onnx.equality import Frozen, same_value
 from fx2onnx.errors import InputError, brief
-from fx2onnx.signature import Dimension, Input, name_of, same_constant
+from fx2onnx.signature import Dimension, Input, name_of
 from fx2onnx.structure import Path, describe_path, open_container
 
 
@@ -45,10 +47,10 @@ def _inputs(values: list[Any], path: Path, declared: Declared) -> Iterator[tuple
     if present and all(isinstance(value, torch.Tensor) for value in present):
         _require_alike(present, path)
         yield entry("tensor" if len(present) == len(values) else "optional", present[0])
-    elif all(isinstance(value, (int, float)) for value in values):
-        if path in declared or not all(same_constant(first, value) for value in values):
-            kind = next((kind for kind in (float, int) if kind in map(type, values)), bool)
-            yield entry("number", float(first) if isinstance(first, float) else kind(first))
+    elif all(isinstance(value, (int, float)) and not isinstance(value, enum.Enum) for value in values):
+        if path in declared or not all(same_value(first, value) for value in values):
+            kinds = {next(kind for kind in (bool, int, float) if isinstance(value, kind)) for value in values}
+            yield entry("number", next(kind for kind in (float, int, bool) if kind in kinds)(first))
     elif (
         all(isinstance(value, (list, tuple)) for value in values)
         and len({len(value) for value in values}) > 1
@@ -61,11 +63,12 @@ def _inputs(values: list[Any], path: Path, declared: Declared) -> Iterator[tuple
         yield entry("sequence", elements[0], containers=containers)
     elif (container := open_container(first)) is not None:
         others = [open_container(value) for value in values]
-        if any(other is None or other.items.keys() != container.items.keys() for other in others):
+        is_alike = all(type(value) is type(first) for value in values) or isinstance(first, (list, tuple))
+        if not is_alike or any(o is None or o.items.keys() != container.items.keys() for o in others):
             _refuse(path, "in structure")
         for key in container.items:
             yield from _inputs([other.items[key] for other in others if other], (*path, key), declared)
-    elif not all(same_constant(first, value) for value in values):
+    elif not all(Frozen(first) == Frozen(value) for value in values[1:] if value is not first):
         _refuse(path, f"({brief(' and '.join(dict.fromkeys(type(v).__name__ for v in values)))})")
 
 

@@ -16,6 +16,7 @@ from fx2onnx.capture.graph_modules import replay
 from fx2onnx.capture.joining import JOINABLE
 from fx2onnx.capture.sequences import Mismatch
 from fx2onnx.capture.tracer import active_tracer
+from fx2onnx.equality import same_value
 
 Function = Callable[..., Any]
 
@@ -41,18 +42,13 @@ def _cond(test: Any, if_true: Function, if_false: Function, operands: Sequence[A
     def arm(function: Function) -> list[Any]:
         leaves, spec = _flattened(function(*operands))
         outlines.append((spec, [... if isinstance(leaf, JOINABLE) else leaf for leaf in leaves]))
-        if outlines[0][0] != spec or not all(map(_is_same_constant, outlines[0][1], outlines[-1][1])):
+        if outlines[0][0] != spec or not all(map(same_value, outlines[0][1], outlines[-1][1])):
             raise Mismatch("structured differently in the two branches")
         return [leaf for leaf in leaves if isinstance(leaf, JOINABLE)]
 
     merged = iter(cond(test, lambda: arm(if_true), lambda: arm(if_false)))
     spec, outline = outlines[0]
     return pytree.tree_unflatten([next(merged) if leaf is ... else leaf for leaf in outline], spec)
-
-
-def _is_same_constant(a: Any, b: Any) -> bool:
-    """`==` will not do: it holds between objects that differ, such as a string and an enum's member."""
-    return a is b or (type(a) is type(b) and type(a) in (str, bytes, torch.device) and a == b)
 
 
 def _while_loop(

@@ -30,11 +30,11 @@ def _hstack(items: TracedList) -> Tensor:
 
 def _pad_sequence(items: TracedList, batch_first: bool, padding_value: float, side: str = "right") -> Tensor:
     lengths, padded = TracedList.of(items.tracer, []), TracedList.of(items.tracer, [])
-    lengths.append_each(items.length(), lambda index: items[index].shape[0])
+    lengths.append_each(items.length(), lambda index: items.at(index).shape[0])
     longest: Any = torch.sym_max(lengths.as_tensor().amax().item(), 0)
 
     def padded_at(index: Any) -> Tensor:
-        item = items[index]
+        item = items.at(index)
         filler = item.new_full([longest - item.shape[0], *item.shape[1:]], padding_value)
         return torch.cat([item, filler] if side == "right" else [filler, item]).narrow(0, 0, longest)
 

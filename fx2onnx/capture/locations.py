@@ -12,6 +12,8 @@ from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any
 
+import mpmath
+import sympy
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -21,6 +23,7 @@ from fx2onnx.errors import Location
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODEL_FOLDERS = tuple(_TORCH + name + os.sep for name in ("nn", "ao", "distributions", "masked"))
+_ALGEBRA = tuple(os.path.dirname(module.__file__) + os.sep for module in (sympy, mpmath))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -45,9 +48,8 @@ def author_of(filename: str) -> Author:
         is_call_path = filename.endswith(os.path.join("modules", "module.py"))
         return Author.TORCH if is_model and not is_call_path else Author.PLUMBING
     is_standard = filename.startswith(_STANDARD_LIBRARY) and not is_installed(filename)
-    return (
-        Author.PLUMBING if is_standard or is_ours(filename) or filename.startswith("<frozen") else Author.USER
-    )
+    is_internal = is_standard or is_ours(filename) or filename.startswith(("<frozen", *_ALGEBRA))
+    return Author.PLUMBING if is_internal else Author.USER
 
 
 @functools.cache
@@ -62,6 +64,16 @@ def shipped_name(filename: str) -> str:
     return "/".join(path.parts[-packages - 1 :])
 
 
+def is_models(frame: FrameType) -> bool:
+    """Whether the frame runs the model's own code, a library's, or that of one of torch's layers."""
+    return author_of(frame.f_code.co_filename) is not Author.PLUMBING
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether the frame runs the model's own code, or that of a library other than torch."""
+    return author_of(frame.f_code.co_filename) is Author.USER
+
+
 def codes_within(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -72,9 +84,7 @@ def codes_within(code: CodeType) -> Iterator[CodeType]:
 def lines_of(error: BaseException) -> list[tuple[FrameType, int]]:
     """The model's frames that an exception passed through, with their lines, innermost first."""
     lines = reversed(list(traceback.walk_tb(error.__traceback__)))
-    return [
-        (frame, line) for frame, line in lines if author_of(frame.f_code.co_filename) is not Author.PLUMBING
-    ]
+    return [(frame, line) for frame, line in lines if is_models(frame)]
 
 
 class Locator:
@@ -124,10 +134,10 @@ class Locator:
         """The user's innermost line, or torch's if the model has none of the user's."""
         code, number = None, 0
         for frame, line in lines:
-            is_users = author_of(frame.f_code.co_filename) is Author.USER
-            if is_users or code is None:
+            is_own = is_users(frame)
+            if is_own or code is None:
                 code, number = frame.f_code, line
-            if is_users:
+            if is_own:
                 break
         if module is None and self._running:
             module = self._running[-1]

@@ -20,6 +20,7 @@ from fx2onnx.capture.sequences import TracedList
 from fx2onnx.capture.signals import NeedsAutograd
 from fx2onnx.capture.tensors import Traced, entangle
 from fx2onnx.capture.tracer import Tracer, is_plain_tensor
+from fx2onnx.symbolic import expr_of
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
@@ -153,9 +154,13 @@ def _allclose(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
 @overrides(torch._assert)
 def _assert(tracer: Tracer, condition: Any, message: str) -> Any:
     """Like `assert`, this exports the path that does not raise."""
+    if not isinstance(condition, (Tensor, torch.SymBool)):
+        return NotImplemented
+    truth = scalars.truth_of(tracer, condition) if isinstance(condition, Tensor) else condition
+    tracer.symbols.may_raise(~expr_of(tracer.symbols.unwrap(truth)), AssertionError)
     if isinstance(condition, torch.SymBool):
         tracer.symbols.listener.insist(condition.node.expr)  # type: ignore[attr-defined]
-    return None if isinstance(condition, (Tensor, torch.SymBool)) else NotImplemented
+    return None
 
 
 # Indexing
@@ -245,10 +250,25 @@ def _backward(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
 # Lists of varying length
 
 
-def _joining(join: Function, tracer: Tracer, tensors: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-    return (
-        join(tensors, *args, **kwargs) if isinstance(tensors, TracedList) and out is None else NotImplemented
+def _joining(function: Any, tracer: Tracer, tensors: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    if not isinstance(tensors, TracedList) or out is not None:
+        return NotImplemented
+    is_empty = expr_of(tracer.symbols.unwrap(tensors.length() == 0))
+    tracer.symbols.raises_if(
+        is_empty, _error_for_no_tensors(function), "expected a non-empty list of tensors"
     )
+    return JOINS[function](tensors, *args, **kwargs)
 
 
-_OVERRIDES.update({function: functools.partial(_joining, join) for function, join in JOINS.items()})
+@functools.cache
+def _error_for_no_tensors(function: Function) -> type[Exception]:
+    """Its class differs between the functions, and between versions of torch."""
+    try:
+        with torch.utils._python_dispatch._disable_current_modes():
+            function([])
+    except Exception as error:
+        return type(error)
+    return RuntimeError
+
+
+_OVERRIDES.update({function: functools.partial(_joining, function) for function in JOINS})

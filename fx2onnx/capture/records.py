@@ -8,7 +8,7 @@ from torch import Tensor
 from fx2onnx.capture.scalars import NUMBER_TYPES
 from fx2onnx.capture.sequences import A_TUPLE, Mismatch, TracedList, VaryingList
 from fx2onnx.capture.tracer import Tracer
-from fx2onnx.signature import same_constant
+from fx2onnx.equality import same_value
 from fx2onnx.structure import OPENERS, Container, leaves, map_leaves
 
 _VARIABLE = (Tensor, *NUMBER_TYPES)
@@ -23,15 +23,15 @@ class TracedRecords(VaryingList):
 
     @property
     def kinds(self) -> frozenset[type]:
-        return self._lists()[0].kinds
+        return self.lists()[0].kinds
 
     @kinds.setter
     def kinds(self, kinds: frozenset[type]) -> None:
-        for column in self._lists():
+        for column in self.lists():
             column.kinds = kinds
 
     def length(self) -> Any:
-        return self._lists()[0].length()
+        return self.lists()[0].length()
 
     def copy(self) -> "TracedRecords":
         return TracedRecords(self._map(TracedList.copy))
@@ -45,15 +45,24 @@ class TracedRecords(VaryingList):
             column.insert(index, field)
 
     def clear(self) -> None:
-        for column in self._lists():
+        for column in self.lists():
             column.clear()
 
     def __delitem__(self, index: Any) -> None:
-        for column in self._lists():
+        for column in self.lists():
             del column[index]
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._sliced(index) if isinstance(index, slice) else self._map(lambda column: column[index])
+    def at(self, index: Any) -> Any:
+        return self._map(lambda column: column.at(index))
+
+    def columns_of(self, other: "TracedRecords") -> list[TracedList]:
+        """The other's lists, in the order of this one's. Raises `Mismatch` if the records differ."""
+        return [column for _, column in self._paired(other.columns)]
+
+    def with_lists(self, lists: Sequence[TracedList]) -> "TracedRecords":
+        """Records of this structure, with other columns."""
+        columns = iter(lists)
+        return TracedRecords(self._map(lambda _: next(columns)))
 
     def transposed(self) -> Iterator[VaryingList]:
         """As `zip(*self)`."""
@@ -66,14 +75,14 @@ class TracedRecords(VaryingList):
             lambda _, leaf: function(leaf) if isinstance(leaf, TracedList) else leaf, self.columns
         )
 
-    def _lists(self) -> list[TracedList]:
+    def lists(self) -> list[TracedList]:
         return [leaf for _, leaf in leaves(self.columns) if isinstance(leaf, TracedList)]
 
     def _paired(self, record: Any) -> list[tuple[TracedList, Any]]:
         columns, fields = dict(leaves(self.columns)), dict(leaves(record))
         pairs = list(zip(columns.values(), fields.values()))
         constants = (pair for pair in pairs if not isinstance(pair[0], TracedList))
-        if list(columns) != list(fields) or not all(same_constant(*pair) for pair in constants):
+        if list(columns) != list(fields) or not all(same_value(*pair) for pair in constants):
             raise Mismatch("a list whose items differ in structure")
         return [pair for pair in pairs if isinstance(pair[0], TracedList)]
 

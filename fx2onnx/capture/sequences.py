@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.scalars import DTYPE_OF_KIND, NUMBER_TYPES, kind_of
+from fx2onnx.capture.signals import as_in_eager
 from fx2onnx.capture.tensors import Memory, entangle
 from fx2onnx.capture.tracer import Tracer, active_tracer
 from fx2onnx.capture.types import SequenceType, TensorType
@@ -75,12 +76,22 @@ class VaryingList(list[Any]):
     def copy(self) -> Self:
         raise NotImplementedError
 
+    def at(self, index: Any) -> Any:
+        """The item at an index that is known to be in range."""
+        raise NotImplementedError
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self._sliced(index)
+        active_tracer().symbols.require_index(index := _as_number(index), self.length())
+        return self.at(index)
+
     def extend(self, items: Iterable[Any]) -> None:
         if not isinstance(items, VaryingList):
             for item in items:
                 self.append(item)
         elif not isinstance(count := items.length(), int) or count:
-            self.append_each(count, items.copy().__getitem__)
+            self.append_each(count, items.copy().at)
 
     def append_each(self, count: Any, item_at: Callable[[Any], Any]) -> None:
         from fx2onnx.capture.control_flow import Turn, loop  # which in turn carries these lists
@@ -111,13 +122,14 @@ class VaryingList(list[Any]):
         part.clear()
         span = stop - start if step > 0 else start - stop
         if not isinstance(length, int) or length:
-            part.append_each((span + abs(step) - 1) // abs(step), lambda index: self[start + index * step])
+            part.append_each((span + abs(step) - 1) // abs(step), lambda index: self.at(start + index * step))
         return part
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if not isinstance(index, slice):
-            position = _as_number(index) % self.length()
+            length = self.length()
             del self[index]
+            position = _as_number(index) % torch.sym_max(length, 1)
             self.insert(position, value)
         elif index == slice(None):
             items = value.copy() if isinstance(value, VaryingList) else list(value)
@@ -141,10 +153,10 @@ class VaryingList(list[Any]):
         return bool(self.length() > 0)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
+        return (self.at(index) for index in range(len(self)))
 
     def __reversed__(self) -> Iterator[Any]:
-        return (self[index] for index in reversed(range(len(self))))
+        return (self.at(index) for index in reversed(range(len(self))))
 
     def __iadd__(self, items: Iterable[Any]) -> "VaryingList":  # type: ignore[misc]
         if self.kinds == A_TUPLE:
@@ -173,7 +185,7 @@ class VaryingList(list[Any]):
         )
 
     __mul__ = __rmul__ = __imul__ = __contains__ = __eq__ = __ne__ = _refuse
-    count = index = remove = sort = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = count = index = remove = sort = _refuse
 
 
 class TracedList(VaryingList):
@@ -211,8 +223,8 @@ class TracedList(VaryingList):
     def __delitem__(self, index: Any) -> None:
         if isinstance(index, slice):
             self._refuse()
-        self._element_type()
-        self._become(Primitive.SEQUENCE_ERASE, (self.node, _as_number(index)), self.typed)
+        active_tracer().symbols.require_index(index := _as_number(index), self.length())
+        self._become(Primitive.SEQUENCE_ERASE, (self.node, index), self.typed)
 
     def clear(self) -> None:
         self._become(Primitive.SEQUENCE, (), EMPTY)
@@ -261,9 +273,7 @@ class TracedList(VaryingList):
         vector = self.stacked().reshape(self.length())
         return vector.to(torch.get_default_dtype()) if self.typed.number is float else vector
 
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return self._sliced(index)
+    def at(self, index: Any) -> Any:
         element = self.tracer.results(
             self.tracer.primitive(Primitive.SEQUENCE_AT, (self.node, _as_number(index)), self._element_type())
         )
@@ -286,7 +296,7 @@ class TracedList(VaryingList):
 
     def _element_type(self) -> TensorType:
         if self.typed.is_empty:
-            raise IndexError("the list is empty")
+            raise as_in_eager(IndexError("the list is empty"))
         shape = [self.tracer.symbols.new_size(None) if n is None else n for n in self.typed.shape]
         return TensorType.contiguous(self.typed.dtype, shape)
 

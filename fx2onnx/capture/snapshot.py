@@ -1,166 +1,228 @@
-"""Remembers the Python state within reach of some objects, to find what changed it and to put it back."""
+"""Remembers all the Python state that some code can reach, to find what it changed and to put that back.
 
-import gc
-import logging
-import operator
-import random
+Code reaches state through its arguments and closure, which are walked to any depth at the start, and through
+the globals and class attributes that it names, which are walked just before it first runs.
+"""
+
+import enum
+import functools
 import sys
-from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-import torch
-from torch import nn
-
-from fx2onnx.capture.locations import Author, author_of, codes_within
-from fx2onnx.capture.symbols import SYMBOLIC_TYPES
-
-
-class _Missing:
-    def __repr__(self) -> str:
-        return "nothing"
-
-
-MISSING: Any = _Missing()
-
-_LEAVES = (
-    *(torch.Tensor, int, float, str, bytes, type(None), *SYMBOLIC_TYPES),
-    *(type, ModuleType, BuiltinFunctionType, logging.Logger),
+from fx2onnx.capture import holders
+from fx2onnx.capture.holders import Content, Holder
+from fx2onnx.capture.locations import Author, author_of, is_installed
+from fx2onnx.capture.monitoring import Listener
+from fx2onnx.capture.reachability import (
+    ATOMS,
+    Kind,
+    holders_of,
+    holds_proxy,
+    is_unreadable,
+    kind_of_class,
+    referents_of,
 )
-_HOMES_OF_NAMESPACES = ("types", "argparse", "collections", "abc")
-_DEEPEST_PLAIN_OBJECT = 4  # below a module; further down lie the internals of other libraries
+from fx2onnx.equality import is_native_class
+
+# Code that names one of these can reach an attribute without naming it.
+_REFLECTION = frozenset(("getattr", "setattr", "delattr", "vars", "__dict__"))
+_NEVER_WATCHED = ("sys", "builtins", "torch", "fx2onnx", "sympy", "warnings", "logging")
 
 
-class Snapshot:
-    """Covers lists, dicts, sets, closure cells and objects' attributes, but no tensor's content.
+class Owner(enum.Enum):
+    """Whose state a holder is, by the way that led to it."""
 
-    With `follow_globals`, also the global variables that the user's functions among them name.
-    """
+    MODEL = enum.auto()
+    GLOBAL = enum.auto()  # the globals and classes of the model's own files
+    # Those of installed packages, which fill caches and registries as they go. Undoing that could break
+    # them, so only a proxy or a counter is a change there.
+    LIBRARY = enum.auto()
+    SHARED = enum.auto()  # inside a queue or the like: compared, but never put back
 
-    def __init__(self, roots: Iterable[Any], follow_globals: bool = False) -> None:
-        self._saved: dict[int, tuple[Any, Any]] = {}
-        self._watched: list[tuple[Any, Any]] = []  # what cannot be put back, with its fingerprint
-        self._follows_globals = follow_globals
-        seen: set[int] = set()
-        waiting = [(root, 0) for root in roots]
-        while waiting:
-            value, depth = waiting.pop()
-            if (
-                not isinstance(value, _LEAVES)
-                and id(value) not in seen
-                and not hasattr(type(value), "is_traced")
-            ):
-                seen.add(id(value))
-                waiting += self._take_in(value, depth)
 
-    def _take_in(self, value: Any, depth: int) -> list[tuple[Any, int]]:
-        """Saves one object, and returns those inside it."""
-        inside: Iterable[Any] = ()
-        if isinstance(value, (dict, list, set, deque, CellType)):
-            content = self._save(value)
-            inside = content.values() if isinstance(content, dict) else content
-        elif isinstance(value, tuple):
-            inside = value
-        elif isinstance(value, MethodType):
-            inside = value.__self__, value.__func__
-        elif isinstance(value, FunctionType):
-            inside = [*(value.__closure__ or ()), *self._globals_of(value)]
-        elif isinstance(value, nn.Module):
-            depth, attributes = 0, self._save(vars(value))
-            inside = [type(value).forward, *(item for key, item in attributes.items() if "_hooks" not in key)]
-        elif isinstance(value, (Iterator, np.ndarray, random.Random)):
-            self._watched += [(value, _fingerprint(value))] if self._follows_globals else []
-        elif depth < _DEEPEST_PLAIN_OBJECT and _is_plain_object(value):
-            depth, inside = depth + 1, [vars(value)]
-        return [(item, depth) for item in inside]
+class Snapshot(Listener):
+    """Covers all but the content of tensors. It must be told of the code that runs: see `reporting_to`."""
 
-    def _save(self, holder: Any) -> Any:
-        return self._saved.setdefault(id(holder), (holder, content_of(holder)))[1]
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.holders: list[Holder] = [holders.torch_settings()]
+        self.codes: dict[int, CodeType] = {}  # those of the model that have run
+        self.shared: set[int] = set()  # the objects that were reached in more than one way
+        self.fixed: set[int] = set()  # those that something immutable refers to
+        self._seen: dict[int, Any] = {}
+        self._names: set[str] = set()
+        self._namespaces: list[holders.Namespace] = []
+        self._globals: dict[int, holders.Namespace] = {}
+        self._unreadable: list[tuple[Any, str]] = []
+        self._outer_imports, self._has_imported = _imports_under_way(sys._getframe()), False
+        self._walk([(root, "", Owner.MODEL) for root in roots])
 
-    def _globals_of(self, function: FunctionType) -> list[Any]:
-        code, space = function.__code__, function.__globals__
-        if not self._follows_globals or author_of(code.co_filename) is not Author.USER:
-            return []
-        if id(space) not in self._saved:
-            self._save(space)
-        named = (space[name] for inner in codes_within(code) for name in inner.co_names if name in space)
-        return [item for item in named if not isinstance(item, FunctionType) or item.__globals__ is space]
+    def has_seen(self, value: Any) -> bool:
+        """Whether the object was there at the start."""
+        return id(value) in self._seen
 
-    def covers(self, holder: Any) -> bool:
-        return id(holder) in self._saved
+    def reached(self) -> set[int]:
+        """The ids of the objects that were there at the start."""
+        return set(self._seen)
 
-    def changed_beyond_repair(self) -> Any:
-        """An iterator that has advanced or an array that was written to, if there is one."""
-        return next((value for value, before in self._watched if _fingerprint(value) != before), None)
+    def on_call(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if id(code) in self.codes:
+            return
+        if _imports_under_way(frame) > self._outer_imports:
+            self._has_imported = True
+            return
+        self.codes[id(code)] = code
+        names = {*code.co_names, *code.co_freevars}
+        new = names - self._names
+        self._names |= new
+        found = [item for space in self._namespaces if new for item in self._watch(space, new)]
+        if (space := self._namespace_of(frame.f_globals, code.co_filename)) is not None:
+            found += _contents(space, space.watch(None if "globals" in names else set(code.co_names)))
+        self._walk(found)
 
-    def holders(self) -> Iterator[Any]:
-        return (holder for holder, _ in self._saved.values())
-
-    def before(self, holder: Any) -> Any:
-        return self._saved[id(holder)][1]
-
-    def changes(self) -> list[tuple[Any, Any]]:
+    def changes(self) -> dict[Holder, Content]:
         """Each holder that has changed, with its present content."""
-        return [(h, content_of(h)) for h, before in self._saved.values() if not _still_holds(h, before)]
+        changed = [holder for holder in self.holders if holder.has_changed()]
+        return {holder: holder.read() for holder in changed if self._counts(holder)}
 
-    def restore(self) -> None:
-        for holder, _ in self.changes():
-            refill(holder, self.before(holder))
+    def restore(self) -> dict[Holder, Content]:
+        """Puts back what can be put back, and returns the changes that there were."""
+        changes = self.changes()
+        for holder in filter(can_restore, changes):
+            holder.write(holder.before)
+        return changes
 
+    def used_unreadable(self) -> Iterator[tuple[Any, str]]:
+        """The objects whose state cannot be read, and that the code which has run names."""
+        return ((value, name) for value, name in self._unreadable if name in self._names)
 
-def content_of(holder: Any) -> Any:
-    """A copy: a dict for a dict, and otherwise a list, which for a cell has one item."""
-    if isinstance(holder, CellType):
-        try:
-            return [holder.cell_contents]
-        except ValueError:
-            return [MISSING]
-    base = _built_in_base(holder)
-    return dict(base.items(holder)) if isinstance(holder, dict) else list(base.__iter__(holder))
-
-
-def refill(holder: Any, content: Any) -> None:
-    if isinstance(holder, CellType):
-        holder.cell_contents = content[0]
-        if content[0] is MISSING:
-            del holder.cell_contents
-        return
-    base = _built_in_base(holder)
-    base.clear(holder)
-    if isinstance(holder, dict):
-        for key, value in content.items():
-            base.__setitem__(holder, key, value)
-    else:
-        (base.update if isinstance(holder, set) else base.extend)(holder, content)
-
-
-def _built_in_base(holder: Any) -> Any:
-    """Subclasses may forbid deletion, as model outputs do, or make a new item on each read."""
-    return next(kind for kind in type(holder).__mro__ if kind.__module__ in ("builtins", "collections"))
-
-
-def _still_holds(holder: Any, before: Any) -> bool:
-    now = holder if type(holder) in (dict, list, OrderedDict) else content_of(holder)
-    if len(now) != len(before) or not all(map(operator.is_, now, before)):
+    def _counts(self, holder: Holder) -> bool:
+        """Whether a change is one of state. If it is not, the holder takes it for its start."""
+        is_library = holder.owner is Owner.LIBRARY or (holder.owner is Owner.GLOBAL and self._has_imported)
+        if isinstance(holder, holders.Cache):
+            entries = holder.new_entries()
+            if not is_library and any(kind_of_class(type(entry)) is Kind.PLAIN for entry in entries):
+                return True
+            if holds_proxy(entries, self._seen):
+                holder.write(holder.before)
+        elif not is_library or isinstance(holder.target, holders.RANDOM_GENERATORS):
+            return True
+        elif not isinstance(holder, holders.State):
+            before = holder.before
+            new = [(key, now) for key, now in holder.read().items() if before.get(key) is not now]
+            has_counter = any({type(now), type(before.get(key))} <= {int, float} for key, now in new)
+            if has_counter or holds_proxy(new, self._seen):
+                return True
+        holder.before = holder.read()
         return False
-    return not isinstance(now, dict) or all(map(operator.is_, now.values(), before.values()))
+
+    def _walk(self, waiting: list[tuple[Any, str, Owner]]) -> None:
+        seen = self._seen
+        while waiting:
+            value, name, owner = waiting.pop()
+            if type(value) in ATOMS:
+                continue
+            if id(value) in seen:
+                self.shared.add(id(value))
+                continue
+            seen[id(value)] = value
+            kind = kind_of_class(type(value))
+            if kind is Kind.NAMESPACE:
+                waiting += self._take_in_namespace(value)
+            elif kind is not Kind.INERT:
+                waiting += self._take_in(value, kind, name, Owner.SHARED if kind is Kind.SHARED else owner)
+
+    def _take_in(self, value: Any, kind: Kind, name: str, owner: Owner) -> list[tuple[Any, str, Owner]]:
+        """Saves one object, and returns those that it leads to, each with the name that it has there."""
+        found: list[tuple[Any, str, Owner]] = []
+        parts = holders_of(value)
+        if kind is Kind.FUNCTION:
+            found += _function_parts(value, name, owner)
+        elif isinstance(value, functools._lru_cache_wrapper):
+            parts.append(cache := holders.Cache(value))
+            found += [(entry, name, owner) for entry in cache.before[0] if owner is not Owner.LIBRARY]
+        elif kind in (Kind.WRAPPER, Kind.NATIVE):
+            referents = referents_of(value)
+            self.fixed.update(map(id, referents))
+            found += [(part, name, owner) for part in referents]
+            if (state := holders.state_of(value)) is not None:
+                parts.append(state)
+            elif kind is Kind.NATIVE and owner is not Owner.LIBRARY and is_unreadable(value):
+                self._unreadable.append((value, name))
+        for holder in parts:
+            if holder.target is value or not self.has_seen(holder.target):
+                self._seen[id(holder.target)] = holder.target
+                holder.name, holder.owner = name, owner
+                self.holders.append(holder)
+                if holder.before and not isinstance(holder, holders.State):
+                    found += _contents(holder, holder.before)
+        if not self.has_seen(type(value)):
+            found.append((type(value), name, owner))
+        return found
+
+    def _take_in_namespace(self, value: type | ModuleType) -> list[tuple[Any, str, Owner]]:
+        if isinstance(value, type):
+            filename = getattr(sys.modules.get(value.__module__), "__dict__", {}).get("__file__") or ""
+            if is_native_class(value) or author_of(filename) is not Author.USER:
+                return []
+            space = self._new_namespace(value, filename)
+            # Python and torch call these without the model's naming them.
+            methods = [m for n, m in vars(value).items() if n == "forward" or n.startswith("__")]
+            found: list[tuple[Any, str, Owner]] = [
+                (method, "", space.owner) for method in methods if type(method) is FunctionType
+            ]
+            found += [(base, "", space.owner) for base in (*value.__bases__, type(value))]
+        elif (of_module := self._namespace_of(vars(value), vars(value).get("__file__") or "")) is not None:
+            space, found = of_module, []
+        else:
+            return []
+        self._namespaces.append(space)
+        return found + self._watch(space, self._names)
+
+    def _namespace_of(self, space: dict[str, Any], filename: str) -> holders.Namespace | None:
+        if str(space.get("__name__")).partition(".")[0] in _NEVER_WATCHED:
+            return None
+        if id(space) not in self._globals:
+            self._globals[id(space)] = self._new_namespace(space, filename)
+        return self._globals[id(space)]
+
+    def _new_namespace(self, target: Any, filename: str) -> holders.Namespace:
+        space = holders.Namespace(target)
+        is_library = is_installed(filename) or author_of(filename) is not Author.USER
+        space.owner = Owner.LIBRARY if is_library else Owner.GLOBAL
+        self.holders.append(space)
+        return space
+
+    def _watch(self, space: holders.Namespace, names: set[str]) -> list[tuple[Any, str, Owner]]:
+        if space.owner is Owner.LIBRARY:
+            return _contents(space, space.watch(space.defined(names)))
+        is_reflected = not _REFLECTION.isdisjoint(self._names)
+        return _contents(space, space.watch(names) | (space.watch(None) if is_reflected else {}))
 
 
-def _fingerprint(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return hash(value.tobytes())
-    if isinstance(value, random.Random):
-        return value.getstate()
-    if frame := getattr(value, "gi_frame", None):
-        return frame.f_lasti, list(map(id, frame.f_locals.values()))
-    parts = [part for part in gc.get_referents(value) if isinstance(part, Iterator)]  # as in zip or enumerate
-    return operator.length_hint(value, -1), repr(value), list(map(_fingerprint, parts))
+def can_restore(holder: Holder) -> bool:
+    return holder.can_write and holder.owner is not Owner.SHARED
 
 
-def _is_plain_object(value: Any) -> bool:
-    package = type(value).__module__.partition(".")[0]
-    is_foreign = package in sys.stdlib_module_names and package not in _HOMES_OF_NAMESPACES
-    is_ours = package in ("fx2onnx", "sympy") or isinstance(value, (torch.fx.Graph, torch.fx.Node))
-    return isinstance(getattr(value, "__dict__", None), dict) and not is_foreign and not is_ours
+def _contents(holder: Holder, content: Content) -> list[tuple[Any, str, Owner]]:
+    name, owner = holder.name, holder.owner
+    if isinstance(holder, (holders.Attributes, holders.Slots, holders.Namespace)):
+        return [(value, key, owner) for key, value in content.items()]
+    return [(part, name, owner) for pair in content.items() for part in pair if type(part) not in ATOMS]
+
+
+def _function_parts(function: FunctionType, name: str, owner: Owner) -> list[tuple[Any, str, Owner]]:
+    cells = zip(function.__closure__ or (), function.__code__.co_freevars)
+    defaults = [(values, name, owner) for values in (function.__defaults__, function.__kwdefaults__)]
+    return [*defaults, *((cell, variable, owner) for cell, variable in cells)]
+
+
+def _imports_under_way(frame: FrameType | None) -> int:
+    """How many frames of the import system are on the stack. The export itself may run within some."""
+    count = 0
+    while frame is not None:
+        count += frame.f_code.co_filename.startswith("<frozen importlib")
+        frame = frame.f_back
+    return count

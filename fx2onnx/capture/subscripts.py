@@ -20,16 +20,20 @@ def setitem(x: Tensor, index: Any, value: Any) -> None:
 
 
 def _prepared(x: Tensor, index: Any) -> tuple[Tensor, Any]:
-    """Applies the symbolic integers, and returns what is left to do."""
+    """Applies the integers that are symbolic or index a dynamic axis, and returns what is left to do."""
     if type(index) is list and any(isinstance(part, (slice, type(...))) for part in index):
         index = tuple(index)
-    if not isinstance(index, tuple) and not isinstance(index := _plain(index), torch.SymInt):
+    if not isinstance(index, tuple) and type(index := _plain(index)) not in (int, torch.SymInt):
         return x, index
     parts = [_plain(part) for part in index] if isinstance(index, tuple) else [index]
     skipped = x.ndim - sum(map(_axes_taken, parts))
     rest, axis = [], 0
     for part in parts:
-        if isinstance(part, torch.SymInt):
+        size = x.shape[axis] if type(part) in (int, torch.SymInt) and axis < x.ndim else None
+        symbol: Any = next((n for n in (part, size) if type(n) is torch.SymInt), None)
+        if symbol is not None:
+            if size is not None and hasattr(symbols := symbol.node.shape_env, "require_index"):
+                symbols.require_index(part, size)
             x = x.select(axis, part)
         else:
             rest.append(part)

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 import sympy
 import torch
+from sympy.core.relational import Relational
 from sympy.logic.boolalg import Boolean
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -26,6 +27,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from fx2onnx import opaque
 from fx2onnx.capture.number_nodes import NumberNode
 from fx2onnx.capture.ranges import FloatRange, RangeAnalysis
+from fx2onnx.capture.signals import as_in_eager
 from fx2onnx.errors import Refusal
 from fx2onnx.symbolic import Number, Symbolic, expr_of, from_expr, label, size_symbol
 
@@ -62,7 +64,7 @@ class Symbols(ShapeEnv):
         self.hints = self.backed_var_to_val
         self.substitutions: dict[sympy.Symbol, sympy.Expr] = {}
         self.definitions: dict[sympy.Symbol, sympy.Expr] = {}
-        self.facts: ChainMap[sympy.Basic, Any] = ChainMap()
+        self.facts: ChainMap[Any, Any] = ChainMap()
         self._abbreviations: dict[sympy.Expr, sympy.Symbol] = {}
         self._float_ranges: dict[sympy.Symbol, FloatRange] = {}
         self._proofs: dict[sympy.Basic, Any] = {}
@@ -211,6 +213,17 @@ class Symbols(ShapeEnv):
             self._proofs[expr] = from_expr(bounds.lower) if bounds.is_singleton() else None
         return self._proofs[expr]
 
+    def implied(self, condition: Boolean) -> bool | None:
+        """As `known`, but also from the bounds that the enclosing branches put on its symbols.
+
+        Torch's shape functions are not told this much, since they reject sizes that a graph can take.
+        """
+        if (known := self.known(condition)) is not None:
+            return bool(known)
+        ranges = {s: found for s in condition.free_symbols if (found := self.facts.get(("range", s)))}
+        bounds = self.bounds(condition, ranges) if ranges else None
+        return bool(bounds.lower) if bounds is not None and bounds.is_singleton() else None
+
     def note(self, condition: Boolean) -> None:
         """Records that the condition holds from here to the end of the current branch."""
         self.facts[condition], self.facts[sympy.Not(condition)] = True, False
@@ -221,15 +234,37 @@ class Symbols(ShapeEnv):
             self.note(condition.to_nnf())
         elif isinstance(condition, sympy.Eq) and condition.rhs.is_Integer:
             self.facts[condition.lhs] = int(condition.rhs)
+        if isinstance(condition, Relational):
+            self._narrow(condition.canonical)
+
+    def _narrow(self, test: Relational) -> None:
+        offset, symbol = test.lhs.as_coeff_Add()
+        if (
+            symbol not in self.var_to_range
+            or not symbol.is_integer
+            or not (limit := test.rhs - offset).is_Integer
+        ):
+            return
+        old = self.facts.get(("range", symbol)) or self.var_to_range[symbol]
+        lower = {"==": limit, ">=": limit, ">": limit + 1, "!=": old.lower + int(old.lower == limit)}
+        upper = {"==": limit, "<=": limit, "<": limit - 1, "!=": old.upper - int(old.upper == limit)}
+        ends = max(old.lower, lower.get(test.rel_op, -int_oo)), min(old.upper, upper.get(test.rel_op, int_oo))
+        if ends[0] <= ends[1]:
+            self.facts["range", symbol] = ValueRanges(*ends)
 
     def raises_if(self, condition: Boolean, exception: type[Exception], message: str) -> None:
         """Reports that Python's arithmetic raises where the condition holds, and raises if it does here."""
-        known = self.known(condition)
+        known = self.implied(condition)
         if known is None:
             self.may_raise(condition, exception)
-            known = self.known(condition)  # the hook may have settled it
+            known = self.implied(condition)  # the hook may have settled it
         if known or (known is None and self.is_sure_of(condition) and self.hint(condition)):
-            raise exception(message)
+            raise as_in_eager(exception(message))
+
+    def require_index(self, index: Any, length: Any) -> None:
+        """As `raises_if`, for an index that Python or torch finds out of range."""
+        position, count = (expr_of(self.unwrap(number + 0)) for number in (index, length))
+        self.raises_if((position >= count) | (position < -count), IndexError, "index out of range")
 
     def runtime_assert(self, condition: Boolean, otherwise: str) -> None:
         """Makes the graph fail where only Python has a result. `otherwise` says what that is."""

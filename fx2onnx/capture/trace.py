@@ -1,19 +1,20 @@
 """One trace of a model, repeated only when it shows that something must be traced otherwise."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
-from sympy.logic.boolalg import Boolean
 from torch import fx
+from torch._ops import OpOverload
 
+from fx2onnx.capture import interrupts
 from fx2onnx.capture.arguments import call_traced
 from fx2onnx.capture.custom_operators import CustomOperators
 from fx2onnx.capture.decomposition import Decomposer
-from fx2onnx.capture.environment import exporting
+from fx2onnx.capture.environment import exclusive, exporting
 from fx2onnx.capture.higher_order import generic_scans_as_loops
 from fx2onnx.capture.inference import Inference
 from fx2onnx.capture.input_sizes import InputSizes
@@ -21,28 +22,31 @@ from fx2onnx.capture.intermediates import Intermediate
 from fx2onnx.capture.joining import form_of, send
 from fx2onnx.capture.journal import Journal
 from fx2onnx.capture.locations import Locator
+from fx2onnx.capture.monitoring import suspended
+from fx2onnx.capture.number_methods import python_numbers
 from fx2onnx.capture.overrides import Overrides
 from fx2onnx.capture.python_flow import PythonFlow
+from fx2onnx.capture.python_flow.operator_errors import raise_as_eager_would
+from fx2onnx.capture.python_flow.paths import problem_of
+from fx2onnx.capture.python_state import PythonState
 from fx2onnx.capture.questions import Questions
 from fx2onnx.capture.signals import Abort, NeedsAutograd, Retrace
-from fx2onnx.capture.snapshot import Snapshot
 from fx2onnx.capture.source import Source
-from fx2onnx.capture.state import (
-    PYTHON_RANDOMNESS,
-    Update,
-    find_updates,
-    python_random_state,
-    python_state_warnings,
-)
+from fx2onnx.capture.state import Update, find_updates
 from fx2onnx.capture.symbols import Symbols
 from fx2onnx.capture.tracer import Tracer
 from fx2onnx.capture.types import TensorType
-from fx2onnx.capture.weights import Members
+from fx2onnx.capture.weights import Members, identity_of
 from fx2onnx.errors import CaptureError, ExportError, InputError, Problem, brief
 from fx2onnx.signature import Dimension, Signature
 from fx2onnx.structure import Path
 
-_MOST_SPLITS = 2  # each doubles the graph
+_MOST_TRACES = 256
+_TOO_MANY_TRACES = Problem(
+    f"The model's branches and loops were not resolved in {_MOST_TRACES} traces.",
+    None,
+    "Give each variable one structure, dtype and rank on every path.",
+)
 
 
 @dataclass
@@ -57,6 +61,7 @@ class Captured:
     decompose: Decomposer
     warnings: list[Problem]
     has_converted_python: bool  # source was rewritten, or paths through the model's Python were merged
+    caches: set[str]  # the updated tensors that no later call's result depends on
     intermediates: list[Intermediate] = field(default_factory=list)
 
 
@@ -68,9 +73,6 @@ class Lessons:
     state: dict[str, set[int]] = field(default_factory=dict)  # updated tensors, and their axes that grow
     has_autograd: bool = False
     flow: PythonFlow = field(default_factory=PythonFlow)
-    # Size conditions whose arms cannot be merged where they part, so the whole model is traced for each side.
-    splits: list[Boolean] = field(default_factory=list)
-    may_split: bool = True
 
 
 def capture(
@@ -82,44 +84,36 @@ def capture(
     journal: Journal | None = None,
 ) -> Captured:
     members = Members(source.model)
-    while True:
+    for _ in range(_MOST_TRACES):
         attempt = _Attempt(source, signature, members, lessons, state_as_inputs, custom, journal)
         try:
-            with journal.following(attempt.tracer, attempt.sizes, members) if journal else nullcontext():
-                captured = attempt.run()
+            with (
+                exclusive(),
+                interrupts.held(),
+                journal.following(attempt.tracer, attempt.sizes, members) if journal else nullcontext(),
+            ):
+                return attempt.run()
         except Retrace as retrace:
             lessons.has_autograd |= isinstance(retrace, NeedsAutograd)
-            continue
-        except Abort as abort:
-            problem, cause = abort.problem, None
         except ExportError:
             raise
-        except Exception as error:
-            problem, cause = attempt.problem_of(error), error
-        else:
-            if not _changes_splits(lessons, attempt.unexplored):
-                return captured
-            continue
-        if lessons.splits:
-            lessons.splits, lessons.may_split = [], False
-            continue
-        if (rejection := source.rejection_of_example()) is not None:
-            what = f"The model rejects the example: {type(rejection).__name__}: {brief(rejection)}"
-            where = attempt.tracer.locator.of_exception(rejection)
-            raise InputError.of(Problem(what, where, "Pass arguments that it runs on.")) from None
-        error_to_raise = CaptureError.of(problem)
-        error_to_raise.__context__, error_to_raise.__suppress_context__ = cause, True
-        raise error_to_raise
+        except (Exception, Abort) as error:
+            failure = _error_for(error, source, attempt.tracer.locator)
+            break
+    else:
+        failure = CaptureError.of(_TOO_MANY_TRACES)
+    raise failure
 
 
-def _changes_splits(lessons: Lessons, unexplored: list[Boolean]) -> bool:
-    if not unexplored or not lessons.may_split:
-        return False
-    had_splits, lessons.splits = bool(lessons.splits), [*lessons.splits, *unexplored]
-    if len(lessons.splits) <= _MOST_SPLITS:
-        return True
-    lessons.splits, lessons.may_split = [], False
-    return had_splits
+def _error_for(error: Exception | Abort, source: Source, locator: Locator) -> ExportError:
+    if (rejection := source.rejection_of_example()) is not None:
+        what = f"The model rejects the example: {type(rejection).__name__}: {brief(rejection)}"
+        return InputError.of(
+            Problem(what, locator.of_exception(rejection), "Pass arguments that it runs on.")
+        )
+    failure = CaptureError.of(problem_of(error, locator))
+    failure.__context__, failure.__suppress_context__ = None if isinstance(error, Abort) else error, True
+    return failure
 
 
 class _Attempt:
@@ -136,78 +130,75 @@ class _Attempt:
         self._source, self._signature, self._members, self._lessons = source, signature, members, lessons
         self._state_as_inputs, self._custom = state_as_inputs, custom
         symbols = Symbols()
-        route = journal.noting(custom.route) if journal else custom.route
-        self.tracer = Tracer(symbols, Inference(symbols), Locator(members.modules), route)
+        self._route = journal.noting(custom.route) if journal else custom.route
+        self._is_in_an_operator = False
+        self.tracer = Tracer(symbols, Inference(symbols), Locator(members.modules), self._dispatch)
         self.tracer.weight_names, self.tracer.has_autograd = members.names, lessons.has_autograd
         self.sizes = InputSizes(symbols, lessons.static_dimensions)
         self._questions = symbols.listener = Questions(self.tracer, self.sizes, lessons.flow)
-        self.unexplored = self._questions.unexplored
 
     def run(self) -> Captured:
         tracer, flow = self.tracer, self._lessons.flow
-        snapshot = Snapshot([*self._members.modules, self._source.model, self._signature.arguments])
-        chance = python_random_state()
+        state = self._state = PythonState(self._source, self._members, self._signature, tracer.locator)
         try:
             with (
                 exporting(),
                 tracer.locator.following(sys._getframe()),
                 tracer.tracing(),
+                python_numbers(),
                 self._custom.traced_through(tracer),
                 generic_scans_as_loops(),
                 Overrides(tracer),
             ):
                 self._declare_state()
-                with flow.following(tracer, self._questions, self._members.owners):
-                    results = call_traced(
-                        tracer, self.sizes, self._signature, self._lessons.splits, self._runner(snapshot)
-                    )
-                nodes = [send(tracer, value, form_of(tracer, value)) for value in results.values()]
-                updates = list(find_updates(tracer, self._members))
-            warnings = [*self._questions.warnings, *python_state_warnings(self._members, snapshot)]
-            warnings += [PYTHON_RANDOMNESS] * (python_random_state() != chance)
+                with flow.following(tracer, self._questions, state):
+                    results = call_traced(tracer, self.sizes, self._signature, self._call, state.roots)
+                    nodes = [send(tracer, value, form_of(tracer, value)) for value in results.values()]
+                    updates = list(find_updates(tracer, self._members))
         finally:
-            snapshot.restore()
+            state.restore()
         self._learn_state(updates)
         if not nodes and not updates:
             raise InputError("The model returns no tensor or number, so there is nothing to export.")
         tracer.graph.output((*nodes, *(update.after for update in updates)))
-        decompose = Decomposer(tracer.symbols, tracer.infer, self._custom.route)
-        definitions, is_converted = (
-            tracer.symbols.definitions,
-            flow.has_rewritten or bool(self._lessons.splits),
-        )
+        warnings, caches = state.review(updates)
         return Captured(
-            tracer.graph, list(results), updates, self.sizes, definitions, decompose, warnings, is_converted
+            tracer.graph,
+            list(results),
+            updates,
+            self.sizes,
+            tracer.symbols.definitions,
+            Decomposer(tracer.symbols, tracer.infer, self._custom.route),
+            [*self._questions.warnings, *warnings],
+            flow.has_converted_python,
+            caches,
         )
 
-    def problem_of(self, error: Exception) -> Problem:
-        return Problem(
-            f"The model cannot be traced: {type(error).__name__}: {brief(error)}",
-            self.tracer.locator.of_exception(error),
-            "Here tensors have no data and dynamic sizes are symbols. Keep the line to torch operations.",
-        )
-
-    def _runner(self, snapshot: Snapshot) -> Callable[[dict[str, Any]], Any]:
-        calls = 0
-
-        def run(arguments: dict[str, Any]) -> Any:
-            nonlocal calls
-            assigned = (
-                self._members.tensors.get(n) is not t
-                for n, t in self._members.present_tensors()
-                if self._members.is_buffer(n)
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        """Runs the model from its first state. It runs several times where it has paths of its own."""
+        members, present = self._members, dict(self._members.present_tensors())
+        assigned = (name for name, first in members.tensors.items() if present.get(name, first) is not first)
+        if any(
+            members.is_buffer(n) or identity_of(members.tensors[n]) in self.tracer.weights for n in assigned
+        ):
+            self.tracer.abort(
+                "The model assigns to its buffers, and is traced once for each side of a condition.",
+                "Update the buffers in place, with `copy_`, or export one graph for each case.",
             )
-            if calls and any(assigned):
-                self.tracer.abort(
-                    "The model assigns to its buffers, and has an optional or boolean input that varies.",
-                    "Update the buffers in place, with `copy_`, or export one graph for each case.",
-                )
-            if calls:
-                snapshot.restore()
-            calls += 1
-            return self._source.run_traced(arguments)
+        self._state.start_call()
+        return self._source.run_traced(arguments)
 
-        return run
+    def _dispatch(self, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._is_in_an_operator:
+            return self._route(tracer, op, args, kwargs)
+        interrupts.deliver()
+        self._is_in_an_operator = True
+        try:
+            with suspended():
+                raise_as_eager_would(op, args, kwargs)
+                return self._route(tracer, op, args, kwargs)
+        finally:
+            self._is_in_an_operator = False
 
     def _declare_state(self) -> None:
         for name, axes in self._lessons.state.items():

@@ -52,6 +52,7 @@ class Scope:
     written: dict[Memory, fx.Node | Clouded] = field(default_factory=dict)  # its last writes to outer memory
     overwritten: dict[Memory, fx.Node | Clouded] = field(default_factory=dict)
     data_dependent_calls: dict[Any, fx.Node] = field(default_factory=dict)
+    undo_log: list[tuple[Memory, fx.Node | Clouded]] = field(default_factory=list)
 
 
 class Tracer(TorchDispatchMode):
@@ -61,6 +62,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.symbols, self.infer, self.locator, self._route = symbols, infer, locator, route
         self.scopes = [Scope()]
+        self.operator_count = 0
         self.has_autograd = False
         self.has_run_with_grad = False  # whether an operator was called while gradients were enabled
         self.weight_names: dict[tuple[Any, ...], str] = {}
@@ -82,6 +84,7 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in _PLAIN_TENSORS for kind in types):
             return NotImplemented  # a tensor subclass first turns the call into plain ones
+        self.operator_count += 1
         self.has_run_with_grad |= torch.is_grad_enabled()
         with torch._C.DisableTorchFunction():
             return self._route(self, op, args, kwargs or {})
@@ -126,6 +129,22 @@ class Tracer(TorchDispatchMode):
                 memory.node = node
             self.symbols.facts = self.symbols.facts.parents
             self.scopes.pop()
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that takes back the writes and facts of this scope from here on. The nodes stay."""
+        scope, start = self.scopes[-1], len(self.scopes[-1].undo_log)
+        tables: list[dict[Any, Any]] = [scope.written, scope.overwritten, self.symbols.facts.maps[0]]  # type: ignore[list-item]
+        saved = [table.copy() for table in tables]
+
+        def undo() -> None:
+            while len(scope.undo_log) > start:
+                memory, node = scope.undo_log.pop()
+                memory.node = node
+            for table, content in zip(tables, saved):
+                table.clear()
+                table.update(content)
+
+        return undo
 
     def is_in_scope(self, graph: fx.Graph) -> bool:
         """Whether the nodes of this graph can be read from here."""
@@ -274,8 +293,9 @@ class Tracer(TorchDispatchMode):
         return memory.node
 
     def overwrite(self, memory: Memory, node: fx.Node | Clouded) -> None:
+        scope = self.scopes[-1]
+        scope.undo_log.append((memory, memory.node))
         if memory.depth < len(self.scopes):
-            scope = self.scopes[-1]
             scope.overwritten.setdefault(memory, memory.node)
             scope.written[memory] = node
         memory.node = node

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fx2onnx.capture.snapshot import content_of
+from fx2onnx.capture.holders import read_cell
 
 
 @dataclass(eq=False)
@@ -48,7 +48,6 @@ class Members:
                 self.modules |= {module: name for name, module in root.named_modules(prefix=prefix)}
             elif isinstance(root, torch.Tensor):
                 self._add(prefix, root)
-        self.owners = {*map(type, self.modules), model if inspect.isfunction(model) else type(model)}
         self.tensors = dict(self.present_tensors())
         # Registered tensors come first, so that a tensor with several names has its state-dict one.
         for name, tensor in sorted(self.tensors.items(), key=lambda item: item[0] not in self._registered):
@@ -91,7 +90,7 @@ def _roots(model: Any) -> Iterator[tuple[str, Any]]:
         yield "", owner
     elif inspect.isfunction(function := inspect.unwrap(model)):
         cells = zip(function.__code__.co_freevars, function.__closure__ or ())
-        yield from ((name, content_of(cell)[0]) for name, cell in cells)
+        yield from ((name, read_cell(cell).get(0)) for name, cell in cells)
         yield from ((name, function.__globals__.get(name)) for name in function.__code__.co_names)
     else:
         yield from getattr(owner, "__dict__", {}).items()

@@ -149,15 +149,13 @@ def test_write_matches_eager(function):
     check(function, torch.randn(4, 3) * 3, torch.randn(6, 3) * 3, dynamic_shapes=(ROWS,), atol=1e-2)
 
 
-def test_in_place_operators_cost_one_trace_and_no_extra_nodes():
-    traces = iter(range(9))
-
+def test_in_place_operators_cost_one_trace_and_no_extra_nodes(capsys):
     def function(x):
-        next(traces)
+        print("traced")
         return (x * 2).add_(1).relu_()
 
     assert operators(fx2onnx.export(function, (torch.ones(2),))) == ["Mul", "Add", "Relu"]
-    assert next(traces) == 1
+    assert capsys.readouterr().out == "traced\n"
 
 
 def test_arguments_are_left_as_they_were():

@@ -1,6 +1,5 @@
 """Expressions on Python's numbers, exported and compared bit for bit with what Python computes."""
 
-import contextlib
 import itertools
 import math
 import random
@@ -11,10 +10,8 @@ import pytest
 import torch
 
 import fx2onnx
-from fx2onnx.capture.number_methods import python_numbers
 from fx2onnx.capture.python_flow.arithmetic import larger
 from fx2onnx.capture.symbols import Symbols
-from fx2onnx.capture.tracer import Tracer
 from tests.support import ROWS, check, net, operators
 
 FLOATS = [1.5, 0.0, -0.0, 1.0, -1.0, 0.1, -2.5, 2.675, 3.0, 1e-300, 1e300, math.inf, -math.inf, math.nan]
@@ -32,18 +29,6 @@ def forward(self, x, floats, ints):
 def python(n, u, v, i, j, smaller=min, larger=max):
     return {0}
 """
-
-
-@pytest.fixture(autouse=True)
-def _with_python_numbers(monkeypatch):
-    original = Tracer.tracing
-
-    @contextlib.contextmanager
-    def tracing(tracer):
-        with original(tracer), python_numbers():
-            yield
-
-    monkeypatch.setattr(Tracer, "tracing", tracing)
 
 
 def tensors(n, u, v, i, j):

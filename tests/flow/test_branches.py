@@ -301,8 +301,7 @@ def test_a_raise_that_is_caught_is_not_dropped():
         except ValueError:
             return x - 1
 
-    with pytest.raises(fx2onnx.CaptureError, match="ValueError is raised or not"):
-        fx2onnx.export(function, (torch.ones(2, 6),))
+    check(function, *every_path(), dynamic_shapes=(ROWS,))
 
 
 def differs_in_rank(x):
@@ -321,7 +320,8 @@ def differs_in_structure(x):
     return x
 
 
-def logs_a_string(x, log=[]):  # noqa: B006
+def logs_a_string(x):
+    log = []
     if x.mean() > 0:
         log.append("positive")
     return x * len(log)
@@ -355,11 +355,8 @@ def in_a_generator(x):
         (differs_in_rank, r"is either float32\[6\] or float32\[2, 6\]"),
         (differs_in_dtype, "either int64"),
         (differs_in_structure, "the returned value is either a tuple of 2 or a tensor"),
-        (logs_a_string, "a Python list has other items"),
-        (advances_an_iterator, "list_iterator has been changed"),
-        (writes_to_a_possible_alias, "may or may not have changed"),
         (in_a_generator, "generator"),
-        (eval("lambda x: x + 1 if x.mean() > 0 else x"), "source code is not available"),
+        (eval("lambda x: x.long() if x.mean() > 0 else x"), "source code is not available"),
     ],
 )
 def test_what_cannot_be_expressed_gets_a_short_error(function, reason):
@@ -367,6 +364,19 @@ def test_what_cannot_be_expressed_gets_a_short_error(function, reason):
         fx2onnx.export(function, (-torch.ones(2, 6),))
     assert len(str(caught.value).splitlines()) <= 3
     assert "test_branches.py:" in str(caught.value) or "source" in reason
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        logs_a_string,
+        advances_an_iterator,
+        writes_to_a_possible_alias,
+        eval("lambda x: x + 1 if x.mean() > 0 else x"),
+    ],
+)
+def test_paths_that_cannot_be_merged_are_kept_apart(function):
+    check(function, *every_path(), dynamic_shapes=(ROWS,))
 
 
 def test_a_size_condition_that_cannot_be_merged_warns_and_fails_outside():

@@ -121,7 +121,7 @@ def comprehensions(x):
     scaled = torch.stack([row * t for t, row in enumerate(x)])
     return (
         scaled,
-        sum(x[t] * 2 for t in range(len(x))),
+        sum((x[t] * 2 for t in range(len(x))), torch.zeros(x.shape[1:])),
         torch.cat([row for row in x.unbind(0) if row[0] > -99]),
     )
 

@@ -107,15 +107,14 @@ def test_an_input_of_varying_length_keeps_its_type(kind):
     check(forward, *calls, examples=calls[:2])
 
 
-def test_the_type_of_what_may_be_either_is_refused():
+def test_the_type_of_what_may_be_either_follows_the_path():
     def forward(x):
         pieces = x.unbind(0)
         if x.sum() > 0:
             pieces = [piece * 2 for piece in pieces]
         return answers(torch.stack(pieces), isinstance(pieces, (list, tuple)), isinstance(pieces, list))
 
-    with pytest.raises(fx2onnx.CaptureError, match="a list in some runs and a tuple in others"):
-        fx2onnx.export(forward, (torch.randn(4, 6),), dynamic_shapes=(ROWS,))
+    check(forward, *every_path(), dynamic_shapes=(ROWS,))
 
 
 def test_pytree_sees_the_items_of_a_varying_list():

@@ -97,7 +97,7 @@ def test_both_sides_of_a_size_condition_are_checked():
 
 def test_a_graph_may_refuse_the_sizes_that_the_export_warned_of():
     with pytest.warns(fx2onnx.ExportWarning, match="holds only where"):
-        report = verified(lambda x: x * math.factorial(2 + x.shape[0] % 2))
+        report = verified(lambda x: x * math.factorial(2 + x.shape[0] % 2 * 9))
     assert "rows=5" in report.skipped
     assert "rows=8" in descriptions(report)
 

@@ -4,11 +4,14 @@ When the model's Python asks for the truth or value of a symbol, the function th
 from its source, with each such statement turned into a call that can record a branch or a loop, and the
 trace starts again. The new code is swapped in only while a trace runs. Other functions are left alone.
 
-    syntax      finds the source of running code      rewriter     turns statements into calls
-    desugaring  spells `match` and more plainly       runtime      what those calls do
-    jumps       turns return and break into flags     calls        stands in for `len`, `split` and the like
-    patching    swaps code in and out                 merging      merges the Python state of two arms
-    flow        decides, and remembers what failed    looping      carries Python state through a loop
+    flow, paths, sites             decide what to do with a question, and remember what failed
+    syntax, rewriter, patching     find a function's source, turn its statements into calls, and swap it in
+    desugaring, jumps, variables   prepare that source: plainer forms, flags for jumps, facts on names
+    runtime, loops, calls          what those calls do, with built_ins, iteration, arithmetic and tables
+    merging, looping, forking      trace a branch, a Loop, or a region once for each path
+    pairing, growing, chosen       match the Python state that two paths leave
+    handlers, exceptions           what the model would catch, with operator_errors
+    disguises, blind_spots         keep a proxy's type and identity from showing
 """
 
 from fx2onnx.capture.python_flow.flow import PythonFlow

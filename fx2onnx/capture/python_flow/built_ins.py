@@ -1,53 +1,31 @@
 """Versions of Python's built-ins that keep a symbol symbolic. NotImplemented calls the original."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.python_flow.arithmetic import ARITHMETIC, is_symbolic, number_in
-from fx2onnx.capture.python_flow.merging import condition_in
+from fx2onnx.capture.joining import memory_of
+from fx2onnx.capture.python_flow.arithmetic import ARITHMETIC, is_symbolic, larger, smaller
+from fx2onnx.capture.python_flow.blind_spots import IDENTITY
+from fx2onnx.capture.python_flow.iteration import ITERABLES, Rows, rows_of
+from fx2onnx.capture.python_flow.merging import choose, condition_in
+from fx2onnx.capture.python_flow.paths import Paths, active_paths
+from fx2onnx.capture.python_flow.sites import Site
 from fx2onnx.capture.records import TracedRecords
 from fx2onnx.capture.scalars import NUMBER_TYPES
 from fx2onnx.capture.sequences import A_LIST, A_TUPLE, TracedList, VaryingList
+from fx2onnx.capture.tensors import entangle
 from fx2onnx.capture.tracer import active_tracer
-from fx2onnx.symbolic import Symbolic
-
-
-@dataclass(frozen=True)
-class Rows:
-    """An iterable that a Loop can go through: item `i` is `at(i)`."""
-
-    length: Any
-    at: Callable[[Any], Any]
-
-    def __len__(self) -> int:
-        return int(self.length)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.at, range(len(self)))
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return list(self)[index]
-        return self.at(index + self.length if isinstance(index, int) and index < 0 else index % self.length)
-
-
-def rows_of(items: Any) -> Rows | None:
-    """None unless the number of items is known only at run time."""
-    if isinstance(items, VaryingList):
-        items = Rows(items.length(), items.copy().__getitem__)
-    elif isinstance(items, Tensor) and items.ndim:
-        items = Rows(items.shape[0], functools.partial(torch.select, items, 0))
-    return items if isinstance(items, Rows) and is_symbolic(items.length) else None
+from fx2onnx.symbolic import Symbolic, expr_of
 
 
 def truth(value: Any = False) -> Any:
-    condition = condition_in(value)
+    condition = condition_in(value.length if type(value) is Rows else value)
     return active_tracer().symbols.wrap(condition) if isinstance(condition, Symbolic) else condition
 
 
@@ -55,74 +33,93 @@ def not_(value: Any) -> Any:
     return torch.sym_not(truth(value))
 
 
+def is_(a: Any, b: Any) -> Any:
+    """As `a is b`. Paths are kept apart if that holds on some of them only."""
+    if a is b or (paths := active_paths.get(None)) is None:
+        return a is b
+    if {type(a), type(b)} <= {bool, torch.SymBool}:
+        return truth(a == b)
+    for proxy, other in ((a, b), (b, a)):
+        if (joined := paths.joined.get(id(proxy))) is None:
+            continue
+        own, others = _origins(paths, proxy), _origins(paths, other)
+        may_be_one = issubclass(type(other), Tensor) if own is None or others is None else own & others
+        if may_be_one:
+            joined.escalate(IDENTITY)
+    return False
+
+
+def _origins(paths: Paths, value: Any) -> set[int] | None:
+    """The ids of the objects that a value may be in eager. None if it may be any tensor."""
+    found, waiting = set(), [value]
+    while waiting:
+        if (key := id(waiting.pop())) not in found and (joined := paths.joined.get(key)) is not None:
+            if joined.sources is None:
+                return None
+            waiting += joined.sources
+        found.add(key)
+    return found
+
+
+def _id(value: Any) -> Any:
+    if (joined := active_paths.get().joined.get(id(value))) is not None:
+        joined.escalate(IDENTITY)
+    return NotImplemented
+
+
 def _len(items: Any) -> Any:
     return rows.length if (rows := rows_of(items)) is not None else NotImplemented
 
 
-def _extreme(builtin: Any, of_numbers: Any, beats: Any, *values: Any, **options: Any) -> Any:
-    if (
-        len(values) == 1
-        and not options
-        and rows_of(column := values[0]) is not None
-        and isinstance(column, (Tensor, TracedList))
-    ):
-        stack = column.stacked() if isinstance(column, TracedList) else column
+def extreme(site: Site, builtin: Any, *values: Any) -> Any:
+    """As `min` or `max`: the first of the values stays unless a later one beats it."""
+    beats, of_numbers = (operator.gt, larger) if builtin is max else (operator.lt, smaller)
+    if len(values) == 1 and (rows := rows_of(values[0])) is not None:
+        is_column = isinstance(values[0], (Tensor, TracedList))
+        return _extreme_row(builtin, values[0], rows) if is_column else NotImplemented
+
+    def better(best: Any, value: Any) -> Any:
+        are_numbers = isinstance(best, NUMBER_TYPES) and isinstance(value, NUMBER_TYPES)
+        varies = are_numbers and (is_symbolic(best) or is_symbolic(value))
+        if varies and (result := of_numbers(best, value)) is not NotImplemented:
+            return result
+        return choose(site, beats(value, best), lambda: value, lambda: best)
+
+    items = iter(values[0] if len(values) == 1 else values)
+    for first in items:
+        return functools.reduce(better, items, first)
+    return builtin(())
+
+
+def _extreme_row(builtin: Any, column: Any, rows: Rows) -> Any:
+    tracer = active_tracer()
+    is_empty = expr_of(tracer.symbols.unwrap(rows.length == 0))
+    tracer.symbols.raises_if(is_empty, ValueError, f"{builtin.__name__}() arg is an empty sequence")
+    stack = column.stacked() if isinstance(column, TracedList) else column
+    if stack.is_floating_point():  # NaN beats nothing, and nothing beats it
+        rest = stack.masked_fill(stack.isnan(), -math.inf if builtin is max else math.inf)
+        best = torch.where(stack[0].isnan(), stack[0], rest.amax(0) if builtin is max else rest.amin(0))
+    else:
         best = stack.amax(0) if builtin is max else stack.amin(0)
-        return best.item() if isinstance(column, TracedList) and column.typed.number else best
-    items = list(values[0]) if len(values) == 1 else list(values)
-    is_scalar = [isinstance(x, NUMBER_TYPES) or (isinstance(x, Tensor) and x.numel() == 1) for x in items]
-    if options or not all(is_scalar) or all(isinstance(x, (int, float)) for x in items):
-        return builtin(items, **options)
-    if not any(isinstance(x, Tensor) for x in items):
-        return functools.reduce(of_numbers, items)
-    return functools.reduce(lambda best, x: torch.where(torch.as_tensor(beats(x, best)), x, best), items)
+    entangle(memory_of(tracer, best), memory_of(tracer, column))
+    return best.item() if isinstance(column, TracedList) and column.typed.number else best
 
 
-def _range(*bounds: Any) -> Any:
-    bounds = tuple(map(number_in, bounds))
-    if not any(map(is_symbolic, bounds)):
-        return range(*bounds)
-    start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    length = stop - start if isinstance(step, int) and step == 1 else -((start - stop) // step)
-    return Rows(torch.sym_max(length, 0), lambda index: start + index * step)
-
-
-def _enumerate(iterable: Any, start: Any = 0) -> Any:
-    if (rows := rows_of(iterable)) is None:
+def sum_(site: Site, items: Any, start: Any = 0) -> Any:
+    if not isinstance(items, TracedList) or None in items.typed.shape:
         return NotImplemented
-    return Rows(rows.length, lambda index: (start + index, rows.at(index)))
+    if items.typed.is_empty:
+        return start
 
+    def total() -> Any:
+        stack = items.stacked()
+        part = stack.sum(0, dtype=torch.int64 if stack.dtype == torch.bool else stack.dtype)
+        return start + (part.item() if items.typed.number else part)
 
-def _zip(*iterables: Any, strict: bool = False) -> Any:
-    found = [rows_of(items) for items in iterables]
-    if all(rows is None for rows in found):
-        return NotImplemented
-    if not all(isinstance(x, (Tensor, Rows, VaryingList)) for x in iterables):
-        # If the example tells how many rows there are, Python asks for that number as usual.
-        by_data = all(
-            active_tracer().symbols.hint(r.length.node.expr) is None for r in found if r is not None
-        )
-        is_finite = any(isinstance(x, Sized) for x, rows in zip(iterables, found) if rows is None)
-        return _zip_with_objects(iterables, found) if by_data and is_finite else NotImplemented
-    parts = [Rows(len(x), x.__getitem__) if rows is None else rows for x, rows in zip(iterables, found)]
-    length = functools.reduce(torch.sym_min, (part.length for part in parts))
-    return Rows(length, lambda index: tuple(part.at(index) for part in parts))
-
-
-def _zip_with_objects(iterables: tuple[Any, ...], found: list[Rows | None]) -> Iterator[tuple[Any, ...]]:
-    """A Loop cannot go through layers or the like, so the rows are taken to last as long as those do."""
-    for index, objects in enumerate(zip(*(x for x, rows in zip(iterables, found) if rows is None))):
-        for rows in (rows for rows in found if rows is not None):
-            if isinstance(lasts := condition_in(rows.length > index), Symbolic):
-                active_tracer().symbols.listener.assume(lasts.expr, "`zip` would stop early")
-        others = iter(objects)
-        yield tuple(next(others) if rows is None else rows.at(index) for rows in found)
-
-
-def _reversed(items: Any) -> Any:
-    if (rows := rows_of(items)) is None:
-        return NotImplemented
-    return Rows(rows.length, lambda index: rows.at(rows.length - 1 - index))
+    is_alike_if_empty = items.typed.number in (int, bool) or (
+        items.typed.number and not isinstance(start, int)
+    )
+    return total() if is_alike_if_empty else choose(site, items.length() > 0, total, lambda: start)
 
 
 def _collection(kinds: frozenset[type], items: Any = ()) -> Any:
@@ -132,17 +129,12 @@ def _collection(kinds: frozenset[type], items: Any = ()) -> Any:
 
 
 def zip_of_all(function: Callable[..., Any], records: Any) -> Any:
-    return records.transposed() if isinstance(records, TracedRecords) else function(*records)
-
-
-def _sum(items: Any, start: Any = 0) -> Any:
-    if not isinstance(items, TracedList):
-        return NotImplemented
-    total = items.stacked().sum(0)
-    return start + (total.item() if items.typed.number else total)
+    is_varying = function is zip and isinstance(records, TracedRecords)
+    return records.transposed() if is_varying else function(*records)
 
 
 def any_(items: Iterable[Any]) -> Any:
+    """It goes on past an item whose truth varies, so taking the items must have no effect."""
     items = items.as_tensor() if isinstance(items, TracedList) else items
     if isinstance(items, Tensor) and items.ndim == 1:
         return truth(items.any())
@@ -160,33 +152,27 @@ def all_(items: Iterable[Any]) -> Any:
     return not_(any_(map(not_, items)))
 
 
+def _of_a_collection(quantifier: Callable[[Any], Any], items: Any) -> Any:
+    return NotImplemented if isinstance(items, Iterator) else quantifier(items)
+
+
 def equal(a: Any, b: Any) -> Any:
     """Shapes are tuples, whose `==` asks for the truth of each size's."""
-    are_alike = any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list))
-    if (
-        not are_alike
-        or isinstance(a, VaryingList)
-        or isinstance(b, VaryingList)
-        or not any(map(is_symbolic, (*a, *b)))
-    ):
+    are_alike = any({type(a).__eq__, type(b).__eq__} == {kind.__eq__} for kind in (tuple, list))
+    if not are_alike or not any(map(is_symbolic, (*a, *b))):
         return a == b
-    return len(a) == len(b) and all_(map(equal, a, b))
+    return len(a) == len(b) and all_(x is y or equal(x, y) for x, y in zip(a, b))
 
 
 _SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
     len: _len,
     bool: truth,
-    range: _range,
-    enumerate: _enumerate,
-    zip: _zip,
-    reversed: _reversed,
+    id: _id,
     list: functools.partial(_collection, A_LIST),
     tuple: functools.partial(_collection, A_TUPLE),
-    sum: _sum,
-    any: any_,
-    all: all_,
-    min: functools.partial(_extreme, min, torch.sym_min, operator.lt),
-    max: functools.partial(_extreme, max, torch.sym_max, operator.gt),
+    any: functools.partial(_of_a_collection, any_),
+    all: functools.partial(_of_a_collection, all_),
+    **ITERABLES,
     **ARITHMETIC,
 }
 # By identity, since what a model calls may not be hashable.

@@ -1,71 +1,109 @@
 """What rewritten code calls in place of the functions that would ask for a symbol's value."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, Literal, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fx2onnx.capture.python_data import legacy_tensor
 from fx2onnx.capture.python_flow import tables
 from fx2onnx.capture.python_flow.arithmetic import bit_length, is_symbolic
-from fx2onnx.capture.python_flow.built_ins import REPLACEMENTS, Rows, rows_of
+from fx2onnx.capture.python_flow.built_ins import REPLACEMENTS, extreme, sum_
+from fx2onnx.capture.python_flow.iteration import ITERATORS, RowIterator, Rows, Unshared, row_of, rows_of
 from fx2onnx.capture.python_flow.looping import trace_loop
 from fx2onnx.capture.python_flow.merging import choose
-from fx2onnx.capture.python_flow.sites import Site, active_sites
+from fx2onnx.capture.python_flow.paths import active_paths
+from fx2onnx.capture.python_flow.sites import Site
 from fx2onnx.capture.records import varying_list
 from fx2onnx.capture.sequences import A_LIST, A_TUPLE, TracedList, VaryingList
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer import active_tracer
 from fx2onnx.structure import leaves
+from fx2onnx.symbolic import expr_of
 
 # What becomes of a call's result. If it is iterated over, named or passed on, it need not be a tuple.
 Use: TypeAlias = Literal["iterated", "kept", ""]
 
+_WALKS_OF_A_MODULE = (nn.Module.children, nn.Module.named_children, nn.Module.modules, nn.Module.parameters)
+
 
 def callee(site: Site, function: Any, use: Use) -> Any:
-    replacement = REPLACEMENTS.get(id(function)) or _replacement_of(site, function, use)
-    if replacement is None:
+    """What to call in the function's place."""
+    if active_paths.get(None) is None:
         return function
-    gives_a_list = function is list or function is tuple or id(function) not in REPLACEMENTS
+    replacement = REPLACEMENTS.get(id(function)) or _replacement_of(site, function, use)
+    is_adapter = use == "iterated" and _only_passes_items_on(function)
+    if replacement is None and not is_adapter:
+        return function
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = replacement(*args, **kwargs)
-        if result is NotImplemented:
-            return function(*args, **kwargs)
-        if not isinstance(result, Rows) or not gives_a_list or use == "iterated":
-            return result
-        return _collected(result, A_LIST if function.__name__ in ("list", "tolist") else A_TUPLE)
+        is_taken = replacement is not None and (not kwargs or _takes(replacement, args, kwargs))
+        result = replacement(*args, **kwargs) if is_taken else NotImplemented  # type: ignore[misc]
+        if result is not NotImplemented:
+            return _as_used(function, result, use) if type(result) is Rows else result
+        result = function(*args, **kwargs)
+        is_unshared = is_adapter and not any(
+            isinstance(arg, Iterator) or (callable(arg) and not isinstance(arg, nn.Module)) for arg in args
+        )
+        return Unshared(result) if is_unshared and isinstance(result, Iterator) else result
 
     return call
 
 
+def _only_passes_items_on(function: Any) -> bool:
+    if type(function) is MethodType:
+        return function.__func__ in _WALKS_OF_A_MODULE
+    return type(function) is type and (function in ITERATORS or function.__module__ == "itertools")
+
+
+def _takes(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _as_used(function: Any, rows: Rows, use: Use) -> Any:
+    is_copy = function is list or function is tuple or function.__name__ == "tolist"
+    if function is range or (use == "iterated" and not is_copy):
+        return rows
+    if function in ITERATORS:
+        return RowIterator(rows)
+    return _collected(rows, A_LIST if function.__name__ in ("list", "tolist") else A_TUPLE)
+
+
 def _replacement_of(site: Site, function: Any, use: Use) -> Callable[..., Any] | None:
-    if function is functools.reduce:
-        return functools.partial(_reduce, site)
-    if function is Tensor or type(function) is type(torch.FloatTensor):
+    kind = type(function)
+    if function is min or function is max:
+        return functools.partial(extreme, site, function)
+    if function is sum or function is functools.reduce:
+        return functools.partial(sum_ if function is sum else _reduce, site)
+    if function is Tensor or kind is type(torch.FloatTensor):
         return functools.partial(
             legacy_tensor, torch.get_default_dtype() if function is Tensor else function.dtype
         )
-    if isinstance(function, functools._lru_cache_wrapper):
+    if kind is functools._lru_cache_wrapper:
         return functools.partial(_uncached, function)
-    if type(function) not in (BuiltinFunctionType, MethodType, FunctionType):
+    if kind not in (BuiltinFunctionType, MethodType, FunctionType):
         return None
-    name, owner = function.__name__, getattr(function, "__self__", None)
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
     is_method = isinstance(owner, Tensor)
     # Chunks are few, and their number rarely varies, so only a loop over them is worth a Loop.
     is_cutting = name in _CUTTING and (use == "iterated" if name == "chunk" else use)
-    if is_cutting and (is_method or function is getattr(torch, name, None)):
-        return functools.partial(_CUTTING[name], *[owner] * is_method)
+    if is_cutting and is_method:
+        return functools.partial(_CUTTING[name], owner)
+    if is_cutting and function is getattr(torch, name, None):
+        return _split_function if name == "split" else _CUTTING[name]
     if name == "bit_length" and is_symbolic(owner):
         return functools.partial(bit_length, owner)
-    if name == "get" and type(owner) is dict:
+    if name == "get" and isinstance(owner, dict) and kind is BuiltinFunctionType:
         return functools.partial(tables.get, site, owner)
-    if type(function) is BuiltinFunctionType and (
-        is_method or (function.__module__ or "").startswith("torch")
-    ):
+    if kind is BuiltinFunctionType and (is_method or (function.__module__ or "").startswith("torch")):
         return functools.partial(_for_both_flags, site, function)
     return None
 
@@ -73,6 +111,10 @@ def _replacement_of(site: Site, function: Any, use: Use) -> Callable[..., Any] |
 def _reduce(site: Site, function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
     if (rows := rows_of(items)) is None:
         return NotImplemented
+    if not initial:
+        symbols = active_tracer().symbols
+        is_empty = expr_of(symbols.unwrap(rows.length == 0))
+        symbols.raises_if(is_empty, TypeError, "reduce() of empty iterable with no initial value")
     skipped, total = (0, initial[0]) if initial else (1, rows.at(0))
 
     def turn(index: Any) -> bool:
@@ -80,12 +122,11 @@ def _reduce(site: Site, function: Callable[[Any, Any], Any], items: Any, *initia
         total = function(total, rows.at(index + skipped))
         return True
 
-    with active_sites.get().attempting(site, can_follow_the_example=False):
-        trace_loop(site, rows.length - skipped, True, turn, [turn])
+    trace_loop(site, rows.length - skipped, True, turn, [turn])
     return total
 
 
-def _for_both_flags(site: Site, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _for_both_flags(site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """An option such as `is_causal` takes no symbol, so the call is traced with each value."""
     flag = next((arg for arg in (*args, *kwargs.values()) if type(arg) is torch.SymBool), None)
     if flag is None:
@@ -98,7 +139,7 @@ def _for_both_flags(site: Site, function: Callable[..., Any], *args: Any, **kwar
     return choose(site, flag, lambda: call(True), lambda: call(False))
 
 
-def _uncached(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _uncached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A symbol cannot be hashed."""
     has_symbols = any(type(leaf) in SYMBOLIC_TYPES for _, leaf in leaves((args, kwargs)))
     return function.__wrapped__(*args, **kwargs) if has_symbols else NotImplemented
@@ -106,9 +147,7 @@ def _uncached(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _unbind(x: Tensor, dim: int = 0) -> Any:
     return (
-        Rows(x.shape[dim], functools.partial(torch.select, x, dim))
-        if is_symbolic(x.shape[dim])
-        else NotImplemented
+        Rows(x.shape[dim], functools.partial(row_of, x, dim)) if is_symbolic(x.shape[dim]) else NotImplemented
     )
 
 
@@ -123,6 +162,10 @@ def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
     return Rows(
         torch.sym_max(count, 1), lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step))
     )
+
+
+def _split_function(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> Any:
+    return _split(tensor, split_size_or_sections, dim)
 
 
 def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:

@@ -5,8 +5,16 @@ import copy
 
 from fx2onnx.capture.python_flow.syntax import binds_names
 
+_LONGEST_NESTED_CHAIN = 8
 
-def assign(name: str, value: ast.expr | bool) -> ast.stmt:
+
+def numbered(statement: ast.If, number: int) -> ast.If:
+    """Tells a new `if` from the others that have its place in the source."""
+    statement.number = number  # type: ignore[attr-defined]
+    return statement
+
+
+def assign(name: str, value: ast.expr | int) -> ast.stmt:
     return ast.Assign(
         [ast.Name(name, ast.Store())], value if isinstance(value, ast.expr) else ast.Constant(value)
     )
@@ -16,11 +24,17 @@ def plain_statements(statement: ast.stmt) -> list[ast.stmt]:
     """Only the statement itself is changed, and not those within it."""
     if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.IfExp):
         return [_assignment_in_arms(statement, statement.value)]
+    if isinstance(statement, ast.Assign) and len(statement.targets) > 1:
+        return _one_target_at_a_time(statement)
     if isinstance(statement, ast.If):
-        return [_one_test_at_a_time(statement)]
+        chain = [statement]
+        while len(chain[-1].orelse) == 1 and isinstance(link := chain[-1].orelse[0], ast.If):
+            chain.append(link)
+        return _flat_chain(chain) if len(chain) > _LONGEST_NESTED_CHAIN else [_one_test_at_a_time(statement)]
     if isinstance(statement, ast.Match) and all(_is_plain(case.pattern) for case in statement.cases):
         subject = f"_fx_subject_{statement.lineno}"
-        return [_at(statement, assign(subject, statement.subject)), *_cases(subject, statement.cases)]
+        cases = [plain for case in _cases(subject, statement.cases) for plain in plain_statements(case)]
+        return [_at(statement, assign(subject, statement.subject)), *cases]
     return [statement]
 
 
@@ -40,6 +54,33 @@ def _assignment_in_arms(statement: ast.Assign, choice: ast.IfExp) -> ast.stmt:
     arms = [ast.Assign(copy.deepcopy(statement.targets), value) for value in (choice.body, choice.orelse)]
     body, orelse = (ast.copy_location(arm, statement) for arm in arms)
     return ast.copy_location(ast.If(choice.test, [body], [orelse]), choice)
+
+
+def _one_target_at_a_time(statement: ast.Assign) -> list[ast.stmt]:
+    """For `table = cache[size] = ...`, so that each store is a statement."""
+    value = f"_fx_value_{statement.lineno}"
+    stores = (ast.Assign([target], ast.Name(value, ast.Load())) for target in statement.targets)
+    steps = [assign(value, statement.value), *stores, ast.Delete([ast.Name(value, ast.Del())])]
+    return [_at(statement, step) for step in steps]
+
+
+def _flat_chain(chain: list[ast.If]) -> list[ast.stmt]:
+    """A long `elif` chain as tests in a row that find the arm's number, and a binary search for that arm."""
+    first = chain[0]
+    is_open, case = f"_fx_open_{first.lineno}", f"_fx_case_{first.lineno}"
+    steps = [_at(first, assign(is_open, True)), _at(first, assign(case, len(chain)))]
+    for number, link in enumerate(chain):
+        test = numbered(ast.If(link.test, [assign(is_open, False), assign(case, number)], []), 1)
+        steps.append(_at(link, numbered(ast.If(ast.Name(is_open, ast.Load()), [_at(link, test)], []), 2)))
+    arms = [*(link.body for link in chain), chain[-1].orelse]
+
+    def between(low: int, high: int) -> list[ast.stmt]:
+        if (middle := (low + high) // 2) == low:
+            return arms[low]
+        test = ast.Compare(ast.Name(case, ast.Load()), [ast.Lt()], [ast.Constant(middle)])
+        return [_at(first, numbered(ast.If(test, between(low, middle), between(middle, high)), 2 + middle))]
+
+    return [*steps, *between(0, len(arms))]
 
 
 def _one_test_at_a_time(statement: ast.If) -> ast.If:

@@ -1,29 +1,68 @@
-"""Makes `isinstance` and `type` answer for a stand-in as they would for the value that eager has."""
+"""Makes `isinstance`, `type` and `__class__` answer for a proxy as for the value that eager has."""
 
+import functools
+import gc
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from types import FunctionType, GenericAlias, ModuleType
+from contextlib import ExitStack, contextmanager
+from types import FrameType, GenericAlias
 from typing import Any
 
-import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
-from fx2onnx.capture.locations import Author, author_of, is_installed
+from fx2onnx.capture.environment import replaced
+from fx2onnx.capture.holders import SHADOWED_BUILT_INS
+from fx2onnx.capture.locations import is_users
+from fx2onnx.capture.monitoring import Listener
+from fx2onnx.capture.python_flow.chosen import Chosen, observe
+from fx2onnx.capture.python_flow.iteration import Rows
+from fx2onnx.capture.python_flow.paths import active_paths
 from fx2onnx.capture.scalars import kind_of
 from fx2onnx.capture.sequences import VaryingList
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tensors import Traced
 from fx2onnx.capture.tracer import active_tracer
 
-Namespace = dict[str, Any]
+_PROXIES = frozenset((*SYMBOLIC_TYPES, Chosen, Rows))
+_ASK_FOR_THEIR_CALLER = ("<frozen abc>", functools.__file__)
+
+
+class Disguises(Listener):
+    """Shadows the two built-ins in the globals of each function of the model's that names them."""
+
+    def __init__(self) -> None:
+        self._shadowed: list[tuple[dict[str, Any], str]] = []
+
+    def on_call(self, frame: FrameType) -> None:
+        code, space = frame.f_code, frame.f_globals
+        for name in SHADOWED_BUILT_INS:
+            if name not in space and name in code.co_names and code.co_name != "<module>":
+                self._shadowed.append((space, name))
+                space[name] = _SHADOWS[name]
+
+    @contextmanager
+    def worn(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self._remove_shadows)
+            for kind in SYMBOLIC_TYPES:
+                stack.enter_context(replaced(kind, "__getattr__", _attribute_of_a_number))
+            for proxy in (*SYMBOLIC_TYPES, Traced):
+                stack.enter_context(_with_class_property(proxy))
+            yield
+
+    def _remove_shadows(self) -> None:
+        for space, name in self._shadowed:
+            if space.get(name) is _SHADOWS[name]:
+                del space[name]
 
 
 def _isinstance(value: Any, kind: Any) -> bool:
-    if issubclass(type(value), VaryingList):
+    actual = type(value)
+    if actual not in _PROXIES and not issubclass(actual, VaryingList):
+        return isinstance(value, kind)
+    if issubclass(actual, VaryingList):
         return _only({isinstance(possible(), kind) for possible in value.kinds})
-    is_number = type(value) in SYMBOLIC_TYPES and isinstance(kind_of(value)(), kind)
-    return is_number or isinstance(value, kind)
+    return issubclass(_type_of(value), kind) or isinstance(value, kind)
 
 
 def _type_of(value: Any) -> type:
@@ -32,7 +71,39 @@ def _type_of(value: Any) -> type:
         return kind_of(value)
     if issubclass(actual, VaryingList):
         return _only(value.kinds)
-    return Tensor if actual is Traced else _Type if actual is type else actual
+    if actual is Chosen:
+        observe(value)
+    if actual is Traced:
+        return nn.Parameter if getattr(value, "_is_param", False) else Tensor
+    return value.kind if actual is Rows else _Type if actual is type else actual
+
+
+@contextmanager
+def _with_class_property(kind: type) -> Iterator[None]:
+    """Setting `__class__` on a class would change its metaclass, so this goes to the class's own dict."""
+    (attributes,) = gc.get_referents(vars(kind))
+    try:
+        attributes["__class__"] = property(_disguised_class)
+        kind.__doc__ = kind.__doc__  # any assignment empties the caches of the class's attributes
+        yield
+    finally:
+        del attributes["__class__"]
+        kind.__doc__ = kind.__doc__
+
+
+def _disguised_class(proxy: Any) -> type:
+    """`__class__`, which `isinstance`, `match`, abstract classes and `singledispatch` all go by."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename in _ASK_FOR_THEIR_CALLER:
+        frame = frame.f_back
+    return _type_of(proxy) if is_users(frame) and active_paths.get(None) is not None else type(proxy)
+
+
+def _attribute_of_a_number(number: Any, name: str) -> Any:
+    """One that only Python's numbers have, such as `real`, is that of the plain value."""
+    if name.startswith("_") or not is_users(sys._getframe(1)) or not hasattr(kind := kind_of(number), name):
+        raise AttributeError(f"{type(number).__name__!r} object has no attribute {name!r}")
+    return getattr(kind(number), name)
 
 
 def _only(answers: Iterable[Any]) -> Any:
@@ -66,34 +137,3 @@ class _Type(type, metaclass=_ActsAsType):
 
 
 _SHADOWS = {"isinstance": _isinstance, "type": _Type}
-
-
-@contextmanager
-def stand_ins_disguised(owners: Iterable[Any]) -> Iterator[None]:
-    """Shadows the two built-ins in the files of these classes and functions, and of their helpers."""
-    free = [(space, name) for space in _namespaces_of(list(owners)) for name in _SHADOWS if name not in space]
-    try:
-        for space, name in free:
-            space[name] = _SHADOWS[name]
-        yield
-    finally:
-        for space, name in free:
-            if space.get(name) is _SHADOWS[name]:
-                del space[name]
-
-
-def _namespaces_of(owners: list[Any]) -> list[Namespace]:
-    modules = {base.__module__ for owner in owners for base in getattr(owner, "__mro__", [owner])}
-    own = [vars(sys.modules[name]) for name in modules if name in sys.modules]
-    own += [owner.__globals__ for owner in owners if type(owner) is FunctionType]
-    imported = [value for space in filter(_is_users, own) for value in space.values()]
-    helpers = [value.__globals__ for value in imported if type(value) is FunctionType]
-    whole = [vars(value) for value in imported if type(value) is ModuleType]
-    helpers += [space for space in whole if not is_installed(space.get("__file__") or "")]
-    helpers.append(np.isscalar.__globals__)
-    return list(filter(_is_users, {id(space): space for space in own + helpers}.values()))
-
-
-def _is_users(space: Namespace) -> bool:
-    filename = space.get("__file__")
-    return author_of(filename) is Author.USER if filename else space.get("__name__") == "__main__"

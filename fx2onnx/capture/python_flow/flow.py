@@ -1,11 +1,10 @@
-"""Decides what to do when the model's Python asks about a symbol."""
+"""Follows the model's Python through a trace, and rewrites the functions that ask about symbols."""
 
 import ast
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -15,18 +14,22 @@ from sympy.logic.boolalg import Boolean
 from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.nn.modules import container
 
-from fx2onnx.capture.locations import Author, author_of, is_ours, lines_of
-from fx2onnx.capture.python_flow import blind_spots, runtime, syntax
-from fx2onnx.capture.python_flow.disguises import stand_ins_disguised
+from fx2onnx.capture.locations import is_ours, is_users, lines_of
+from fx2onnx.capture.monitoring import reporting_to
+from fx2onnx.capture.python_flow import exceptions, runtime, syntax
+from fx2onnx.capture.python_flow.blind_spots import BlindSpots
+from fx2onnx.capture.python_flow.disguises import Disguises
+from fx2onnx.capture.python_flow.handlers import Handlers
 from fx2onnx.capture.python_flow.patching import Patches
-from fx2onnx.capture.python_flow.rewriter import NotRewritable, rewrite
-from fx2onnx.capture.python_flow.sites import Sites, active_sites
-from fx2onnx.capture.signals import Retrace
+from fx2onnx.capture.python_flow.paths import Paths, active_paths
+from fx2onnx.capture.python_flow.rewriter import rewrite
+from fx2onnx.capture.python_flow.sites import Sites
+from fx2onnx.capture.python_flow.syntax import NotRewritable
+from fx2onnx.capture.signals import Abort, Retrace, rethrowing
 from fx2onnx.capture.tracer import Tracer
-from fx2onnx.errors import Problem
-from fx2onnx.symbolic import Symbolic
 
 if TYPE_CHECKING:
+    from fx2onnx.capture.python_state import PythonState
     from fx2onnx.capture.questions import Questions
 
 _TORCH = os.path.dirname(torch.__file__)
@@ -41,39 +44,48 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 class PythonFlow:
     """Lasts for one export, over all its traces."""
 
+    paths: Paths  # of the latest trace
+
     def __init__(self) -> None:
         self._patches, self._sites = Patches(), Sites()
         self._syntax: dict[CodeType, list[ast.AST]] = {}
+        self._obstacles: dict[CodeType, str] = {}
 
     @property
-    def has_rewritten(self) -> bool:
-        return bool(self._syntax)
+    def has_converted_python(self) -> bool:
+        return bool(self._syntax) or self.paths.has_forked
 
     @contextmanager
-    def following(self, tracer: Tracer, questions: "Questions", owners: Iterable[Any]) -> Iterator[None]:
-        """`owners` are the classes and functions that the model is made of."""
-        self._tracer, self._questions = tracer, questions
-        self._sites.lost.clear()
-        self._sites.rule_out, self._sites.may_be_fixed = self._rule_out, questions.may_be_fixed
+    def following(self, tracer: Tracer, questions: "Questions", state: "PythonState") -> Iterator[None]:
+        """Runs the model within. A failure becomes `Retrace` if another trace may not meet it."""
+        paths = self.paths = Paths(
+            tracer, questions, self, self._sites, state.snapshot, Handlers(tracer.locator)
+        )
+        tracer.symbols.may_raise = paths.raise_if
+        with_tails = {site.file for site, names in self._sites.tails.items() if names}
         for code, nodes in self._syntax.items():
-            if self._sites.unmerged_in(code.co_filename):
-                self._rewrite(code, nodes)
-        token = active_sites.set(self._sites)
+            if code.co_filename in with_tails:
+                self._patches.add(code, rewrite(code, nodes, runtime, self._sites))
+        disguises, blind_spots = Disguises(), BlindSpots(paths, _asking_frame)
         try:
-            with (
-                self._patches.applied(),
-                self._sites.leftovers,
-                stand_ins_disguised(owners),
-                blind_spots.watching(self._on_new_flag, self._on_text),
-                self._sites.explaining_lost_variables(),
-            ):
-                yield
-        except TypeError as error:
-            if re.search("Sym(Bool|Int|Float)", str(error)):  # some functions reject a symbol without asking
-                self._retrace_rewriting([frame for frame, _ in lines_of(error)])
+            with ExitStack() as stack:
+                stack.callback(active_paths.reset, active_paths.set(paths))
+                for manager in (
+                    self._patches.applied(),
+                    paths.cleanup,
+                    disguises.worn(),
+                    blind_spots.watched(),
+                ):
+                    stack.enter_context(manager)
+                for listener in (state, state.snapshot, paths, paths.handlers, disguises, blind_spots):
+                    stack.enter_context(reporting_to(listener))
+                with rethrowing():
+                    yield
+        except (Exception, Abort) as error:
+            self._rewrite_identity_tests(blind_spots)
+            paths.recover(error)
             raise
-        finally:
-            active_sites.reset(token)
+        self._rewrite_identity_tests(blind_spots)
 
     def answer_without_raising(self, condition: Boolean) -> bool | None:
         """The answer, if the question comes from an assertion or its like. Those need no rewriting."""
@@ -81,85 +93,65 @@ class PythonFlow:
         if self._patches.covers(frame.f_code):
             return None
         nodes = syntax.enclosing_nodes(frame)
-        statement: Any = next(
-            (node for node in reversed(nodes) if isinstance(node, (ast.stmt, ast.Lambda))), None
-        )
+        statement: Any = next((n for n in reversed(nodes) if isinstance(n, (ast.stmt, ast.Lambda))), None)
         if (raising := syntax.raising_side(statement)) is None:
             return None
+        if is_users(frame) and not syntax.compiles_to(nodes, self._patches.original_of(frame.f_code)):
+            return None
         side, raised = raising[0], syntax.exception_class(raising[1], frame)
-        is_users = author_of(frame.f_code.co_filename) is Author.USER
-        answer = syntax.forced_truth(statement.test, not side) if syntax.is_testing_truth(frame) else None
-        if answer is not None:
-            failure = ~condition if answer else condition
-            return answer if self._rule_out(failure, raised, is_checked=None if is_users else False) else None
-        # Every way through the test that does not raise ends alike, so the example's will do.
-        is_sure = self._tracer.symbols.is_sure_of(condition)
-        if (is_sure or not is_users) and not self._is_caught(raised):
-            return bool(self._tracer.symbols.guess(condition))
-        return None
+        answer = syntax.forced_truth(statement.test, not side)
+        if answer is not None and syntax.is_testing_truth(
+            frame, nodes[-1], answer, isinstance(condition, sympy.Eq)
+        ):
+            failure, is_checked = ~condition if answer else condition, None if is_users(frame) else False
+            return answer if self.paths.rule_out(failure, raised, is_checked) else None
+        if is_users(frame) or self.paths.handlers.would_catch(raised):
+            return None
+        # Torch validates an argument. Every way through the test that does not raise ends alike.
+        return bool(self.paths.tracer.symbols.guess(condition))
 
     def retrace_if_rewritable(self) -> str:
         """Rewrites the function that is asking and starts again, or returns why that would not help."""
-        return self._sites.obstacle or self._retrace_rewriting(list(self._tracer.locator.frames()))
+        return self._retrace_rewriting(list(self.paths.tracer.locator.frames()))
 
-    def _on_new_flag(self) -> None:
-        code = _asking_frame().f_code
-        if author_of(code.co_filename) is Author.USER and blind_spots.tests_identity_of_bools(code):
-            self.retrace_if_rewritable()
+    def rewrite_innermost(self, frames: Iterable[FrameType]) -> None:
+        """Starts again if one of these frames of the user's can be rewritten."""
+        stack = list(frames)
+        if any(self._rewrite(frame, stack) for frame in stack if is_users(frame)):
+            raise Retrace
 
-    def _on_text(self, symbol: Any, frame: FrameType) -> None:
-        if (
-            author_of(frame.f_code.co_filename) is Author.USER
-            and isinstance(self._tracer.symbols.unwrap(symbol), Symbolic)
-            and blind_spots.keeps_the_text(frame)
-        ):
-            problem = Problem(
-                "A number that varies is made into text, which holds a symbol's name and not its digits.",
-                self._tracer.locator.here(),
-                "That does no harm in a message or a cache's key. Otherwise use the number itself.",
-            )
-            if problem not in self._questions.warnings:
-                self._questions.warnings.append(problem)
+    def rewrite_after(self, error: BaseException) -> None:
+        """Starts again if a function turned down a proxy without asking, and its caller can be rewritten."""
+        if exceptions.rejects_a_proxy(error):
+            self._retrace_rewriting([frame for frame, _ in lines_of(error)])
+
+    def _rewrite_identity_tests(self, blind_spots: BlindSpots) -> None:
+        frames = blind_spots.misled_frames()
+        if any([self._rewrite(frame, frames) for frame in frames]):  # noqa: C419 - all at once
+            raise Retrace
+        for frame in frames:
+            if not self._patches.covers(frame.f_code):
+                blind_spots.keep_proxies_from(frame)
 
     def _retrace_rewriting(self, stack: list[FrameType]) -> str:
         frame = next((frame for frame in stack if not _asks_for_its_caller(frame.f_code)), None)
-        if frame is None or self._patches.covers(frame.f_code):
-            return "Python needs a plain value here"
-        nodes = syntax.enclosing_nodes(frame)
-        while nodes and not _defines(nodes[-1], frame):
-            nodes.pop()
-        try:
-            if not nodes:
-                raise NotRewritable("its source code is not available, so it cannot be rewritten")
-            self._rewrite(frame.f_code, nodes, stack)
-        except NotRewritable as reason:
-            return str(reason)
-        raise Retrace
+        if frame is not None and self._rewrite(frame, stack):
+            raise Retrace
+        return (frame and self._obstacles.get(frame.f_code)) or "Python needs a plain value here"
 
-    def _rewrite(self, code: CodeType, nodes: list[ast.AST], stack: Iterable[FrameType] = ()) -> None:
-        self._patches.add(
-            code, rewrite(code, nodes, runtime, self._sites.unmerged_in(code.co_filename)), stack
-        )
-        self._syntax[code] = nodes
-
-    def _rule_out(self, failure: Boolean, raised: Any, is_checked: bool | None = None) -> bool:
-        """Takes it that a condition on which the model raises never holds, unless that cannot be right.
-
-        The graph checks this if it is cheap to, that is for sizes, unless `is_checked` says otherwise.
-        """
-        symbols, condition = self._tracer.symbols, sympy.Not(failure)
-        if (symbols.is_sure_of(failure) and symbols.hint(failure)) or self._is_caught(raised):
+    def _rewrite(self, frame: FrameType, stack: list[FrameType]) -> bool:
+        """Whether the frame's function has been rewritten just now."""
+        code = self._patches.original_of(frame.f_code)
+        if self._patches.covers(code) or frame.f_code in self._obstacles:
             return False
-        self._questions.learn(condition)
-        condition = symbols.replace(condition)
-        is_checked = symbols.hint(condition) is not None if is_checked is None else is_checked
-        if symbols.known(condition) is None:
-            (self._questions.check if is_checked else symbols.note)(condition)
+        try:
+            nodes = syntax.definition_of(code, frame.f_globals)
+            self._patches.add(code, rewrite(code, nodes, runtime, self._sites), stack)
+        except NotRewritable as reason:
+            self._obstacles[frame.f_code] = str(reason)
+            return False
+        self._syntax[code] = nodes
         return True
-
-    def _is_caught(self, raised: Any) -> bool:
-        users = (f for f in self._tracer.locator.frames() if author_of(f.f_code.co_filename) is Author.USER)
-        return any(syntax.would_catch(frame, raised) for frame in users)
 
 
 def _asking_frame() -> FrameType:
@@ -174,13 +166,3 @@ def _asking_frame() -> FrameType:
 def _asks_for_its_caller(code: CodeType) -> bool:
     is_indexing = code.co_filename == container.__file__ and code.co_name != "forward"
     return is_indexing or code.co_name in _COMPREHENSIONS
-
-
-def _defines(node: ast.AST, frame: FrameType) -> bool:
-    if not isinstance(node, syntax.FUNCTIONS):
-        return False
-    first_line = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-    return (
-        first_line == frame.f_code.co_firstlineno
-        and getattr(node, "name", "<lambda>") == frame.f_code.co_name
-    )

@@ -3,14 +3,15 @@
 import ast
 import copy
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-from fx2onnx.capture.python_flow.desugaring import assign, plain_statements
-from fx2onnx.capture.python_flow.syntax import FUNCTIONS, raising_side, walk_scope
+from fx2onnx.capture.python_flow.desugaring import assign, numbered, plain_statements
+from fx2onnx.capture.python_flow.syntax import FUNCTIONS, NotRewritable, raising_side, walk_scope
 
 RETURNED, RESULT = "_fx_returned", "_fx_result"
 # An arm that jumps takes what follows as its other arm, which saves an If. Protobuf limits the nesting.
 _DEEPEST_NESTING = 6
+_MOST_NESTED_TAILS = 5  # each doubles the code within it
 
 
 def any_of(flags: list[str]) -> ast.expr:
@@ -21,63 +22,71 @@ def any_of(flags: list[str]) -> ast.expr:
 class JumpRemover:
     """For one function's body. `stops` gets, for each loop, the flags that end it.
 
-    An `if` whose line and column are in `unmerged` gets the rest of its block in both arms.
+    `unmerged` gives the variables that an `if` cannot merge. The statements that use them move into its arms.
     """
 
-    def __init__(self, stops: dict[ast.AST, list[str]], unmerged: Collection[tuple[int, int]]) -> None:
-        self._stops, self._unmerged = stops, unmerged
+    def __init__(
+        self, stops: dict[ast.AST, list[str]], unmerged: Callable[[ast.If], Collection[str]], unset: ast.expr
+    ) -> None:
+        self._stops, self._unmerged, self._unset = stops, unmerged, unset
         self._serial = itertools.count()
         self._loop = ("", "")  # the flags for break and continue in the innermost loop
-        self._depth = 0
+        self._depth = self._tails = 0
 
-    def function_body(self, body: list[ast.stmt], unset: ast.expr) -> list[ast.stmt]:
+    def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
         *leading, last = body
         early = [*leading, *([] if isinstance(last, ast.Return) else [last])]
-        nodes = [node for statement in early for node in walk_scope(statement)]
-        if not any(isinstance(node, ast.Return) or self._is_unmerged(node) for node in nodes):
-            return self._block(early)[0] + body[len(early) :]
+        if not any(isinstance(node, ast.Return) for statement in early for node in walk_scope(statement)):
+            block, flags = self._block(copy.deepcopy(body), keeps_last_return=True)
+            if not flags:
+                return block
         whole, _ = self._block([*body, ast.copy_location(ast.Return(None), last)])
         finish = ast.copy_location(ast.Return(ast.Name(RESULT, ast.Load())), last)
-        return [assign(RETURNED, False), assign(RESULT, unset), *whole, finish]
+        return [assign(RETURNED, False), assign(RESULT, self._unset), *whole, finish]
 
-    def _block(self, statements: list[ast.stmt]) -> tuple[list[ast.stmt], list[str]]:
+    def _block(
+        self, statements: list[ast.stmt], keeps_last_return: bool = False
+    ) -> tuple[list[ast.stmt], list[str]]:
         """The new statements, and the flags that they may set."""
         block: list[ast.stmt] = []
         flags: list[str] = []
-        unguarded = block
-        statements = [plain for statement in statements for plain in plain_statements(statement)]
-        for position, statement in enumerate(statements):
-            rest = statements[position + 1 :]
-            is_last = self._move_into_arms(statement, rest) or _always_jumps([statement])
+        guards, unguarded, depth = block, block, self._depth
+        waiting = [plain for statement in statements for plain in plain_statements(statement)]
+        while waiting:
+            statement = waiting.pop(0)
+            if keeps_last_return and isinstance(statement, ast.Return):
+                unguarded.append(statement)
+                break
+            has_tail = isinstance(statement, ast.If) and self._move_into_arms(statement, waiting)
+            self._tails += has_tail
+            waiting = [] if _always_jumps([statement]) else waiting
             replacements, raised = self._statement(statement)
+            self._tails -= has_tail
             unguarded += [ast.copy_location(new, statement) for new in replacements]
             flags += [flag for flag in raised if flag not in flags]
-            if is_last:
-                break
-            if raised and rest:  # a guard after the last, and not within it, to keep the graph flat
+            if raised and waiting:  # a guard after the last, and not within it, to keep the graph flat
                 unguarded = []
-                block.append(ast.copy_location(_unless(flags, unguarded), rest[0]))
+                guards.append(guard := _unless(flags, unguarded, waiting[0]))
+                if self._unmerged(guard) and self._depth < 2 * _DEEPEST_NESTING:
+                    guards, self._depth = unguarded, self._depth + 1
+        self._depth = depth
         return block, flags
 
-    def _move_into_arms(self, statement: ast.stmt, rest: list[ast.stmt]) -> bool:
-        if isinstance(statement, ast.If) and self._is_unmerged(statement):
-            statement.body, statement.orelse = (
-                [*statement.body, *copy.deepcopy(rest)],
-                [*statement.orelse, *rest],
-            )
-            return True
-        if not isinstance(statement, ast.If) or self._depth >= _DEEPEST_NESTING or raising_side(statement):
+    def _move_into_arms(self, statement: ast.If, rest: list[ast.stmt]) -> bool:
+        """Takes from `rest` what had better be in the arms. Returns whether that was duplicated."""
+        names = self._unmerged(statement)
+        if names or (self._depth < _DEEPEST_NESTING and not raising_side(statement)):
+            for arm, other in ((statement.body, "orelse"), (statement.orelse, "body")):
+                if _always_jumps(arm):
+                    setattr(statement, other, [*getattr(statement, other), *rest])
+                    rest.clear()
+                    return False
+        uses = [index for index, later in enumerate(rest) if names and _mentions(later, names)]
+        if not uses or self._tails == _MOST_NESTED_TAILS:
             return False
-        if _always_jumps(statement.body):
-            statement.orelse = [*statement.orelse, *rest]
-        elif _always_jumps(statement.orelse):
-            statement.body = [*statement.body, *rest]
-        else:
-            return False
+        tail, rest[:] = rest[: uses[-1] + 1], rest[uses[-1] + 1 :]
+        statement.body, statement.orelse = [*statement.body, *copy.deepcopy(tail)], [*statement.orelse, *tail]
         return True
-
-    def _is_unmerged(self, node: ast.AST) -> bool:
-        return isinstance(node, (ast.If, ast.IfExp)) and (node.lineno, node.col_offset) in self._unmerged
 
     def _statement(self, node: ast.stmt) -> tuple[list[ast.stmt], list[str]]:
         if isinstance(node, ast.Return):
@@ -95,8 +104,13 @@ class JumpRemover:
             for field in ("body", "orelse", "finalbody"):
                 if statements := getattr(owner, field, None):
                     block, raised = self._block(statements)
-                    is_skipped_by_a_jump = isinstance(owner, ast.Try) and field == "orelse" and flags
-                    setattr(owner, field, [_unless(flags, block)] if is_skipped_by_a_jump else block)
+                    if field == "finalbody" and raised:
+                        raise NotRewritable("it jumps out of a `finally`, which cannot be rewritten")
+                    if isinstance(owner, ast.ExceptHandler):  # an exception cancels a jump that was under way
+                        block = [*(assign(flag, False) for flag in flags), *block]
+                    elif isinstance(owner, (ast.Try, ast.TryStar)) and field == "orelse" and flags:
+                        block = [_unless(flags, block, statements[0])]
+                    setattr(owner, field, block)
                     flags += [flag for flag in raised if flag not in flags]
         self._depth -= 1
         return [node], flags
@@ -107,12 +121,13 @@ class JumpRemover:
         body, flags = self._block(node.body)
         self._loop = outer
         # A turn starts only while no flag is set. Saying so keeps a traced body from testing them.
-        node.body = [*(assign(flag, False) for flag in flags), *body]
+        unset = [assign(RESULT, self._unset)] if RETURNED in flags else []
+        node.body = [*(assign(flag, False) for flag in flags), *unset, *body]
         stops = self._stops[node] = [flag for flag in flags if flag != skipped]
         after, raised = self._block(node.orelse)
-        node.orelse = []
         if after and stops:
-            after = [_unless(stops, after)]
+            after = [_unless(stops, after, node.orelse[0])]
+        node.orelse = []
         leaving = [flag for flag in stops if flag != broke]
         return [
             *(assign(flag, False) for flag in flags if flag not in leaving),
@@ -121,8 +136,12 @@ class JumpRemover:
         ], leaving + raised
 
 
-def _unless(flags: list[str], body: list[ast.stmt]) -> ast.If:
-    return ast.If(ast.UnaryOp(ast.Not(), any_of(flags)), body, [])
+def _unless(flags: list[str], body: list[ast.stmt], place: ast.stmt) -> ast.If:
+    return numbered(ast.copy_location(ast.If(ast.UnaryOp(ast.Not(), any_of(flags)), body, []), place), -1)
+
+
+def _mentions(statement: ast.stmt, names: Collection[str]) -> bool:
+    return any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(statement))
 
 
 def _always_jumps(block: list[ast.stmt]) -> bool:

@@ -1,146 +1,186 @@
 """Traces a Python loop as one Loop, carrying whatever state its body changes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
 
 from fx2onnx.capture.control_flow import Turn, loop
+from fx2onnx.capture.holders import Holder
 from fx2onnx.capture.joining import JOINABLE, form_of, join
-from fx2onnx.capture.python_flow.merging import branch, condition_in, describe, is_tensor_list, stand_in_for
-from fx2onnx.capture.python_flow.reach import UNSET, Reach, Slot, with_reach
-from fx2onnx.capture.python_flow.sites import Fallback, Lost, Site, active_sites
-from fx2onnx.capture.sequences import Mismatch, TracedList
-from fx2onnx.capture.snapshot import MISSING
+from fx2onnx.capture.monitoring import resumed, suspended
+from fx2onnx.capture.python_flow import exceptions
+from fx2onnx.capture.python_flow.forking import region
+from fx2onnx.capture.python_flow.growing import Irreversible, take_changes, watching, with_varying_lists
+from fx2onnx.capture.python_flow.merging import (
+    choose,
+    condition_in,
+    note_results,
+    replaceable_in,
+    variables_of,
+)
+from fx2onnx.capture.python_flow.pairing import MISSING, Changes, Pairing, as_graph_value
+from fx2onnx.capture.python_flow.paths import Barrier, Joined, Lost, Paths, active_paths
+from fx2onnx.capture.python_flow.sites import Site
+from fx2onnx.capture.sequences import Mismatch
+from fx2onnx.capture.signals import Abort, Retrace
+from fx2onnx.capture.snapshot import Snapshot
 from fx2onnx.capture.tracer import active_tracer
-from fx2onnx.signature import same_constant
-from fx2onnx.structure import leaves, map_leaves
-from fx2onnx.symbolic import Symbolic
 
-# Runs the turn with this index, and returns whether the loop goes on.
+# Runs the iteration with this index, and returns whether the loop goes on.
 Body = Callable[[Any], Any]
-_ONCE = (Fallback.AT_LEAST_ONCE,)
-_UNDEFINED = "undefined if the loop does not run"
+
+_MOST_PEELED = 2
+_MOST_PLANS = 32
 
 
 class _MoreToCarry(BaseException):
     pass
 
 
-def trace_loop(site: Site, count: Any, starts: Any, body: Body, blocks: Sequence[Callable[..., Any]]) -> None:
-    """`count` may be None. `blocks` are the model's own functions that `body` runs."""
-    sites, symbols = active_sites.get(), active_tracer().symbols
-    runs = condition_in(starts)
-    if count is not None:
-        runs = runs & condition_in(count > 0)
+def trace_loop(
+    site: Site, count: Any, starts: Any, body: Body, blocks: Sequence[Any], can_unroll: bool = False
+) -> None:
+    """Records the loop. `count` may be None. `blocks` hold all that `body` reaches.
 
-    def from_the_second_turn() -> None:
-        goes_on = body(0)
-        rest = None if count is None else count - 1
-        with_reach(
-            blocks, lambda reach: _Carrier(site, reach).run(rest, goes_on, lambda index: body(index + 1))
-        )
+    The first iterations are traced by themselves if they give a variable its form, as after `state = None`.
+    """
+    paths = active_paths.get()
+    problem_of = paths.unmerged()
 
-    if not sites.uses(site, Fallback.AT_LEAST_ONCE):
-        try:
-            return with_reach(blocks, lambda reach: _Carrier(site, reach).run(count, starts, body))
-        except Mismatch:
-            pass  # the first turn may be what gives a variable its form, as with `state = None`
-        if isinstance(runs, Symbolic):
-            return branch(site, runs, from_the_second_turn, lambda: None, _ONCE, blocks)
-    elif isinstance(runs, Symbolic) and _UNDEFINED in sites.fallbacks[site][Fallback.AT_LEAST_ONCE]:
-        sites.rule_out((~runs).expr, NameError, is_checked=True)
-    elif isinstance(runs, Symbolic):
-        symbols.listener.assume(runs.expr, sites.fallbacks[site][Fallback.AT_LEAST_ONCE])
-    return from_the_second_turn() if runs is not False else None
+    def from_iteration(first: int, goes_on: Any, older: Snapshot | None) -> None:
+        rest, here = None if count is None else count - first, site.as_(f"from {first}")
+        if here not in paths.sites.peeled:
+            try:
+                with suspended():
+                    return _record(
+                        paths, here, rest, goes_on, lambda index: body(index + first), blocks, older
+                    )
+            except Mismatch as mismatch:
+                if first == _MOST_PEELED or isinstance(mismatch, Irreversible):
+                    raise Abort(problem_of(str(mismatch))) from None
+        if first == _MOST_PEELED:
+            raise Abort(problem_of("a variable is undefined or not"))
+
+        def peeled() -> None:
+            with watching(paths, blocks) as snapshot:
+                from_iteration(first + 1, body(first), snapshot)
+
+        runs = condition_in(goes_on) & (True if rest is None else condition_in(rest > 0))
+        return choose(here, paths.tracer.symbols.wrap(runs), peeled, lambda: None, blocks)
+
+    with paths.attempting(site, can_give_up=can_unroll):
+        from_iteration(0, starts, None)
+
+
+def _record(
+    paths: Paths,
+    site: Site,
+    count: Any,
+    starts: Any,
+    body: Body,
+    blocks: Sequence[Any],
+    older: Snapshot | None,
+) -> None:
+    def carry(snapshot: Snapshot) -> None:
+        # What a peeled iteration made has no name outside the loop's own state.
+        made = set() if older is None else snapshot.reached() - snapshot.shared - older.reached()
+        _Carrier(paths, site, snapshot, blocks, made).run(count, starts, body)
+
+    with_varying_lists(paths, blocks, carry)
+
+
+class _LoopPairing(Pairing):
+    """Matches the state before the loop with that after an iteration."""
+
+    def check_leaf(self, a: Any, b: Any) -> tuple[Any, Any]:
+        if isinstance(a, JOINABLE) and isinstance(b, JOINABLE):
+            tracer = active_tracer()
+            join(tracer, form_of(tracer, a), form_of(tracer, b))
+        return a, b
+
+    def may_lose(self, variable: Holder, before: Any) -> bool:
+        return before is MISSING
 
 
 class _Carrier:
-    def __init__(self, site: Site, reach: Reach) -> None:
-        self._site, self._reach = site, reach
-        self._tracer = active_tracer()
-        self._is_outer = self._tracer.symbols.at_hand()
-        self._carried: dict[Slot, Any] = {}  # with their values before the loop
-        self._local: dict[Slot, None] = {}
-        self._found: dict[Slot, Any] = {}
+    """Traces the body until it changes nothing but the leaves that are carried."""
+
+    def __init__(
+        self, paths: Paths, site: Site, snapshot: Snapshot, blocks: Sequence[Any], made: set[int]
+    ) -> None:
+        self._paths, self._site, self._snapshot, self._blocks, self._made = (
+            paths,
+            site,
+            snapshot,
+            blocks,
+            made,
+        )
+        self._variables = variables_of(snapshot, site, blocks)
+        self._is_outer = paths.tracer.symbols.at_hand()
+        self._problem_of = paths.unmerged()
+        self._warnings, self._lost = len(paths.questions.warnings), dict(paths.lost)
+        self._plan: Pairing = _LoopPairing(snapshot, ({}, {}), set())
 
     def run(self, count: Any, starts: Any, body: Body) -> None:
-        while True:
+        tracer = self._paths.tracer
+        for _ in range(_MOST_PLANS):
+            firsts = [as_graph_value(tracer, a, b, self._is_outer) for a, b in self._plan.leaves]
             try:
-                firsts = [leaf for value in self._carried.values() for leaf in _variable_leaves(value)]
                 finals, _ = loop(
                     count, firsts, lambda index, *carries: self._turn(body, index, carries), starts
                 )
-                break
             except _MoreToCarry:
-                for slot, last in self._found.items():
-                    self._carried[slot] = self._first_value(self._reach.initial(slot), last)
-        self._fill(finals)
-        for slot in self._local:
-            name, here = self._reach.variables[slot], self._tracer.locator.here()
-            active_sites.get().lost[name] = Lost(self._site, here, f"`{name}` is {_UNDEFINED}", _ONCE)
+                continue
+            finally:
+                inner_lost, self._paths.lost = self._paths.lost, dict(self._lost)
+            self._fill(finals)
+            note_results(self._paths, self._plan, self._variables)
+            self._paths.lost |= inner_lost
+            for name in self._plan.lost:
+                self._paths.lost[name] = Lost(f"`{name}` is undefined if the loop does not run", self._peel)
+            return
+        raise Mismatch("the state has ever other forms")
 
     def _turn(self, body: Body, index: Any, carries: Sequence[Any]) -> Turn:
+        paths, tracer = self._paths, self._paths.tracer
+        del paths.questions.warnings[self._warnings :]
         self._fill(carries)
-        goes_on = self._tracer.symbols.wrap(condition_in(body(index)))
-        changes = self._reach.take_changes()
-        local = {s: None for s in changes if s in self._reach.variables and self._reach.initial(s) is MISSING}
-        self._local |= local
-        self._found = {s: v for s, v in changes.items() if s not in local and not self._is_carried_as(s, v)}
-        if self._found:
+        try:
+            with paths.inside(Barrier(self._site, is_loop=True)), resumed():
+                step = region(self._site.as_("iteration"), lambda: _truth(body(index)), self._blocks)
+        except Exception as error:
+            is_undefined = (name := exceptions.missing_variable(error)) is not None and name not in paths.lost
+            if is_undefined or paths.is_raised_in_eager(error):
+                take_changes(self._snapshot)
+                raise Mismatch(f"{type(error).__name__} is raised or not") from None
+            if not isinstance(error, Mismatch):
+                paths.recover(error)
+            raise
+        sides: tuple[Changes, Changes] = {}, take_changes(self._snapshot)
+        replaceable = self._made | replaceable_in(paths, self._site, self._variables, sides)
+        plan = _LoopPairing(self._snapshot, sides, replaceable)
+        plan.pair_changes(lists_may_hold_numbers=True)
+        is_settled, self._plan = plan.layout == self._plan.layout, plan
+        if not is_settled:
             raise _MoreToCarry
-        lasts = []
-        for slot, first in self._carried.items():
-            last = changes.get(slot, self._reach.initial(slot))
-            last = (
-                TracedList.of(self._tracer, last)
-                if isinstance(first, TracedList) and type(last) is list
-                else last
-            )
-            self._require_same_form(slot, first, last)
-            lasts += _variable_leaves(last)
-        return Turn(lasts, goes_on=goes_on)
-
-    def _is_carried_as(self, slot: Slot, last: Any) -> bool:
-        return slot in self._carried and not (
-            type(first := self._carried[slot]) is list and _is_resized(first, last)
-        )
-
-    def _first_value(self, initial: Any, last: Any) -> Any:
-        if initial is UNSET:
-            return stand_in_for(last, self._is_outer)
-        return (
-            TracedList.of(self._tracer, initial)
-            if type(initial) is list and _is_resized(initial, last)
-            else initial
-        )
+        return Turn([as_graph_value(tracer, b, a, self._is_outer) for a, b in plan.leaves], goes_on=step)
 
     def _fill(self, carries: Sequence[Any]) -> None:
-        given = iter(carries)
-        for slot, first in self._carried.items():
-            self._reach.set(
-                slot, map_leaves(lambda _, leaf: next(given) if isinstance(leaf, JOINABLE) else leaf, first)
-            )
+        self._plan.write(carries)
+        for carry, (first, _) in zip(carries, self._plan.leaves):
+            if isinstance(carry, Tensor):
+                if isinstance(first, nn.Parameter):
+                    carry._is_param = True
+                self._paths.note_joined(Joined(carry, None, self._refuse))
 
-    def _require_same_form(self, slot: Slot, first: Any, last: Any) -> None:
-        before, after = dict(leaves(first)), dict(leaves(last))
-        try:
-            if list(before) != list(after):
-                raise Mismatch(f"either {describe(first)} or {describe(last)}")
-            for a, b in zip(before.values(), after.values()):
-                if isinstance(a, JOINABLE) and isinstance(b, JOINABLE):
-                    join(self._tracer, form_of(self._tracer, a), form_of(self._tracer, b))
-                elif a is not b and (callable(a) or type(a) is not type(b) or not same_constant(a, b)):
-                    raise Mismatch(f"either {describe(a)} or {describe(b)}")
-        except Mismatch as mismatch:
-            raise Mismatch(f"{self._reach.name_of(slot)} is {mismatch}") from None
+    def _peel(self, reason: str) -> NoReturn:
+        self._paths.sites.peeled.add(self._site)
+        raise Retrace
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise Abort(self._problem_of(reason))
 
 
-def _is_resized(first: list[Any], last: Any) -> bool:
-    return (
-        is_tensor_list(first)
-        and is_tensor_list(last)
-        and (isinstance(last, TracedList) or len(last) != len(first))
-    )
-
-
-def _variable_leaves(value: Any) -> list[Any]:
-    return [leaf for _, leaf in leaves(value) if isinstance(leaf, JOINABLE)]
+def _truth(value: Any) -> Any:
+    return active_tracer().symbols.wrap(condition_in(value))

@@ -1,241 +1,280 @@
 """Traces both arms of a symbolic condition, and merges what they did to Python's state."""
 
-import dis
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fx2onnx.capture.control_flow import Branch, condition_of
-from fx2onnx.capture.joining import JOINABLE
-from fx2onnx.capture.locations import Author, author_of
+from fx2onnx.capture.holders import Content, Holder
+from fx2onnx.capture.monitoring import suspended
+from fx2onnx.capture.python_flow import exceptions
+from fx2onnx.capture.python_flow.chosen import Chosen
+from fx2onnx.capture.python_flow.growing import take_changes, with_varying_lists
 from fx2onnx.capture.python_flow.jumps import RESULT, RETURNED
-from fx2onnx.capture.python_flow.reach import UNSET, Reach, Slot, with_reach
-from fx2onnx.capture.python_flow.sites import Fallback, Lost, Site, active_sites
-from fx2onnx.capture.scalars import NUMBER_TYPES, kind_of
-from fx2onnx.capture.sequences import Mismatch, TracedList, VaryingList
-from fx2onnx.capture.snapshot import MISSING
-from fx2onnx.capture.tracer import active_tracer
-from fx2onnx.errors import brief
-from fx2onnx.signature import same_constant
-from fx2onnx.structure import map_leaves, open_container
-from fx2onnx.symbolic import Symbolic, expr_of
+from fx2onnx.capture.python_flow.pairing import UNSET, Changes, Pairing, Pending, as_graph_value
+from fx2onnx.capture.python_flow.paths import Barrier, Escalate, Joined, Lost, Paths, active_paths
+from fx2onnx.capture.python_flow.sites import Site
+from fx2onnx.capture.sequences import Mismatch, VaryingList
+from fx2onnx.capture.signals import Retrace
+from fx2onnx.capture.snapshot import Snapshot
+from fx2onnx.capture.symbols import SYMBOLIC_TYPES
+from fx2onnx.symbolic import Symbolic
 
 Block = Callable[[], Any]
-Pending = Callable[[list[Any]], Any]  # gives a value once the merged leaves are known
+# Python raises these for what a path lacks, and not for what a proxy lacks.
+_ENDS_A_PATH = (LookupError, ArithmeticError, NameError, StopIteration)
 
 
-class _ArmRaises(Exception):
+class ArmRaises(BaseException):
+    """One arm of a branch raises, as it does in eager."""
+
     def __init__(self, taken: bool, error: Exception) -> None:
         self.taken, self.error = taken, error
 
 
-def branch(
-    site: Site,
-    condition: Symbolic,
-    if_true: Block,
-    if_false: Block,
-    fallbacks: tuple[Fallback, ...] = (),
-    blocks: Sequence[Callable[..., Any]] = (),
-) -> Any:
-    """Runs both arms, and returns the merger of their results.
-
-    `fallbacks` apply if a lost variable is read. `blocks` are the model's functions that the arms wrap.
-    """
-    sites, symbols = active_sites.get(), active_tracer().symbols
-    if sites.uses(site, Fallback.AS_THE_EXAMPLE):
-        return if_true() if sites.as_the_example(site, lambda: bool(symbols.wrap(condition))) else if_false()
-    has_example = symbols.usual_answer(condition.expr) is not None
-    fallbacks = fallbacks or (Fallback.UNMERGED, *[Fallback.AS_THE_EXAMPLE] * has_example)
-    with sites.attempting(site, has_example):
-        try:
-            return with_reach(
-                [*blocks, if_true, if_false],
-                lambda reach: _Merger(site, condition, reach, fallbacks).run(if_true, if_false),
-            )
-        except _ArmRaises as raising:
-            taken, error = raising.taken, raising.error
-        if not sites.rule_out((condition if taken else ~condition).expr, type(error), is_checked=True):
-            raise Mismatch(f"{type(error).__name__} is raised or not")
-    return if_false() if taken else if_true()
-
-
-def stand_in_for(value: Any, is_outer: Callable[[Any], bool]) -> Any:
-    """Something of the same form, for a path on which it is never read."""
-    tracer = active_tracer()
-
-    def leaf_like(_: Any, leaf: Any) -> Any:
-        if isinstance(leaf, TracedList):
-            return TracedList.of(tracer, [], leaf.kinds)
-        if isinstance(leaf, Tensor):
-            shape = tracer.traced(leaf).window.type.shape
-            return torch.zeros(
-                [tracer.symbols.wrap(n) if is_outer(expr_of(n)) else 0 for n in shape], dtype=leaf.dtype
-            )
-        is_inner_number = isinstance(leaf, NUMBER_TYPES) and not is_outer(
-            expr_of(tracer.symbols.unwrap(leaf))
-        )
-        return kind_of(leaf)() if is_inner_number else leaf
-
-    return map_leaves(leaf_like, value)
-
-
-def describe(value: Any) -> str:
-    if value is MISSING:
-        return "undefined"
-    if isinstance(value, VaryingList):
-        return repr(value)
-    if isinstance(value, (list, tuple, dict)):
-        return f"a {type(value).__name__} of {len(value)}"
-    if value is None or isinstance(value, (str, int, float, torch.dtype)):
-        return brief(repr(value))[:40]
-    return "a tensor" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-
-
-def is_tensor_list(value: Any) -> bool:
-    return isinstance(value, TracedList) or (
-        type(value) is list and all(isinstance(x, Tensor) for x in value)
-    )
-
-
-class _Merger:
-    def __init__(
-        self, site: Site, condition: Symbolic, reach: Reach, fallbacks: tuple[Fallback, ...]
-    ) -> None:
-        self._site, self._reach, self._fallbacks = site, reach, fallbacks
-        self._tracer = active_tracer()
-        self._branch = Branch(self._tracer, condition)
-        self._is_outer = self._tracer.symbols.at_hand()
-        self._pairs: list[tuple[Any, Any]] = []
-
-    def run(self, if_true: Block, if_false: Block) -> Any:
-        (first, changed_if_true), (second, changed_if_false) = (
-            self._arm(True, if_true),
-            self._arm(False, if_false),
-        )
-        result = self._named_pair("the value", first, second)
-        pending = {}
-        for slot in changed_if_true | changed_if_false:
-            a, b = (self._final(slot, changes) for changes in (changed_if_true, changed_if_false))
-            pending[slot] = self._slot_pair(slot, a, b)
-        merged = self._branch.merge(self._pairs)
-        for slot, finish in pending.items():
-            self._reach.set(slot, finish(merged))
-        return result(merged)
-
-    def _arm(self, taken: bool, block: Block) -> tuple[Any, dict[Slot, Any]]:
-        with self._branch.arm(taken):
-            try:
-                result = block()
-            except Exception as error:
-                if _is_deliberate(error):
-                    raise _ArmRaises(taken, error) from None
-                raise
-            changes = self._reach.take_changes()
-            for slot, name in self._reach.variables.items():
-                if (
-                    name == RETURNED
-                    and condition_of(self._tracer, changes.get(slot, self._reach.initial(slot))) is True
-                ):
-                    outliving = (RETURNED, RESULT, *self._site[3])
-                    changes |= {
-                        s: UNSET for s, other in self._reach.variables.items() if other not in outliving
-                    }
-        return result, changes
-
-    def _final(self, slot: Slot, changes: dict[Slot, Any]) -> Any:
-        return changes[slot] if slot in changes else self._reach.initial(slot)
-
-    def _slot_pair(self, slot: Slot, a: Any, b: Any) -> Pending:
-        initial, count = self._reach.initial(slot), len(self._pairs)
-        if all(value is UNSET or value is initial for value in (a, b)):
-            return lambda merged: initial
-        try:
-            return self._named_pair(self._reach.name_of(slot), a, b)
-        except Mismatch as mismatch:
-            name = self._reach.variables.get(slot)
-            if name in (None, RESULT):
-                raise
-            del self._pairs[count:]
-            lost = active_sites.get().lost
-            is_still_lost = name in lost and initial is MISSING and (a is MISSING or b is MISSING)
-            if not is_still_lost:  # or else an earlier statement is to blame
-                lost[name] = Lost(self._site, self._tracer.locator.here(), str(mismatch), self._fallbacks)
-            return lambda merged: MISSING
-
-    def _named_pair(self, name: str, a: Any, b: Any) -> Pending:
-        try:
-            return self._pair(a, b)
-        except Mismatch as mismatch:
-            raise Mismatch(f"{name} is {mismatch}") from None
-
-    def _pair(self, a: Any, b: Any) -> Pending:
-        if a is b:
-            return lambda merged: a
-        if a is UNSET or b is UNSET:
-            with self._branch.arm(a is UNSET):
-                other = stand_in_for(b if a is UNSET else a, self._is_outer)
-            return self._pair(other, b) if a is UNSET else self._pair(a, other)
-        if is_tensor_list(a) and is_tensor_list(b) and (TracedList in (type(a), type(b)) or len(a) != len(b)):
-            a, b = self._as_traced_list(True, a), self._as_traced_list(False, b)
-        if isinstance(a, JOINABLE) and isinstance(b, JOINABLE):
-            self._branch.form_of(a, b)
-            self._pairs.append((a, b))
-            position = len(self._pairs) - 1
-            return lambda merged: merged[position]
-        first, second = open_container(a), open_container(b)
-        if first and second and type(a) is type(b) and list(first.items) == list(second.items):
-            parts = list(map(self._pair, first.items.values(), second.items.values()))
-            return lambda merged: first.rebuild([part(merged) for part in parts])
-        if callable(a) and callable(b) and a != b:
-            return lambda merged: self._either_function(a, b)
-        if first or second or type(a) is not type(b) or not (same_constant(a, b) and _same_attributes(a, b)):
-            raise Mismatch(f"either {describe(a)} or {describe(b)}")
-        return lambda merged: a
-
-    def _as_traced_list(self, taken: bool, items: Any) -> TracedList:
-        with self._branch.arm(taken):
-            return items if isinstance(items, TracedList) else TracedList.of(self._tracer, items)
-
-    def _either_function(self, a: Callable[..., Any], b: Callable[..., Any]) -> Callable[..., Any]:
-        site, test = self._site, self._tracer.symbols.wrap(self._branch.condition)
-        return lambda *args, **kwargs: choose(
-            site, test, lambda: a(*args, **kwargs), lambda: b(*args, **kwargs)
-        )
+def condition_in(test: Any) -> bool | Symbolic:
+    """The truth of any object, left symbolic where it is."""
+    kind = type(test)
+    if kind is bool or (paths := active_paths.get(None)) is None:
+        return bool(test)
+    if issubclass(kind, VaryingList):
+        return condition_in(test.length())
+    is_traced = kind in SYMBOLIC_TYPES or issubclass(kind, Tensor)
+    return condition_of(paths.tracer, test) if is_traced else bool(test)
 
 
 def choose(
-    site: Site, test: Any, if_true: Block, if_false: Block, blocks: Sequence[Callable[..., Any]] = ()
+    site: Site, test: Any, if_true: Block, if_false: Block, blocks: Sequence[Any] = (), width: int = 0
 ) -> Any:
+    """As `if_true() if test else if_false()`. `blocks` are the model's functions that the arms wrap."""
     condition = condition_in(test)
-    if isinstance(condition, Symbolic):
-        return branch(site, condition, if_true, if_false, blocks=blocks)
-    return if_true() if condition else if_false()
+    if not isinstance(condition, Symbolic):
+        return if_true() if condition else if_false()
+    paths = active_paths.get()
+    taken: bool | None
+    if (origin := paths.sites.origin_of(site)) is not None:
+        problem = paths.sites.forked.get(origin) or paths.unmerged()("the paths cannot be merged")
+        taken = paths.decide(origin, condition.expr, problem, width)
+    else:
+        with suspended():
+            taken, result = _merged(paths, site, condition, (if_true, if_false), blocks)
+        if taken is None:
+            return result
+    return if_true() if taken else if_false()
 
 
-def condition_in(test: Any) -> bool | Symbolic:
-    """The truth of any object, left symbolic where it is."""
-    if isinstance(test, VaryingList):
-        test = test.length()
-    is_traced = isinstance(test, (Tensor, *NUMBER_TYPES)) and not isinstance(test, (int, float))
-    # Another thread may run a patched function, with no trace of its own.
-    return (
-        condition_of(active_tracer(), test)
-        if is_traced and active_sites.get(None) is not None
-        else bool(test)
-    )
+def _merged(
+    paths: Paths, site: Site, condition: Symbolic, arms: tuple[Block, Block], blocks: Sequence[Any]
+) -> tuple[bool | None, Any]:
+    """(None, the merged result). Or, if one arm only raises, which arm is left to be run."""
+    sites, problem_of = paths.sites, paths.unmerged()
+    has_example = paths.tracer.symbols.usual_answer(condition.expr) is not None
+
+    def escalate(reason: str) -> NoReturn:
+        sites.fork(site, problem_of(reason))
+
+    def merge(snapshot: Snapshot) -> Any:
+        merger = Merger(paths, site, Branch(paths.tracer, condition), snapshot, escalate, [*blocks, *arms])
+        return merger.run(arms, lists_may_hold_numbers=not has_example)
+
+    if site in sites.given_up:
+        return paths.decide(site, condition.expr, sites.given_up[site]), None
+    with paths.attempting(site, can_give_up=has_example):
+        try:
+            return None, with_varying_lists(paths, [*blocks, *arms], merge)
+        except Mismatch as mismatch:
+            escalate(str(mismatch))
+        except ArmRaises as raising:
+            failure, kind = condition if raising.taken else ~condition, type(raising.error)
+            if not paths.rule_out(failure.expr, kind, is_checked=True):
+                escalate(f"{kind.__name__} is raised or not")
+            return not raising.taken, None
 
 
-def _same_attributes(a: Any, b: Any) -> bool:
-    return getattr(a, "__dict__", None) == getattr(b, "__dict__", None) and not hasattr(a, "__next__")
+def run_arm(paths: Paths, site: Site, branch: Branch, taken: bool, block: Block) -> Any:
+    """Traces one arm. Raises `ArmRaises` if it ends in an exception that eager has too."""
+    try:
+        with branch.arm(taken), paths.inside(Barrier(site)):
+            return block()
+    except Exception as error:
+        if paths.is_raised_in_eager(error):
+            is_sure = exceptions.is_deliberate(error) or hasattr(error, "is_raised_in_eager")
+            if is_sure or isinstance(error, _ENDS_A_PATH) or paths.handlers.would_catch(type(error)):
+                raise ArmRaises(taken, error) from None
+        paths.recover(error)  # while the arm's lost variables are known
+        raise
 
 
-def _is_deliberate(error: Exception) -> bool:
-    """Whether a `raise` of the model's threw this, and not a limit of the trace."""
-    traceback = error.__traceback__
-    while traceback is not None and traceback.tb_next is not None:
-        traceback = traceback.tb_next
-    if traceback is None or author_of(traceback.tb_frame.f_code.co_filename) is Author.PLUMBING:
-        return False
-    return dis.opname[traceback.tb_frame.f_code.co_code[traceback.tb_lasti]] == "RAISE_VARARGS"
+class Merger:
+    """Traces the two arms of one branch, and leaves the Python state as their merger."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        site: Site,
+        branch: Branch,
+        snapshot: Snapshot,
+        escalate: Escalate,
+        blocks: Sequence[Any],
+    ) -> None:
+        self._paths, self._site, self._branch = paths, site, branch
+        self._snapshot, self._escalate = snapshot, escalate
+        self._variables = variables_of(snapshot, site, blocks)
+        self._is_outer = paths.tracer.symbols.at_hand()
+
+    def run(self, arms: tuple[Block, Block], lists_may_hold_numbers: bool) -> Any:
+        paths = self._paths
+        first, changed_if_true, lost_if_true = self._arm(True, arms[0])
+        second, changed_if_false, lost_if_false = self._arm(False, arms[1])
+        sides = changed_if_true, changed_if_false
+        pairing = _ArmPairing(
+            self._snapshot, sides, replaceable_in(paths, self._site, self._variables, sides)
+        )
+        pairing.attach(paths, self._site, self._branch, self._is_outer, self._escalate)
+        result = pairing.named("the value", first, second, ())
+        pairing.pair_changes(lists_may_hold_numbers)
+
+        joined = self._branch.merge(pairing.leaves)
+        pairing.write(joined)
+        paths.lost |= lost_if_true | lost_if_false
+        for name, reason in pairing.lost.items():
+            # If it was lost on the way here, an earlier statement is to blame.
+            is_new = "undefined" not in reason or name not in paths.lost
+            if is_new:
+                paths.lost[name] = Lost(reason, self._escalation_for(name))
+        self._note_proxies(pairing, joined)
+        return result(joined)
+
+    def _arm(self, taken: bool, block: Block) -> tuple[Any, dict[Holder, Content], dict[str, Lost]]:
+        paths, outer_lost = self._paths, dict(self._paths.lost)
+        try:
+            result = run_arm(paths, self._site, self._branch, taken, block)
+            changes, lost = take_changes(self._snapshot), paths.lost
+        except ArmRaises:
+            take_changes(self._snapshot)
+            raise
+        finally:
+            paths.lost = outer_lost
+        if (flag := self._variables.get(RETURNED)) is not None:
+            with self._branch.arm(taken):
+                has_returned = condition_of(paths.tracer, changes.get(flag, flag.before)[0]) is True
+            dying = [holder for name, holder in self._variables.items() if name in self._site.dying]
+            changes |= {holder: {0: UNSET} for holder in dying if has_returned}
+        return (
+            result,
+            changes,
+            {name: entry for name, entry in lost.items() if outer_lost.get(name) is not entry},
+        )
+
+    def _escalation_for(self, name: str) -> Escalate:
+        sites, site, escalate = self._paths.sites, self._site, self._escalate
+
+        def duplicate_tail(reason: str) -> NoReturn:
+            if name in sites.tails[site]:
+                escalate(reason)
+            sites.tails[site].add(name)
+            raise Retrace
+
+        return duplicate_tail if site.role == "if" else escalate
+
+    def _note_proxies(self, pairing: Pairing, joined: list[Any]) -> None:
+        paths = self._paths
+        for pending, a, b in pairing.rebuilt:
+            value, sources = pending(joined), tuple(x for x in (a, b) if x is not UNSET)
+            if isinstance(sources[0], nn.Parameter):
+                value._is_param = True  # by which torch tells a parameter of another class
+            paths.note_joined(Joined(value, sources, self._escalate))
+        note_results(paths, pairing, self._variables)
+        has_proxy = any(not isinstance(value, Tensor) for value in joined)
+        if has_proxy or any(
+            self._snapshot.has_seen(x) or _is_view(x) for pair in pairing.leaves for x in pair
+        ):
+            paths.merged[self._site] = None
+
+
+def variables_of(snapshot: Snapshot, site: Site, blocks: Sequence[Any]) -> dict[str, Holder]:
+    """The variables of the site's function that these blocks of it share, by name."""
+    own = [b for b in blocks if type(b) is FunctionType and b.__code__.co_filename == site.file]
+    cells = {id(c): n for block in own for n, c in zip(block.__code__.co_freevars, block.__closure__ or ())}
+    return {cells[id(holder.target)]: holder for holder in snapshot.holders if id(holder.target) in cells}
+
+
+def replaceable_in(
+    paths: Paths, site: Site, variables: dict[str, Holder], sides: Sequence[Changes]
+) -> set[int]:
+    """The ids of the objects that are known to lose their only name on some side."""
+    assigned = {name: holder for name, holder in variables.items() if any(holder in side for side in sides)}
+    found = {id(holder.before.get(0)) for name, holder in assigned.items() if name in site.unaliased}
+    return found | paths.unshared_results.keys() if RESULT in assigned else found
+
+
+def note_results(paths: Paths, pairing: Pairing, variables: dict[str, Holder]) -> None:
+    """Notes the objects that a `return` made, which the `return` of a later arm may therefore replace."""
+    result = variables.get(RESULT)
+    if result is not None and not pairing.has_shared_objects:
+        paths.unshared_results |= {id(made): made for holder, made in pairing.objects if holder == result}
+
+
+class _ArmPairing(Pairing):
+    def attach(
+        self, paths: Paths, site: Site, branch: Branch, is_outer: Callable[[Any], bool], escalate: Escalate
+    ) -> None:
+        self._paths, self._site, self._branch = paths, site, branch
+        self._is_outer, self._escalate = is_outer, escalate
+
+    def check_leaf(self, a: Any, b: Any) -> tuple[Any, Any]:
+        tracer = self._paths.tracer
+        with self._branch.arm(True):
+            first = as_graph_value(tracer, a, b, self._is_outer)
+        with self._branch.arm(False):
+            second = as_graph_value(tracer, b, a, self._is_outer)
+        self._branch.form_of(first, second)
+        return first, second
+
+    def pair_other(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
+        """Functions and modules are chosen when they are called."""
+        (first, i), (second, j) = Chosen.parts(a), Chosen.parts(b)
+        if not all(map(self._outlives_the_arms, options := [*first, *second])):
+            return super().pair_other(a, b, path)
+        index = self.leaf(i, j + len(first), path)
+        return lambda joined: chosen(self._site, options, index(joined), self._escalate)
+
+    def _outlives_the_arms(self, function: Any) -> bool:
+        if type(function) is MethodType:
+            return self._snapshot.has_seen(function.__self__)
+        if type(function) is FunctionType:
+            has_state = function.__closure__ or function.__defaults__ or function.__kwdefaults__
+            return not has_state or self._snapshot.has_seen(function)
+        if type(function) is BuiltinFunctionType:
+            return function.__self__ is None or isinstance(function.__self__, (ModuleType, type))
+        return isinstance(function, nn.Module) and self._snapshot.has_seen(function)
+
+
+def chosen(site: Site, options: Sequence[Any], index: Any, escalate: Escalate) -> Any:
+    """What stands for `options[index]`, where all the options are functions or modules."""
+
+    def call(args: Any, kwargs: Any) -> Any:
+        here = active_paths.get().site_here().as_("call")
+        return among(here, index, len(options), lambda position: options[position](*args, **kwargs))
+
+    proxy = Chosen(options, index, call, escalate)
+    active_paths.get().note_joined(Joined(proxy, tuple(options), escalate))
+    return proxy
+
+
+def among(site: Site, index: Any, count: int, option: Callable[[int], Any]) -> Any:
+    """As `option(index)`, for an index below `count`. The Ifs nest only as deep as its logarithm."""
+
+    def between(low: int, high: int) -> Any:
+        if (middle := (low + high) // 2) == low:
+            return option(low)
+        arms = (lambda: between(low, middle)), (lambda: between(middle, high))
+        return choose(site, index < middle, *arms, width=count)
+
+    return between(0, count)
+
+
+def _is_view(value: Any) -> bool:
+    return getattr(getattr(value, "window", None), "parent", None) is not None

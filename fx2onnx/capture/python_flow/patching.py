@@ -13,17 +13,21 @@ class Patches:
     def __init__(self) -> None:
         self._rewritten: dict[CodeType, CodeType] = {}
         self._ours: set[CodeType] = set()
+        self._originals: dict[CodeType, CodeType] = {}  # of the code that defines a rewritten function
         self._functions: dict[FunctionType, None] = {}
         self._searched_files: set[str] = set()
         self._finished_frames: list[FrameType] = []
 
-    def add(self, original: CodeType, rewritten: CodeType, stack: Iterable[FrameType]) -> None:
+    def add(self, original: CodeType, rewritten: CodeType, stack: Iterable[FrameType] = ()) -> None:
         self._rewritten[original] = rewritten
         self._ours.update(codes_within(rewritten))
         self._finished_frames += stack
 
     def covers(self, code: CodeType) -> bool:
         return code in self._ours or code in self._rewritten
+
+    def original_of(self, code: CodeType) -> CodeType:
+        return self._originals.get(code, code)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -40,7 +44,10 @@ class Patches:
             return self._rewritten[code]
         constants = [self._patched(c) if isinstance(c, CodeType) else c for c in code.co_consts]
         is_same = all(new is old for new, old in zip(constants, code.co_consts))
-        return code if is_same else code.replace(co_consts=tuple(constants))
+        if is_same:
+            return code
+        self._originals[patched := code.replace(co_consts=tuple(constants))] = code
+        return patched
 
     def _find_functions(self) -> None:
         # Code does not know its functions. A finished frame knows one, even if the collector is frozen.

@@ -4,6 +4,7 @@ import ast
 import copy
 import itertools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -11,73 +12,80 @@ from fx2onnx.capture.locations import codes_within
 from fx2onnx.capture.python_flow.calls import Use
 from fx2onnx.capture.python_flow.desugaring import as_generator
 from fx2onnx.capture.python_flow.jumps import RESULT, RETURNED, JumpRemover, any_of
-from fx2onnx.capture.python_flow.syntax import FUNCTIONS, binds_names, raising_side, walk_scope
+from fx2onnx.capture.python_flow.sites import Site, Sites
+from fx2onnx.capture.python_flow.syntax import NotRewritable, binds_names, compiled, raising_side, walk_scope
+from fx2onnx.capture.python_flow.variables import Variables, assigned
 
-# A function cannot gain a free variable, nor its module a global, so the runtime comes as a constant.
+# A function cannot gain a free variable, nor its module a global, so the runtime and the sites come as
+# constants. The compiler takes only literals, so a string holds each one's place.
 _RUNTIME = "<fx2onnx runtime>"
 _PASS_ITEMS_ON = ("enumerate", "zip", "reversed")
 _CONSUMES_WHOLE = ("sum", "list", "tuple", "min", "max")
 _STOPS_EARLY = ("any", "all")
+_READ_THE_FRAME = ("locals", "vars", "dir", "eval", "exec")
 
 
-class NotRewritable(Exception):
-    """The message says why."""
-
-
-def rewrite(
-    code: CodeType, nodes: Sequence[ast.AST], runtime: ModuleType, unmerged: Collection[tuple[int, int]]
-) -> CodeType:
+def rewrite(code: CodeType, nodes: Sequence[ast.AST], runtime: ModuleType, sites: Sites) -> CodeType:
     """New code for the function that is the last of `nodes`, with the same parameters and free variables."""
-    function = copy.deepcopy(nodes[-1])
-    assert isinstance(function, FUNCTIONS)
-    if _is_resumable(function):
-        raise NotRewritable("it is in a generator, which cannot be rewritten")
-    if isinstance(function, ast.Lambda):
-        body: list[ast.stmt] = [ast.copy_location(ast.Return(function.body), function.body)]
-        function = ast.copy_location(_define("function", function.args, body), function)
-    function.decorator_list, function.returns = [], None
-    function.args.defaults, function.args.kw_defaults = [], [None] * len(function.args.kwonlyargs)
     owner = next((node.name for node in reversed(nodes) if isinstance(node, ast.ClassDef)), "_")
-
-    if not _vocabulary(_compile(function, owner, code)) <= _vocabulary(code):
-        raise NotRewritable("its source file has changed since it was imported")
-    rewritten = _compile(_Rewriter(code.co_filename, unmerged).visit(function), owner, code)
+    rewriter = _Rewriter(code.co_filename, sites)
+    try:
+        function = rewriter.visit(_bare_function(nodes[-1]))
+        rewritten = _compile(function, owner, code)
+    except (RecursionError, SyntaxError):
+        raise NotRewritable("its statements nest too deeply to be rewritten") from None
     if rewritten.co_freevars != code.co_freevars:
         raise NotRewritable("its source does not match its code")
-    return _with_runtime(rewritten, runtime).replace(co_name=code.co_name, co_qualname=code.co_qualname)
+    rewritten = _with_constants(rewritten, {_RUNTIME: runtime, **rewriter.sites})
+    return rewritten.replace(co_name=code.co_name, co_qualname=code.co_qualname)
 
 
-def _compile(function: Any, owner: str, original: CodeType) -> CodeType:
+def _bare_function(original: Any) -> ast.FunctionDef:
+    """A copy without what is evaluated when the function is defined, which the function object has."""
+    if _is_resumable(original):
+        raise NotRewritable("it is in a generator, which cannot be rewritten")
+    if reader := next(filter(None, map(_frame_reader, ast.walk(original))), None):
+        raise NotRewritable(f"it calls {reader}(), so it cannot be rewritten")
+    body, parameters = copy.deepcopy((original.body, original.args))
+    parameters.defaults, parameters.kw_defaults = [], [None] * len(parameters.kwonlyargs)
+    for parameter in _each_parameter(parameters):
+        parameter.annotation = None
+    statements = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
+    return ast.copy_location(_define("_fx_function", parameters, statements), original)
+
+
+def _frame_reader(node: ast.AST) -> str | None:
+    match node:
+        case ast.Call(ast.Name(name), args) if name in _READ_THE_FRAME:
+            return name if len(args) <= (name in ("eval", "exec")) else None
+    return None
+
+
+def _compile(function: ast.FunctionDef, owner: str, original: CodeType) -> CodeType:
     """Inside a function that supplies the free variables, and a class that mangles private names alike."""
     free = original.co_freevars
     module: Any = ast.parse(
         f"def outer({', '.join(free)}):\n global {'_' if owner in free else owner}\n class {owner}: pass"
     )
+    # Some may have been free only for the sake of an annotation.
+    function.body.append(ast.Expr(ast.Tuple([ast.Name(name, ast.Load()) for name in free], ast.Load())))
     module.body[0].body[1].body = [function]
-    code = compile(ast.fix_missing_locations(module), original.co_filename, "exec", dont_inherit=True)
-    return next(itertools.islice(codes_within(code), 3, None))
+    codes = codes_within(compiled(ast.fix_missing_locations(module), original))
+    return next(code for code in codes if code.co_name == function.name)
 
 
-def _vocabulary(code: CodeType) -> set[Any]:
-    words = (
-        word
-        for inner in codes_within(code)
-        for word in (*inner.co_names, *inner.co_varnames, *inner.co_consts)
-    )
-    return {
-        word
-        for word in words
-        if isinstance(word, (int, float)) or (isinstance(word, str) and word.isidentifier())
-    }
-
-
-def _with_runtime(code: CodeType, runtime: ModuleType) -> CodeType:
+def _with_constants(code: CodeType, constants: dict[str, Any]) -> CodeType:
     def swapped(constant: Any) -> Any:
         if isinstance(constant, CodeType):
-            return _with_runtime(constant, runtime)
-        return runtime if isinstance(constant, str) and constant == _RUNTIME else constant
+            return _with_constants(constant, constants)
+        return constants.get(constant, constant) if isinstance(constant, str) else constant
 
     return code.replace(co_consts=tuple(map(swapped, code.co_consts)))
+
+
+def _each_parameter(parameters: ast.arguments) -> list[ast.arg]:
+    starred = [parameter for parameter in (parameters.vararg, parameters.kwarg) if parameter]
+    return [*parameters.posonlyargs, *parameters.args, *parameters.kwonlyargs, *starred]
 
 
 def _is_resumable(function: Any) -> bool:
@@ -119,56 +127,39 @@ def _later(expression: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Lambda(_parameters(), expression), expression)
 
 
-def _assigned(*roots: ast.AST) -> list[str]:
-    names: dict[str, None] = {}
-    private: set[ast.AST] = set()
-    for node in (node for root in roots for node in walk_scope(root)):
-        if isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)):
-            private.update(name for clause in node.generators for name in ast.walk(clause.target))
-        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load) and node not in private:
-            names[node.id] = None
-        elif isinstance(node, ast.alias):
-            names[node.asname or node.name.partition(".")[0]] = None
-        elif name := getattr(node, "name", None) or getattr(node, "rest", None):  # def, class, except, case
-            names[name] = None
-    return list(names)
-
-
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, filename: str, unmerged: Collection[tuple[int, int]]) -> None:
-        self._filename, self._unmerged = filename, unmerged
+    def __init__(self, filename: str, sites: Sites) -> None:
+        self._filename, self._tails = filename, sites.tails
+        self.sites: dict[str, Site] = {}  # by the string that holds each one's place
         self._serial = itertools.count()
         self._stops: dict[ast.AST, list[str]] = {}
         self._uses: dict[ast.AST, Use] = {}
-        self._globals: list[str] = []
-        self._nonlocals: list[str] = []
+        self._variables = Variables()
         self._always_shared: list[str] = []
-        self._receiver = ""
 
     # Scopes
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        """The body becomes a function of its own, so that it can be run again from the same arguments."""
         if _is_resumable(node):
             return node
-        outer = self._globals, self._nonlocals, self._always_shared, self._receiver
-        declarations = [inner for statement in node.body for inner in walk_scope(statement)]
-        self._globals = [name for d in declarations if isinstance(d, ast.Global) for name in d.names]
-        self._nonlocals = [name for d in declarations if isinstance(d, ast.Nonlocal) for name in d.names]
-        self._receiver = next((arg.arg for arg in node.args.posonlyargs + node.args.args), "")
-
-        body = JumpRemover(self._stops, self._unmerged).function_body(node.body, _runtime("UNSET"))
-        own = [name for name in _assigned(*body) if name not in (*self._globals, *self._nonlocals)]
+        outer = self._variables, self._always_shared
+        parameters = [parameter.arg for parameter in _each_parameter(node.args)]
+        variables = self._variables = Variables.of(node, parameters)
+        body = JumpRemover(self._stops, self._unmerged, _runtime("UNSET")).function_body(node.body)
+        declared = [*variables.globals, *variables.nonlocals]
+        own = [name for name in assigned(*body) if name not in declared]
         self._always_shared = [RETURNED] if RETURNED in own else []
         # The blocks below share these variables, which must therefore be this function's.
         binding: list[ast.stmt] = [
             ast.Assign([ast.Name(name, ast.Store())], ast.Constant(None)) for name in own
         ]
-        node.body = [
-            *self._declarations([*self._globals, *self._nonlocals]),
-            ast.If(ast.Constant(False), binding or [ast.Pass()], []),
-            *self._statements(body),
-        ]
-        self._globals, self._nonlocals, self._always_shared, self._receiver = outer
+        statements = [*self._declarations(declared), ast.If(ast.Constant(False), binding or [ast.Pass()], [])]
+        inner = _define("_fx_body", _parameters(*parameters), [*statements, *self._statements(body)])
+        call = ast.Call(ast.Name(inner.name, ast.Load()), [ast.Name(n, ast.Load()) for n in parameters], [])
+        run = ast.Return(_call(node, "region", self._site(node, "function"), ast.Lambda(_parameters(), call)))
+        node.body = [ast.copy_location(inner, node), ast.copy_location(run, node)]
+        self._variables, self._always_shared = outer
         return node
 
     def visit_ClassDef(self, node: ast.AST) -> ast.AST:
@@ -182,28 +173,62 @@ class _Rewriter(ast.NodeTransformer):
     visit_Nonlocal = visit_Global
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        plain = ast.Pass() if node.value is None else ast.Assign([node.target], self.visit(node.value))
-        return ast.copy_location(plain, node)  # a shared variable may not be annotated
+        plain = ast.Pass() if node.value is None else ast.Assign([node.target], node.value)
+        return self.visit(ast.copy_location(plain, node))  # a shared variable may not be annotated
 
     def _declarations(self, names: Sequence[str]) -> list[ast.stmt]:
-        return [
-            (ast.Global if name in self._globals else ast.Nonlocal)([name]) for name in dict.fromkeys(names)
-        ]
+        is_global = self._variables.globals.__contains__
+        return [(ast.Global if is_global(name) else ast.Nonlocal)([name]) for name in dict.fromkeys(names)]
 
     def _statements(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
-        results = map(self.visit, statements)
-        return [new for result in results for new in (result if isinstance(result, list) else [result])]
+        return [new for statement in statements for new in self._statement(statement)]
+
+    def _statement(self, node: ast.stmt) -> list[ast.stmt]:
+        """One in which paths may have to be kept apart becomes a region."""
+        is_simple = isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr))
+        is_region = _may_choose(node) if is_simple else isinstance(node, (ast.Try, ast.With, ast.Match))
+        names = assigned(node)
+        result = self.visit(node)
+        statements = result if isinstance(result, list) else [result]
+        if not is_region:
+            return statements
+        return self._dispatch(node, "region", [], self._function(node, names, statements))
 
     def _block(self, place: ast.stmt, statements: Sequence[ast.stmt], *parameters: str) -> ast.FunctionDef:
-        declarations = self._declarations([*_assigned(*statements), *self._always_shared])
-        body = [*declarations, *self._statements(statements), ast.Pass()]
-        function = _define(f"_fx_block_{next(self._serial)}", _parameters(*parameters), body)
-        return ast.copy_location(function, place)
+        return self._function(place, assigned(*statements), self._statements(statements), *parameters)
+
+    def _function(
+        self, place: ast.stmt, names: list[str], body: list[ast.stmt], *parameters: str
+    ) -> ast.FunctionDef:
+        body = [*self._declarations([*names, *self._always_shared]), *body, ast.Pass()]
+        return ast.copy_location(
+            _define(f"_fx_block_{next(self._serial)}", _parameters(*parameters), body), place
+        )
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        blocks = {name: getattr(node, name, None) for name in ("body", "orelse", "finalbody")}
+        blocks = {name: block for name, block in blocks.items() if isinstance(block, list)}
+        for name in blocks:
+            setattr(node, name, [])
+        super().generic_visit(node)
+        for name, block in blocks.items():
+            setattr(node, name, self._statements(block or []))
+        return node
 
     # Statements
 
-    def _site(self, node: Any) -> ast.expr:
-        return _constant((self._filename, node.lineno, node.col_offset, tuple(self._nonlocals)))
+    def _site_of(self, node: Any, role: str) -> Site:
+        span = node.lineno, node.col_offset, node.end_lineno, node.end_col_offset, getattr(node, "number", 0)
+        return Site(self._filename, span, role)
+
+    def _site(self, node: ast.AST, role: str = "") -> ast.expr:
+        site = self._site_of(node, role or type(node).__name__.lower())
+        name = f"<fx2onnx site {len(self.sites)}>"
+        self.sites[name] = replace(site, dying=self._variables.dying, unaliased=self._variables.unaliased)
+        return ast.Constant(name)
+
+    def _unmerged(self, node: ast.If) -> Collection[str]:
+        return self._tails.get(self._site_of(node, "if"), ())
 
     def _dispatch(
         self, node: ast.stmt, name: str, first: list[ast.expr], *blocks: ast.FunctionDef
@@ -213,6 +238,11 @@ class _Rewriter(ast.NodeTransformer):
             *blocks,
             ast.copy_location(ast.Expr(_call(node, name, self._site(node), *first, *names)), node),
         ]
+
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        self.generic_visit(node)
+        node.subject = _call(node, "subject", node.subject)
+        return node
 
     def visit_If(self, node: ast.If) -> Any:
         if raising := raising_side(node):
@@ -227,13 +257,15 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def visit_Assert(self, node: ast.Assert) -> Any:
+        if not __debug__:
+            return ast.copy_location(ast.Pass(), node)
         error = ast.Call(ast.Name("AssertionError", ast.Load()), [node.msg] if node.msg else [], [])
         failure = ast.fix_missing_locations(ast.copy_location(ast.Raise(error), node))
         return self.visit_If(ast.copy_location(ast.If(node.test, [], [failure]), node))
 
     def visit_While(self, node: ast.While) -> Any:
         test = self._block(node, [])
-        test.body = [*self._declarations(_assigned(node.test)), ast.Return(self._test(node.test))]
+        test.body = [*self._declarations(assigned(node.test)), ast.Return(self._test(node.test))]
         return self._dispatch(node, "while_", [self._stop(node)], test, self._block(node, node.body))
 
     def visit_For(self, node: ast.For) -> Any:
@@ -242,11 +274,8 @@ class _Rewriter(ast.NodeTransformer):
         return self._dispatch(node, "for_", [self._stop(node), self._iterated(node.iter)], body)
 
     def _stop(self, loop: ast.stmt) -> ast.expr:
-        flags = self._stops[loop]
-        return ast.Lambda(
-            _parameters(),
-            self._test(ast.fix_missing_locations(any_of(flags)) if flags else ast.Constant(False)),
-        )
+        test = any_of(flags) if (flags := self._stops[loop]) else ast.Constant(False)
+        return _later(self._test(ast.copy_location(test, loop)))
 
     # Expressions
 
@@ -281,8 +310,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         is_plain = len(node.ops) == 1 and not isinstance(node.ops[0], (ast.Eq, ast.NotEq, ast.In, ast.NotIn))
-        has_a_bool = any(isinstance(n, ast.Constant) and isinstance(n.value, bool) for n in node.comparators)
-        if (is_plain and not has_a_bool) or binds_names(*node.comparators):
+        tests_identity = isinstance(node.ops[0], (ast.Is, ast.IsNot)) and not _is_none(node.comparators[0])
+        if (is_plain and not tests_identity) or binds_names(*node.comparators):
             return self.generic_visit(node)
         kinds = _constant(tuple(type(op).__name__ for op in node.ops))
         others = (_later(self.visit(other)) for other in node.comparators)
@@ -296,20 +325,22 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = node.func.id if isinstance(node.func, ast.Name) else ""
-        if name == "super" and not node.args and self._receiver:  # in a block it could not find its arguments
-            node.args = [ast.Name("__class__", ast.Load()), ast.Name(self._receiver, ast.Load())]
+        if name == "super" and not node.args and self._variables.receiver:  # a block has not its arguments
+            node.args = [ast.Name("__class__", ast.Load()), ast.Name(self._variables.receiver, ast.Load())]
         first = node.args[0] if node.args else None
         if name == "zip" and len(node.args) == 1 and isinstance(first, ast.Starred) and not node.keywords:
             return _call(node, "zip_of_all", node.func, self.visit(first.value))
         if name in _CONSUMES_WHOLE and first is not None:
             first = node.args[0] = as_generator(first)
+        is_comprehension = isinstance(first, ast.GeneratorExp) and len(node.args) == 1 and not node.keywords
+        if name in _STOPS_EARLY and is_comprehension and _is_simple(first):
+            return _call(node, "quantified", self._site(node), node.func, *self._comprehension(first))
+        if name in _CONSUMES_WHOLE and isinstance(first, ast.GeneratorExp):
+            node.args[0] = ast.copy_location(ast.ListComp(first.elt, first.generators), first)
+        elif name in ("list", "tuple") and first is not None:
+            self._note_iterated(first)
         for argument in node.args:
             self._uses.setdefault(argument, "kept")
-        if name in (*_CONSUMES_WHOLE, *_STOPS_EARLY) and isinstance(first, ast.GeneratorExp):
-            if name in _STOPS_EARLY and _is_simple(first) and not first.generators[0].ifs:
-                self._uses[first] = "iterated"
-            elif name in _CONSUMES_WHOLE:
-                node.args[0] = ast.copy_location(ast.ListComp(first.elt, first.generators), first)
         self.generic_visit(node)
         node.func = _call(node, "callee", self._site(node), node.func, ast.Constant(self._uses.get(node, "")))
         return node
@@ -327,39 +358,53 @@ class _Rewriter(ast.NodeTransformer):
             return node
         return ast.copy_location(ast.Expr(_call(node, "store", node.value, target.value, target.slice)), node)
 
-    def _iterated(self, node: ast.expr) -> ast.expr:
+    def _note_iterated(self, node: ast.expr) -> None:
         """A call whose result is only iterated over, as in `enumerate(x.split(2))`, need not give a tuple."""
-        waiting = [node]
-        while waiting:
-            if isinstance(call := waiting.pop(), ast.Call):
-                self._uses[call] = "iterated"
-                waiting += call.args if getattr(call.func, "id", "") in _PASS_ITEMS_ON else ()
+        if isinstance(node, ast.Call):
+            self._uses[node] = "iterated"
+            for argument in node.args if getattr(node.func, "id", "") in _PASS_ITEMS_ON else ():
+                self._note_iterated(argument)
+
+    def _iterated(self, node: ast.expr) -> ast.expr:
+        self._note_iterated(node)
         return self.visit(node)
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         if not _is_simple(node):
             return self.generic_visit(node)
+        return _call(node, "list_of", self._site(node), *self._comprehension(node))
+
+    def _comprehension(self, node: Any) -> list[ast.expr]:
+        """Its items, and its test and its element as functions of an item."""
         (clause,) = node.generators
         test = ast.copy_location(ast.BoolOp(ast.And(), [ast.Constant(True), *clause.ifs]), node)
-        parts = (_for_an_item(clause, part) for part in (self._test(test), self.visit(node.elt)))
-        return _call(node, "list_of", self._site(node), self._iterated(clause.iter), *parts)
+        keeps = _for_an_item(clause, self._test(test)) if clause.ifs else ast.Constant(None)
+        return [self._iterated(clause.iter), keeps, _for_an_item(clause, self.visit(node.elt))]
 
-    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
-        if self._uses.get(node) != "iterated":
-            return self.generic_visit(node)
-        (clause,) = node.generators
-        element = _for_an_item(clause, self.visit(node.elt))
-        return _call(node, "generated", self._site(node), self._iterated(clause.iter), element)
+
+def _may_choose(statement: ast.stmt) -> bool:
+    return any(
+        isinstance(node, (ast.IfExp, ast.BoolOp))
+        or (isinstance(node, ast.Name) and node.id in ("min", "max"))
+        for node in walk_scope(statement)
+    )
+
+
+def _is_none(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None
 
 
 def _may_be_a_key(index: ast.expr) -> bool:
-    """Whether a subscript might be a symbol, or a tuple with one, that a list or dict would ask about."""
+    """Whether a subscript might be a symbol, or equal to one that a dict has among its keys."""
     parts = index.elts if isinstance(index, ast.Tuple) else [index]
-    return not isinstance(index, ast.Constant) and not any(isinstance(part, ast.Slice) for part in parts)
+    is_text = isinstance(index, ast.Constant) and not isinstance(index.value, int)
+    return not is_text and not any(isinstance(part, (ast.Slice, ast.Starred)) for part in parts)
 
 
-def _is_simple(node: ast.ListComp | ast.GeneratorExp) -> bool:
-    return len(node.generators) == 1 and not node.generators[0].is_async and not binds_names(node)
+def _is_simple(node: Any) -> bool:
+    """Whether a comprehension has one `for`, whose variable nothing keeps."""
+    keeps_it = any(isinstance(inner, ast.Lambda) for inner in ast.walk(node))
+    return len(node.generators) == 1 and not (node.generators[0].is_async or binds_names(node) or keeps_it)
 
 
 def _for_an_item(clause: ast.comprehension, expression: ast.expr) -> ast.expr:

@@ -1,39 +1,35 @@
 """What rewritten code calls. With plain conditions each function does just what the statement did."""
 
-import itertools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from fx2onnx.capture.python_flow import tables
-from fx2onnx.capture.python_flow.built_ins import (
-    Rows,
-    any_,
-    equal,
-    is_symbolic,
-    not_,
-    rows_of,
-    truth,
-    zip_of_all,
-)
+from fx2onnx.capture.python_flow.arithmetic import is_symbolic
+from fx2onnx.capture.python_flow.built_ins import any_, equal, is_, not_, truth, zip_of_all
 from fx2onnx.capture.python_flow.calls import callee
-from fx2onnx.capture.python_flow.looping import trace_loop
-from fx2onnx.capture.python_flow.merging import Block, choose, condition_in
-from fx2onnx.capture.python_flow.reach import UNSET
-from fx2onnx.capture.python_flow.sites import SAME_FORM, Fallback, Site, active_sites
-from fx2onnx.capture.sequences import TracedList, VaryingList
-from fx2onnx.capture.tracer import active_tracer
+from fx2onnx.capture.python_flow.forking import region
+from fx2onnx.capture.python_flow.iteration import rows_of
+from fx2onnx.capture.python_flow.loops import for_, while_
+from fx2onnx.capture.python_flow.merging import Block, among, choose, chosen, condition_in
+from fx2onnx.capture.python_flow.pairing import UNSET
+from fx2onnx.capture.python_flow.paths import active_paths
+from fx2onnx.capture.python_flow.sites import Site
+from fx2onnx.capture.sequences import TracedList
+from fx2onnx.capture.tensors import Traced
 from fx2onnx.symbolic import Symbolic
 
-__all__ = ["UNSET", "callee", "choose", "not_", "truth", "zip_of_all"]
+__all__ = ["UNSET", "callee", "choose", "for_", "not_", "region", "truth", "while_", "zip_of_all"]
+
+OfAnItem = Callable[[Any], Any]
 
 if_, store = choose, tables.store
-_MOST_TURNS_UNROLLED = 16  # of a range with a symbolic break; more become a Loop if they can
-_MOST_GUARDED_TURNS = 10_000
-_INDEXED = (list, tuple, nn.ModuleList, nn.ParameterList, nn.Sequential)
+_INDEXING = [
+    kind.__getitem__ for kind in (list, tuple, torch.Size, nn.ModuleList, nn.ParameterList, nn.Sequential)
+]
 
 
 def avoiding(side: bool, test: Any, raised: Block) -> Any:
@@ -46,94 +42,30 @@ def avoiding(side: bool, test: Any, raised: Block) -> Any:
     except NameError:  # it is made just before it is raised
         kind = None
     failure = condition if side else ~condition
-    if active_sites.get().rule_out(failure.expr, kind if isinstance(kind, type) else None):
+    if active_paths.get().rule_out(failure.expr, kind if isinstance(kind, type) else None):
         return not side
     return test
 
 
-def while_(site: Site, stops: Block, test: Block, body: Block) -> None:
-    def goes_on() -> Any:
-        return truth(and_(site, not_(stops()), lambda: truth(test())))
-
-    while (running := goes_on()) is True:
-        body()
-    if running is not False:
-        with active_sites.get().attempting(site, can_follow_the_example=False):
-            trace_loop(site, None, running, lambda index: (body(), goes_on())[1], [test, body])
-
-
-def for_(site: Site, stops: Block, items: Any, body: Callable[[Any], None]) -> None:
-    sites = active_sites.get(None)
-    is_unrolled = sites is None or sites.uses(site, Fallback.AS_THE_EXAMPLE)
-    if sites is not None and (rows := rows_of(items)) is not None:
-        if not is_unrolled:
-            return _for_rows(site, stops, rows, body)
-        if not _may_be_fixed(rows.length):
-            obstacle = sites.fallbacks[site][Fallback.AS_THE_EXAMPLE]
-            active_tracer().abort(f"This loop cannot become a Loop: {obstacle}.", SAME_FORM)
-    guarded = 0
-    for position, item in enumerate(items):
-        stopped = truth(stops())
-        if stopped is False:
-            body(item)
-        elif not is_unrolled and (rest := _long_remainder(items, position, item)) is not None:
-            return _for_rows(site, stops, rest, body)
-        elif (guarded := guarded + 1) > _MOST_GUARDED_TURNS:
-            active_tracer().abort(
-                "This loop ends on a tensor's value, and seems endless otherwise.", "Use `while`."
-            )
-        else:
-            _guarded_turn((*site[:2], -1, site[3]), stopped, body, item)
-        if stopped is False and truth(stops()) is True:  # before the iterator is advanced
-            break
-    return None
-
-
-def _guarded_turn(site: Site, stopped: Any, body: Callable[[Any], None], item: Any) -> None:
-    choose(site, stopped, lambda: None, lambda: body(item), blocks=[body])
-
-
-def _long_remainder(items: Any, position: int, item: Any) -> Rows | None:
-    if isinstance(items, itertools.count) and isinstance(item, int):
-        step = next(items) - item
-        return Rows(None, lambda index: item + index * step)
-    if isinstance(items, range) and len(rest := items[position:]) > _MOST_TURNS_UNROLLED:
-        return Rows(len(rest), lambda index: rest.start + index * rest.step)
-    return None
-
-
-def _for_rows(site: Site, stops: Block, rows: Rows, body: Callable[[Any], None]) -> None:
-    def turn(index: Any) -> Any:
-        is_within = rows.length is None or condition_in(rows.length >= index + 1)
-        if isinstance(is_within, Symbolic):  # so that `x[index : index + 1]` is known to have one row
-            active_tracer().symbols.note(is_within.expr)
-        body(rows.at(index))
-        return not_(stops())
-
-    with active_sites.get().attempting(
-        site, can_follow_the_example=isinstance(rows.length, int) or _may_be_fixed(rows.length)
-    ):
-        trace_loop(site, rows.length, not_(stops()), turn, [body])
-
-
-def _may_be_fixed(length: Any) -> bool:
-    return length is not None and active_sites.get().may_be_fixed(length.node.expr)
-
-
 def and_(site: Site, first: Any, *others: Block) -> Any:
-    if not others:
-        return first
-    return choose(site, first, lambda: and_(site, others[0](), *others[1:]), lambda: _as_known(first))
+    return _short_circuit(site, first, others, goes_on=True)
 
 
 def or_(site: Site, first: Any, *others: Block) -> Any:
-    if not others:
-        return first
-    return choose(site, first, lambda: _as_known(first), lambda: or_(site, others[0](), *others[1:]))
+    return _short_circuit(site, first, others, goes_on=False)
 
 
-def _as_known(value: Any) -> Any:
-    return truth(value) if isinstance(value, torch.SymBool) else value
+def _short_circuit(site: Site, result: Any, others: tuple[Block, ...], goes_on: bool) -> Any:
+    """From the left, so that a long chain gives Ifs in a row and not within each other."""
+
+    def kept() -> Any:
+        return truth(result) if type(result) is torch.SymBool else result
+
+    for other in others:
+        if (condition := truth(result)) is (not goes_on):
+            return kept()
+        result = choose(site, condition, other, kept) if goes_on else choose(site, condition, kept, other)
+    return result
 
 
 def compare(site: Site, kinds: tuple[str, ...], left: Any, right: Block, *others: Block) -> Any:
@@ -143,23 +75,18 @@ def compare(site: Site, kinds: tuple[str, ...], left: Any, right: Block, *others
 
 
 def _not_equal(a: Any, b: Any) -> Any:
-    return not_(equal(a, b)) if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)) else a != b
-
-
-def _is(a: Any, b: Any) -> Any:
-    if type(a) is torch.SymBool and isinstance(b, bool):
-        return truth(a) if b else not_(a)
-    return a is b
+    are_sequences = all(type(side) in (tuple, list, torch.Size) for side in (a, b))
+    return not_(equal(a, b)) if are_sequences else a != b
 
 
 def _is_among(item: Any, items: Any) -> Any:
-    if isinstance(items, (Tensor, TracedList)):
-        return truth(((items.stacked() if isinstance(items, TracedList) else items) == item).any())
+    if type(items) in (Traced, TracedList) or (issubclass(type(items), Tensor) and is_symbolic(item)):
+        return truth(((items.stacked() if type(items) is TracedList else items) == item).any())
     if tables.is_symbolic_access(items, item):
         return tables.has(items, item)
     is_listed = type(items) in (tuple, list, set, frozenset, range, torch.Size)
-    if is_listed and (is_symbolic(item) or (not isinstance(items, range) and any(map(is_symbolic, items)))):
-        return any_(item == other for other in items)
+    if is_listed and (is_symbolic(item) or (type(items) is not range and any(map(is_symbolic, items)))):
+        return any_(item is other or item == other for other in items)
     return item in items
 
 
@@ -168,8 +95,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "LtE": operator.le,
     "Gt": operator.gt,
     "GtE": operator.ge,
-    "Is": _is,
-    "IsNot": lambda a, b: not_(_is(a, b)),
+    "Is": is_,
+    "IsNot": lambda a, b: not_(is_(a, b)),
     "Eq": equal,
     "NotEq": _not_equal,
     "In": _is_among,
@@ -177,36 +104,70 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+def subject(value: Any) -> Any:
+    """For a `match` that is left to Python, which tests `case True` by identity."""
+    if type(value) in (tuple, list) and any(type(item) is torch.SymBool for item in value):
+        return type(value)(map(subject, value))
+    return bool(value) if type(value) is torch.SymBool else value
+
+
 def subscript(site: Site, items: Any, index: Any) -> Any:
     """A symbolic index into a Python list or dict is a choice among its items."""
     if tables.is_symbolic_access(items, index):
         return tables.look_up(site, items, index)
-    if not isinstance(items, _INDEXED) or isinstance(items, VaryingList):
+    if getattr(type(items), "__getitem__", None) not in _INDEXING:
         return items[index]
-    index = index.item() if isinstance(index, Tensor) else index
-    if not is_symbolic(index) or not len(items):
+    if type(index) is Traced and not index.is_floating_point():
+        index = index.item()
+    if not is_symbolic(index) or type(index) is torch.SymFloat:
         return items[index]
+    paths = active_paths.get()
+    paths.tracer.symbols.require_index(index, len(items))
     position = index % len(items)
+    is_apart = paths.sites.origin_of(site) is not None or site in paths.sites.given_up
+    if is_apart or len(items) == 1 or not all(issubclass(type(item), nn.Module) for item in items):
+        return among(site, position, len(items), items.__getitem__)
+    problem_of = paths.unmerged()
 
-    def among(low: int, high: int) -> Any:
-        middle = (low + high) // 2
-        if middle == low:
-            return items[low]
-        return choose(site, position < middle, lambda: among(low, middle), lambda: among(middle, high))
+    def escalate(reason: str) -> NoReturn:
+        paths.sites.fork(site, problem_of(reason))
 
-    return among(0, len(items))
-
-
-def generated(site: Site, items: Any, element: Callable[[Any], Any]) -> Any:
-    """For `any` and `all`, which stop early if they can."""
-    return map(element, items) if rows_of(items) is None else list_of(site, items, lambda _: True, element)
+    return chosen(site, list(items), position, escalate)
 
 
-def list_of(site: Site, items: Any, keeps: Callable[[Any], Any], element: Callable[[Any], Any]) -> Any:
+def quantified(site: Site, function: Any, items: Any, keeps: OfAnItem | None, element: OfAnItem) -> Any:
+    """As `function(element(item) for item in items if keeps(item))`, where it may stop early."""
+    if function is not any and function is not all:
+        return function(element(item) for item in items if keeps is None or keeps(item))
+    is_decided = False
+
+    def step(item: Any) -> None:
+        nonlocal is_decided
+        decides = (lambda: truth(element(item))) if function is any else (lambda: not_(element(item)))
+        is_decided = choose(site.as_("filter"), keeps is None or keeps(item), decides, lambda: False)
+
+    for_(site, lambda: is_decided, items, step)
+    return is_decided if function is any else not_(is_decided)
+
+
+def list_of(site: Site, items: Any, keeps: OfAnItem | None, element: OfAnItem) -> Any:
     found: list[Any] = []
 
     def add(item: Any) -> None:
-        choose((*site[:2], -2, site[3]), keeps(item), lambda: found.append(element(item)), lambda: None)
+        choose(
+            site.as_("filter"),
+            keeps is None or keeps(item),
+            lambda: found.append(element(item)),
+            lambda: None,
+        )
 
+    rows = rows_of(items) if active_paths.get(None) is not None else None
     for_(site, lambda: False, items, add)
+    if (
+        keeps is None
+        and rows is not None
+        and type(found) is TracedList
+        and site not in active_paths.get().sites.live
+    ):
+        found.node.meta["length"] = rows.length
     return found
