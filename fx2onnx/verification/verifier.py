@@ -85,7 +85,8 @@ class Verifier:
         calls = [*self._original.source.calls, *further_calls]
         names = [f"example {n}" for n in range(1, len(calls) + 1)] if len(calls) > 1 else ["the example"]
         import_onnxruntime()
-        with closing(self._checker), ExitStack() as probes:
+        # Ctrl-C may strike while an inner block is putting the gradient mode back.
+        with torch.set_grad_enabled(torch.is_grad_enabled()), closing(self._checker), ExitStack() as probes:
             self._searches = list(self._open_searches(probes))
             for name, call in zip(names, calls):
                 self._check_example(Variant(name, call))
