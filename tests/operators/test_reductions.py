@@ -133,8 +133,10 @@ def test_searching_any_number_of_knots():
     check(search, *calls, dynamic_shapes=(*COLUMNS, None))
 
 
-def test_combinations_of_an_example_that_has_just_one():
-    check(lambda x: torch.combinations(x, 4), *map(torch.randn, (4, 3, 6)), dynamic_shapes=({0: "n"},))
+@pytest.mark.parametrize("options", [(4,), (1,), (), (3, True)])
+def test_combinations_at_any_length(options):
+    calls = map(torch.randn, (4, 3, 6, 0))
+    check(lambda x: torch.combinations(x, *options), *calls, dynamic_shapes=({0: "n"},))
 
 
 @pytest.mark.parametrize("how", ["sum", "mean", "prod", "max", "min"])

@@ -1,5 +1,6 @@
 """Reading by masks and positions, in terms of `nonzero`, integer indexing and `gather`."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -120,6 +121,18 @@ def one_hot(labels: Tensor, num_classes: Any = -1) -> Tensor:
 @overrides(functional.one_hot)
 def _one_hot(tracer: Tracer, tensor: Tensor, num_classes: Any = -1) -> Any:
     return one_hot(tensor, num_classes) if isinstance(num_classes, torch.SymInt) else NotImplemented
+
+
+@expands(aten.combinations)
+def combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
+    """In torch 2.13, ATen's own definition fixes the length."""
+    if x.ndim != 1 or r < 1:
+        return NotImplemented
+    grids = torch.meshgrid([torch.arange(x.shape[0])] * r, indexing="ij")
+    is_ascending = torch.ones_like(grids[0], dtype=torch.bool)
+    for left, right in itertools.pairwise(grids):
+        is_ascending = is_ascending & (left <= right if with_replacement else left < right)
+    return x[is_ascending.nonzero()]
 
 
 # Repetition and bags
