@@ -4,7 +4,7 @@ import json
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -51,7 +51,12 @@ def activity() -> Iterator[Activity]:
         redirect_stdout=False,
         disable=not console.is_interactive,
     )
-    with progress, redirect_stdout(sys.stderr), warnings.catch_warnings():
+    # Older releases of rich print a line when a disabled display stops.
+    with (
+        nullcontext() if progress.disable else progress,
+        redirect_stdout(sys.stderr),
+        warnings.catch_warnings(),
+    ):
         current = Activity(progress)
         # These concern the libraries' authors, not the person who exports a model.
         warnings.simplefilter("ignore", DeprecationWarning)

@@ -40,6 +40,7 @@ def test_timm(tmp_path, use_dynamo):
 
 def test_transformers(tmp_path):
     transformers = pytest.importorskip("transformers")
+    pytest.importorskip("transformers.exporters", reason="early releases of transformers 5 have no exporter")
     from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter
 
     def inputs(batch, length):
