@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fx2onnx.builder.sizes import CHECK
+from fx2onnx.capture import interrupts
 from fx2onnx.capture.source import Source
 from fx2onnx.errors import Problem, VerificationError, WarningKind
 from fx2onnx.runtime import import_onnxruntime
@@ -86,7 +87,8 @@ class Verifier:
         names = [f"example {n}" for n in range(1, len(calls) + 1)] if len(calls) > 1 else ["the example"]
         import_onnxruntime()
         # Ctrl-C may strike while an inner block is putting the gradient mode back.
-        with torch.set_grad_enabled(torch.is_grad_enabled()), closing(self._checker), ExitStack() as probes:
+        keeping_grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
+        with interrupts.guarded(), keeping_grad_mode, closing(self._checker), ExitStack() as probes:
             self._searches = list(self._open_searches(probes))
             for name, call in zip(names, calls):
                 self._check_example(Variant(name, call))

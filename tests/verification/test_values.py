@@ -1,6 +1,8 @@
 """Other values than the example's, small columns, free signs, and what counts as a skip."""
 
+import contextlib
 import copy
+import signal
 
 import pytest
 import torch
@@ -127,6 +129,21 @@ def test_ctrl_c_in_the_model_is_no_skip():
 
     with pytest.raises(KeyboardInterrupt):
         verified(torch.tanh, interrupted)
+
+
+def test_ctrl_c_that_the_model_swallows_still_ends_the_verification():
+    def swallowing(x):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        return x.tanh()
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            verified(torch.tanh, swallowing)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert torch.is_grad_enabled()
 
 
 def test_a_failure_of_the_runtime_is_no_skip():
