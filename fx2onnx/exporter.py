@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO
 
+from fx2onnx.capture import interrupts
 from fx2onnx.conversion import convert
 from fx2onnx.customization import registered
 from fx2onnx.default_check import check_by_default
@@ -83,14 +84,18 @@ def export(
     if isinstance(f, str | bytes | os.PathLike):
         check_destination(f)
 
-    program = convert(source, options, streamed, lambda conversion: Program(conversion.to_onnx(), conversion))
-    for problem in program.conversion.warnings:
-        warn(problem, stacklevel=2)
-    if verify:
-        program.verify()
-    elif verify is None and (unverified := check_by_default(program)):
-        program.conversion.add_warnings(unverified)
-        warn(unverified, stacklevel=2)
-    if f is not None:
-        program._write(program.model, f, external_data=external_data)
+    with interrupts.guarded():
+        program = convert(
+            source, options, streamed, lambda conversion: Program(conversion.to_onnx(), conversion)
+        )
+        for problem in program.conversion.warnings:
+            warn(problem, stacklevel=2)
+        if verify:
+            program.verify()
+        elif verify is None and (unverified := check_by_default(program)):
+            program.conversion.add_warnings(unverified)
+            warn(unverified, stacklevel=2)
+        if f is not None:
+            interrupts.deliver()
+            program._write(program.model, f, external_data=external_data)
     return program

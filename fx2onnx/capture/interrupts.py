@@ -13,7 +13,11 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from fx2onnx.capture.locations import Author, author_of, is_ours
+from torch.autograd import grad_mode
+
+from fx2onnx.capture.locations import is_users
+
+_FRAMES_IN_A_SWITCH = 8
 
 
 @dataclass
@@ -80,8 +84,19 @@ def _handle(handler: Callable[..., Any], number: int, frame: FrameType | None) -
 
 
 def _unwinds_cleanly(frame: FrameType) -> bool:
-    filename = frame.f_code.co_filename
     if _state.is_held:
-        return author_of(filename) is Author.USER
-    is_generator = frame.f_back is not None and frame.f_back.f_code.co_filename == contextlib.__file__
-    return filename not in (contextlib.__file__, __file__) and not (is_generator and is_ours(filename))
+        return is_users(frame) and not _is_switching_context(frame)
+    return frame.f_code.co_filename != __file__ and not _is_switching_context(frame)
+
+
+def _is_switching_context(frame: FrameType | None) -> bool:
+    """Whether a context manager is being made, entered or left. Some of torch's take effect when made."""
+    for _ in range(_FRAMES_IN_A_SWITCH):
+        if frame is None:
+            break
+        code = frame.f_code
+        is_switch = code.co_filename in (contextlib.__file__, grad_mode.__file__) and code.co_name != "inner"
+        if is_switch or code.co_name in ("__enter__", "__exit__"):
+            return True
+        frame = frame.f_back
+    return False
