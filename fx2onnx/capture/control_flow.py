@@ -71,10 +71,8 @@ class Branch:
         passed = [pair for pair, choice in zip(pairs, merged) if choice is None]
         written = {memory: None for scope in self._scopes.values() for memory in scope.written}
         updates = {m: tuple(scope.written.get(m, m.node) for scope in self._scopes.values()) for m in written}
-        for memory, nodes in list(updates.items()):
-            if cloud := next((node for node in nodes if isinstance(node, Clouded)), None):
-                tracer.overwrite(memory, cloud)
-                del updates[memory]
+        clouds = {m: node for m, nodes in updates.items() for node in nodes if isinstance(node, Clouded)}
+        updates = {memory: nodes for memory, nodes in updates.items() if memory not in clouds}
 
         outputs = [*passed, *updates.values()]
         forms = [self.form_of(*pair) for pair in outputs]
@@ -87,8 +85,8 @@ class Branch:
         node = tracer.primitive(Primitive.BRANCH, (self.condition, *graphs), tuple(map(type_in_graph, forms)))
         items = [tracer.item_of(node, index) for index in range(len(forms))]
 
-        for memory, item in zip(updates, items[len(passed) :]):
-            tracer.overwrite(memory, item)
+        for memory, content in (dict(zip(updates, items[len(passed) :])) | clouds).items():
+            tracer.overwrite(memory, content)
         results = []
         for pair, item, form in zip(passed, items, forms):
             order, other = (dim_order_of(tracer, value) for value in pair)
@@ -101,6 +99,8 @@ class Branch:
         if not isinstance(if_true, NUMBER_TYPES) or not isinstance(if_false, NUMBER_TYPES):
             return None
         symbols, test = self._tracer.symbols, self.condition.expr
+        if {kind_of(if_true), kind_of(if_false)} == {int, float}:
+            if_true, if_false = torch.sym_float(if_true), torch.sym_float(if_false)
         a, b = (expr_of(symbols.unwrap(number)) for number in (if_true, if_false))
         if kind_of(if_true) is not kind_of(if_false) or not all(map(self._outer_symbols, (a, b))):
             return None

@@ -6,6 +6,7 @@ import gc
 import io
 import itertools
 import operator
+import os
 import pickle
 import random
 import zlib
@@ -20,7 +21,7 @@ import torch
 
 T = TypeVar("T")
 Content: TypeAlias = dict[Any, Any]
-SHADOWED_BUILT_INS = ("isinstance", "type")  # a trace adds its own versions to the model's globals
+SHADOWED_BUILT_INS = ("hasattr", "isinstance", "type")  # a trace adds its own versions to the model's globals
 _MOST_BYTES_COPIED = 16 << 20
 _TRANSPARENT_ITERATORS = (GeneratorType, enumerate, zip, map, filter, itertools.count, itertools.islice)
 
@@ -286,6 +287,8 @@ def state_of(value: Any) -> State | None:
         return State(value, lambda g: pickle.dumps(g.bit_generator.state), _set_generator)
     if isinstance(value, np.random.RandomState):
         return State(value, lambda g: pickle.dumps(g.get_state(legacy=False)), _set_random_state)
+    if isinstance(value, torch.Generator):
+        return _seed_of(value)
     if isinstance(value, (io.StringIO, io.BytesIO)):
         return State(value, lambda stream: stream.closed or (stream.getvalue(), stream.tell()))
     if isinstance(value, ContextVar):
@@ -308,6 +311,41 @@ def torch_settings() -> State:
     settings = State(torch, get, put)
     settings.name = "torch"
     return settings
+
+
+def modes() -> list[State]:
+    """The holders of settings that may change during a trace, but that a branch must leave as it found."""
+    grad = State(torch.autograd, lambda _: torch.is_grad_enabled(), lambda _, on: torch.set_grad_enabled(on))
+    environment = State(os.environ, lambda variables: variables._data.copy(), _set_environment)
+    seed = _seed_of(torch.default_generator)
+    grad.name, environment.name, seed.name = "torch.autograd", "os.environ", "torch.default_generator"
+    return [grad, environment, seed]
+
+
+def native_attribute(objects: list[Any], name: str) -> State:
+    """The holder of an attribute, such as `__class__`, that these objects keep outside their `__dict__`."""
+
+    def put(_: Any, values: list[tuple[int, _Kept]]) -> None:
+        for owner, (_, kept) in zip(objects, values):
+            if getattr(owner, name) is not kept.value:
+                setattr(owner, name, kept.value)
+
+    holder = State(
+        objects, lambda _: [(id(v), _Kept(v)) for v in map(operator.attrgetter(name), objects)], put
+    )
+    holder.name = name
+    return holder
+
+
+def _seed_of(generator: torch.Generator) -> State:
+    """Its draws are traced, so only seeding changes it."""
+    return State(generator, torch.Generator.initial_seed, torch.Generator.manual_seed)
+
+
+def _set_environment(variables: Any, content: dict[Any, Any]) -> None:
+    for key in variables._data.keys() - content.keys():
+        del variables[variables.decodekey(key)]
+    variables.update({variables.decodekey(key): variables.decodevalue(v) for key, v in content.items()})
 
 
 def read_cell(cell: CellType) -> Content:

@@ -57,9 +57,23 @@ def call_key(
     symbols: Symbols, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
     """Equal for calls that behave alike. 1, 1.0 and True differ, as do branches that know other facts."""
-    numbers = [repr(x) for x in flattened((args, tuple(kwargs.values()))) if isinstance(x, (bool, float))]
+    given = list(flattened((args, tuple(kwargs.values()))))
+    numbers = [repr(x) for x in given if isinstance(x, (bool, float))]
+    facts = _facts_on(symbols, given) if len(symbols.facts.maps) > 1 else []
+    return op, args, *kwargs.items(), *numbers, *facts, torch.get_default_dtype()
+
+
+def _facts_on(symbols: Symbols, arguments: list[Any]) -> list[Any]:
+    """What the enclosing branches know of the arguments' symbols."""
+    parts = (n for x in arguments for n in ((*x.shape, *x.strides) if isinstance(x, TensorType) else (x,)))
+    own = {s for n in parts if isinstance(n, Symbolic) for s in symbols.replace(n.expr).free_symbols}
+    if not own:
+        return []
     facts = [fact for scope in symbols.facts.maps[:-1] for fact in scope.items()]
-    return op, args, *kwargs.items(), *numbers, *facts
+    relevant = (
+        f for f in facts if isinstance(f[0], sympy.Basic) and symbols.replace(f[0]).free_symbols <= own
+    )
+    return ["in a branch", *relevant]  # where the example's sizes may not hold
 
 
 class Inference:

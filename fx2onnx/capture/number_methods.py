@@ -127,6 +127,7 @@ def _patches() -> list[tuple[type, str, Any]]:
 
     for owner in SYMBOLIC_TYPES:
         patches.append((owner, "__array_ufunc__", _array_ufunc))
+        patches.append((owner, "__deepcopy__", lambda number, memo: number))
         for name, compute in _OPERATORS.items():
             add(owner, f"__{name}__", _binary, compute)
             add(owner, f"__r{name}__", _binary, compute, True)

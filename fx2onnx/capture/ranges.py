@@ -1,5 +1,6 @@
 """Bounds on symbolic numbers: torch's analysis for the algebra of ints, and intervals for the opaque rest."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -44,6 +45,12 @@ class FloatRange(NamedTuple):
         return self.lower <= 0 <= self.upper
 
 
+@functools.lru_cache(maxsize=4096)
+def _bounds(expr: sympy.Basic, ranges: tuple[tuple[Any, ValueRanges[Any]], ...]) -> ValueRanges[Any]:
+    """Each trace of a model asks much the same as the last."""
+    return bound_sympy(expr, dict(ranges))
+
+
 class RangeAnalysis:
     """The bounds hold wherever Python computes the expression without raising."""
 
@@ -59,7 +66,8 @@ class RangeAnalysis:
             return self._of_opaque(expr)
         ranges: dict[Any, ValueRanges[Any]] = {}
         try:
-            return bound_sympy(self._with_symbols_for_opaque(expr, ranges), ranges)
+            plain = self._with_symbols_for_opaque(expr, ranges)
+            return _bounds(plain, tuple(ranges.items()))
         except (KeyError, AssertionError, TypeError, NotImplementedError):  # an operation that has no rule
             return ValueRanges.unknown_bool() if kind is bool else ValueRanges.unknown()
 

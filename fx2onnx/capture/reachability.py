@@ -56,7 +56,7 @@ _WRAPPERS = (
     ),
 )
 _INERT = (
-    *(enum.Enum, np.generic, np.dtype, types.CodeType, types.FrameType, types.TracebackType),
+    *(np.generic, np.dtype, types.CodeType, types.FrameType, types.TracebackType),
     *(io.TextIOWrapper, io.BufferedWriter, type(threading.Lock()), type(threading.RLock())),
 )
 _INERT_PACKAGES = ("fx2onnx", "sympy", "logging", "typing", "_abc", "re", "importlib", "_frozen_importlib")
@@ -72,6 +72,8 @@ def kind_of_class(cls: type) -> Kind:
         return Kind.NAMESPACE
     if issubclass(cls, torch.Tensor):
         return Kind.TENSOR
+    if cls is torch.Generator:
+        return Kind.NATIVE
     if issubclass(cls, nn.Module) or getattr(cls, "is_model_state", False):
         return Kind.PLAIN
     if issubclass(cls, _INERT) or package in _INERT_PACKAGES or home.startswith(_TORCH_INTERNALS):
@@ -80,7 +82,7 @@ def kind_of_class(cls: type) -> Kind:
         return Kind.SHARED
     if cls is types.FunctionType:
         return Kind.FUNCTION
-    if issubclass(cls, _WRAPPERS):
+    if issubclass(cls, (*_WRAPPERS, enum.Enum)):
         return Kind.WRAPPER
     if issubclass(cls, (*_CONTAINERS, threading.local, BaseException)) or has_only_attributes(cls):
         return Kind.PLAIN

@@ -281,6 +281,7 @@ class TracedList(VaryingList):
         return element.item() if self.typed.number else element
 
     def _add(self, primitive: Primitive, place: tuple[Any, ...], item: Any) -> None:
+        self.tracer.on_stored(item)
         number = kind_of(item) if isinstance(item, NUMBER_TYPES) else None
         if number is not None:
             item = self.tracer.record(aten.scalar_tensor.default, (item,), {"dtype": DTYPE_OF_KIND[number]})

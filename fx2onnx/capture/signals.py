@@ -36,6 +36,14 @@ class Abort(Signal):
         self.problem = problem
 
 
+class Exhausted(Signal):
+    """The search for a way to trace the model has reached its limit. Unlike `Abort`, it is final."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.what)
+        self.problem = problem
+
+
 def as_in_eager(error: E) -> E:
     """Marks an exception of the tracer's as one that eager raises at this point too."""
     error.is_raised_in_eager = True  # type: ignore[attr-defined]

@@ -4,11 +4,12 @@ Code reaches state through its arguments and closure, which are walked to any de
 the globals and class attributes that it names, which are walked just before it first runs.
 """
 
+import dis
 import enum
 import functools
 import sys
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, ModuleType
 from typing import Any
 
 from fx2onnx.capture import holders
@@ -28,6 +29,7 @@ from fx2onnx.equality import is_native_class
 
 # Code that names one of these can reach an attribute without naming it.
 _REFLECTION = frozenset(("getattr", "setattr", "delattr", "vars", "__dict__"))
+_NATIVE_ATTRIBUTES = {"__class__", "__dict__", "__defaults__", "__kwdefaults__", "__code__", "args"}
 _NEVER_WATCHED = ("sys", "builtins", "torch", "fx2onnx", "sympy", "warnings", "logging")
 
 
@@ -45,8 +47,10 @@ class Owner(enum.Enum):
 class Snapshot(Listener):
     """Covers all but the content of tensors. It must be told of the code that runs: see `reporting_to`."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self.holders: list[Holder] = [holders.torch_settings()]
+    def __init__(self, roots: Iterable[Any], settings: Iterable[Holder] = ()) -> None:
+        self.holders: list[Holder] = [holders.torch_settings(), *settings]
+        for holder in self.holders[1:]:
+            holder.owner = Owner.GLOBAL
         self.codes: dict[int, CodeType] = {}  # those of the model that have run
         self.shared: set[int] = set()  # the objects that were reached in more than one way
         self.fixed: set[int] = set()  # those that something immutable refers to
@@ -81,6 +85,9 @@ class Snapshot(Listener):
         if (space := self._namespace_of(frame.f_globals, code.co_filename)) is not None:
             found += _contents(space, space.watch(None if "globals" in names else set(code.co_names)))
         self._walk(found)
+        for name in _native_stores(code):
+            owners = [value for value in self._seen.values() if _has_native_attribute(type(value), name)]
+            self.holders.append(holders.native_attribute(owners, name))
 
     def changes(self) -> dict[Holder, Content]:
         """Each holder that has changed, with its present content."""
@@ -217,6 +224,21 @@ def _function_parts(function: FunctionType, name: str, owner: Owner) -> list[tup
     cells = zip(function.__closure__ or (), function.__code__.co_freevars)
     defaults = [(values, name, owner) for values in (function.__defaults__, function.__kwdefaults__)]
     return [*defaults, *((cell, variable, owner) for cell, variable in cells)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _native_stores(code: CodeType) -> set[str]:
+    if _NATIVE_ATTRIBUTES.isdisjoint(code.co_names):
+        return set()
+    return {
+        step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"
+    } & _NATIVE_ATTRIBUTES
+
+
+def _has_native_attribute(kind: type, name: str) -> bool:
+    is_watched = kind_of_class(kind) in (Kind.PLAIN, Kind.FUNCTION) and not hasattr(kind, "is_model_state")
+    found = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+    return is_watched and type(found) is GetSetDescriptorType
 
 
 def _imports_under_way(frame: FrameType | None) -> int:

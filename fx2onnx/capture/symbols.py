@@ -263,8 +263,15 @@ class Symbols(ShapeEnv):
 
     def require_index(self, index: Any, length: Any) -> None:
         """As `raises_if`, for an index that Python or torch finds out of range."""
-        position, count = (expr_of(self.unwrap(number + 0)) for number in (index, length))
-        self.raises_if((position >= count) | (position < -count), IndexError, "index out of range")
+        position, count = (
+            expr_of(self.unwrap(number if type(number) is torch.SymInt else number + 0))
+            for number in (index, length)
+        )
+        if position.is_Integer:
+            is_outside = count <= (position if position >= 0 else -position - 1)
+        else:
+            is_outside = (position >= count) | (position < -count)
+        self.raises_if(is_outside, IndexError, "index out of range")
 
     def runtime_assert(self, condition: Boolean, otherwise: str) -> None:
         """Makes the graph fail where only Python has a result. `otherwise` says what that is."""

@@ -27,10 +27,10 @@ from fx2onnx.capture.number_methods import python_numbers
 from fx2onnx.capture.overrides import Overrides
 from fx2onnx.capture.python_flow import PythonFlow
 from fx2onnx.capture.python_flow.operator_errors import raise_as_eager_would
-from fx2onnx.capture.python_flow.paths import problem_of
+from fx2onnx.capture.python_flow.paths import active_paths, problem_of
 from fx2onnx.capture.python_state import PythonState
 from fx2onnx.capture.questions import Questions
-from fx2onnx.capture.signals import Abort, NeedsAutograd, Retrace
+from fx2onnx.capture.signals import Abort, Exhausted, NeedsAutograd, Retrace
 from fx2onnx.capture.source import Source
 from fx2onnx.capture.state import Update, find_updates
 from fx2onnx.capture.symbols import Symbols
@@ -95,6 +95,8 @@ def capture(
                 return attempt.run()
         except Retrace as retrace:
             lessons.has_autograd |= isinstance(retrace, NeedsAutograd)
+        except Exhausted as limit:
+            raise CaptureError.of(limit.problem) from None
         except ExportError:
             raise
         except (Exception, Abort) as error:
@@ -195,8 +197,12 @@ class _Attempt:
         self._is_in_an_operator = True
         try:
             with suspended():
-                raise_as_eager_would(op, args, kwargs)
-                return self._route(tracer, op, args, kwargs)
+                if (paths := active_paths.get(None)) is None:
+                    return self._route(tracer, op, args, kwargs)
+                raise_as_eager_would(paths, op, args, kwargs)
+                result = self._route(tracer, op, args, kwargs)
+                paths.widened.follow(op, args, kwargs, result)
+                return result
         finally:
             self._is_in_an_operator = False
 

@@ -63,6 +63,7 @@ class Tracer(TorchDispatchMode):
         self.symbols, self.infer, self.locator, self._route = symbols, infer, locator, route
         self.scopes = [Scope()]
         self.operator_count = 0
+        self.on_stored: Callable[[Any], None] = lambda item: None  # told of what goes into a varying list
         self.has_autograd = False
         self.has_run_with_grad = False  # whether an operator was called while gradients were enabled
         self.weight_names: dict[tuple[Any, ...], str] = {}

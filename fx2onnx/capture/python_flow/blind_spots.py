@@ -41,12 +41,15 @@ class BlindSpots(Listener):
         self._paths, self._asking_frame = paths, asking_frame
         self._testing: list[FrameType] = []
         self._given_a_proxy: dict[FrameType, list[Any]] = {}
+        self._given_a_table: list[FrameType] = []  # a dict whose symbolic keys only rewritten code finds
         self._making_flags: set[CodeType] = set()
 
     def on_call(self, frame: FrameType) -> None:
         if _identity_tests(frame.f_code):
             self._testing.append(frame)
             self._look_into(frame)
+        if self._paths.tables and any(id(value) in self._paths.tables for value in frame.f_locals.values()):
+            self._given_a_table.append(frame)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -69,8 +72,8 @@ class BlindSpots(Listener):
         In an installed package that is taken to need the proxy in a variable, or a flag made on the spot.
         """
         present = _Tested.FLAGS if self._making_flags else _Tested(0)
-        present |= _Tested.OBJECTS if self._paths.joined else _Tested(0)
-        found: dict[CodeType, FrameType] = {}
+        present |= _Tested.OBJECTS if self._paths.joined or self._paths.has_varying_lists else _Tested(0)
+        found = {frame.f_code: frame for frame in self._given_a_table}
         for frame in self._testing:
             code = frame.f_code
             if tested := _identity_tests(code) & present:
@@ -142,7 +145,7 @@ def _identity_tests(code: CodeType) -> _Tested:
     if code.co_name == "<module>" or (code.co_name.startswith("<") and code.co_name != "<lambda>"):
         return found  # a comprehension counts as part of its function
     for inner in codes_within(code):
-        found |= _Tested.OBJECTS if "id" in inner.co_names else found
+        found |= _Tested.OBJECTS if {"id", "is_", "is_not"}.intersection(inner.co_names) else found
         if dis.opmap["IS_OP"] not in inner.co_code[::2]:
             continue
         for operand, step in itertools.pairwise(dis.get_instructions(inner)):

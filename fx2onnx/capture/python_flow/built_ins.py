@@ -17,9 +17,9 @@ from fx2onnx.capture.python_flow.merging import choose, condition_in
 from fx2onnx.capture.python_flow.paths import Paths, active_paths
 from fx2onnx.capture.python_flow.sites import Site
 from fx2onnx.capture.records import TracedRecords
-from fx2onnx.capture.scalars import NUMBER_TYPES
+from fx2onnx.capture.scalars import NUMBER_TYPES, kind_of
 from fx2onnx.capture.sequences import A_LIST, A_TUPLE, TracedList, VaryingList
-from fx2onnx.capture.tensors import entangle
+from fx2onnx.capture.tensors import Traced, entangle
 from fx2onnx.capture.tracer import active_tracer
 from fx2onnx.symbolic import Symbolic, expr_of
 
@@ -37,15 +37,20 @@ def is_(a: Any, b: Any) -> Any:
     """As `a is b`. Paths are kept apart if that holds on some of them only."""
     if a is b or (paths := active_paths.get(None)) is None:
         return a is b
-    if {type(a), type(b)} <= {bool, torch.SymBool}:
-        return truth(a == b)
+    if (is_symbolic(a) or is_symbolic(b)) and {type(a), type(b)} <= set(NUMBER_TYPES):
+        return kind_of(a) is kind_of(b) and truth(a == b)
     for proxy, other in ((a, b), (b, a)):
+        if isinstance(other, (Tensor, *NUMBER_TYPES)):
+            paths.widened.observe(proxy)
         if (joined := paths.joined.get(id(proxy))) is None:
             continue
         own, others = _origins(paths, proxy), _origins(paths, other)
         may_be_one = issubclass(type(other), Tensor) if own is None or others is None else own & others
         if may_be_one:
             joined.escalate(IDENTITY)
+    is_joined = id(a) in paths.joined or id(b) in paths.joined
+    if not is_joined and type(a) is type(b) is Traced and b.window.memory in a.window.memory.maybe_shared:
+        paths.tracer.abort(f"Here {IDENTITY}.", "Keep a flag that tells which it is.")
     return False
 
 
@@ -168,6 +173,8 @@ _SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
     len: _len,
     bool: truth,
     id: _id,
+    operator.is_: is_,
+    operator.is_not: lambda a, b: not_(is_(a, b)),
     list: functools.partial(_collection, A_LIST),
     tuple: functools.partial(_collection, A_TUPLE),
     any: functools.partial(_of_a_collection, any_),

@@ -1,5 +1,6 @@
 """Makes `isinstance`, `type` and `__class__` answer for a proxy as for the value that eager has."""
 
+import dis
 import functools
 import gc
 import sys
@@ -24,11 +25,12 @@ from fx2onnx.capture.tensors import Traced
 from fx2onnx.capture.tracer import active_tracer
 
 _PROXIES = frozenset((*SYMBOLIC_TYPES, Chosen, Rows))
+_READ_THE_CLASS = ("LOAD_ATTR", "LOAD_METHOD", "MATCH_CLASS")
 _ASK_FOR_THEIR_CALLER = ("<frozen abc>", functools.__file__)
 
 
 class Disguises(Listener):
-    """Shadows the two built-ins in the globals of each function of the model's that names them."""
+    """Shadows those built-ins in the globals of each function of the model's that names them."""
 
     def __init__(self) -> None:
         self._shadowed: list[tuple[dict[str, Any], str]] = []
@@ -58,6 +60,8 @@ class Disguises(Listener):
 
 def _isinstance(value: Any, kind: Any) -> bool:
     actual = type(value)
+    if actual is Traced:
+        _observe(value)
     if actual not in _PROXIES and not issubclass(actual, VaryingList):
         return isinstance(value, kind)
     if issubclass(actual, VaryingList):
@@ -65,8 +69,22 @@ def _isinstance(value: Any, kind: Any) -> bool:
     return issubclass(_type_of(value), kind) or isinstance(value, kind)
 
 
+def _hasattr(value: Any, name: str) -> bool:
+    if type(value) is Traced or type(value) in SYMBOLIC_TYPES:
+        _observe(value)
+    if type(value) is Chosen:
+        observe(value)
+    return hasattr(kind_of(value) if type(value) in SYMBOLIC_TYPES and name != "node" else value, name)
+
+
+def _observe(value: Any) -> None:
+    if (paths := active_paths.get(None)) is not None:
+        paths.widened.observe(value)
+
+
 def _type_of(value: Any) -> type:
     actual = type(value)
+    _observe(value)
     if actual in SYMBOLIC_TYPES:
         return kind_of(value)
     if issubclass(actual, VaryingList):
@@ -93,10 +111,13 @@ def _with_class_property(kind: type) -> Iterator[None]:
 
 def _disguised_class(proxy: Any) -> type:
     """`__class__`, which `isinstance`, `match`, abstract classes and `singledispatch` all go by."""
-    frame = sys._getframe(1)
+    caller = frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename in _ASK_FOR_THEIR_CALLER:
         frame = frame.f_back
-    return _type_of(proxy) if is_users(frame) and active_paths.get(None) is not None else type(proxy)
+    # Otherwise it is C that asks, such as torch's parser of arguments, which must see the real class.
+    is_python = frame is not caller or dis.opname[frame.f_code.co_code[frame.f_lasti]] in _READ_THE_CLASS
+    is_traced = active_paths.get(None) is not None
+    return _type_of(proxy) if is_traced and is_python and is_users(frame) else type(proxy)
 
 
 def _attribute_of_a_number(number: Any, name: str) -> Any:
@@ -136,4 +157,4 @@ class _Type(type, metaclass=_ActsAsType):
         return GenericAlias(type, item)
 
 
-_SHADOWS = {"isinstance": _isinstance, "type": _Type}
+_SHADOWS = {"hasattr": _hasattr, "isinstance": _isinstance, "type": _Type}

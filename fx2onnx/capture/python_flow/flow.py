@@ -75,6 +75,7 @@ class PythonFlow:
                     paths.cleanup,
                     disguises.worn(),
                     blind_spots.watched(),
+                    paths.widened.followed(),
                 ):
                     stack.enter_context(manager)
                 for listener in (state, state.snapshot, paths, paths.handlers, disguises, blind_spots):

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from fx2onnx.capture.control_flow import Branch
+from fx2onnx.capture.holders import modes
 from fx2onnx.capture.monitoring import reporting_to, suspended
 from fx2onnx.capture.nodes import last_node, nodes_after, with_inner_nodes
 from fx2onnx.capture.python_flow.growing import is_watched_further_out, take_changes, watching
@@ -93,7 +94,7 @@ class _Fork:
         paths, tracer = self._paths, self._paths.tracer
         region = Region(self._site, sys._getframe(), len(tracer.scopes), list(answers))
         start, lost, warnings = last_node(tracer.graph), dict(paths.lost), len(paths.questions.warnings)
-        snapshot, undo = Snapshot(self._roots), tracer.checkpoint()
+        snapshot, undo = Snapshot(self._roots, modes()), tracer.checkpoint()
         try:
             with reporting_to(snapshot), paths.inside(region):
                 return None, self._block()

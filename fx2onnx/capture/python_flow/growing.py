@@ -19,7 +19,7 @@ T = TypeVar("T")
 @contextmanager
 def watching(paths: Paths, roots: Sequence[Any]) -> Iterator[Snapshot]:
     """A snapshot of what the roots can change. If the block fails, that is put back."""
-    snapshot, warnings = Snapshot(roots), len(paths.questions.warnings)
+    snapshot, warnings = Snapshot(roots, holders.modes()), len(paths.questions.warnings)
     try:
         with reporting_to(snapshot):
             yield snapshot
@@ -78,4 +78,4 @@ def _replace(paths: Paths, growth: ListGrows, blocks: Sequence[Any], snapshot: S
         for holder, content in owners.items():
             holder.write(content)
         raise Mismatch("a list that also has another name has other items")
-    items[:] = [Elsewhere()]
+    items[:], paths.has_varying_lists = [Elsewhere()], True

@@ -188,6 +188,7 @@ class Merger:
             paths.note_joined(Joined(value, sources, self._escalate))
         note_results(paths, pairing, self._variables)
         has_proxy = any(not isinstance(value, Tensor) for value in joined)
+        has_proxy |= any(paths.widened.narrowest(value) for value in joined)
         if has_proxy or any(
             self._snapshot.has_seen(x) or _is_view(x) for pair in pairing.leaves for x in pair
         ):

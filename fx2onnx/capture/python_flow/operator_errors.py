@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fx2onnx.capture.inference import flattened, map_nested
 from fx2onnx.capture.python_flow import exceptions
-from fx2onnx.capture.python_flow.paths import TEST_FOR_IT, active_paths
+from fx2onnx.capture.python_flow.paths import TEST_FOR_IT, Paths
 from fx2onnx.capture.signals import as_in_eager
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer import Tracer, active_tracer
@@ -32,10 +32,9 @@ class _Unknown(Exception):
     """It cannot be said when this call fails."""
 
 
-def raise_as_eager_would(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> None:
+def raise_as_eager_would(paths: Paths, op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> None:
     """Raises on the paths where eager does, if the model would catch that."""
-    paths = active_paths.get(None)
-    if paths is None or not paths.handlers.would_catch_an_operator():
+    if not paths.handlers.would_catch_an_operator():
         return
     tracer, rule = paths.tracer, _RULES.get(op._opname.removesuffix("_")) if op.namespace == "aten" else None
     rule = rule or (_elementwise if torch.Tag.pointwise in op.tags else _unlisted)
@@ -111,8 +110,8 @@ def _creation(op: OpOverload, given: Arguments) -> Failures:
 
 def _select(op: OpOverload, given: Arguments) -> Failures:
     if given["self"].ndim:
-        size, index = given["self"].shape[given["dim"]], given["index"]
-        yield (index >= size) | (index < -size), IndexError
+        active_tracer().symbols.require_index(given["index"], given["self"].shape[given["dim"]])
+    return iter(())
 
 
 def _extreme(op: OpOverload, given: Arguments) -> Failures:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fx2onnx.capture import holders
 from fx2onnx.capture.holders import Content, Holder
 from fx2onnx.capture.python_flow.jumps import RESULT
+from fx2onnx.capture.python_flow.paths import active_paths
 from fx2onnx.capture.reachability import Kind, holders_of, kind_of_class
 from fx2onnx.capture.records import TracedRecords, can_vary
 from fx2onnx.capture.scalars import kind_of
@@ -58,6 +59,7 @@ class Pairing:
 
     def __init__(self, snapshot: Snapshot, sides: tuple[Changes, Changes], replaceable: set[int]) -> None:
         self._snapshot, self._sides, self.replaceable = snapshot, sides, replaceable
+        self._widened = active_paths.get().widened
         self.leaves: list[tuple[Any, Any]] = []
         self.layout: list[tuple[Any, ...]] = []  # where each use of a leaf lies, with its index
         self.objects: list[tuple[Any, Any]] = []  # those to be filled, each with the holder that leads to it
@@ -102,6 +104,8 @@ class Pairing:
 
     def write(self, joined: Sequence[Any]) -> None:
         """Makes the Python state what both sides have in common, given the joined leaves."""
+        for value, sources in zip(joined, self.leaves):
+            self._widened.note(value, *sources)
         for holder, content in self._writes:
             values = {key: pending(joined) for key, pending in content.items()}
             holder.write({key: value for key, value in values.items() if value is not MISSING})
@@ -118,6 +122,8 @@ class Pairing:
         both = [value for value in (a, b) if value is not UNSET]
         kinds = set(map(type, both))
         if kinds <= set(_NUMBERS) and len(set(map(kind_of, both))) == 1:
+            return self.leaf(a, b, path)
+        if self._widened.can_join(a, b):
             return self.leaf(a, b, path)
         if all(map(_is_tensor, both)) and len({isinstance(x, nn.Parameter) for x in both}) == 1:
             return self._pair_tensors(a, b, path)
@@ -141,7 +147,7 @@ class Pairing:
             self.leaves.append(self.check_leaf(self._as_on(0, a), self._as_on(1, b)))
             self._known[key] = len(self.leaves) - 1
         index = self._known[key]
-        self.layout.append((*path, index))
+        self.layout.append((*path, index, self._widened.narrowest(a, b)))
         return lambda joined: joined[index]
 
     def _pair_variable(self, holder: Holder, a: Any, b: Any) -> None:
@@ -157,7 +163,8 @@ class Pairing:
             pending = (lambda joined: MISSING) if is_undefined else self.named(name, a, b, (holder,))
         except Mismatch as mismatch:
             if not self.may_lose(holder, before):
-                raise
+                earlier = active_paths.get().lost.get(holder.name) if b is MISSING else None
+                raise Mismatch(earlier.reason if earlier else str(mismatch)) from None
             for items, length in zip(lists, lengths):
                 del items[length:]
             self._partners, self._known, self._replaced = tables[:2], tables[2], replaced

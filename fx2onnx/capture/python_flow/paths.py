@@ -16,10 +16,11 @@ from fx2onnx.capture.monitoring import Listener, resumed
 from fx2onnx.capture.python_flow import exceptions, syntax
 from fx2onnx.capture.python_flow.handlers import Handlers
 from fx2onnx.capture.python_flow.sites import Site, Sites
-from fx2onnx.capture.signals import Abort, Retrace, Signal, note_raised, rethrowing
+from fx2onnx.capture.python_flow.widening import Widened
+from fx2onnx.capture.signals import Abort, Exhausted, Retrace, Signal, note_raised, rethrowing
 from fx2onnx.capture.snapshot import Snapshot
 from fx2onnx.capture.tracer import Tracer
-from fx2onnx.errors import Problem, brief
+from fx2onnx.errors import Problem, Refusal, brief
 
 if TYPE_CHECKING:
     from fx2onnx.capture.python_flow.flow import PythonFlow
@@ -33,6 +34,7 @@ SAME_FORM = (
 )
 TEST_FOR_IT = "Test for the condition itself, with an `if`."
 _MOST_SUSPECTS = 4
+_MOST_REPEATS = 400
 
 
 class Question(NamedTuple):
@@ -111,16 +113,28 @@ class Paths(Listener):
     cleanup: ExitStack = field(default_factory=ExitStack)
     tables: dict[int, Any] = field(default_factory=dict)  # the dicts that were given a symbolic key
     has_forked: bool = False
+    has_varying_lists: bool = False
+
+    def __post_init__(self) -> None:
+        self.widened = Widened(self.tracer, self.sites, self.handlers)
 
     @contextmanager
     def inside(self, construct: Region | Barrier) -> Iterator[None]:
         """Runs the model's code as the body of a construct, which it cannot leave unnoticed."""
+        if _is_repeated(construct) and any(isinstance(c, Barrier) and c.is_loop for c in self.stack):
+            self._count_repeat()
         self.stack.append(construct)
         try:
             with rethrowing(), resumed():
                 yield
         finally:
             self.stack.pop()
+
+    def _count_repeat(self) -> None:
+        self.sites.repeats[here := self.tracer.locator.here()] += 1
+        if self.sites.repeats[here] > _MOST_REPEATS:
+            what = f"The state of these nested loops found no one form in {_MOST_REPEATS} attempts."
+            raise Exhausted(Problem(what, here, SAME_FORM))
 
     def site_here(self) -> Site:
         """The site of a question that no rewritten statement asks."""
@@ -254,11 +268,17 @@ def problem_of(error: BaseException, locator: Locator) -> Problem:
     """What to tell the user of an exception that ended a trace."""
     if isinstance(error, Abort):
         return error.problem
+    if isinstance(error, Refusal):
+        return Problem(str(error), locator.of_exception(error), "")
     return Problem(
         f"The model cannot be traced: {type(error).__name__}: {brief(error)}",
         locator.of_exception(error),
         "Here tensors have no data and dynamic sizes are symbols. Keep the line to torch operations.",
     )
+
+
+def _is_repeated(construct: Region | Barrier) -> bool:
+    return isinstance(construct, Region) or construct.is_loop
 
 
 def _frames_up_to(outer: FrameType) -> Iterator[FrameType]:

@@ -106,8 +106,11 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 def subject(value: Any) -> Any:
     """For a `match` that is left to Python, which tests `case True` by identity."""
-    if type(value) in (tuple, list) and any(type(item) is torch.SymBool for item in value):
-        return type(value)(map(subject, value))
+    if (paths := active_paths.get(None)) is not None:
+        paths.widened.observe(value)
+    if type(value) in (tuple, list):
+        items = [subject(item) for item in value]
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
     return bool(value) if type(value) is torch.SymBool else value
 
 

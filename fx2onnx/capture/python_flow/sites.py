@@ -1,11 +1,11 @@
 """The places in the model's Python where paths part, and what earlier traces found out about each."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from fx2onnx.capture.signals import Retrace
-from fx2onnx.errors import Problem
+from fx2onnx.errors import Location, Problem
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,10 @@ class Sites:
     exploring: dict[Site, Site] = field(default_factory=dict)
     passed_over: dict[Site, Site] = field(default_factory=dict)
     peeled: set[Site] = field(default_factory=set)  # loops whose first iteration is traced by itself
+    # How often the code at each place was traced within a loop that is itself traced again and again.
+    repeats: Counter[Location] = field(default_factory=Counter)
     live: set[Site] = field(default_factory=set)  # loops that change the list which they go through
+    keeps_types_apart: bool = False  # an int is not joined with a float, nor a number with a tensor
 
     def origin_of(self, site: Site) -> Site | None:
         """The site for whose sake this branch is not merged where it ends, if there is one."""
