@@ -297,3 +297,88 @@ def test_an_edited_source_file_is_not_taken_for_the_running_code(tmp_path, monke
     function = __import__("edited").f
     (tmp_path / "edited.py").write_text(text.replace("x + 2", "x * 2"))
     check(function, *every_path(), dynamic_shapes=(ROWS,), verify=False)
+
+
+def conditional_sum(x):
+    total, count = 0, 0
+    for row in x:
+        if row[0] > 0:
+            total += row.sum()
+            count += 0.5
+    return x * total / max(count, 1)
+
+
+def nearest_row(x):
+    best, position = float("inf"), -1
+    for index, row in enumerate(x):
+        if (distance := row.abs().sum()) < best:
+            best, position = distance, index
+    return x[position] * best
+
+
+@pytest.mark.parametrize("function", [conditional_sum, nearest_row])
+def test_a_number_that_becomes_a_float_or_a_tensor_takes_one_loop(function):
+    assert operators(check(function, *every_path(), dynamic_shapes=(ROWS,))).count("Loop") == 1
+
+
+def type_of_what_follows(x):
+    total = x.sum() if x.mean() > 0 else 0.0
+    return x * (2 if torch.is_tensor(total * 2 + 1) else 3)
+
+
+def second_name(x):
+    total = before = x.sum() if x.mean() > 0 else 0.0
+    total += 1
+    return x * before
+
+
+def promotion(x):
+    scale = 3 if x.mean() > 0 else 0.5
+    return (torch.full((2,), 100, dtype=torch.uint8) * scale).float()
+
+
+def swapped_class(x):
+    class Other(Meter):
+        ticks = 5
+
+    Meter.ticks, meter = 1, Meter()
+    if x.mean() > 0:
+        meter.__class__ = Other
+    return x * meter.ticks
+
+
+def default_dtype(x):
+    if x.mean() > 0:
+        torch.set_default_dtype(torch.float64)
+    size = torch.ones(1).element_size()
+    torch.set_default_dtype(torch.float32)
+    return x * size
+
+
+def has_three(table):
+    return 3 in table
+
+
+def size_as_a_key(x):
+    table = {}
+    table[len(x)] = 1
+    return x * (2 if has_three(table) else 3)
+
+
+@pytest.mark.parametrize(
+    "function", [type_of_what_follows, second_name, promotion, swapped_class, default_dtype, size_as_a_key]
+)
+def test_a_difference_that_can_be_told_keeps_the_paths_apart(function):
+    check(function, *every_path(), dynamic_shapes=(ROWS,), verify=False)
+
+
+def test_a_path_does_not_fork_out_of_the_body_of_torch_cond():
+    def rounded(x):
+        return (x * 3).to(torch.int64 if x.mean() > 2 else torch.float32).float()
+
+    def function(x):
+        return torch.cond(x.mean() > 0, rounded, torch.neg, (x,))
+
+    program = fx2onnx.export(function, (torch.ones(2, 6),), dynamic_shapes=(ROWS,), verify=False)
+    for x in every_path():
+        torch.testing.assert_close(program(x)[0], rounded(x) if x.mean() > 0 else -x)
