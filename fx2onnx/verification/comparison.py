@@ -25,6 +25,7 @@ class Tolerance:
     atol: float | None = None  # by default, `rtol` times the size of a typical element
     most_noise: float = math.inf  # relative, and absolute for elements under 1
     scales_by_column: bool = False  # whether `atol` shrinks where a whole slice is small
+    least_atol: float = 0.0
 
     def atol_for(self, expected: torch.Tensor) -> float:
         return self.rtol * _scale_of(expected) if self.atol is None else self.atol
@@ -126,7 +127,7 @@ def _wrong(
     if not expected.is_floating_point():
         return torch.stack([actual != expected, *(other == expected for other in nudged)]).all(dim=0)
     actual, expected = _widened(actual), _widened(expected)
-    allowed = atol.to(expected.dtype) + tolerance.rtol * expected.abs()
+    allowed = atol.clamp(min=tolerance.least_atol).to(expected.dtype) + tolerance.rtol * expected.abs()
     if nudged:
         noise = torch.stack([_distance(other, expected) for other in nudged]).amax(dim=0)
         most = tolerance.most_noise * expected.abs().clamp(min=1)

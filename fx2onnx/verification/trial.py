@@ -27,6 +27,7 @@ from fx2onnx.verification.subject import Subject
 from fx2onnx.verification.ties import FollowingReplay
 
 # Past this many times the tolerance, the user should hear of an error even if it is only rounding.
+_ERROR_OF_A_SATURATED_GATE = 1e-6  # the runtime's sigmoid and tanh round their tails to 0 and 1
 _MOST_AMPLIFICATION = 100
 
 
@@ -45,7 +46,8 @@ class Strictness:
             return Tolerance(rtol, self.atol, most_noise=0)
         is_unbounded = self.excuses_any_noise or lineage.has_hidden_decisions
         most_noise = math.inf if is_unbounded else _MOST_AMPLIFICATION * rtol
-        return Tolerance(rtol, most_noise=most_noise, scales_by_column=True)
+        least_atol = _ERROR_OF_A_SATURATED_GATE if self.excuses_any_noise else 0.0
+        return Tolerance(rtol, most_noise=most_noise, scales_by_column=True, least_atol=least_atol)
 
 
 # A graph that fails even this has a fault.

@@ -5,11 +5,12 @@ from its source, with each such statement turned into a call that can record a b
 trace starts again. The new code is swapped in only while a trace runs. Other functions are left alone.
 
     flow, paths, sites             decide what to do with a question, and remember what failed
-    syntax, rewriter, patching     find a function's source, turn its statements into calls, and swap it in
+    syntax, recompiling, patching  find a function's source, compile it anew, and swap that in
+    rewriter                       turns its statements into calls
     desugaring, jumps, variables   prepare that source: plainer forms, flags for jumps, facts on names
     runtime, loops, calls          what those calls do, with built_ins, iteration, arithmetic and tables
     merging, looping, forking      trace a branch, a Loop, or a region once for each path
-    pairing, growing, chosen       match the Python state that two paths leave
+    pairing, growing, widening     match the Python state that two paths leave, with chosen
     handlers, exceptions           what the model would catch, with operator_errors
     disguises, blind_spots         keep a proxy's type and identity from showing
 """

@@ -22,7 +22,7 @@ from fx2onnx.capture.python_flow.disguises import Disguises
 from fx2onnx.capture.python_flow.handlers import Handlers
 from fx2onnx.capture.python_flow.patching import Patches
 from fx2onnx.capture.python_flow.paths import Paths, active_paths
-from fx2onnx.capture.python_flow.rewriter import rewrite
+from fx2onnx.capture.python_flow.recompiling import rewrite
 from fx2onnx.capture.python_flow.sites import Sites
 from fx2onnx.capture.python_flow.syntax import NotRewritable
 from fx2onnx.capture.signals import Abort, Retrace, rethrowing

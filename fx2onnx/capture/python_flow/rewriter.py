@@ -1,94 +1,35 @@
-"""Recompiles a function so that its control flow goes through `runtime`. Line numbers stay as they were."""
+"""Turns the control flow in a function's syntax into calls of `runtime`."""
 
 import ast
 import copy
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from types import CodeType, ModuleType
 from typing import Any
 
-from fx2onnx.capture.locations import codes_within
 from fx2onnx.capture.python_flow.calls import Use
 from fx2onnx.capture.python_flow.desugaring import as_generator
 from fx2onnx.capture.python_flow.jumps import RESULT, RETURNED, JumpRemover, any_of
 from fx2onnx.capture.python_flow.sites import Site, Sites
-from fx2onnx.capture.python_flow.syntax import NotRewritable, binds_names, compiled, raising_side, walk_scope
+from fx2onnx.capture.python_flow.syntax import binds_names, raising_side, walk_scope
 from fx2onnx.capture.python_flow.variables import Variables, assigned
 
 # A function cannot gain a free variable, nor its module a global, so the runtime and the sites come as
 # constants. The compiler takes only literals, so a string holds each one's place.
-_RUNTIME = "<fx2onnx runtime>"
+RUNTIME = "<fx2onnx runtime>"
 _PASS_ITEMS_ON = ("enumerate", "zip", "reversed")
 _CONSUMES_WHOLE = ("sum", "list", "tuple", "min", "max")
 _STOPS_EARLY = ("any", "all")
-_READ_THE_FRAME = ("locals", "vars", "dir", "eval", "exec")
 
 
-def rewrite(code: CodeType, nodes: Sequence[ast.AST], runtime: ModuleType, sites: Sites) -> CodeType:
-    """New code for the function that is the last of `nodes`, with the same parameters and free variables."""
-    owner = next((node.name for node in reversed(nodes) if isinstance(node, ast.ClassDef)), "_")
-    rewriter = _Rewriter(code.co_filename, sites)
-    try:
-        function = rewriter.visit(_bare_function(nodes[-1]))
-        rewritten = _compile(function, owner, code)
-    except (RecursionError, SyntaxError):
-        raise NotRewritable("its statements nest too deeply to be rewritten") from None
-    if rewritten.co_freevars != code.co_freevars:
-        raise NotRewritable("its source does not match its code")
-    rewritten = _with_constants(rewritten, {_RUNTIME: runtime, **rewriter.sites})
-    return rewritten.replace(co_name=code.co_name, co_qualname=code.co_qualname)
-
-
-def _bare_function(original: Any) -> ast.FunctionDef:
-    """A copy without what is evaluated when the function is defined, which the function object has."""
-    if _is_resumable(original):
-        raise NotRewritable("it is in a generator, which cannot be rewritten")
-    if reader := next(filter(None, map(_frame_reader, ast.walk(original))), None):
-        raise NotRewritable(f"it calls {reader}(), so it cannot be rewritten")
-    body, parameters = copy.deepcopy((original.body, original.args))
-    parameters.defaults, parameters.kw_defaults = [], [None] * len(parameters.kwonlyargs)
-    for parameter in _each_parameter(parameters):
-        parameter.annotation = None
-    statements = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
-    return ast.copy_location(_define("_fx_function", parameters, statements), original)
-
-
-def _frame_reader(node: ast.AST) -> str | None:
-    match node:
-        case ast.Call(ast.Name(name), args) if name in _READ_THE_FRAME:
-            return name if len(args) <= (name in ("eval", "exec")) else None
-    return None
-
-
-def _compile(function: ast.FunctionDef, owner: str, original: CodeType) -> CodeType:
-    """Inside a function that supplies the free variables, and a class that mangles private names alike."""
-    free = original.co_freevars
-    module: Any = ast.parse(
-        f"def outer({', '.join(free)}):\n global {'_' if owner in free else owner}\n class {owner}: pass"
-    )
-    # Some may have been free only for the sake of an annotation.
-    function.body.append(ast.Expr(ast.Tuple([ast.Name(name, ast.Load()) for name in free], ast.Load())))
-    module.body[0].body[1].body = [function]
-    codes = codes_within(compiled(ast.fix_missing_locations(module), original))
-    return next(code for code in codes if code.co_name == function.name)
-
-
-def _with_constants(code: CodeType, constants: dict[str, Any]) -> CodeType:
-    def swapped(constant: Any) -> Any:
-        if isinstance(constant, CodeType):
-            return _with_constants(constant, constants)
-        return constants.get(constant, constant) if isinstance(constant, str) else constant
-
-    return code.replace(co_consts=tuple(map(swapped, code.co_consts)))
-
-
-def _each_parameter(parameters: ast.arguments) -> list[ast.arg]:
+def each_parameter(parameters: ast.arguments) -> list[ast.arg]:
+    """The parameters of all five kinds."""
     starred = [parameter for parameter in (parameters.vararg, parameters.kwarg) if parameter]
     return [*parameters.posonlyargs, *parameters.args, *parameters.kwonlyargs, *starred]
 
 
-def _is_resumable(function: Any) -> bool:
+def is_resumable(function: Any) -> bool:
+    """Whether it is a generator or a coroutine."""
     body = function.body if isinstance(function.body, list) else [function.body]
     yields = (
         isinstance(node, (ast.Yield, ast.YieldFrom)) for statement in body for node in walk_scope(statement)
@@ -100,7 +41,7 @@ def _parameters(*names: str) -> ast.arguments:
     return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
 
 
-def _define(name: str, parameters: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
+def define(name: str, parameters: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
     function: Any = ast.parse(f"def {name}(): pass").body[0]
     function.args, function.body = parameters, body
     return function
@@ -112,7 +53,7 @@ def _constant(items: Any) -> ast.expr:
 
 
 def _runtime(name: str) -> ast.expr:
-    return ast.Attribute(ast.Constant(_RUNTIME), name, ast.Load())
+    return ast.Attribute(ast.Constant(RUNTIME), name, ast.Load())
 
 
 def _call(place: ast.AST, name: str, *args: ast.expr) -> ast.expr:
@@ -127,7 +68,9 @@ def _later(expression: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Lambda(_parameters(), expression), expression)
 
 
-class _Rewriter(ast.NodeTransformer):
+class Rewriter(ast.NodeTransformer):
+    """Each block becomes a function that shares the variables of the one around it."""
+
     def __init__(self, filename: str, sites: Sites) -> None:
         self._filename, self._tails = filename, sites.tails
         self.sites: dict[str, Site] = {}  # by the string that holds each one's place
@@ -141,10 +84,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         """The body becomes a function of its own, so that it can be run again from the same arguments."""
-        if _is_resumable(node):
+        if is_resumable(node):
             return node
         outer = self._variables, self._always_shared
-        parameters = [parameter.arg for parameter in _each_parameter(node.args)]
+        parameters = [parameter.arg for parameter in each_parameter(node.args)]
         variables = self._variables = Variables.of(node, parameters)
         body = JumpRemover(self._stops, self._unmerged, _runtime("UNSET")).function_body(node.body)
         declared = [*variables.globals, *variables.nonlocals]
@@ -155,7 +98,7 @@ class _Rewriter(ast.NodeTransformer):
             ast.Assign([ast.Name(name, ast.Store())], ast.Constant(None)) for name in own
         ]
         statements = [*self._declarations(declared), ast.If(ast.Constant(False), binding or [ast.Pass()], [])]
-        inner = _define("_fx_body", _parameters(*parameters), [*statements, *self._statements(body)])
+        inner = define("_fx_body", _parameters(*parameters), [*statements, *self._statements(body)])
         call = ast.Call(ast.Name(inner.name, ast.Load()), [ast.Name(n, ast.Load()) for n in parameters], [])
         run = ast.Return(_call(node, "region", self._site(node, "function"), ast.Lambda(_parameters(), call)))
         node.body = [ast.copy_location(inner, node), ast.copy_location(run, node)]
@@ -202,7 +145,7 @@ class _Rewriter(ast.NodeTransformer):
     ) -> ast.FunctionDef:
         body = [*self._declarations([*names, *self._always_shared]), *body, ast.Pass()]
         return ast.copy_location(
-            _define(f"_fx_block_{next(self._serial)}", _parameters(*parameters), body), place
+            define(f"_fx_block_{next(self._serial)}", _parameters(*parameters), body), place
         )
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
