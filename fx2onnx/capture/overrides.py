@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from fx2onnx.capture import mutation, scalars, subscripts, tensor_queries
 from fx2onnx.capture.constants import is_constant, value_of
 from fx2onnx.capture.higher_order import trace_higher_order
 from fx2onnx.capture.list_functions import JOINS
+from fx2onnx.capture.monitoring import suspended
 from fx2onnx.capture.python_data import legacy_tensor, tensor_of
 from fx2onnx.capture.sequences import TracedList
 from fx2onnx.capture.signals import NeedsAutograd
@@ -166,7 +168,12 @@ def _assert(tracer: Tracer, condition: Any, message: str) -> Any:
 # Indexing
 
 
-overrides(Tensor.__getitem__)(lambda tracer, *args: subscripts.getitem(*args))
+@overrides(Tensor.__getitem__)
+def _getitem(tracer: Tracer, x: Tensor, index: Any) -> Tensor:
+    with suspended() if is_plain_tensor(x) else nullcontext():  # C++ asks much about the sizes
+        return subscripts.getitem(x, index)
+
+
 overrides(Tensor.__setitem__)(lambda tracer, *args: subscripts.setitem(*args))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from fx2onnx.capture.constants import is_constant, value_of
 from fx2onnx.capture.symbols import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer import Tracer
-from fx2onnx.symbolic import Symbolic, is_static
+from fx2onnx.symbolic import Symbolic, expr_of
 
 aten = torch.ops.aten
 
@@ -27,8 +27,11 @@ def item(tracer: Tracer, x: Tensor) -> Any:
     node = tracer.argument(x)
     if is_constant(node):
         return value_of(node).item()
-    if is_static(*node.meta["type"].shape) and x.numel() != 1:
-        raise RuntimeError(f"a Tensor with {x.numel()} elements cannot be converted to Scalar")
+    if x.ndim:
+        is_not_one = expr_of(tracer.symbols.unwrap(x.numel() != 1))
+        tracer.symbols.raises_if(
+            is_not_one, RuntimeError, "only a Tensor of one element can be converted to Scalar"
+        )
     if x.is_complex():
         tracer.abort("A complex tensor is turned into a Python number.", "Keep it a tensor.")
     number = node.args[0] if node.target is aten.scalar_tensor.default else None

@@ -15,7 +15,7 @@ from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.nn.modules import container
 
 from fx2onnx.capture.locations import is_ours, is_users, lines_of
-from fx2onnx.capture.monitoring import reporting_to
+from fx2onnx.capture.monitoring import reporting_to, suspended
 from fx2onnx.capture.python_flow import exceptions, runtime, syntax
 from fx2onnx.capture.python_flow.blind_spots import BlindSpots
 from fx2onnx.capture.python_flow.disguises import Disguises
@@ -146,8 +146,9 @@ class PythonFlow:
         if self._patches.covers(code) or frame.f_code in self._obstacles:
             return False
         try:
-            nodes = syntax.definition_of(code, frame.f_globals)
-            self._patches.add(code, rewrite(code, nodes, runtime, self._sites), stack)
+            with suspended():
+                nodes = syntax.definition_of(code, frame.f_globals)
+                self._patches.add(code, rewrite(code, nodes, runtime, self._sites), stack)
         except NotRewritable as reason:
             self._obstacles[frame.f_code] = str(reason)
             return False

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fx2onnx.capture.locations import Author, Locator, author_of, is_models, is_ours
+from fx2onnx.capture.locations import Author, Locator, author_of, is_models, is_ours, is_users
 from fx2onnx.capture.monitoring import Listener
 
 OPERATOR_ERRORS = (torch.linalg.LinAlgError, IndexError, ValueError)  # the first is a RuntimeError
@@ -37,12 +37,13 @@ class Handlers(Listener):
     def __init__(self, locator: Locator) -> None:
         self._locator = locator
         self._managers: list[Any] = []
-        self._has_seen_any = self._is_set_aside = False
+        self._swallowing: dict[int, CodeType] = {}  # the code that has run and can swallow an exception
+        self._is_set_aside = False
 
     def on_call(self, frame: FrameType) -> None:
         code = frame.f_code
-        if not self._has_seen_any and code.co_exceptiontable:
-            self._has_seen_any = _Bytecode.of(code).can_swallow
+        if code.co_exceptiontable and _Bytecode.of(code).can_swallow:
+            self._swallowing[id(code)] = code
 
     def on_library_call(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -55,12 +56,12 @@ class Handlers(Listener):
     def would_catch(self, raised: type[BaseException] | None) -> bool:
         """Whether the model might carry on after an exception of this class, or of any class for None."""
         is_protocol = raised is not None and issubclass(raised, (StopIteration, AttributeError, LookupError))
-        if not (self._has_seen_any or self._managers or is_protocol):
+        if not (is_protocol or self._may_have_one()):
             return False
         for frame in self._locator.frames():
             if is_protocol and _ends_a_protocol(frame, raised):
                 return True
-            if frame.f_code.co_exceptiontable and author_of(frame.f_code.co_filename) is Author.USER:
+            if frame.f_code.co_exceptiontable and is_users(frame):
                 if (fate := _fate_in(frame, raised)) is _Fate.SWALLOWED:
                     return True
                 raised = None if fate is _Fate.REPLACED else raised
@@ -68,8 +69,12 @@ class Handlers(Listener):
 
     def would_catch_an_operator(self) -> bool:
         """Whether the model has a handler here for what torch's kernels raise."""
-        may_have_one = (self._has_seen_any or bool(self._managers)) and not self._is_set_aside
-        return may_have_one and any(map(self.would_catch, OPERATOR_ERRORS))
+        return not self._is_set_aside and self._may_have_one() and any(map(self.would_catch, OPERATOR_ERRORS))
+
+    def _may_have_one(self) -> bool:
+        """A quick test, since this is asked for every operator."""
+        frames = self._locator.frames() if self._swallowing else ()
+        return bool(self._managers) or any(id(frame.f_code) in self._swallowing for frame in frames)
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -123,12 +128,14 @@ def _may_return_true(code: CodeType) -> bool:
 
 def _fate_in(frame: FrameType, raised: type[BaseException] | None) -> _Fate:
     bytecode = _Bytecode.of(frame.f_code)
-    return bytecode.fate(bytecode.handler_at(frame.f_lasti), raised, frame)
+    handler = bytecode.handler_at(frame.f_lasti)
+    return _Fate.PROPAGATED if bytecode.always_propagates(handler) else bytecode.fate(handler, raised, frame)
 
 
 class _Bytecode:
     def __init__(self, code: CodeType) -> None:
         self.steps = list(dis.get_instructions(code))
+        self._fates: dict[int | None, _Fate] = {}
         self._offsets = [step.offset for step in self.steps]
         self._entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
 
@@ -141,6 +148,11 @@ class _Bytecode:
     def can_swallow(self) -> bool:
         handlers = {self._index(entry.target) for entry in self._entries}
         return any(self.fate(handler, None, None) is _Fate.SWALLOWED for handler in handlers)
+
+    def always_propagates(self, handler: int | None) -> bool:
+        if handler not in self._fates:
+            self._fates[handler] = self.fate(handler, BaseException, None)
+        return self._fates[handler] is _Fate.PROPAGATED
 
     def handler_at(self, offset: int) -> int | None:
         covering = (entry for entry in self._entries if entry.start <= offset < entry.end)
