@@ -109,7 +109,7 @@ class Questions:
         return isinstance(condition if self._symbols.hint(condition) else ~condition, sympy.Eq)
 
     def learn(self, condition: Boolean) -> None:
-        if not isinstance(condition, sympy.Eq) or len(self._tracer.scopes) > 1:
+        if not isinstance(condition, sympy.Eq) or len(self._tracer.scopes) > 1 or is_trace_void():
             return
         condition = self._symbols.replace(condition)
         symbols = condition.free_symbols

@@ -67,6 +67,8 @@ def rethrowing() -> Iterator[None]:
 
     A `Retrace` goes before the others, since the next trace may not meet them.
     """
+    if swallowed := _raised.get(None):
+        raise swallowed[0]
     raised: list[BaseException] = []
     token = _raised.set(raised)
     try:

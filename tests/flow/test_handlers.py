@@ -144,11 +144,26 @@ def exception_after_a_return(x):
     return x * 3
 
 
+def check_in_a_handler(x):
+    try:
+        positive(x[0])
+    except:  # noqa: E722
+        return x * {7: 2.0, 5: 3.0, 2: 4.0}[len(x)]
+    return x
+
+
+def truth_of_several_elements(x):
+    try:
+        return x * 2 if x[:, 0] else x
+    except RuntimeError:
+        return -x
+
+
 HANDLED = [
     *(bare_except, unhashable_size, suppressed, suppressed_in_a_stack, own_context_manager),
     *(raised_anew_and_caught, zero_division, row_out_of_range, item_out_of_range, stack_of_nothing),
     *(maximum_of_nothing, sizes_that_do_not_broadcast, view_that_does_not_divide, kernel_that_lacks_a_dtype),
-    *(failed_check, exception_after_a_return),
+    *(failed_check, exception_after_a_return, check_in_a_handler, truth_of_several_elements),
 ]
 
 

@@ -382,3 +382,25 @@ def test_a_path_does_not_fork_out_of_the_body_of_torch_cond():
     program = fx2onnx.export(function, (torch.ones(2, 6),), dynamic_shapes=(ROWS,), verify=False)
     for x in every_path():
         torch.testing.assert_close(program(x)[0], rounded(x) if x.mean() > 0 else -x)
+
+
+HISTORY = []
+
+
+def remembered(into=HISTORY):
+    return len(into)
+
+
+def test_a_list_that_later_code_reaches_in_another_way_is_not_replaced():
+    def function(x):
+        if x.mean() > 0:
+            if len(x) > 99:
+                return x
+        else:
+            HISTORY.append(1)
+        return x * remembered()
+
+    with pytest.warns(fx2onnx.ExportWarning, match="forward changes"):
+        program = fx2onnx.export(function, (-torch.ones(2, 6),), verify=False)
+    assert [program(torch.full((2, 6), value))[0].sum() for value in (1.0, -1.0)] == [0, -12]
+    assert HISTORY == []

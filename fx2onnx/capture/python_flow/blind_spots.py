@@ -72,7 +72,7 @@ class BlindSpots(Listener):
         In an installed package that is taken to need the proxy in a variable, or a flag made on the spot.
         """
         present = _Tested.FLAGS if self._making_flags else _Tested(0)
-        present |= _Tested.OBJECTS if self._paths.joined or self._paths.has_varying_lists else _Tested(0)
+        present |= _Tested.OBJECTS if self._paths.joined or self._paths.replaced_lists else _Tested(0)
         found = {frame.f_code: frame for frame in self._given_a_table}
         for frame in self._testing:
             code = frame.f_code

@@ -19,6 +19,7 @@ from fx2onnx.capture.monitoring import reporting_to, suspended
 from fx2onnx.capture.python_flow import exceptions, runtime, syntax
 from fx2onnx.capture.python_flow.blind_spots import BlindSpots
 from fx2onnx.capture.python_flow.disguises import Disguises
+from fx2onnx.capture.python_flow.growing import retrace_if_a_list_was_shared
 from fx2onnx.capture.python_flow.handlers import Handlers
 from fx2onnx.capture.python_flow.patching import Patches
 from fx2onnx.capture.python_flow.paths import Paths, active_paths
@@ -83,10 +84,10 @@ class PythonFlow:
                 with rethrowing():
                     yield
         except (Exception, Abort) as error:
-            self._rewrite_identity_tests(blind_spots)
+            self._review(blind_spots)
             paths.recover(error)
             raise
-        self._rewrite_identity_tests(blind_spots)
+        self._review(blind_spots)
 
     def answer_without_raising(self, condition: Boolean) -> bool | None:
         """The answer, if the question comes from an assertion or its like. Those need no rewriting."""
@@ -126,7 +127,9 @@ class PythonFlow:
         if exceptions.rejects_a_proxy(error):
             self._retrace_rewriting([frame for frame, _ in lines_of(error)])
 
-    def _rewrite_identity_tests(self, blind_spots: BlindSpots) -> None:
+    def _review(self, blind_spots: BlindSpots) -> None:
+        """Starts again if the trace was misled in a way that shows only once it is over."""
+        retrace_if_a_list_was_shared(self.paths)
         frames = blind_spots.misled_frames()
         if any([self._rewrite(frame, frames) for frame in frames]):  # noqa: C419 - all at once
             raise Retrace

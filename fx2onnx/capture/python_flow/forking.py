@@ -31,6 +31,7 @@ from fx2onnx.capture.python_flow.paths import (
 from fx2onnx.capture.python_flow.sites import Site
 from fx2onnx.capture.sequences import Mismatch
 from fx2onnx.capture.snapshot import Snapshot
+from fx2onnx.primitives import Primitive
 from fx2onnx.symbolic import Symbolic
 
 # Traces the two arms of a branch, and returns the merger of their results.
@@ -117,6 +118,8 @@ class _Fork:
         except Mismatch:
             sites.pass_over(self._site, question.origin)
         undo()
+        for check in (node for node in nodes if node.target is Primitive.CHECK):
+            check.graph.erase_node(check)  # a handler that swallowed the question may have made it
 
     def _both_ways(self, question: Question, answers: list[Answer]) -> Any:
         paths, sites = self._paths, self._paths.sites

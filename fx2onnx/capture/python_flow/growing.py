@@ -11,6 +11,7 @@ from fx2onnx.capture.python_flow.pairing import ListGrows
 from fx2onnx.capture.python_flow.paths import Paths
 from fx2onnx.capture.records import varying_list
 from fx2onnx.capture.sequences import Elsewhere, Mismatch
+from fx2onnx.capture.signals import Retrace
 from fx2onnx.capture.snapshot import Snapshot, can_restore
 
 T = TypeVar("T")
@@ -74,8 +75,23 @@ def _replace(paths: Paths, growth: ListGrows, blocks: Sequence[Any], snapshot: S
     for holder, content in owners.items():
         holder.write({key: traced if value is items else value for key, value in content.items()})
     is_local = any(value is items for frame in frames for value in frame.f_locals.values())
-    if is_local or any(id(items) in scan.fixed for scan in scans):
+    here = paths.tracer.locator.here()
+    if is_local or here in paths.sites.shared_lists or any(id(items) in scan.fixed for scan in scans):
         for holder, content in owners.items():
             holder.write(content)
         raise Mismatch("a list that also has another name has other items")
-    items[:], paths.has_varying_lists = [Elsewhere()], True
+    items[:] = [Elsewhere()]
+    paths.replaced_lists.append((items, here))
+
+
+def retrace_if_a_list_was_shared(paths: Paths) -> None:
+    """Code that ran after a list was replaced may have shown another way to it, as a default argument is."""
+    state = paths.model_state
+    older = [(items, place) for items, place in paths.replaced_lists if state.has_seen(items)]
+    contents = (
+        holder.read().values() for holder in state.holders if older and not isinstance(holder, holders.State)
+    )
+    held = state.fixed.union(*(map(id, values) for values in contents))
+    if shared := {place for items, place in older if id(items) in held}:
+        paths.sites.shared_lists |= shared
+        raise Retrace

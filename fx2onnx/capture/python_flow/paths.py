@@ -20,7 +20,7 @@ from fx2onnx.capture.python_flow.widening import Widened
 from fx2onnx.capture.signals import Abort, Exhausted, Retrace, Signal, note_raised, rethrowing
 from fx2onnx.capture.snapshot import Snapshot
 from fx2onnx.capture.tracer import Tracer
-from fx2onnx.errors import Problem, Refusal, brief
+from fx2onnx.errors import Location, Problem, Refusal, brief
 
 if TYPE_CHECKING:
     from fx2onnx.capture.python_flow.flow import PythonFlow
@@ -113,7 +113,7 @@ class Paths(Listener):
     cleanup: ExitStack = field(default_factory=ExitStack)
     tables: dict[int, Any] = field(default_factory=dict)  # the dicts that were given a symbolic key
     has_forked: bool = False
-    has_varying_lists: bool = False
+    replaced_lists: list[tuple[list[Any], Location]] = field(default_factory=list)  # by varying ones
 
     def __post_init__(self) -> None:
         self.widened = Widened(self.tracer, self.sites, self.handlers)

@@ -45,6 +45,9 @@ class Sites:
     # How often the code at each place was traced within a loop that is itself traced again and again.
     repeats: Counter[Location] = field(default_factory=Counter)
     live: set[Site] = field(default_factory=set)  # loops that change the list which they go through
+    shared_lists: set[Location] = field(
+        default_factory=set
+    )  # where one grows that code reaches in other ways
     keeps_types_apart: bool = False  # an int is not joined with a float, nor a number with a tensor
 
     def origin_of(self, site: Site) -> Site | None:
