@@ -110,9 +110,8 @@ if sys.version_info >= (3, 12):
                 monitoring.register_callback(tool, event, None)
             monitoring.free_tool_id(tool)
 
-    @contextmanager
-    def _switched(is_on: bool) -> Iterator[None]:
-        yield
+    def _switched(is_on: bool) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 else:
 
@@ -129,17 +128,24 @@ else:
         with _switched(True):
             yield
 
-    @contextmanager
-    def _switched(is_on: bool) -> Iterator[None]:
-        outer, wanted = sys.gettrace(), _on_event if is_on else None
-        sys.settrace(wanted)
-        try:
-            yield
-            if sys.gettrace() is not wanted:
+    class _Switched:
+        """A class, since it is entered for each operator, and the frames of a generator are traced slowly."""
+
+        def __init__(self, is_on: bool) -> None:
+            self._wanted = _on_event if is_on else None
+
+        def __enter__(self) -> None:
+            self._outer = sys.gettrace()
+            sys.settrace(self._wanted)
+
+        def __exit__(self, raised: Any, *_: Any) -> None:
+            is_taken_over = sys.gettrace() is not self._wanted
+            sys.settrace(self._outer)
+            if is_taken_over and raised is None:
                 what = "A debugger took over sys.settrace, which the exporter needs to follow the model."
                 raise Abort(Problem(what, None, "Remove the breakpoint, or use Python 3.12 or later."))
-        finally:
-            sys.settrace(outer)
+
+    _switched = _Switched
 
 
 def suspended() -> AbstractContextManager[None]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
+from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from fx2onnx.capture.python_data import legacy_tensor, tensor_of
 from fx2onnx.capture.sequences import TracedList
 from fx2onnx.capture.signals import NeedsAutograd
 from fx2onnx.capture.tensors import Traced, entangle
-from fx2onnx.capture.tracer import Tracer, is_plain_tensor
+from fx2onnx.capture.tracer import PLAIN_TENSORS, Tracer, is_plain_tensor
 from fx2onnx.symbolic import expr_of
 
 aten = torch.ops.aten
@@ -29,6 +29,7 @@ Function = Callable[..., Any]
 
 # Each takes the tracer and the call's arguments. NotImplemented lets the function run as usual.
 _OVERRIDES: dict[Any, Function] = {}
+_WRITTEN_IN_C = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 
 class Overrides(TorchFunctionMode):
@@ -37,7 +38,12 @@ class Overrides(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if type(func) in _WRITTEN_IN_C and all(kind in PLAIN_TENSORS for kind in types):
+            with suspended():  # it asks much about sizes, and runs none of the model's code
+                return self._call(func, args, kwargs or {})
+        return self._call(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if override := _OVERRIDES.get(func):
             if (result := override(self._tracer, *args, **kwargs)) is not NotImplemented:
                 return result
@@ -168,12 +174,7 @@ def _assert(tracer: Tracer, condition: Any, message: str) -> Any:
 # Indexing
 
 
-@overrides(Tensor.__getitem__)
-def _getitem(tracer: Tracer, x: Tensor, index: Any) -> Tensor:
-    with suspended() if is_plain_tensor(x) else nullcontext():  # C++ asks much about the sizes
-        return subscripts.getitem(x, index)
-
-
+overrides(Tensor.__getitem__)(lambda tracer, *args: subscripts.getitem(*args))
 overrides(Tensor.__setitem__)(lambda tracer, *args: subscripts.setitem(*args))
 
 

@@ -29,7 +29,7 @@ from fx2onnx.primitives import Primitive
 from fx2onnx.symbolic import Symbolic
 
 _active: ContextVar["Tracer"] = ContextVar("active_tracer")
-_PLAIN_TENSORS = (Traced, torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Traced, torch.Tensor, torch.nn.Parameter)
 # Protobuf reads 30 nested subgraphs. The rest is left for the loops that lowerings add.
 MAX_NESTING = 28
 
@@ -40,7 +40,7 @@ def active_tracer() -> "Tracer":
 
 def is_plain_tensor(x: torch.Tensor) -> bool:
     """Not a subclass of the user's, nor one of the wrappers that `vmap` and `grad` make."""
-    return type(x) in _PLAIN_TENSORS and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return type(x) in PLAIN_TENSORS and not torch._C._functorch.is_functorch_wrapped_tensor(x)
 
 
 @dataclass(eq=False)
@@ -83,7 +83,7 @@ class Tracer(TorchDispatchMode):
         return False  # the wrapper that would shield us from Dynamo costs more than most operators
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind not in _PLAIN_TENSORS for kind in types):
+        if any(kind not in PLAIN_TENSORS for kind in types):
             return NotImplemented  # a tensor subclass first turns the call into plain ones
         self.operator_count += 1
         self.has_run_with_grad |= torch.is_grad_enabled()
