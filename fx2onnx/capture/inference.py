@@ -7,9 +7,10 @@ from typing import Any
 import sympy
 import torch
 from sympy.logic.boolalg import Boolean
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import Max
 
@@ -175,7 +176,9 @@ class Inference:
             return CPU if isinstance(arg, torch.device) else self._symbols.wrap(arg)
         if (arg, is_first) not in self._fakes:
             shape, strides = ([self._symbols.wrap(n) for n in sizes] for sizes in (arg.shape, arg.strides))
-            self._fakes[arg, is_first] = torch.empty_strided(shape, strides, dtype=arg.dtype, device=CPU)
+            with no_dispatch(), no_python_dispatcher():  # dispatching the call would take thrice as long
+                meta = torch.empty_strided(shape, strides, dtype=arg.dtype, device="meta")
+            self._fakes[arg, is_first] = FakeTensor(self._mode, meta, CPU)
         return self._fakes[arg, is_first]
 
     def _type_of(self, result: Any) -> Any:
