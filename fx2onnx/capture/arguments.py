@@ -25,15 +25,19 @@ from fx2onnx.structure import Path, leaves, map_leaves, open_container
 _WHOLE_MODEL = Site("", (), "model")
 
 
+def stand_ins(tracer: Tracer, sizes: InputSizes, signature: Signature) -> dict[Path, Any]:
+    """What the model is given for each input of the graph, by path."""
+    return {entry.path: _stand_in(tracer, sizes, entry) for entry in signature.inputs}
+
+
 def call_traced(
     tracer: Tracer,
-    sizes: InputSizes,
     signature: Signature,
+    given: dict[Path, Any],
     run: Callable[[dict[str, Any]], Any],
     roots: Sequence[Any],
 ) -> dict[Path, Any]:
     """The leaves of the result of `run(arguments)`, by path. `roots` lead to all the model's state."""
-    given = {entry.path: _stand_in(tracer, sizes, entry) for entry in signature.inputs}
     switches = [e for e in signature.inputs if e.kind == "optional" or isinstance(e.example, bool)]
 
     def call_with(chosen: dict[Path, Any]) -> dict[Path, Any]:

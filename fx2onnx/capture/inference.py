@@ -1,6 +1,6 @@
 """What an operator returns, given its arguments' types. Each distinct call is worked out once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,10 +64,14 @@ def call_key(
     return op, args, *kwargs.items(), *numbers, *facts, torch.get_default_dtype()
 
 
+def _symbols_in(arguments: Iterable[Any]) -> set[sympy.Symbol]:
+    parts = (n for x in arguments for n in ((*x.shape, *x.strides) if isinstance(x, TensorType) else (x,)))
+    return {symbol for n in parts if isinstance(n, Symbolic) for symbol in n.expr.free_symbols}
+
+
 def _facts_on(symbols: Symbols, arguments: list[Any]) -> list[Any]:
     """What the enclosing branches know of the arguments' symbols."""
-    parts = (n for x in arguments for n in ((*x.shape, *x.strides) if isinstance(x, TensorType) else (x,)))
-    own = {s for n in parts if isinstance(n, Symbolic) for s in symbols.replace(n.expr).free_symbols}
+    own = {s for symbol in _symbols_in(arguments) for s in symbols.replace(symbol).free_symbols}
     if not own:
         return []
     facts = [fact for scope in symbols.facts.maps[:-1] for fact in scope.items()]
@@ -85,6 +89,8 @@ class Inference:
         self._mode = FakeTensorMode(shape_env=symbols, allow_non_fake_inputs=True, static_shapes=False)
         self._mode.cache_enabled = False  # it is slower than a miss when sizes are symbolic
         self._known: dict[tuple[Any, ...], Inferred] = {}
+        self._earlier: dict[Any, Inferred] = {}
+        self._inputs: frozenset[Any] = frozenset()  # their symbols, each with the example's value
         self._fakes: dict[tuple[TensorType, bool], torch.Tensor] = {}
 
     def __call__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
@@ -92,8 +98,7 @@ class Inference:
         key = call_key(self._symbols, op, args, kwargs)
         inferred = self._known.get(key)
         if inferred is None:
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
-                inferred = self._infer(op, args, kwargs)
+            inferred = self._recall_or_infer(key, op, args, kwargs)
             if not inferred.depends_on_data:
                 self._known[key] = inferred
         for condition in inferred.requirements:
@@ -101,6 +106,25 @@ class Inference:
         for condition in inferred.assumptions:
             self._symbols.listener.assume(condition)
         return inferred
+
+    def share(self, earlier: dict[Any, Inferred]) -> None:
+        """Reuses, and adds to, what other traces inferred. Only the inputs may have symbols yet."""
+        self._earlier, self._inputs = earlier, frozenset(self._symbols.hints.items())
+
+    def _recall_or_infer(
+        self, key: Any, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Inferred:
+        symbols = self._symbols
+        key = key, self._inputs, *symbols.substitutions.items(), *symbols.facts.maps[-1].items()
+        if key not in self._earlier:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                inferred = self._infer(op, args, kwargs)
+            # Any other symbol than an input's means something else in another trace.
+            used = _symbols_in(flattened((args, tuple(kwargs.values()), inferred.result)))
+            if inferred.depends_on_data or inferred.assumptions or not used <= dict(self._inputs).keys():
+                return inferred
+            self._earlier[key] = inferred
+        return self._earlier[key]
 
     def _infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
         symbols = self._symbols

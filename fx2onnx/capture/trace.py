@@ -11,12 +11,12 @@ from torch import fx
 from torch._ops import OpOverload
 
 from fx2onnx.capture import interrupts
-from fx2onnx.capture.arguments import call_traced
+from fx2onnx.capture.arguments import call_traced, stand_ins
 from fx2onnx.capture.custom_operators import CustomOperators
 from fx2onnx.capture.decomposition import Decomposer
 from fx2onnx.capture.environment import exclusive, exporting
 from fx2onnx.capture.higher_order import generic_scans_as_loops
-from fx2onnx.capture.inference import Inference
+from fx2onnx.capture.inference import Inference, Inferred
 from fx2onnx.capture.input_sizes import InputSizes
 from fx2onnx.capture.intermediates import Intermediate
 from fx2onnx.capture.joining import form_of, send
@@ -72,6 +72,7 @@ class Lessons:
     static_dimensions: set[str] = field(default_factory=set)
     state: dict[str, set[int]] = field(default_factory=dict)  # updated tensors, and their axes that grow
     has_autograd: bool = False
+    inferred: dict[Any, Inferred] = field(default_factory=dict)
     flow: PythonFlow = field(default_factory=PythonFlow)
 
 
@@ -153,8 +154,10 @@ class _Attempt:
                 Overrides(tracer),
             ):
                 self._declare_state()
+                given = stand_ins(tracer, self.sizes, self._signature)
+                tracer.infer.share(self._lessons.inferred)
                 with flow.following(tracer, self._questions, state):
-                    results = call_traced(tracer, self.sizes, self._signature, self._call, state.roots)
+                    results = call_traced(tracer, self._signature, given, self._call, state.roots)
                     nodes = [send(tracer, value, form_of(tracer, value)) for value in results.values()]
                     updates = list(find_updates(tracer, self._members))
         finally:

@@ -9,6 +9,7 @@ import dis
 import enum
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -73,8 +74,10 @@ class Handlers(Listener):
 
     def _may_have_one(self) -> bool:
         """A quick test, since this is asked for every operator."""
-        frames = self._locator.frames() if self._swallowing else ()
-        return bool(self._managers) or any(id(frame.f_code) in self._swallowing for frame in frames)
+        frame: FrameType | None = sys._getframe(1) if self._swallowing else None
+        while frame is not None and id(frame.f_code) not in self._swallowing:
+            frame = frame.f_back
+        return frame is not None or bool(self._managers)
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
