@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_STRIP = 64
+_STRIP = 16
 
 
 def contiguous(array: np.ndarray) -> np.ndarray:
