@@ -161,6 +161,7 @@ class _LoopBody:
         self._tracer, self._carries = tracer, list(carries)
         self._forms = [form_of(tracer, carry) for carry in carries]
         self._sources = [[memory_of(tracer, carry)] for carry in carries]  # what each may be an alias of
+        self._twins: set[tuple[int, int]] = set()  # the carries that may be aliases of each other
         self._orders = [dim_order_of(tracer, carry) for carry in carries]
         self._written: dict[Memory, Form] = {}
         self._clouded: dict[Memory, Clouded] = {}
@@ -176,14 +177,30 @@ class _LoopBody:
             )
             inputs = [receive(tracer, tracer.placeholder("carry", type_in_graph(f)), f) for f in self._forms]
             inputs = list(map(lay_out, inputs, self._orders))
-            for value, sources in zip(inputs, self._sources):
-                entangle(memory_of(tracer, value), *sources)
+            memories = [memory_of(tracer, value) for value in inputs]
+            for own, sources in zip(memories, self._sources):
+                entangle(own, *sources)
+            for first, second in sorted(self._twins):
+                entangle(memories[first], memories[second])
+            contents = {own: own.node for own in memories if own is not None}
             for memory, form in self._written.items():
                 tracer.overwrite(memory, tracer.placeholder("written", form))
             for memory, cloud in self._clouded.items():
                 tracer.overwrite(memory, cloud)
             self._turn = body(index, *inputs)
-            return not self._learns_more()
+            is_written = any(own.node is not content for own, content in contents.items())
+            finds_aliases = is_written and self._learns_aliases()
+            return not (self._learns_more() or finds_aliases)
+
+    def _learns_aliases(self) -> bool:
+        """A write to a carry reaches whatever the turn before left in it."""
+        known = len(self._twins), sum(map(len, self._sources))
+        memories = (memory_of(self._tracer, value) for value in self._turn.carries)
+        groups = [[own, *own.maybe_shared] if own is not None else [] for own in memories]
+        for position, (group, sources) in enumerate(zip(groups, self._sources)):
+            sources += [m for m in group if m.depth < len(self._tracer.scopes) and m not in sources]
+            self._twins |= {(other, position) for other in range(position) if set(groups[other]) & set(group)}
+        return known != (len(self._twins), sum(map(len, self._sources)))
 
     def _learns_more(self) -> bool:
         tracer = self._tracer

@@ -244,3 +244,25 @@ def test_a_loop_that_cannot_be_traced_is_unrolled_if_its_size_may_be_fixed():
 
     program = check(function, torch.ones(3, 2), torch.ones(3, 5), dynamic_shapes="auto")
     assert program.model.graph.inputs[0].shape[0] == 3
+
+
+def carry_becomes_an_outer_tensor(x):
+    total, first = x[0] * 2, x[0] * 1
+    for row in x:
+        total += row
+        total = first
+    return total
+
+
+def carries_become_one_tensor(x):
+    total, other = x[0] * 2, x[0] * 3
+    for row in x:
+        total += row
+        total = other = other + 1
+    return total
+
+
+@pytest.mark.parametrize("function", [carry_becomes_an_outer_tensor, carries_become_one_tensor])
+def test_a_write_to_a_carry_that_is_an_alias_in_later_turns_is_refused(function):
+    with pytest.raises(fx2onnx.CaptureError, match="share memory in some runs only"):
+        fx2onnx.export(function, (torch.ones(3, 6),), dynamic_shapes=(ROWS,), verify=False)
