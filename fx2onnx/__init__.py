@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fx2onnx.errors import (
+from fx2onnx.core.errors import (
     CaptureError,
     ExportError,
     ExportWarning,
@@ -14,11 +14,11 @@ from fx2onnx.errors import (
 )
 
 if TYPE_CHECKING:
+    from fx2onnx.api.export import export
+    from fx2onnx.api.program import Program
     from fx2onnx.explanation import explain
-    from fx2onnx.exporter import export
     from fx2onnx.integrations.torch_onnx import torch_onnx_backend
     from fx2onnx.integrations.transformers import export_pretrained
-    from fx2onnx.program import Program
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,9 +38,9 @@ __all__ = [
 
 # Loaded on first use, so that `fx2onnx --help` does not wait for torch.
 _HOME_OF = {
-    "Program": "fx2onnx.program",
+    "Program": "fx2onnx.api.program",
     "explain": "fx2onnx.explanation",
-    "export": "fx2onnx.exporter",
+    "export": "fx2onnx.api.export",
     "export_pretrained": "fx2onnx.integrations.transformers",
     "torch_onnx_backend": "fx2onnx.integrations.torch_onnx",
 }

@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value
 from fx2onnx.capture.custom_operators import body_of, operator_of
-from fx2onnx.customization.extensions import in_force, scope
-from fx2onnx.customization.failures import blaming
-from fx2onnx.errors import InputError, Refusal
+from fx2onnx.core.errors import InputError, Refusal
+from fx2onnx.core.op_schemas import overloads_of
+from fx2onnx.extensions.failures import blaming
+from fx2onnx.extensions.registry import in_force, scope
 from fx2onnx.lowering import Lowering
-from fx2onnx.operators import overloads_of
 
 __all__ = ["Builder", "DType", "Refusal", "Type", "Value", "add_pass", "lowers", "scope", "trace_through"]
 

@@ -1,4 +1,4 @@
-"""Regenerates fx2onnx/passes/cpu_kernels.txt from the installed ONNX Runtime.
+"""Regenerates fx2onnx/targets/cpu_kernels.txt from the installed ONNX Runtime.
 
 Run it with the oldest supported one, in the environment that `scripts/test-versions oldest` makes:
 
@@ -13,7 +13,7 @@ import onnxruntime
 from onnx import TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-TABLE = Path(__file__).parents[1] / "fx2onnx" / "passes" / "cpu_kernels.txt"
+TABLE = Path(__file__).parents[1] / "fx2onnx" / "targets" / "cpu_kernels.txt"
 OLDEST_OPSET, NEWEST_PROBED = 17, 25
 OPEN_ENDED = 2**31 - 1
 DTYPE_OF = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}

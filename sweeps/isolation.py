@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from fx2onnx.errors import brief
+from fx2onnx.core.errors import brief
 from sweeps.outcomes import Outcome, Verdict
 
 SECONDS_ALLOWED = 300

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import fx2onnx
-from fx2onnx.errors import brief
+from fx2onnx.core.errors import brief
 
 
 class Verdict(enum.StrEnum):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fx2onnx
-from fx2onnx.structure import leaves
+from fx2onnx.core.pytree import leaves
 
 ANY = torch.export.Dim.DYNAMIC
 ROWS = {0: ANY}

@@ -9,11 +9,11 @@ import numpy as np
 import sympy
 from torch.utils._sympy import functions as fn
 
-from fx2onnx import opaque
 from fx2onnx.builder.floats import FLOAT_LOWERINGS, select
 from fx2onnx.builder.values import DType, Value
-from fx2onnx.errors import Refusal
-from fx2onnx.symbolic import label
+from fx2onnx.core import opaque
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.symbolic import label
 
 if TYPE_CHECKING:
     from fx2onnx.builder.emitter import Emitter

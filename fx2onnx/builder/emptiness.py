@@ -6,7 +6,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from fx2onnx.builder.builder import Builder
 from fx2onnx.builder.values import outputs_of
-from fx2onnx.symbolic import Size, Symbolic
+from fx2onnx.core.symbolic import Size, Symbolic
 
 # Eager raises where one of these would have no window.
 _WINDOWED = frozenset(("Conv", "ConvTranspose", "MaxPool", "AveragePool"))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fx2onnx import opaque
 from fx2onnx.builder.values import DType, Value
+from fx2onnx.core import opaque
 
 if TYPE_CHECKING:
     from fx2onnx.builder.emitter import Emitter

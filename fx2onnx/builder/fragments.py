@@ -14,8 +14,8 @@ import onnx_ir as ir
 from fx2onnx.builder.builder import Builder
 from fx2onnx.builder.emitter import origin_of
 from fx2onnx.builder.values import DType, Type, Value, outputs_of
-from fx2onnx.errors import Refusal
-from fx2onnx.symbolic import Size
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.symbolic import Size
 
 _SEALED = "fx2onnx.sealed"
 

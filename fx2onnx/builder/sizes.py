@@ -10,9 +10,9 @@ import sympy
 
 from fx2onnx.builder.arithmetic import Arithmetic
 from fx2onnx.builder.values import DType, Type, Value
-from fx2onnx.errors import Refusal
-from fx2onnx.opaque import kind_of_expr
-from fx2onnx.symbolic import Number, Size, Symbolic, from_expr, label
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.opaque import kind_of_expr
+from fx2onnx.core.symbolic import Number, Size, Symbolic, from_expr, label
 
 if TYPE_CHECKING:
     from fx2onnx.builder.emitter import Emitter

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 import numpy as np
 import onnx_ir as ir
 
-from fx2onnx.symbolic import Number, Size, Symbolic
+from fx2onnx.core.symbolic import Number, Size, Symbolic
 
 if TYPE_CHECKING:
     from fx2onnx.builder.emitter import Emitter

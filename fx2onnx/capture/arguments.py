@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.control_flow import Branch, cond
-from fx2onnx.capture.input_sizes import InputSizes
-from fx2onnx.capture.joining import JOINABLE
-from fx2onnx.capture.python_flow.forking import region
-from fx2onnx.capture.python_flow.merging import Block, run_arm
-from fx2onnx.capture.python_flow.paths import Escalate, active_paths
-from fx2onnx.capture.python_flow.sites import Site
-from fx2onnx.capture.records import TracedRecords
-from fx2onnx.capture.sequences import Mismatch, TracedList
-from fx2onnx.capture.tracer import Tracer
-from fx2onnx.capture.types import OptionalType, SequenceType, TensorType
-from fx2onnx.primitives import Primitive
-from fx2onnx.signature import Input, Signature
-from fx2onnx.structure import Path, leaves, map_leaves, open_container
+from fx2onnx.capture.autograph.paths.branches import Block, run_arm
+from fx2onnx.capture.autograph.paths.fallbacks import Site
+from fx2onnx.capture.autograph.paths.forking import region
+from fx2onnx.capture.autograph.paths.paths import Escalate, active_paths
+from fx2onnx.capture.control_flow.join import JOINABLE
+from fx2onnx.capture.control_flow.lists import Mismatch, TracedList
+from fx2onnx.capture.control_flow.record_lists import TracedRecords
+from fx2onnx.capture.control_flow.structured import Branch, cond
+from fx2onnx.capture.shapes.input_sizes import InputSizes
+from fx2onnx.capture.tracer.tracer import Tracer
+from fx2onnx.core.primitives import Primitive
+from fx2onnx.core.pytree import Path, leaves, map_leaves, open_container
+from fx2onnx.core.signature import Input, Signature
+from fx2onnx.core.types import OptionalType, SequenceType, TensorType
 
 _WHOLE_MODEL = Site("", (), "model")
 

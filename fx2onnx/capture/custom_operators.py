@@ -10,10 +10,10 @@ from torch._library.custom_ops import CustomOpDef, _maybe_get_opdef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
-from fx2onnx.capture.overrides import Overrides
-from fx2onnx.capture.routing import has_complex, route
-from fx2onnx.capture.tracer import Tracer
-from fx2onnx.errors import InputError, brief
+from fx2onnx.capture.function_mode import Overrides
+from fx2onnx.capture.tracer.dispatch import has_complex, route
+from fx2onnx.capture.tracer.tracer import Tracer
+from fx2onnx.core.errors import InputError, brief
 
 
 @dataclass(frozen=True)

@@ -14,19 +14,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fx2onnx.capture import holders
-from fx2onnx.capture.eager import copied, left_as_found
-from fx2onnx.capture.holders import Content, Holder
-from fx2onnx.capture.locations import Locator
-from fx2onnx.capture.monitoring import Listener
-from fx2onnx.capture.snapshot import Snapshot, can_restore
-from fx2onnx.capture.source import Source
+from fx2onnx.capture.environment import holders
+from fx2onnx.capture.environment.eager import copied, left_as_found
+from fx2onnx.capture.environment.holders import Content, Holder
+from fx2onnx.capture.environment.locations import Locator
+from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.monitoring import Listener
+from fx2onnx.capture.environment.snapshot import Snapshot, can_restore
+from fx2onnx.capture.inputs.source import Source
 from fx2onnx.capture.state import Update
-from fx2onnx.capture.weights import Members
-from fx2onnx.equality import same_value
-from fx2onnx.errors import Location, Problem, WarningKind
-from fx2onnx.signature import Signature
-from fx2onnx.structure import leaves, map_leaves
+from fx2onnx.core.equality import same_value
+from fx2onnx.core.errors import Location, Problem, WarningKind
+from fx2onnx.core.pytree import leaves, map_leaves
+from fx2onnx.core.signature import Signature
 
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 _MOST_NAMES = 4

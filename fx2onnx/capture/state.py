@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from fx2onnx.capture.tracer import Tracer
-from fx2onnx.capture.weights import Members, identity_of
+from fx2onnx.capture.environment.module_state import Members, identity_of
+from fx2onnx.capture.tracer.tracer import Tracer
 
 
 @dataclass(frozen=True)

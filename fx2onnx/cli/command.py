@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fx2onnx.cli import terminal
-from fx2onnx.errors import ExportError, brief
+from fx2onnx.core.errors import ExportError, brief
 
 _TRACEBACK = inspect.Parameter(
     "traceback",

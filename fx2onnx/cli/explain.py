@@ -8,7 +8,7 @@ from typer import Option
 
 from fx2onnx.cli import terminal
 from fx2onnx.cli.options import AsJson, GraphOptions, SourceOptions
-from fx2onnx.errors import InputError, Problem
+from fx2onnx.core.errors import InputError, Problem
 
 _TREE_IN_ASCII = str.maketrans("├└│─", "+`|-")
 
@@ -74,7 +74,7 @@ def explain(
 
 
 def _check_page(page: str, source: SourceOptions) -> None:
-    from fx2onnx.saving import check_destination
+    from fx2onnx.serialization import check_destination
 
     check_destination(page)
     if os.path.exists(page) and any(os.path.exists(file) and file.samefile(page) for file in source.files):

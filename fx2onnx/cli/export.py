@@ -8,8 +8,8 @@ from typer import Option
 
 from fx2onnx.cli import terminal
 from fx2onnx.cli.options import AsJson, GraphOptions, Intermediates, SourceOptions
-from fx2onnx.errors import InputError, Problem, WarningKind
-from fx2onnx.warning import warn
+from fx2onnx.core.errors import InputError, Problem, WarningKind
+from fx2onnx.core.warning import warn
 
 if TYPE_CHECKING:
     from fx2onnx.cli.summary import FolderSummary, Summary
@@ -90,7 +90,7 @@ def _export_folder(
 
 
 def _check_output(output: str, source: SourceOptions) -> None:
-    from fx2onnx.saving import check_destination
+    from fx2onnx.serialization import check_destination
 
     check_destination(output)
     if Path(output).exists() and any(os.path.exists(f) and f.samefile(output) for f in source.files):

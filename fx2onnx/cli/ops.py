@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from fx2onnx.cli import terminal
 from fx2onnx.cli.options import AsJson
-from fx2onnx.errors import InputError, Problem
+from fx2onnx.core.errors import InputError, Problem
 
 
 def ops(
@@ -24,7 +24,7 @@ def ops(
 
     An operator may still refuse some arguments, sizes or opsets. The export then says which.
     """
-    from fx2onnx.coverage import coverage
+    from fx2onnx.pipeline.coverage import coverage
 
     wanted = name.lower().replace("::", ".").removesuffix(".default")
     matches = {op: means for op, means in coverage().items() if wanted in op.lower()}

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from fx2onnx.cli import terminal
-from fx2onnx.errors import ExportError, InputError, Location
+from fx2onnx.core.errors import ExportError, InputError, Location
 
 # Whatever follows the script's name is the script's.
 SETTINGS = {"allow_interspersed_args": False}

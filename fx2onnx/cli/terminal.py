@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from fx2onnx.errors import ExportWarning, brief
+from fx2onnx.core.errors import ExportWarning, brief
 
 
 class Activity:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from fx2onnx.cli import terminal
 from fx2onnx.cli.options import AsJson, SourceOptions
-from fx2onnx.errors import VerificationError
+from fx2onnx.core.errors import VerificationError
 
 if TYPE_CHECKING:
     import onnx_ir as ir

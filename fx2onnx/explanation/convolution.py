@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fx2onnx.windows import Window, convolution_windows, per_axis
+from fx2onnx.core.conv_geometry import Window, convolution_windows, per_axis
 
 CONVOLUTIONS = frozenset(
     f"aten::{name}"

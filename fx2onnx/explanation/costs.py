@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import fx
 
-from fx2onnx.capture.elementary import Elementary
-from fx2onnx.capture.example_sizes import ExampleSizes, Unknown
-from fx2onnx.capture.nodes import bodies_of
-from fx2onnx.capture.operations import Enclosure
-from fx2onnx.capture.types import TensorType
-from fx2onnx.operators import bind, name_of
-from fx2onnx.primitives import Primitive
+from fx2onnx.capture.provenance.elementary import Elementary
+from fx2onnx.capture.provenance.example_sizes import ExampleSizes, Unknown
+from fx2onnx.capture.provenance.operations import Enclosure
+from fx2onnx.core.fx_graph import bodies_of
+from fx2onnx.core.op_schemas import bind, name_of
+from fx2onnx.core.primitives import Primitive
+from fx2onnx.core.types import TensorType
 
 # A rule takes the type of the first result, then the operator's arguments.
 Rule = Callable[..., float]

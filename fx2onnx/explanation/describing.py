@@ -9,15 +9,18 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fx2onnx.capture.elementary import Elementary, tensors_of
-from fx2onnx.capture.example_sizes import ExampleSizes, Unknown
-from fx2onnx.capture.inference import flattened, map_nested
-from fx2onnx.capture.journal import Journal
-from fx2onnx.capture.kernels import Dispatch, dispatches_of, python_decomposition
-from fx2onnx.capture.operations import TracedOperation, operations_of
+from fx2onnx.capture.provenance.aten_kernels import Dispatch, dispatches_of, python_decomposition
+from fx2onnx.capture.provenance.call_log import Journal
+from fx2onnx.capture.provenance.elementary import Elementary, tensors_of
+from fx2onnx.capture.provenance.example_sizes import ExampleSizes, Unknown
+from fx2onnx.capture.provenance.operations import TracedOperation, operations_of
+from fx2onnx.capture.shapes.inference import flattened, map_nested
 from fx2onnx.capture.state import Update
-from fx2onnx.capture.types import SequenceType, TensorType
-from fx2onnx.errors import Location
+from fx2onnx.core.errors import Location
+from fx2onnx.core.op_schemas import PLACEMENT, arguments_of, name_of
+from fx2onnx.core.primitives import Primitive
+from fx2onnx.core.symbolic import Symbolic
+from fx2onnx.core.types import SequenceType, TensorType
 from fx2onnx.explanation.convolution import CONVOLUTIONS, equivalent_of
 from fx2onnx.explanation.costs import CostCounter
 from fx2onnx.explanation.places import (
@@ -29,9 +32,6 @@ from fx2onnx.explanation.places import (
 )
 from fx2onnx.explanation.records import Operation, Outcome, Place, Step, is_readable, lineage_of
 from fx2onnx.lowering import LOWERINGS, Lowering
-from fx2onnx.operators import PLACEMENT, arguments_of, name_of
-from fx2onnx.primitives import Primitive
-from fx2onnx.symbolic import Symbolic
 
 
 class Describer:

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fx2onnx.capture.journal import Journal
-from fx2onnx.conversion import convert
-from fx2onnx.customization import registered
-from fx2onnx.errors import CaptureError, Location, Problem
+from fx2onnx.capture.provenance.call_log import Journal
+from fx2onnx.core.errors import CaptureError, Location, Problem
 from fx2onnx.explanation.describing import Describer
 from fx2onnx.explanation.outcomes import Build, outcomes_of
 from fx2onnx.explanation.records import Outcome
 from fx2onnx.explanation.result import Explanation
-from fx2onnx.options import Options
-from fx2onnx.preparation import prepare
+from fx2onnx.extensions import registered
+from fx2onnx.pipeline.options import Options
+from fx2onnx.pipeline.preparation import prepare
+from fx2onnx.pipeline.stages import convert
 
 
 def explain(

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from fx2onnx.builder import origin_of
-from fx2onnx.capture.nodes import with_inner_nodes
-from fx2onnx.capture.operations import TracedOperation
-from fx2onnx.conversion import Conversion
-from fx2onnx.errors import Problem, UnsupportedError
+from fx2onnx.capture.provenance.operations import TracedOperation
+from fx2onnx.core.errors import Problem, UnsupportedError
+from fx2onnx.core.fx_graph import with_inner_nodes
 from fx2onnx.explanation.records import OnnxNode, Outcome, is_readable
-from fx2onnx.passes.history import Fate, history_of
+from fx2onnx.passes.rewriter.provenance import Fate, history_of
+from fx2onnx.pipeline.stages import Conversion
 
 _TORCH_NAMES = {"FLOAT": "float32", "DOUBLE": "float64"}
 _LONGEST_LITERAL = 4

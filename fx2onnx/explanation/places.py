@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from fx2onnx.capture.kernels import Dispatch
-from fx2onnx.capture.locations import is_ours, shipped_name
+from fx2onnx.capture.environment.locations import is_ours, shipped_name
+from fx2onnx.capture.provenance.aten_kernels import Dispatch
 from fx2onnx.explanation.records import Kernel, Place
 from fx2onnx.lowering import Lowering
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from fx2onnx.errors import InputError, Problem
+from fx2onnx.core.errors import InputError, Problem
 from fx2onnx.explanation.page import page_of
 from fx2onnx.explanation.records import Cost, Operation, costs_by, lineage_of
 from fx2onnx.explanation.text import summary_of, tree_of
-from fx2onnx.saving.atomic import replacing
-from fx2onnx.saving.destination import as_save_error, check_destination, is_device, path_of, real_path
+from fx2onnx.serialization.atomic import replacing
+from fx2onnx.serialization.destination import as_save_error, check_destination, is_device, path_of, real_path
 
 _MOST_OPERATIONS_IN_DETAIL = 12
 _MOST_SUGGESTIONS = 6

@@ -11,11 +11,11 @@ from torch._ops import OpOverload
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from fx2onnx.builder import Builder, DType, Value
-from fx2onnx.dtypes import onnx_dtype, to_torch_dtype
-from fx2onnx.errors import Refusal
+from fx2onnx.core.dtypes import onnx_dtype, to_torch_dtype
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.op_schemas import PLACEMENT, Argument, arguments_of, bind
+from fx2onnx.core.symbolic import Symbolic
 from fx2onnx.lowering import Lowering, Promote
-from fx2onnx.operators import PLACEMENT, Argument, arguments_of, bind
-from fx2onnx.symbolic import Symbolic
 
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Type, Value
-from fx2onnx.errors import Problem, UnsupportedError
+from fx2onnx.core.errors import Problem, UnsupportedError
 
 DOMAIN = "fx2onnx.unsupported"
 

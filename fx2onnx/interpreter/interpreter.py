@@ -10,18 +10,18 @@ from torch import fx, nn
 
 from fx2onnx.builder import Builder, DType, Origin, Type, Value
 from fx2onnx.builder.emitter import DTYPE_OF_KIND
-from fx2onnx.capture.inference import flattened
-from fx2onnx.capture.trace import Captured
-from fx2onnx.capture.types import OptionalType, SequenceType, TensorType
-from fx2onnx.dtypes import onnx_dtype
-from fx2onnx.errors import Problem, Refusal, WarningKind, brief
+from fx2onnx.capture.driver import Captured
+from fx2onnx.capture.shapes.inference import flattened
+from fx2onnx.core.dtypes import onnx_dtype
+from fx2onnx.core.errors import Problem, Refusal, WarningKind, brief
+from fx2onnx.core.op_schemas import name_of
+from fx2onnx.core.signature import Input
+from fx2onnx.core.symbolic import Symbolic, expr_of, is_static
+from fx2onnx.core.types import OptionalType, SequenceType, TensorType
 from fx2onnx.interpreter.binding import call_lowering
 from fx2onnx.interpreter.failures import Failure, stand_in
 from fx2onnx.interpreter.weights import Replacements, weight_value
 from fx2onnx.lowering import Lowering
-from fx2onnx.operators import name_of
-from fx2onnx.signature import Input
-from fx2onnx.symbolic import Symbolic, expr_of, is_static
 
 _NO_LOWERING = (
     "It has no lowering. Move the call out of the model, add it to custom_translation_table, "

@@ -8,8 +8,8 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
 from fx2onnx.builder import Builder, Type, Value
-from fx2onnx.capture.weights import Weight
-from fx2onnx.dtypes import onnx_dtype
+from fx2onnx.capture.environment.module_state import Weight
+from fx2onnx.core.dtypes import onnx_dtype
 
 _LARGEST_LITERAL = 1024
 

@@ -5,11 +5,11 @@ import math
 import torch
 
 from fx2onnx.builder import Builder, DType, Value
+from fx2onnx.core.symbolic import Number
 from fx2onnx.lowering.arithmetic import clamp
 from fx2onnx.lowering.numerics import expm1, precise, softplus
 from fx2onnx.lowering.reducing import any_of
 from fx2onnx.lowering.registry import Promote, lowers, pointwise
-from fx2onnx.symbolic import Number
 
 aten = torch.ops.aten
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 
 from fx2onnx.builder import Builder, DType, Operand, Value
+from fx2onnx.core.symbolic import Number
 from fx2onnx.lowering.numerics import computing_dtype, copy_sign, is_half, number_in, precise, truncate
 from fx2onnx.lowering.reducing import any_of
 from fx2onnx.lowering.registry import Promote, by_dtype, lowers, pointwise
-from fx2onnx.symbolic import Number
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _FLOAT16 = torch.finfo(torch.float16)

@@ -8,11 +8,11 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
 from fx2onnx.builder.emptiness import may_be_zero
-from fx2onnx.dtypes import to_torch_dtype
-from fx2onnx.errors import Refusal
+from fx2onnx.core.dtypes import to_torch_dtype
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.symbolic import Number, Size, is_static
 from fx2onnx.lowering.reducing import any_of, reduce
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Number, Size, is_static
 
 aten = torch.ops.aten
 

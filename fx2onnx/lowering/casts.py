@@ -3,9 +3,9 @@
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
-from fx2onnx.errors import Refusal
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.symbolic import Number
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Number
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 
 from fx2onnx.builder import Builder, DType, Value
-from fx2onnx.dtypes import to_torch_dtype
+from fx2onnx.core.dtypes import to_torch_dtype
+from fx2onnx.core.symbolic import Number
 from fx2onnx.lowering.numerics import precise, sign_bit
 from fx2onnx.lowering.registry import Promote, lowers, pointwise
-from fx2onnx.symbolic import Number
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from fx2onnx.builder import Builder, DType, Value
+from fx2onnx.core.symbolic import Size, product
 from fx2onnx.lowering.matmul import matmul
 from fx2onnx.lowering.reductions import sum_
 from fx2onnx.lowering.registry import Promote, lowers
-from fx2onnx.symbolic import Size, product
 
 aten = torch.ops.aten
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fx2onnx.builder import Builder, Value
+from fx2onnx.core.primitives import Primitive
+from fx2onnx.core.symbolic import Size, Symbolic, is_static
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.primitives import Primitive
-from fx2onnx.symbolic import Size, Symbolic, is_static
 
 
 @lowers(Primitive.BRANCH, complex=True)

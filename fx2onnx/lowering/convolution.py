@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from fx2onnx.builder import Builder, Type, Value
+from fx2onnx.core.conv_geometry import PerAxis, Window, convolution_windows, onnx_pads, per_axis
+from fx2onnx.core.symbolic import Size, is_static
 from fx2onnx.lowering.registry import lowers
 from fx2onnx.lowering.spatial import along, batched, pad_spatially, unbatched
-from fx2onnx.symbolic import Size, is_static
-from fx2onnx.windows import PerAxis, Window, convolution_windows, onnx_pads, per_axis
 
 aten = torch.ops.aten
 

@@ -3,8 +3,8 @@
 import torch
 
 from fx2onnx.builder import Builder, DType, Value
+from fx2onnx.core.symbolic import Number, Symbolic
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Number, Symbolic
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

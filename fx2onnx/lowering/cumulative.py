@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fx2onnx.builder import Builder, DType, Operand, Value
+from fx2onnx.core.symbolic import Size
 from fx2onnx.lowering.numerics import log_add_exp
 from fx2onnx.lowering.registry import Promote, lowers
-from fx2onnx.symbolic import Size
 
 aten = torch.ops.aten
 

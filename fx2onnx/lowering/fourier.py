@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.core.symbolic import Size
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Size
 
 aten = torch.ops.aten
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fx2onnx.builder import Builder, DType, Value
+from fx2onnx.core.symbolic import Size, Symbolic, maximum, minimum
 from fx2onnx.lowering.reducing import reduce
 from fx2onnx.lowering.spatial import along
-from fx2onnx.symbolic import Size, Symbolic, maximum, minimum
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fx2onnx.builder import Builder, DType, Value
+from fx2onnx.core.conv_geometry import Window
+from fx2onnx.core.symbolic import Size, ceil_div, is_static
 from fx2onnx.lowering.reducing import reduce
 from fx2onnx.lowering.reductions import sum_
 from fx2onnx.lowering.spatial import along
-from fx2onnx.symbolic import Size, ceil_div, is_static
-from fx2onnx.windows import Window
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
-from fx2onnx.errors import Refusal
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.symbolic import Size, maximum, product
 from fx2onnx.lowering.registry import Promote, lowers
 from fx2onnx.lowering.spatial import along
-from fx2onnx.symbolic import Size, maximum, product
 
 aten = torch.ops.aten
 

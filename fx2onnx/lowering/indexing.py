@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
-from fx2onnx.builder.inference import broadcast_dims
+from fx2onnx.builder.shape_inference import broadcast_dims
+from fx2onnx.core.symbolic import Size
 from fx2onnx.lowering.registry import lowers
 from fx2onnx.lowering.shapes import axis_of
-from fx2onnx.symbolic import Size
 
 aten = torch.ops.aten
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from fx2onnx.builder import Builder, Value
+from fx2onnx.core.symbolic import Size
 from fx2onnx.lowering.registry import Promote, lowers
 from fx2onnx.lowering.shapes import axis_of, resized
-from fx2onnx.symbolic import Size
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

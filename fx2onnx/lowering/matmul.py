@@ -3,9 +3,9 @@
 import torch
 
 from fx2onnx.builder import Builder, DType, Value
+from fx2onnx.core.symbolic import Number, Size, is_static
 from fx2onnx.lowering.reductions import sum_
 from fx2onnx.lowering.registry import Promote, lowers
-from fx2onnx.symbolic import Number, Size, is_static
 
 aten = torch.ops.aten
 

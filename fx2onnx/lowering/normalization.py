@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from fx2onnx.builder import Builder, DType, Value
+from fx2onnx.core.symbolic import Size, is_static, product
 from fx2onnx.lowering.reducing import reduce
 from fx2onnx.lowering.registry import Promote, lowers
 from fx2onnx.lowering.spatial import along
-from fx2onnx.symbolic import Size, is_static, product
 
 aten = torch.ops.aten
 Maybe = Value | None

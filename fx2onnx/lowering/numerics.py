@@ -1,7 +1,7 @@
 """Floating-point building blocks that ONNX lacks, for the lowerings that need them."""
 
 from fx2onnx.builder import Builder, DType, Value
-from fx2onnx.symbolic import Number
+from fx2onnx.core.symbolic import Number
 
 
 def is_half(dtype: DType) -> bool:

@@ -10,7 +10,7 @@ import torch.onnx.ops  # defines the operators
 
 from fx2onnx.builder import Builder, Value
 from fx2onnx.builder.fragments import emit_fragment
-from fx2onnx.errors import Refusal
+from fx2onnx.core.errors import Refusal
 from fx2onnx.lowering.registry import lowers
 
 _FIRST_OPSET_WITH_ROTARY_EMBEDDING = 23

@@ -7,10 +7,10 @@ never computes the packed form, while one that does look at it gets the real thi
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.core.symbolic import Number, Size
 from fx2onnx.lowering.reducing import reduce
 from fx2onnx.lowering.registry import lowers
 from fx2onnx.lowering.spatial import along
-from fx2onnx.symbolic import Number, Size
 
 aten = torch.ops.aten
 

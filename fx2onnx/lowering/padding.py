@@ -6,8 +6,8 @@ import torch
 
 from fx2onnx.builder import Builder, Value
 from fx2onnx.builder.builder import END
+from fx2onnx.core.symbolic import Number, Size, is_static, maximum
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Number, Size, is_static, maximum
 
 aten = torch.ops.aten
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.core.conv_geometry import PerAxis, Window, onnx_pads, pooling_windows
+from fx2onnx.core.symbolic import Size, is_static, product
 from fx2onnx.lowering.gathered_windows import (
     Runs,
     adaptive_runs,
@@ -18,8 +20,6 @@ from fx2onnx.lowering.gathered_windows import (
 from fx2onnx.lowering.reducing import reduce
 from fx2onnx.lowering.registry import lowers
 from fx2onnx.lowering.spatial import batched, pad_spatially, unbatched
-from fx2onnx.symbolic import Size, is_static, product
-from fx2onnx.windows import PerAxis, Window, onnx_pads, pooling_windows
 
 aten = torch.ops.aten
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.core.symbolic import Number
 from fx2onnx.lowering.registry import lowers
 from fx2onnx.lowering.spatial import along
-from fx2onnx.symbolic import Number
 
 aten = torch.ops.aten
 

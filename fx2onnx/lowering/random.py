@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
-from fx2onnx.dtypes import to_torch_dtype
-from fx2onnx.errors import Refusal
+from fx2onnx.core.dtypes import to_torch_dtype
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.symbolic import Size, certainly, is_static
 from fx2onnx.lowering.numerics import computing_dtype, is_half
 from fx2onnx.lowering.reducing import reduce
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Size, certainly, is_static
 
 aten = torch.ops.aten
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from fx2onnx.builder import Builder, DType, Type, Value
-from fx2onnx.symbolic import Size, product
+from fx2onnx.core.symbolic import Size, product
 
 Axes: TypeAlias = int | Sequence[int] | None
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of
+from fx2onnx.core.symbolic import Number, certainly, is_static
 from fx2onnx.lowering.cumulative import running_product
 from fx2onnx.lowering.numerics import precise
 from fx2onnx.lowering.reducing import Axes, any_of, axes_of, count_of, merged_last, reduce, reduced_dims
 from fx2onnx.lowering.registry import Promote, lowers, pointwise
-from fx2onnx.symbolic import Number, certainly, is_static
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

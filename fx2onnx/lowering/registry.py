@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fx2onnx.builder import Builder, DType, Value
-from fx2onnx.operators import Operators, overloads_of
-from fx2onnx.primitives import Primitive
+from fx2onnx.core.op_schemas import Operators, overloads_of
+from fx2onnx.core.primitives import Primitive
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from fx2onnx.builder import Builder, DType, Value
-from fx2onnx.dtypes import to_torch_dtype
-from fx2onnx.errors import Refusal
+from fx2onnx.core.dtypes import to_torch_dtype
+from fx2onnx.core.errors import Refusal
 from fx2onnx.lowering.numerics import copy_sign, sign_bit
 from fx2onnx.lowering.reducing import any_of
 from fx2onnx.lowering.registry import Promote, lowers

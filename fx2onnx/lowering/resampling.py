@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
-from fx2onnx.errors import Refusal
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.symbolic import Size, equal, is_static
 from fx2onnx.lowering import gathered_samples as gathered
 from fx2onnx.lowering.gathered_samples import Filter, Stretch
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Size, equal, is_static
 
 aten = torch.ops.aten
 

@@ -6,11 +6,11 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Value
 from fx2onnx.builder.builder import END
-from fx2onnx.errors import Refusal
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.symbolic import Number, Size, certainly, is_static, product
 from fx2onnx.lowering.indexing import Subscript, as_index, as_vector, block_moved, inverse
 from fx2onnx.lowering.registry import lowers
 from fx2onnx.lowering.shapes import axis_of, wrapped
-from fx2onnx.symbolic import Number, Size, certainly, is_static, product
 
 aten = torch.ops.aten
 

@@ -6,8 +6,8 @@ import torch
 
 from fx2onnx.builder import Builder, Value
 from fx2onnx.builder.builder import END
+from fx2onnx.core.symbolic import Size, certainly, maximum
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Size, certainly, maximum
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fx2onnx.builder import Builder, Value
-from fx2onnx.symbolic import Number, Size
+from fx2onnx.core.symbolic import Number, Size
 
 
 def batched(g: Builder, x: Value, spatial_rank: int) -> Value:

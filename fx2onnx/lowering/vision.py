@@ -4,10 +4,10 @@ import math
 
 from fx2onnx.builder import Builder, DType, Type, Value
 from fx2onnx.builder.builder import END
-from fx2onnx.errors import Refusal
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.symbolic import Size
 from fx2onnx.lowering.reducing import reduce
 from fx2onnx.lowering.registry import lowers
-from fx2onnx.symbolic import Size
 
 _FOR_BACKWARD = Refusal("Its second result serves only its backward pass. Use the first.")
 

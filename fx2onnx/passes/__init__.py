@@ -3,21 +3,34 @@
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder
-from fx2onnx.passes import batch_norm, control_flow, elementwise, folding, layers, layout, slicing
-from fx2onnx.passes.dead_code import remove_dead_code
 from fx2onnx.passes.fusions import fuse
-from fx2onnx.passes.hoisting import hoist_invariants
-from fx2onnx.passes.nesting import check_nesting
-from fx2onnx.passes.rewriting import Rules
-from fx2onnx.passes.sharing import share_subexpressions
-from fx2onnx.passes.widening import widen_dtypes
+from fx2onnx.passes.legalize.dtypes import widen_dtypes
+from fx2onnx.passes.legalize.nesting import check_nesting
+from fx2onnx.passes.rewriter.driver import Rules
+from fx2onnx.passes.simplify import (
+    batch_norm,
+    constant_folding,
+    control_flow,
+    conv_gemm,
+    elementwise,
+    layout,
+    slicing,
+)
+from fx2onnx.passes.simplify.cse import share_subexpressions
+from fx2onnx.passes.simplify.dead_code import remove_dead_code
+from fx2onnx.passes.simplify.licm import hoist_invariants
 
 __all__ = ["check_nesting", "optimize", "remove_dead_code", "widen_dtypes"]
 
 _simplify = Rules(
-    folding.literal_rules, elementwise.rules, layout.rules, slicing.rules, layers.rules, control_flow.rules
+    constant_folding.literal_rules,
+    elementwise.rules,
+    layout.rules,
+    slicing.rules,
+    conv_gemm.rules,
+    control_flow.rules,
 )
-_simplify_weights_too = Rules(_simplify, folding.weight_rules)
+_simplify_weights_too = Rules(_simplify, constant_folding.weight_rules)
 
 
 def optimize(model: ir.Model, target: str) -> None:

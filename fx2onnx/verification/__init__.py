@@ -1,10 +1,10 @@
 """Compares an exported graph with eager PyTorch, and finds where and why they part."""
 
+from fx2onnx.verification.by_default import verify_unasked
 from fx2onnx.verification.checker import CannotLoad
-from fx2onnx.verification.diagnosis import Diagnosis
+from fx2onnx.verification.diagnosis.records import Diagnosis
 from fx2onnx.verification.files import load_graph, verify_file
 from fx2onnx.verification.report import CheckedCall, Report
-from fx2onnx.verification.unasked import verify_unasked
 from fx2onnx.verification.verifier import verify
 
 __all__ = [

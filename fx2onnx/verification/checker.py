@@ -8,15 +8,15 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
-from fx2onnx.errors import ExportError, InputError, Problem, VerificationError, brief
-from fx2onnx.runtime import RuntimeRejection, Session
-from fx2onnx.verification.diagnosis import Mismatch
-from fx2onnx.verification.doubts import is_undetermined
-from fx2onnx.verification.investigation import investigate
-from fx2onnx.verification.probe import Known, Probe, RunFailure
-from fx2onnx.verification.reproducer import check_script_path, save_reproducer
-from fx2onnx.verification.subject import Subject
-from fx2onnx.verification.trial import LENIENT, Strictness, Trial, Verdict
+from fx2onnx.core.errors import ExportError, InputError, Problem, VerificationError, brief
+from fx2onnx.runtime.probe import Known, Probe, RunFailure
+from fx2onnx.runtime.session import RuntimeRejection, Session
+from fx2onnx.verification.compare.doubts import is_undetermined
+from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.compare.trial import LENIENT, Strictness, Trial, Verdict
+from fx2onnx.verification.diagnosis.localize import investigate
+from fx2onnx.verification.diagnosis.records import Mismatch
+from fx2onnx.verification.diagnosis.reproducer import check_script_path, save_reproducer
 
 ScriptPath = str | os.PathLike[str] | None
 

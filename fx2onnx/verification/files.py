@@ -9,20 +9,20 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fx2onnx.capture.source import Source
-from fx2onnx.conversion import TARGET_KEY, Conversion, convert
-from fx2onnx.errors import CaptureError, InputError, Problem, UnsupportedError, brief
+from fx2onnx.api.program import Program
+from fx2onnx.capture.inputs.source import Source
+from fx2onnx.core.errors import CaptureError, InputError, Problem, UnsupportedError, brief
+from fx2onnx.core.signature import Call, Dimension, Input
 from fx2onnx.integrations.transformers import verify_generation
-from fx2onnx.options import DEFAULT_OPSETS, OPSETS, Options
-from fx2onnx.preparation import prepare
-from fx2onnx.program import Program
-from fx2onnx.signature import Call, Dimension, Input
+from fx2onnx.pipeline.options import DEFAULT_OPSETS, OPSETS, Options
+from fx2onnx.pipeline.preparation import prepare
+from fx2onnx.pipeline.stages import TARGET_KEY, Conversion, convert
+from fx2onnx.verification.calls.values import Variant
 from fx2onnx.verification.checker import Checker, ScriptPath
-from fx2onnx.verification.reference import Original
+from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.compare.reference import Original
+from fx2onnx.verification.compare.trial import Strictness
 from fx2onnx.verification.report import Report
-from fx2onnx.verification.subject import Subject
-from fx2onnx.verification.trial import Strictness
-from fx2onnx.verification.values import Variant
 from fx2onnx.verification.verifier import Verifier, checks_in, trial_of_example
 
 _REMEDY = "Check that the file was exported from this model, with these inputs."

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fx2onnx.errors import Problem
+from fx2onnx.core.errors import Problem
 
 
 @dataclass(frozen=True)

@@ -10,27 +10,27 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fx2onnx.builder.sizes import CHECK
-from fx2onnx.capture import interrupts
-from fx2onnx.capture.source import Source
-from fx2onnx.errors import Problem, VerificationError, WarningKind
-from fx2onnx.runtime import import_onnxruntime
-from fx2onnx.signature import Call
-from fx2onnx.structure import leaves
-from fx2onnx.verification.arms import Arm, ArmProbe, Runaway, has_arms
+from fx2onnx.capture.environment import interrupts
+from fx2onnx.capture.inputs.source import Source
+from fx2onnx.core.errors import Problem, VerificationError, WarningKind
+from fx2onnx.core.pytree import leaves
+from fx2onnx.core.signature import Call
+from fx2onnx.runtime.probe import RunFailure
+from fx2onnx.runtime.session import import_onnxruntime
+from fx2onnx.verification.calls.branches import Arm, ArmProbe, Runaway, has_arms
+from fx2onnx.verification.calls.effort import THOROUGH, Budget, Effort
+from fx2onnx.verification.calls.roles import roles_in
+from fx2onnx.verification.calls.search import ArmSearch
+from fx2onnx.verification.calls.sizes import OtherSizes, Sizes
+from fx2onnx.verification.calls.values import OtherValues, Variant
 from fx2onnx.verification.checker import Checker, Inconclusive, Refused, ScriptPath
-from fx2onnx.verification.effort import THOROUGH, Budget, Effort
-from fx2onnx.verification.probe import RunFailure
-from fx2onnx.verification.reference import Original, Rejection
+from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.compare.reference import Original, Rejection
+from fx2onnx.verification.compare.trial import Strictness, Trial, Verdict
 from fx2onnx.verification.report import CheckedCall, Report
-from fx2onnx.verification.roles import roles_in
-from fx2onnx.verification.search import ArmSearch
-from fx2onnx.verification.sizes import OtherSizes, Sizes
-from fx2onnx.verification.subject import Subject
-from fx2onnx.verification.trial import Strictness, Trial, Verdict
-from fx2onnx.verification.values import OtherValues, Variant
 
 if TYPE_CHECKING:
-    from fx2onnx.program import Program
+    from fx2onnx.api.program import Program
 
 ANY_FAILURE = ("",)  # as an excuse, since every message holds it
 

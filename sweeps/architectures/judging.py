@@ -9,8 +9,8 @@ import onnx
 import torch
 
 import fx2onnx
-from fx2onnx.errors import brief
-from fx2onnx.structure import leaves
+from fx2onnx.core.errors import brief
+from fx2onnx.core.pytree import leaves
 from sweeps.architectures.subject import Subject
 from sweeps.outcomes import Outcome, Verdict
 

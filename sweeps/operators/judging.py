@@ -6,7 +6,7 @@ import onnx
 import torch
 
 import fx2onnx
-from fx2onnx.errors import brief
+from fx2onnx.core.errors import brief
 from sweeps.operators.cases import Case, Trial, copies
 from sweeps.outcomes import Outcome, Verdict
 

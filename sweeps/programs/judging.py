@@ -14,7 +14,7 @@ import onnxruntime
 import torch
 
 import fx2onnx
-from fx2onnx.errors import brief
+from fx2onnx.core.errors import brief
 from sweeps.outcomes import Outcome, Verdict
 from sweeps.programs.eager import Sample, loaded, samples_of
 from sweeps.programs.state import first_change, state_of

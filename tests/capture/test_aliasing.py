@@ -7,9 +7,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import fx2onnx
-from fx2onnx.capture import layouts
-from fx2onnx.capture.types import TensorType
-from fx2onnx.symbolic import Symbolic, size_symbol
+from fx2onnx.capture.shapes import layouts
+from fx2onnx.core.symbolic import Symbolic, size_symbol
+from fx2onnx.core.types import TensorType
 from tests.support import ROWS, check, net, operators
 
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import fx2onnx
-from fx2onnx.capture.python_flow.arithmetic import larger
-from fx2onnx.capture.symbols import Symbols
+from fx2onnx.capture.autograph.shims.arithmetic import larger
+from fx2onnx.capture.shapes.shape_env import Symbols
 from tests.support import ROWS, check, net, operators
 
 FLOATS = [1.5, 0.0, -0.0, 1.0, -1.0, 0.1, -2.5, 2.675, 3.0, 1e-300, 1e300, math.inf, -math.inf, math.nan]

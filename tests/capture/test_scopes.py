@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import fx2onnx
-from fx2onnx.capture.control_flow import cond
-from fx2onnx.capture.tracer import MAX_NESTING
+from fx2onnx.capture.control_flow.structured import cond
+from fx2onnx.capture.tracer.tracer import MAX_NESTING
 from fx2onnx.passes import check_nesting
 
 

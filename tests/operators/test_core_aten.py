@@ -1,7 +1,7 @@
 import torch
 
-from fx2onnx.coverage import means_of
-from fx2onnx.operators import registered_overloads
+from fx2onnx.core.op_schemas import registered_overloads
+from fx2onnx.pipeline.coverage import means_of
 
 
 def test_every_core_operator_of_a_forward_pass_is_supported():

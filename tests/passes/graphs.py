@@ -8,9 +8,9 @@ import onnx_ir as ir
 import onnxruntime
 
 from fx2onnx.builder import Builder, DType, Type, Value, empty_model
+from fx2onnx.core.symbolic import Symbolic, size_symbol
 from fx2onnx.passes import optimize
-from fx2onnx.passes.naming import name_everything
-from fx2onnx.symbolic import Symbolic, size_symbol
+from fx2onnx.passes.legalize.naming import name_everything
 
 B, N = Symbolic(size_symbol("B")), Symbolic(size_symbol("N"))
 SIZES = ({"B": 2, "N": 3}, {"B": 1, "N": 5})

@@ -4,7 +4,7 @@ import pytest
 
 from fx2onnx.builder import DType, Type
 from fx2onnx.passes import optimize
-from fx2onnx.passes.evaluation import EVALUATORS
+from fx2onnx.passes.simplify.evaluation import EVALUATORS
 from tests.passes.graphs import B, N, build, f32, finish, i64, ops, optimized, weight
 
 REALS = np.float32([[-2.5, -0.0, 0.5], [1.5, 3.0, 7.25]])

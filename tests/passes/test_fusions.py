@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import fx2onnx
-from tests.hub.test_caches import call_after, shapes
-from tests.hub.tiny import greedy_in_runtime, greedy_in_torch, left_padded, tiny
+from tests.integrations.transformers.test_caches import call_after, shapes
+from tests.integrations.transformers.tiny import greedy_in_runtime, greedy_in_torch, left_padded, tiny
 from tests.support import check, net, operators
 
 HEADS_FIRST = {0: "batch", 2: "length"}

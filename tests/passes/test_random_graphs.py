@@ -5,8 +5,8 @@ import random
 import pytest
 
 from fx2onnx.builder import DType
-from fx2onnx.builder.inference import broadcast_dims
-from fx2onnx.symbolic import is_static
+from fx2onnx.builder.shape_inference import broadcast_dims
+from fx2onnx.core.symbolic import is_static
 from tests.passes.graphs import SIZES, B, N, bools, f32, optimized, weight
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from fx2onnx import ExportWarning, UnsupportedError
 from fx2onnx.builder import DType, Origin, Type
-from fx2onnx.errors import Location
+from fx2onnx.core.errors import Location
+from fx2onnx.core.warning import warn
 from fx2onnx.passes import widen_dtypes
-from fx2onnx.passes.kernels import parse_kernels
-from fx2onnx.warning import warn
+from fx2onnx.targets.onnxruntime import parse_kernels
 from tests.passes.graphs import N, build, finish, op_counts, ops, run, weight
 
 ROOT = Path(__file__).parents[2]

@@ -5,7 +5,7 @@ import torch
 
 import fx2onnx
 from fx2onnx import VerificationError
-from fx2onnx.signature import Call
+from fx2onnx.core.signature import Call
 from fx2onnx.verification import verify_file
 from tests.verification.test_comparison import NAMED_ROWS, randn, verified
 

@@ -8,8 +8,8 @@ from torch import nn
 
 import fx2onnx
 from fx2onnx import VerificationError
-from fx2onnx.verification.comparison import Tolerance, describe_difference
-from fx2onnx.verification.variation import resized
+from fx2onnx.verification.compare.comparison import Tolerance, describe_difference
+from fx2onnx.verification.compare.variation import resized
 
 NAMED_ROWS = ({0: "rows"},)
 

@@ -12,9 +12,9 @@ from torch import nn
 import fx2onnx
 from fx2onnx import extend, passes
 from fx2onnx.builder import inputs_of, origin_of
-from fx2onnx.passes.rewriting import Rules
+from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.verification import checker
-from tests.hub.tiny import left_padded, tiny
+from tests.integrations.transformers.tiny import left_padded, tiny
 from tests.support import net
 
 aten = torch.ops.aten

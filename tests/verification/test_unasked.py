@@ -69,12 +69,12 @@ def test_large_weights_are_copied_only_for_a_graph_with_control_flow(wrong_tanh,
     def alike(self, x):
         return self.layer(x).tanh() * (1 if x.shape[0] > 5 else 1)  # noqa: RUF034
 
-    monkeypatch.setattr("fx2onnx.default_check._MOST_BYTES_OF_ANY_GRAPH", 0)
+    monkeypatch.setattr("fx2onnx.api.default_check._MOST_BYTES_OF_ANY_GRAPH", 0)
     fx2onnx.export(net(alike, layer=nn.Linear(3, 3)), (randn(4, 3),), dynamic_shapes=NAMED_ROWS)
     model = net(lambda self, x: self.layer(gated(x)), layer=nn.Linear(3, 3))
     with pytest.raises(VerificationError):
         fx2onnx.export(model, (randn(4, 3),))
-    monkeypatch.setattr("fx2onnx.default_check._MOST_BYTES_WITH_CONTROL_FLOW", 0)
+    monkeypatch.setattr("fx2onnx.api.default_check._MOST_BYTES_WITH_CONTROL_FLOW", 0)
     with pytest.warns(fx2onnx.ExportWarning, match="second copy"):
         fx2onnx.export(model, (randn(4, 3),))
 

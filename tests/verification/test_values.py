@@ -10,7 +10,7 @@ from torch import nn
 
 import fx2onnx
 from fx2onnx import VerificationError
-from fx2onnx.verification import sizes
+from fx2onnx.verification.calls import sizes
 from tests.verification.test_comparison import NAMED_ROWS, randn, verified
 
 IDS = torch.zeros(2, 3, dtype=torch.long)

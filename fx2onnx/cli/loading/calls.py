@@ -11,7 +11,7 @@ import torch
 from fx2onnx.cli.loading.input_specs import InputSpec
 from fx2onnx.cli.loading.problems import bad_input, suggestion
 from fx2onnx.cli.loading.tensor_files import read_tensors
-from fx2onnx.signature import Call
+from fx2onnx.core.signature import Call
 
 _NUMBERS = (int, float, bool)
 

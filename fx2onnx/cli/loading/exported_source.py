@@ -9,7 +9,7 @@ import torch
 
 from fx2onnx.cli.loading.problems import bad_input, existing_file, failing_as
 from fx2onnx.cli.loading.source import Request, Source
-from fx2onnx.signature import Call
+from fx2onnx.core.signature import Call
 
 _REMEDY = "Write it again with torch.export.save, using this version of PyTorch."
 

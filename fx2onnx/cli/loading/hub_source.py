@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.cli.loading.source import Source
 from fx2onnx.cli.options import SourceOptions
+from fx2onnx.core.signature import Call
 from fx2onnx.integrations.transformers import require_transformers
-from fx2onnx.signature import Call
 
 if TYPE_CHECKING:
     from fx2onnx.integrations.transformers.request import Request

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fx2onnx.errors import ExportError, InputError, Location, Problem
+from fx2onnx.core.errors import ExportError, InputError, Location, Problem
 
 
 def bad_input(what: str, remedy: str) -> InputError:

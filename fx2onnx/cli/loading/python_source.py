@@ -13,7 +13,7 @@ import torch
 
 from fx2onnx.cli.loading.problems import bad_input, existing_file, failing_as, suggestion
 from fx2onnx.cli.loading.source import Request, Source, warn_of_random_weights
-from fx2onnx.signature import Call
+from fx2onnx.core.signature import Call
 
 _IMPORT_REMEDY = (
     "It must import cleanly here: install what it needs, "

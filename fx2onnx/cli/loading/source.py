@@ -10,9 +10,9 @@ from typing import Any, Self
 import torch
 
 from fx2onnx.cli.loading.problems import bad_input
-from fx2onnx.errors import Problem, WarningKind
-from fx2onnx.signature import Call
-from fx2onnx.warning import warn
+from fx2onnx.core.errors import Problem, WarningKind
+from fx2onnx.core.signature import Call
+from fx2onnx.core.warning import warn
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,13 @@ from fx2onnx.cli.loading.source import Request, Source, call_of_literals
 from fx2onnx.cli.loading.vision_sources import load_timm, load_torchvision
 from fx2onnx.cli.loading.weights import can_stream, load_weights
 from fx2onnx.cli.options import GraphOptions, SourceOptions
-from fx2onnx.errors import WarningKind
-from fx2onnx.signature import Call
-from fx2onnx.structure import map_leaves
-from fx2onnx.warning import expecting
+from fx2onnx.core.errors import WarningKind
+from fx2onnx.core.pytree import map_leaves
+from fx2onnx.core.signature import Call
+from fx2onnx.core.warning import expecting
 
 if TYPE_CHECKING:
-    from fx2onnx.program import Program
+    from fx2onnx.api.program import Program
 
 Loader = Callable[[Request], Source]
 _LOADER_OF_PREFIX: dict[str, Loader] = {"timm": load_timm, "torchvision": load_torchvision}

@@ -9,7 +9,7 @@ import torch
 
 from fx2onnx.cli.loading.problems import bad_input, failing_as, suggestion
 from fx2onnx.cli.loading.source import Request, Source, warn_of_random_weights
-from fx2onnx.signature import Call
+from fx2onnx.core.signature import Call
 
 _BATCH = 2
 _CLIP_FRAMES = {"swin3d": 32}

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from fx2onnx.checkpoint import read_checkpoint, streamed_weights
 from fx2onnx.cli.loading.problems import bad_input, failing_as, some_of
 from fx2onnx.cli.loading.tensor_files import read_tensors
-from fx2onnx.errors import InputError, Problem
+from fx2onnx.core.errors import InputError, Problem
+from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "module", "net")
 _WRAPPERS = ("module", "_orig_mod")  # added by DataParallel and torch.compile

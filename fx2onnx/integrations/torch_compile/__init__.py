@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from fx2onnx.capture.aot import compile_functionally
+from fx2onnx.integrations.torch_compile.aot import compile_functionally
 from fx2onnx.integrations.torch_compile.compiled import CompiledGraph
 from fx2onnx.integrations.torch_compile.settings import Settings
 

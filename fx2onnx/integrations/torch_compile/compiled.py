@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fx2onnx.capture.aot import size_name, version_of
-from fx2onnx.errors import ExportError, SaveError
+from fx2onnx.core.errors import ExportError, SaveError
+from fx2onnx.integrations.torch_compile.aot import size_name, version_of
 from fx2onnx.integrations.torch_compile.kernel import Kernel
 from fx2onnx.integrations.torch_compile.partition import partition
 from fx2onnx.integrations.torch_compile.settings import Settings

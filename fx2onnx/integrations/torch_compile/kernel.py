@@ -11,15 +11,15 @@ import torch
 from torch import fx
 from torch.export import Dim
 
-from fx2onnx.capture.aot import size_name, usual_value
-from fx2onnx.dtypes import onnx_dtype
-from fx2onnx.errors import ExportError, InputError, UnsupportedError, WarningKind, brief
-from fx2onnx.exporter import export
+from fx2onnx.api.export import export
+from fx2onnx.api.program import Program
+from fx2onnx.core.dtypes import onnx_dtype
+from fx2onnx.core.errors import ExportError, InputError, UnsupportedError, WarningKind, brief
+from fx2onnx.integrations.torch_compile.aot import size_name, usual_value
 from fx2onnx.integrations.torch_compile.partition import Partition
 from fx2onnx.integrations.torch_compile.settings import Settings
-from fx2onnx.program import Program
-from fx2onnx.runtime import Session, from_ort, import_onnxruntime, session_settings
-from fx2onnx.saving.destination import as_save_error
+from fx2onnx.runtime.session import Session, from_ort, import_onnxruntime, session_settings
+from fx2onnx.serialization.destination import as_save_error
 
 aten = torch.ops.aten
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from fx2onnx.errors import InputError
-from fx2onnx.options import Options
-from fx2onnx.runtime import CPU_PROVIDER, import_onnxruntime
+from fx2onnx.core.errors import InputError
+from fx2onnx.pipeline.options import Options
+from fx2onnx.runtime.session import CPU_PROVIDER, import_onnxruntime
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.onnx import ExportableModule, OperatorExportTypes, TrainingMode
 
-from fx2onnx.capture.source import in_parameter_order
-from fx2onnx.errors import InputError, Problem, WarningKind, brief
-from fx2onnx.options import OPSETS
-from fx2onnx.signature import Call, Parameters
-from fx2onnx.structure import leaves, map_leaves
-from fx2onnx.warning import warn
+from fx2onnx.capture.inputs.source import in_parameter_order
+from fx2onnx.core.errors import InputError, Problem, WarningKind, brief
+from fx2onnx.core.pytree import leaves, map_leaves
+from fx2onnx.core.signature import Call, Parameters
+from fx2onnx.core.warning import warn
+from fx2onnx.pipeline.options import OPSETS
 
 _PASSED_ON = (
     "input_names",

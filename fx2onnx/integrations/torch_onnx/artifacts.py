@@ -11,10 +11,10 @@ from typing import Self
 import torch
 
 from fx2onnx import __version__
-from fx2onnx.errors import ExportError
+from fx2onnx.api.program import Program
+from fx2onnx.core.errors import ExportError
 from fx2onnx.integrations.torch_onnx.arguments import Arguments
-from fx2onnx.program import Program
-from fx2onnx.saving.destination import as_save_error
+from fx2onnx.serialization.destination import as_save_error
 
 
 class Artifacts:

@@ -9,13 +9,13 @@ import onnx_ir as ir
 from torch import nn
 from torch.onnx import TrainingMode
 
-from fx2onnx.errors import InputError, WarningKind
-from fx2onnx.exporter import export
+from fx2onnx.api.export import export
+from fx2onnx.api.program import Program
+from fx2onnx.core.errors import InputError, WarningKind
+from fx2onnx.core.warning import expecting
 from fx2onnx.integrations.torch_onnx.arguments import Arguments
 from fx2onnx.integrations.torch_onnx.artifacts import Artifacts
-from fx2onnx.program import Program
-from fx2onnx.saving import check_destination
-from fx2onnx.warning import expecting
+from fx2onnx.serialization import check_destination
 
 
 def export_for_torch(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Program | None:

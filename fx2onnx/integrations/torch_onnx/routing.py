@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from fx2onnx.capture.environment import replaced
-from fx2onnx.capture.torch_exporters import entrances
-from fx2onnx.customization import registered
-from fx2onnx.errors import InputError
-from fx2onnx.exporter import export
+from fx2onnx.api.export import export
+from fx2onnx.capture.environment.patches import replaced
+from fx2onnx.core.errors import InputError
+from fx2onnx.extensions import registered
+from fx2onnx.integrations.torch_onnx.entry_points import entrances
 from fx2onnx.integrations.torch_onnx.exporting import export_for_torch
-from fx2onnx.options import Options
+from fx2onnx.pipeline.options import Options
 
 
 @dataclass(eq=False)

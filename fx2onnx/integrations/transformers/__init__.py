@@ -10,15 +10,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fx2onnx.errors import ExportError, InputError, Problem
+from fx2onnx.core.errors import ExportError, InputError, Problem
 
 if TYPE_CHECKING:
     import onnx_ir as ir
     import torch
 
-    from fx2onnx.capture.source import Source
-    from fx2onnx.program import Program
-    from fx2onnx.signature import Signature
+    from fx2onnx.api.program import Program
+    from fx2onnx.capture.inputs.source import Source
+    from fx2onnx.core.signature import Signature
 
 
 def export_pretrained(

@@ -8,9 +8,9 @@ import torch
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 from transformers.utils import ModelOutput
 
-from fx2onnx.errors import InputError, Problem
-from fx2onnx.signature import RECONCILERS
-from fx2onnx.structure import OPENERS, Container, NamedKey, leaves, open_container
+from fx2onnx.core.errors import InputError, Problem
+from fx2onnx.core.pytree import OPENERS, Container, NamedKey, leaves, open_container
+from fx2onnx.core.signature import RECONCILERS
 
 _LENGTH_AXIS = 2
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fx2onnx.api.program import Program
 from fx2onnx.integrations.transformers.graphs import MODEL
 from fx2onnx.integrations.transformers.loading import Pretrained
-from fx2onnx.program import Program
 
 _USUAL_CONTEXT = 2048
 _SEARCH_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")

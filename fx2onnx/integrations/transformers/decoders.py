@@ -10,15 +10,15 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from fx2onnx.capture.control_flow import cond
-from fx2onnx.capture.environment import exporting
-from fx2onnx.errors import Problem, WarningKind
+from fx2onnx.capture.control_flow.structured import cond
+from fx2onnx.capture.environment.patches import exporting
+from fx2onnx.core.errors import Problem, WarningKind
+from fx2onnx.core.pytree import map_leaves
+from fx2onnx.core.warning import warn
+from fx2onnx.integrations.huggingface.repository import bad_model
 from fx2onnx.integrations.transformers.caches import holds_only_keys_and_values, without_windows
 from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, Example, example_for, takes, token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
-from fx2onnx.integrations.transformers.repository import bad_model
-from fx2onnx.structure import map_leaves
-from fx2onnx.warning import warn
 
 Step = tuple[Callable[..., Any], Example]
 

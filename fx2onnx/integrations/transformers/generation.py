@@ -15,20 +15,20 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fx2onnx.capture.eager import copied, left_as_found
-from fx2onnx.capture.source import Source
-from fx2onnx.dtypes import to_torch_dtype
-from fx2onnx.errors import InputError, Problem, VerificationError
+from fx2onnx.api.program import Program
+from fx2onnx.capture.environment.eager import copied, left_as_found
+from fx2onnx.capture.inputs.source import Source
+from fx2onnx.core.dtypes import to_torch_dtype
+from fx2onnx.core.errors import InputError, Problem, VerificationError
+from fx2onnx.core.signature import Signature
 from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of, run_decoder
 from fx2onnx.integrations.transformers.inputs import token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
-from fx2onnx.program import Program
-from fx2onnx.runtime import Session
-from fx2onnx.signature import Signature
-from fx2onnx.verification.comparison import describe_difference
-from fx2onnx.verification.lineage import Lineages
-from fx2onnx.verification.trial import Strictness
-from fx2onnx.verification.variation import NUDGES, nudging_layers
+from fx2onnx.runtime.session import Session
+from fx2onnx.verification.compare.comparison import describe_difference
+from fx2onnx.verification.compare.tolerances import Lineages
+from fx2onnx.verification.compare.trial import Strictness
+from fx2onnx.verification.compare.variation import NUDGES, nudging_layers
 
 _STEPS = 8
 _WIDEST_WINDOW = 128  # that a prompt is made to outgrow

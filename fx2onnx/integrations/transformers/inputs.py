@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fx2onnx.core.signature import Dimension
+from fx2onnx.integrations.huggingface.repository import bad_model
 from fx2onnx.integrations.transformers.loading import Pretrained
-from fx2onnx.integrations.transformers.repository import bad_model
-from fx2onnx.signature import Dimension
 
 BATCH = {0: "batch_size"}
 TOKENS = {**BATCH, 1: "sequence_length"}

@@ -11,14 +11,14 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from fx2onnx.capture.weights import Members
-from fx2onnx.checkpoint import read_checkpoint, streamed_weights
-from fx2onnx.errors import InputError, Problem, WarningKind
+from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.core.errors import InputError, Problem, WarningKind
+from fx2onnx.core.warning import warn
+from fx2onnx.integrations.huggingface.repository import Repository
 from fx2onnx.integrations.transformers.buffers import computed_buffers
-from fx2onnx.integrations.transformers.repository import Repository
 from fx2onnx.integrations.transformers.request import Request
 from fx2onnx.integrations.transformers.tasks import Task, choose_task
-from fx2onnx.warning import warn
+from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fx2onnx.errors import Problem, WarningKind
-from fx2onnx.integrations.transformers.repository import Repository, bad_model
-from fx2onnx.warning import warn
+from fx2onnx.core.errors import Problem, WarningKind
+from fx2onnx.core.warning import warn
+from fx2onnx.integrations.huggingface.repository import Repository, bad_model
 
 _REMEDY = "Give feature-extraction as the task, and pool the tokens yourself."
 

@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fx2onnx import verification
-from fx2onnx.capture.nodes import ancestors_of
-from fx2onnx.errors import InputError, Problem, WarningKind
-from fx2onnx.exporter import export
+from fx2onnx.api.export import export
+from fx2onnx.api.program import Program
+from fx2onnx.core.errors import InputError, Problem, WarningKind
+from fx2onnx.core.fx_graph import ancestors_of
+from fx2onnx.core.warning import each_warning_once, warn
 from fx2onnx.integrations.transformers.companions import sidecar_of, write_companions
 from fx2onnx.integrations.transformers.generation import Agreement, verify_decoder, verify_encoder_decoder
 from fx2onnx.integrations.transformers.graphs import DECODER, ENCODER, MODEL, Graph, graphs_of
 from fx2onnx.integrations.transformers.loading import Pretrained, load_pretrained
 from fx2onnx.integrations.transformers.request import Request
-from fx2onnx.program import Program
-from fx2onnx.saving import save_model
-from fx2onnx.saving.destination import as_save_error
-from fx2onnx.saving.folder import replacing_folder
+from fx2onnx.serialization import save_model
+from fx2onnx.serialization.destination import as_save_error
+from fx2onnx.serialization.folder import replacing_folder
 from fx2onnx.verification import Report
-from fx2onnx.warning import each_warning_once, warn
 
 
 class Observer(Protocol):

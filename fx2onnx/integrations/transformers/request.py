@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fx2onnx.errors import InputError
+from fx2onnx.core.errors import InputError
 from fx2onnx.integrations.transformers.tasks import tasks_named
 
 _DTYPES = ("float32", "float16", "bfloat16")

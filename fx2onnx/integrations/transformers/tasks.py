@@ -6,7 +6,7 @@ from typing import Any, Literal
 import transformers
 from transformers import PreTrainedConfig
 
-from fx2onnx.errors import InputError, Problem
+from fx2onnx.core.errors import InputError, Problem
 
 
 @dataclass(frozen=True)

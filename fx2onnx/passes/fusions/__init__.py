@@ -1,7 +1,6 @@
 """Fusions: one operator for what a model spells out in many. They expect a graph that is cleaned up."""
 
 from fx2onnx.builder import Builder
-from fx2onnx.passes import layout
 from fx2onnx.passes.fusions import (
     attention,
     attention_inputs,
@@ -11,7 +10,8 @@ from fx2onnx.passes.fusions import (
     rms_norm,
     rotary,
 )
-from fx2onnx.passes.rewriting import Rules
+from fx2onnx.passes.rewriter.driver import Rules
+from fx2onnx.passes.simplify import layout
 
 
 def fuse(g: Builder) -> bool:

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of
 from fx2onnx.passes.fusions.terms import either_way, inner_step, scalar_of, scaling_of
-from fx2onnx.passes.matching import produced_by, result_of, source_of
-from fx2onnx.passes.rewriting import Rules
+from fx2onnx.passes.rewriter.driver import Rules
+from fx2onnx.passes.rewriter.matching import produced_by, result_of, source_of
 
 rules = Rules()
 

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from fx2onnx.builder import Value, inputs_of
-from fx2onnx.passes.matching import is_used_once, produced_by, result_of
+from fx2onnx.passes.rewriter.matching import is_used_once, produced_by, result_of
 
 
 def scalar_of(value: Value) -> float | None:

@@ -1,0 +1,227 @@
+"""The result of an export."""
+
+import os
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch.export import ExportedProgram
+
+from fx2onnx.api import rebuilding
+from fx2onnx.api.calls import feeds_of
+from fx2onnx.api.checksums import WeightChecksums
+from fx2onnx.api.exported_program import export_with_torch
+from fx2onnx.api.values import values_of_steps, with_outputs
+from fx2onnx.api.weights import replacements_from, with_open_weights
+from fx2onnx.core.errors import InputError, SaveError, VerificationError, brief
+from fx2onnx.core.signature import Call
+from fx2onnx.integrations.transformers import verify_generation
+from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.runtime.session import Session, run_reference, start_session
+from fx2onnx.serialization import save_model
+
+if TYPE_CHECKING:
+    from fx2onnx.verification import Report
+
+
+class Program(torch.onnx.ONNXProgram):
+    """An exported model, to save, run and verify. `model` is its `onnx_ir.Model`."""
+
+    def __init__(self, model: ir.Model, conversion: Conversion) -> None:
+        super().__init__(model, None)
+        self.conversion = conversion
+        self._checksums = WeightChecksums(conversion)
+        self._session: Session | None = None
+        self._renamed_axes: list[dict[Any, str]] = []
+
+    def __repr__(self) -> str:
+        return f"Program(\n{textwrap.indent(str(self.model), '    ')}\n)"
+
+    @property
+    def model_proto(self) -> onnx.ModelProto:
+        """The model as a protobuf message, with a copy of its weights."""
+        self._checksums.require_unchanged()
+        return ir.serde.serialize_model(self.model)
+
+    @property
+    def exported_program(self) -> ExportedProgram | None:
+        """The model as `torch.export` captures it, for tools that need that. It is made on first use."""
+        if self._exported_program is None:
+            self._checksums.require_unchanged()
+            conversion = self.conversion
+            self._exported_program: ExportedProgram | None = export_with_torch(
+                conversion.source, conversion.signature, values_of_steps(self.model, conversion)
+            )
+        return self._exported_program
+
+    @exported_program.setter
+    def exported_program(self, program: ExportedProgram | None) -> None:
+        self._exported_program = program
+
+    # Running
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
+        """Runs the graph in ONNX Runtime on arguments like the model's, and returns its outputs in order.
+
+        With `state_as_inputs`, state is passed by its name, and defaults to its value at export.
+        """
+        feeds = self._feeds(args, kwargs)
+        if self._session is None:
+            self.initialize_inference_session()
+        assert self._session is not None
+        return self._results(self._session.run(feeds))
+
+    def call_reference(self, /, *args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
+        """As calling the program, but in ONNX's reference evaluator."""
+        self._checksums.require_unchanged()
+        return self._results(run_reference(self.model, self._feeds(args, kwargs)))
+
+    def compute_values(
+        self, value_names: Sequence[str], args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Sequence[torch.Tensor]:
+        """Runs the graph, and returns the values with these names. Complex ones come as real pairs."""
+        feeds = self._feeds(args if isinstance(args, (tuple, list)) else (args,), kwargs or {})
+        names = list(dict.fromkeys(value_names))
+        self._checksums.require_unchanged()
+        with closing(Session(with_outputs(self.model, names))) as session:
+            results = dict(zip(names, session.run(feeds)))
+        return tuple(results[name] for name in value_names)
+
+    def initialize_inference_session(self, initializer: Callable[[str | bytes], Any] = start_session) -> None:
+        """Starts the session that calls use. `initializer` gets the model's bytes, or a large one's path."""
+        self._checksums.require_unchanged()  # from here on, the session has its own copy
+        self.release()
+        self._session = Session(self.model, initializer)
+        self._inference_session = self._session.session
+
+    def release(self) -> None:
+        """Frees the session. The next call starts another."""
+        self._inference_session = None
+        if self._session is not None:
+            self._session.close()
+        self._session = None
+
+    def verify(
+        self,
+        *,
+        examples: Sequence[Any] = (),
+        rtol: float | None = None,
+        atol: float | None = None,
+        reproducer: str | os.PathLike[str] | None = None,
+    ) -> "Report":
+        """Compares the graph with eager PyTorch, on the examples and on calls made from them.
+
+        Args:
+            examples: Further calls to check, as `export` takes them.
+            rtol: The relative tolerance, in place of the one chosen for each dtype.
+            atol: The absolute tolerance, likewise.
+            reproducer: Where to write a script that shows a mismatch.
+
+        Raises:
+            VerificationError: On a mismatch.
+        """
+        from fx2onnx.verification import verify
+
+        self._checksums.require_unchanged(VerificationError)
+        report = verify(self, examples=examples, rtol=rtol, atol=atol, reproducer=reproducer)
+        tokens = verify_generation(self.model, self.conversion.source, self.conversion.signature)
+        return replace(report, tokens_checked=tokens)
+
+    # Saving
+
+    def save(
+        self,
+        destination: str | os.PathLike[str] | BinaryIO,
+        *,
+        include_initializers: bool = True,
+        keep_initializers_as_inputs: bool = False,
+        external_data: bool | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        """Writes the model atomically: on any failure, what was at the destination stays as it was.
+
+        Args:
+            include_initializers: Whether the file holds the weights.
+            keep_initializers_as_inputs: Whether the weights are inputs too. With either option changed, no
+                weight is folded, so each has the name and the value that it has in the state dict.
+            external_data: Whether weights go in a sidecar file. By default only past 2 GB.
+            progress: Called with the bytes written so far and in all.
+        """
+        self._checksums.require_unchanged(SaveError)
+        model = self._model_to_save(include_initializers, keep_initializers_as_inputs)
+        self._write(model, destination, external_data=external_data, progress=progress)
+
+    def _write(
+        self,
+        model: ir.Model,
+        destination: str | os.PathLike[str] | BinaryIO,
+        *,
+        external_data: bool | None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        def advance(done: int, total: int) -> None:
+            if progress:
+                progress(done, total)
+            if done == total:  # before the file takes its place: another thread may have trained meanwhile
+                self._checksums.require_unchanged(SaveError)
+
+        save_model(model, destination, external_data=external_data, progress=advance)
+
+    def _model_to_save(self, stored: bool, as_inputs: bool) -> ir.Model:
+        if stored and not as_inputs:
+            return self.model
+        return with_open_weights(
+            self.model, self.conversion, self._rebuilt, stored=stored, as_inputs=as_inputs
+        )
+
+    # Changing
+
+    def apply_weights(self, state_dict: Mapping[str, torch.Tensor]) -> None:
+        """Replaces weights, by their names in the model's state dict. What was folded is folded anew."""
+        if not (given := replacements_from(state_dict, self.conversion)):
+            return
+        conversion = rebuilding.changed(self.conversion, weights={**self.conversion.weights, **given})
+        self._checksums.require_rebuildable(given)
+        rebuilding.take_weights(self.model, self.conversion, conversion, given)
+        self._checksums.replace(given)
+        self.conversion = conversion
+        self.release()
+
+    def optimize(self) -> None:
+        """Runs the passes of fx2onnx, unless the export did."""
+        if not self.conversion.options.optimize:
+            options = replace(self.conversion.options, optimize=True)
+            conversion = rebuilding.changed(self.conversion, options=options)
+            self.model, self.conversion = self._rebuilt(conversion), conversion
+            self.release()
+
+    def rename_axes(self, rename_mapping: dict[str | ir.SymbolicDim, str]) -> None:
+        """Renames dynamic sizes, given by their names or as they are in the model's shapes."""
+        try:
+            super().rename_axes(rename_mapping)
+        except ValueError as error:
+            raise InputError(f"The axes cannot be renamed. {brief(error)}") from None
+        self._renamed_axes.append(dict(rename_mapping))
+
+    def _rebuilt(self, conversion: Conversion) -> ir.Model:
+        """What another conversion gives, with the names and notes that the user has given this model."""
+        self._checksums.require_rebuildable({})
+        rebuilding.require_unedited(self.model, self.conversion)
+        rebuilt = torch.onnx.ONNXProgram(conversion.to_onnx(), None)
+        for mapping in self._renamed_axes:
+            rebuilt.rename_axes(mapping)
+        rebuilding.copy_labels(self.model, rebuilt.model)
+        return rebuilt.model
+
+    def _feeds(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        example, call = self.conversion.source.calls[0], Call(tuple(args), dict(kwargs))
+        return feeds_of(self.model, self.conversion.signature, example, call)
+
+    def _results(self, results: Sequence[Any]) -> tuple[Any, ...]:
+        pairs = {i for i, output in enumerate(self.conversion.signature.graph_outputs) if output.is_complex}
+        return tuple(torch.view_as_complex(r) if i in pairs else r for i, r in enumerate(results))

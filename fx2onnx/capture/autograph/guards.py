@@ -1,0 +1,201 @@
+"""Answers what the model's own Python asks about symbols, so that no answer is silently baked in."""
+
+import sys
+from typing import Any
+
+import sympy
+from sympy.logic.boolalg import Boolean
+from torch.fx.experimental import sym_node
+
+from fx2onnx.capture.autograph import PythonFlow
+from fx2onnx.capture.autograph.paths.paths import TEST_FOR_IT
+from fx2onnx.capture.environment.signals import Abort, is_trace_void
+from fx2onnx.capture.shapes.input_sizes import InputSizes
+from fx2onnx.capture.shapes.meta_guards import Inquiry
+from fx2onnx.capture.tracer.tracer import Tracer
+from fx2onnx.core.errors import Problem, WarningKind
+from fx2onnx.core.primitives import Primitive
+from fx2onnx.core.symbolic import NeedsStaticSize, Symbolic, label
+
+_FRAMES_UP_TO_CPP = 10
+_MOST_VALUES_TRIED = 8
+_ARGUMENT_PARSERS = ("python_arg_parser", "pybind_utils")
+_BRANCH_REMEDY = (
+    "Write the choice as a plain `if` in a function whose source is in a file, or with torch.cond."
+)
+_NUMBER_REMEDY = "Keep it a tensor, or use it only for sizes, slices, arithmetic, `range` and conditions."
+
+
+class Questions:
+    """The listener while the model's code runs."""
+
+    def __init__(self, tracer: Tracer, sizes: InputSizes, flow: PythonFlow) -> None:
+        self._tracer, self._symbols, self._sizes, self._flow = tracer, tracer.symbols, sizes, flow
+        self.warnings: list[Problem] = []
+
+    def truth(self, condition: Boolean, default: bool | None) -> bool:
+        if _is_asked_from_cpp():  # indexing and the like, choosing among ways that give the same result
+            return Inquiry(self._symbols).truth(condition, default)
+        if default is not None:
+            return default
+        if self._tracer.expanding:
+            raise NeedsStaticSize(condition)
+        if (answer := self.settled(condition)) is not None:
+            return answer
+        if (answer := self._flow.answer_without_raising(condition)) is not None:
+            return answer
+        subject = "its data" if self._symbols.hint(condition) is None else "a dynamic size"
+        what = f"The model branches on {subject}, but {self._flow.retrace_if_rewritable()}."
+        return self._both_ways(condition, what, _BRANCH_REMEDY)
+
+    def value(self, expr: sympy.Expr) -> Any:
+        value, roots = self._symbols.hint(expr), self._symbols.roots(expr)
+        if self._tracer.expanding:
+            raise NeedsStaticSize(expr)
+        if is_trace_void():
+            return self._symbols.guess(expr)
+        subject = "the data" if value is None else "a dynamic size"
+        what = f"A number depends on {subject}, but {self._flow.retrace_if_rewritable()}."
+        if (values := self._few_values(expr)) and not self.may_be_fixed(expr):
+            *tried, last = sorted(values, key=lambda other: other != value)
+            return next((n for n in tried if self._both_ways(sympy.Eq(expr, n), what, _NUMBER_REMEDY)), last)
+        if value is None or not roots <= {*self._sizes.sizes, *self._sizes.numbers}:
+            self._tracer.abort(what, _NUMBER_REMEDY)
+        bounds = self._symbols.bounds(expr)
+        if bounds.upper - bounds.lower < sys.maxsize and any(map(self._sizes.required_name, roots)):
+            self.assume(sympy.Eq(expr, value), what)  # such as a remainder, which many sizes share
+            return value
+        for root in sorted(roots, key=str):
+            self._fix(root)
+        for symbol in expr.free_symbols - roots:
+            self._symbols.substitute(symbol, self._symbols.hint(symbol))
+        return value
+
+    def require(self, condition: Boolean) -> bool:
+        if not self._tracer.expanding and self._flow.paths.handlers.would_catch_an_operator():
+            what = "A check of torch's fails here on some inputs only, and the model catches that."
+            return self._both_ways(condition, what, TEST_FOR_IT)
+        inquiry = Inquiry(self._symbols)
+        if self._symbols.is_sure_of(condition) and not self._symbols.hint(condition):
+            return False
+        inquiry.require(condition)
+        for requirement in inquiry.requirements:
+            self.learn(requirement)
+        if not _is_asked_from_cpp() and not isinstance(condition, sympy.Eq):
+            self._symbols.note(condition)
+        return True
+
+    def settled(self, condition: Boolean) -> bool | None:
+        """The answer, if no other need be traced."""
+        if (known := self._symbols.implied(condition)) is not None:
+            return known
+        if is_trace_void():
+            return bool(self._symbols.guess(condition))
+        if (answer := self._sizes.decided_by_declared_ranges(condition)) is not None:
+            self.check(condition if answer else ~condition)
+        return answer
+
+    def as_in_example(self, condition: Boolean, problem: Problem) -> bool:
+        """The example's answer, to which the graph is then limited. With none, the problem is fatal."""
+        if (answer := self._symbols.usual_answer(condition)) is None:
+            raise Abort(problem)
+        self.assume(condition if answer else ~condition, problem.what)
+        return answer
+
+    def is_better_fixed(self, condition: Boolean) -> bool:
+        """Whether the example's answer only fixes sizes that the user left to us."""
+        if not self._symbols.is_sure_of(condition) or not self.may_be_fixed(condition):
+            return False
+        return isinstance(condition if self._symbols.hint(condition) else ~condition, sympy.Eq)
+
+    def learn(self, condition: Boolean) -> None:
+        if not isinstance(condition, sympy.Eq) or len(self._tracer.scopes) > 1 or is_trace_void():
+            return
+        condition = self._symbols.replace(condition)
+        symbols = condition.free_symbols
+        if not symbols or not symbols <= self._sizes.sizes.keys() or not self._symbols.hint(condition):
+            return
+        difference = sympy.expand(condition.lhs - condition.rhs)
+        if difference.is_number:
+            return
+        if len(symbols) == 1 and difference.is_polynomial():
+            self._fix(*symbols)
+        elif len(symbols) == 2 and difference.is_polynomial() and difference.subs(*symbols) == 0:
+            self._sizes.unify(*symbols)
+
+    def assume(self, condition: Boolean, reason: str = "") -> None:
+        is_open = self._symbols.known(condition) is not True and not self.is_better_fixed(condition)
+        if is_open and not reason:  # it may be the number of parts of a split, which a Loop does not need
+            self._flow.retrace_if_rewritable()
+        self.learn(condition)
+        condition = self._symbols.replace(condition)
+        if self._symbols.known(condition) is not True:
+            self.check(condition)
+            what = f"The graph holds only where {self._spelt(condition)}, and fails at run time elsewhere."
+            remedy = (
+                f"The other case was not exported. {reason}"
+                if reason
+                else "The result's shape depends on it."
+            )
+            self.warnings.append(Problem(what, self._tracer.locator.here(), remedy, WarningKind.RESTRICTED))
+
+    def insist(self, condition: Boolean) -> None:
+        """As for `torch._assert`. An exported program asserts that sizes are not 0 or 1, but works there."""
+        inquiry = Inquiry(self._symbols)
+        if self._symbols.is_sure_of(condition) and not inquiry.require(condition):
+            raise AssertionError(f"{self._spelt(condition)} does not hold")
+        for requirement in inquiry.requirements:
+            self.learn(requirement)
+            if self._symbols.known(requirement := self._symbols.replace(requirement)) is None:
+                self.check(requirement)
+
+    def check(self, condition: Boolean) -> None:
+        """Makes the graph fail where the condition does not hold."""
+        message = f"{self._tracer.locator.here().source} needs {self._spelt(condition)}"
+        self._tracer.primitive(Primitive.CHECK, (Symbolic(condition), message), None)
+        self._symbols.note(condition)
+
+    def may_be_fixed(self, expr: sympy.Expr) -> bool:
+        roots = self._symbols.roots(expr)
+        return roots <= self._sizes.sizes.keys() and not any(map(self._sizes.required_name, roots))
+
+    def _both_ways(self, condition: Boolean, what: str, remedy: str) -> bool:
+        paths = self._flow.paths
+        return paths.decide(paths.site_here(), condition, Problem(what, self._tracer.locator.here(), remedy))
+
+    def _few_values(self, expr: sympy.Expr) -> range | None:
+        """All the values of an int, if the model's own code asks and they are few enough to try each."""
+        if self._symbols.listener is not self or Symbolic(expr).kind is not int:
+            return None
+        bounds = self._symbols.bounds(expr)
+        is_few = bounds.upper - bounds.lower < _MOST_VALUES_TRIED
+        return range(int(bounds.lower), int(bounds.upper) + 1) if is_few else None
+
+    def _fix(self, symbol: sympy.Symbol) -> None:
+        value = self._symbols.hint(symbol)
+        if name := self._sizes.required_name(symbol):
+            self._tracer.abort(
+                f"{name} was declared dynamic, but this line fixes it at {value}.",
+                "Leave it static, declare it with Dim.AUTO, or change the line to work at any size.",
+            )
+        self._symbols.substitute(symbol, value)
+
+    def _spelt(self, condition: Boolean) -> str:
+        return label(self._sizes.spelt(condition))
+
+
+def _is_asked_from_cpp() -> bool:
+    """C++ tells a symbolic node which of its files is asking. Python leaves that empty.
+
+    The parsers of arguments do not count: what they ask becomes an argument of the operator.
+    """
+    frame = sys._getframe(2)
+    for _ in range(_FRAMES_UP_TO_CPP):
+        if frame.f_code.co_filename == sym_node.__file__:
+            file = frame.f_locals.get("file")
+            if file and not file.endswith(".py"):
+                return not any(parser in file for parser in _ARGUMENT_PARSERS)
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+    return False

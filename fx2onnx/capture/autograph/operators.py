@@ -1,0 +1,176 @@
+"""What rewritten code calls. With plain conditions each function does just what the statement did."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from fx2onnx.capture.autograph.loop_statements import for_, while_
+from fx2onnx.capture.autograph.paths.branches import Block, among, choose, chosen, condition_in
+from fx2onnx.capture.autograph.paths.fallbacks import Site
+from fx2onnx.capture.autograph.paths.forking import region
+from fx2onnx.capture.autograph.paths.pairing import UNSET
+from fx2onnx.capture.autograph.paths.paths import active_paths
+from fx2onnx.capture.autograph.shims import dicts
+from fx2onnx.capture.autograph.shims.arithmetic import is_symbolic
+from fx2onnx.capture.autograph.shims.builtins import any_, equal, is_, not_, truth, zip_of_all
+from fx2onnx.capture.autograph.shims.calls import callee
+from fx2onnx.capture.autograph.shims.iteration import rows_of
+from fx2onnx.capture.control_flow.lists import TracedList
+from fx2onnx.capture.tracer.tensors import Traced
+from fx2onnx.core.symbolic import Symbolic
+
+__all__ = ["UNSET", "callee", "choose", "for_", "not_", "region", "truth", "while_", "zip_of_all"]
+
+OfAnItem = Callable[[Any], Any]
+
+if_, store = choose, dicts.store
+_INDEXING = [
+    kind.__getitem__ for kind in (list, tuple, torch.Size, nn.ModuleList, nn.ParameterList, nn.Sequential)
+]
+
+
+def avoiding(side: bool, test: Any, raised: Block) -> Any:
+    """The test of a statement that raises when it is `side`. If it is symbolic, the other side is taken."""
+    condition = condition_in(test)
+    if not isinstance(condition, Symbolic):
+        return condition
+    try:
+        kind = raised()
+    except NameError:  # it is made just before it is raised
+        kind = None
+    failure = condition if side else ~condition
+    if active_paths.get().rule_out(failure.expr, kind if isinstance(kind, type) else None):
+        return not side
+    return test
+
+
+def and_(site: Site, first: Any, *others: Block) -> Any:
+    return _short_circuit(site, first, others, goes_on=True)
+
+
+def or_(site: Site, first: Any, *others: Block) -> Any:
+    return _short_circuit(site, first, others, goes_on=False)
+
+
+def _short_circuit(site: Site, result: Any, others: tuple[Block, ...], goes_on: bool) -> Any:
+    """From the left, so that a long chain gives Ifs in a row and not within each other."""
+
+    def kept() -> Any:
+        return truth(result) if type(result) is torch.SymBool else result
+
+    for other in others:
+        if (condition := truth(result)) is (not goes_on):
+            return kept()
+        result = choose(site, condition, other, kept) if goes_on else choose(site, condition, kept, other)
+    return result
+
+
+def compare(site: Site, kinds: tuple[str, ...], left: Any, right: Block, *others: Block) -> Any:
+    middle = right()
+    result = _COMPARISONS[kinds[0]](left, middle)
+    return and_(site, result, lambda: compare(site, kinds[1:], middle, *others)) if others else result
+
+
+def _not_equal(a: Any, b: Any) -> Any:
+    are_sequences = all(type(side) in (tuple, list, torch.Size) for side in (a, b))
+    return not_(equal(a, b)) if are_sequences else a != b
+
+
+def _is_among(item: Any, items: Any) -> Any:
+    if type(items) in (Traced, TracedList) or (issubclass(type(items), Tensor) and is_symbolic(item)):
+        return truth(((items.stacked() if type(items) is TracedList else items) == item).any())
+    if dicts.is_symbolic_access(items, item):
+        return dicts.has(items, item)
+    is_listed = type(items) in (tuple, list, set, frozenset, range, torch.Size)
+    if is_listed and (is_symbolic(item) or (type(items) is not range and any(map(is_symbolic, items)))):
+        return any_(item is other or item == other for other in items)
+    return item in items
+
+
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Lt": operator.lt,
+    "LtE": operator.le,
+    "Gt": operator.gt,
+    "GtE": operator.ge,
+    "Is": is_,
+    "IsNot": lambda a, b: not_(is_(a, b)),
+    "Eq": equal,
+    "NotEq": _not_equal,
+    "In": _is_among,
+    "NotIn": lambda item, items: not_(_is_among(item, items)),
+}
+
+
+def subject(value: Any) -> Any:
+    """For a `match` that is left to Python, which tests `case True` by identity."""
+    if (paths := active_paths.get(None)) is not None:
+        paths.widened.observe(value)
+    if type(value) in (tuple, list):
+        items = [subject(item) for item in value]
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
+    return bool(value) if type(value) is torch.SymBool else value
+
+
+def subscript(site: Site, items: Any, index: Any) -> Any:
+    """A symbolic index into a Python list or dict is a choice among its items."""
+    if dicts.is_symbolic_access(items, index):
+        return dicts.look_up(site, items, index)
+    if getattr(type(items), "__getitem__", None) not in _INDEXING:
+        return items[index]
+    if type(index) is Traced and not index.is_floating_point():
+        index = index.item()
+    if not is_symbolic(index) or type(index) is torch.SymFloat:
+        return items[index]
+    paths = active_paths.get()
+    paths.tracer.symbols.require_index(index, len(items))
+    position = index % len(items)
+    is_apart = paths.sites.origin_of(site) is not None or site in paths.sites.given_up
+    if is_apart or len(items) == 1 or not all(issubclass(type(item), nn.Module) for item in items):
+        return among(site, position, len(items), items.__getitem__)
+    problem_of = paths.unmerged()
+
+    def escalate(reason: str) -> NoReturn:
+        paths.sites.fork(site, problem_of(reason))
+
+    return chosen(site, list(items), position, escalate)
+
+
+def quantified(site: Site, function: Any, items: Any, keeps: OfAnItem | None, element: OfAnItem) -> Any:
+    """As `function(element(item) for item in items if keeps(item))`, where it may stop early."""
+    if function is not any and function is not all:
+        return function(element(item) for item in items if keeps is None or keeps(item))
+    is_decided = False
+
+    def step(item: Any) -> None:
+        nonlocal is_decided
+        decides = (lambda: truth(element(item))) if function is any else (lambda: not_(element(item)))
+        is_decided = choose(site.as_("filter"), keeps is None or keeps(item), decides, lambda: False)
+
+    for_(site, lambda: is_decided, items, step)
+    return is_decided if function is any else not_(is_decided)
+
+
+def list_of(site: Site, items: Any, keeps: OfAnItem | None, element: OfAnItem) -> Any:
+    found: list[Any] = []
+
+    def add(item: Any) -> None:
+        choose(
+            site.as_("filter"),
+            keeps is None or keeps(item),
+            lambda: found.append(element(item)),
+            lambda: None,
+        )
+
+    rows = rows_of(items) if active_paths.get(None) is not None else None
+    for_(site, lambda: False, items, add)
+    if (
+        keeps is None
+        and rows is not None
+        and type(found) is TracedList
+        and site not in active_paths.get().sites.live
+    ):
+        found.node.meta["length"] = rows.length
+    return found

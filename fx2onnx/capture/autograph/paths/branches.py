@@ -1,0 +1,281 @@
+"""Traces both arms of a symbolic condition, and merges what they did to Python's state."""
+
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from fx2onnx.capture.autograph.paths import exceptions
+from fx2onnx.capture.autograph.paths.chosen import Chosen
+from fx2onnx.capture.autograph.paths.fallbacks import Site
+from fx2onnx.capture.autograph.paths.growing import take_changes, with_varying_lists
+from fx2onnx.capture.autograph.paths.pairing import UNSET, Changes, Pairing, Pending, as_graph_value
+from fx2onnx.capture.autograph.paths.paths import Barrier, Escalate, Joined, Lost, Paths, active_paths
+from fx2onnx.capture.autograph.source.jumps import RESULT, RETURNED
+from fx2onnx.capture.control_flow.lists import Mismatch, VaryingList
+from fx2onnx.capture.control_flow.structured import Branch, condition_of
+from fx2onnx.capture.environment.holders import Content, Holder
+from fx2onnx.capture.environment.monitoring import suspended
+from fx2onnx.capture.environment.signals import Retrace
+from fx2onnx.capture.environment.snapshot import Snapshot
+from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
+from fx2onnx.core.symbolic import Symbolic
+
+Block = Callable[[], Any]
+# Python raises these for what a path lacks, and not for what a proxy lacks.
+_ENDS_A_PATH = (LookupError, ArithmeticError, NameError, StopIteration)
+
+
+class ArmRaises(BaseException):
+    """One arm of a branch raises, as it does in eager."""
+
+    def __init__(self, taken: bool, error: Exception) -> None:
+        self.taken, self.error = taken, error
+
+
+def condition_in(test: Any) -> bool | Symbolic:
+    """The truth of any object, left symbolic where it is."""
+    kind = type(test)
+    if kind is bool or (paths := active_paths.get(None)) is None:
+        return bool(test)
+    if issubclass(kind, VaryingList):
+        return condition_in(test.length())
+    is_traced = kind in SYMBOLIC_TYPES or issubclass(kind, Tensor)
+    return condition_of(paths.tracer, test) if is_traced else bool(test)
+
+
+def choose(
+    site: Site, test: Any, if_true: Block, if_false: Block, blocks: Sequence[Any] = (), width: int = 0
+) -> Any:
+    """As `if_true() if test else if_false()`. `blocks` are the model's functions that the arms wrap."""
+    condition = condition_in(test)
+    if not isinstance(condition, Symbolic):
+        return if_true() if condition else if_false()
+    paths = active_paths.get()
+    taken: bool | None
+    if (origin := paths.sites.origin_of(site)) is not None:
+        problem = paths.sites.forked.get(origin) or paths.unmerged()("the paths cannot be merged")
+        taken = paths.decide(origin, condition.expr, problem, width)
+    else:
+        with suspended():
+            taken, result = _merged(paths, site, condition, (if_true, if_false), blocks)
+        if taken is None:
+            return result
+    return if_true() if taken else if_false()
+
+
+def _merged(
+    paths: Paths, site: Site, condition: Symbolic, arms: tuple[Block, Block], blocks: Sequence[Any]
+) -> tuple[bool | None, Any]:
+    """(None, the merged result). Or, if one arm only raises, which arm is left to be run."""
+    sites, problem_of = paths.sites, paths.unmerged()
+    has_example = paths.tracer.symbols.usual_answer(condition.expr) is not None
+
+    def escalate(reason: str) -> NoReturn:
+        sites.fork(site, problem_of(reason))
+
+    def merge(snapshot: Snapshot) -> Any:
+        merger = Merger(paths, site, Branch(paths.tracer, condition), snapshot, escalate, [*blocks, *arms])
+        return merger.run(arms, lists_may_hold_numbers=not has_example)
+
+    if site in sites.given_up:
+        return paths.decide(site, condition.expr, sites.given_up[site]), None
+    with paths.attempting(site, can_give_up=has_example):
+        try:
+            return None, with_varying_lists(paths, [*blocks, *arms], merge)
+        except Mismatch as mismatch:
+            escalate(str(mismatch))
+        except ArmRaises as raising:
+            failure, kind = condition if raising.taken else ~condition, type(raising.error)
+            if not paths.rule_out(failure.expr, kind, is_checked=True):
+                escalate(f"{kind.__name__} is raised or not")
+            return not raising.taken, None
+
+
+def run_arm(paths: Paths, site: Site, branch: Branch, taken: bool, block: Block) -> Any:
+    """Traces one arm. Raises `ArmRaises` if it ends in an exception that eager has too."""
+    try:
+        with branch.arm(taken), paths.inside(Barrier(site)):
+            return block()
+    except Exception as error:
+        if paths.is_raised_in_eager(error):
+            is_sure = exceptions.is_deliberate(error) or hasattr(error, "is_raised_in_eager")
+            if is_sure or isinstance(error, _ENDS_A_PATH) or paths.handlers.would_catch(type(error)):
+                raise ArmRaises(taken, error) from None
+        paths.recover(error)  # while the arm's lost variables are known
+        raise
+
+
+class Merger:
+    """Traces the two arms of one branch, and leaves the Python state as their merger."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        site: Site,
+        branch: Branch,
+        snapshot: Snapshot,
+        escalate: Escalate,
+        blocks: Sequence[Any],
+    ) -> None:
+        self._paths, self._site, self._branch = paths, site, branch
+        self._snapshot, self._escalate = snapshot, escalate
+        self._variables = variables_of(snapshot, site, blocks)
+        self._is_outer = paths.tracer.symbols.at_hand()
+
+    def run(self, arms: tuple[Block, Block], lists_may_hold_numbers: bool) -> Any:
+        paths = self._paths
+        first, changed_if_true, lost_if_true = self._arm(True, arms[0])
+        second, changed_if_false, lost_if_false = self._arm(False, arms[1])
+        sides = changed_if_true, changed_if_false
+        pairing = _ArmPairing(
+            self._snapshot, sides, replaceable_in(paths, self._site, self._variables, sides)
+        )
+        pairing.attach(paths, self._site, self._branch, self._is_outer, self._escalate)
+        result = pairing.named("the value", first, second, ())
+        pairing.pair_changes(lists_may_hold_numbers)
+
+        joined = self._branch.merge(pairing.leaves)
+        pairing.write(joined)
+        paths.lost |= lost_if_true | lost_if_false
+        for name, reason in pairing.lost.items():
+            # If it was lost on the way here, an earlier statement is to blame.
+            is_new = "undefined" not in reason or name not in paths.lost
+            if is_new:
+                paths.lost[name] = Lost(reason, self._escalation_for(name))
+        self._note_proxies(pairing, joined)
+        return result(joined)
+
+    def _arm(self, taken: bool, block: Block) -> tuple[Any, dict[Holder, Content], dict[str, Lost]]:
+        paths, outer_lost = self._paths, dict(self._paths.lost)
+        try:
+            result = run_arm(paths, self._site, self._branch, taken, block)
+            changes, lost = take_changes(self._snapshot), paths.lost
+        except ArmRaises:
+            take_changes(self._snapshot)
+            raise
+        finally:
+            paths.lost = outer_lost
+        if (flag := self._variables.get(RETURNED)) is not None:
+            with self._branch.arm(taken):
+                has_returned = condition_of(paths.tracer, changes.get(flag, flag.before)[0]) is True
+            dying = [holder for name, holder in self._variables.items() if name in self._site.dying]
+            changes |= {holder: {0: UNSET} for holder in dying if has_returned}
+        return (
+            result,
+            changes,
+            {name: entry for name, entry in lost.items() if outer_lost.get(name) is not entry},
+        )
+
+    def _escalation_for(self, name: str) -> Escalate:
+        sites, site, escalate = self._paths.sites, self._site, self._escalate
+
+        def duplicate_tail(reason: str) -> NoReturn:
+            if name in sites.tails[site]:
+                escalate(reason)
+            sites.tails[site].add(name)
+            raise Retrace
+
+        return duplicate_tail if site.role == "if" else escalate
+
+    def _note_proxies(self, pairing: Pairing, joined: list[Any]) -> None:
+        paths = self._paths
+        for pending, a, b in pairing.rebuilt:
+            value, sources = pending(joined), tuple(x for x in (a, b) if x is not UNSET)
+            if isinstance(sources[0], nn.Parameter):
+                value._is_param = True  # by which torch tells a parameter of another class
+            paths.note_joined(Joined(value, sources, self._escalate))
+        note_results(paths, pairing, self._variables)
+        has_proxy = any(not isinstance(value, Tensor) for value in joined)
+        has_proxy |= any(paths.widened.narrowest(value) for value in joined)
+        if has_proxy or any(
+            self._snapshot.has_seen(x) or _is_view(x) for pair in pairing.leaves for x in pair
+        ):
+            paths.merged[self._site] = None
+
+
+def variables_of(snapshot: Snapshot, site: Site, blocks: Sequence[Any]) -> dict[str, Holder]:
+    """The variables of the site's function that these blocks of it share, by name."""
+    own = [b for b in blocks if type(b) is FunctionType and b.__code__.co_filename == site.file]
+    cells = {id(c): n for block in own for n, c in zip(block.__code__.co_freevars, block.__closure__ or ())}
+    return {cells[id(holder.target)]: holder for holder in snapshot.holders if id(holder.target) in cells}
+
+
+def replaceable_in(
+    paths: Paths, site: Site, variables: dict[str, Holder], sides: Sequence[Changes]
+) -> set[int]:
+    """The ids of the objects that are known to lose their only name on some side."""
+    assigned = {name: holder for name, holder in variables.items() if any(holder in side for side in sides)}
+    found = {id(holder.before.get(0)) for name, holder in assigned.items() if name in site.unaliased}
+    return found | paths.unshared_results.keys() if RESULT in assigned else found
+
+
+def note_results(paths: Paths, pairing: Pairing, variables: dict[str, Holder]) -> None:
+    """Notes the objects that a `return` made, which the `return` of a later arm may therefore replace."""
+    result = variables.get(RESULT)
+    if result is not None and not pairing.has_shared_objects:
+        paths.unshared_results |= {id(made): made for holder, made in pairing.objects if holder == result}
+
+
+class _ArmPairing(Pairing):
+    def attach(
+        self, paths: Paths, site: Site, branch: Branch, is_outer: Callable[[Any], bool], escalate: Escalate
+    ) -> None:
+        self._paths, self._site, self._branch = paths, site, branch
+        self._is_outer, self._escalate = is_outer, escalate
+
+    def check_leaf(self, a: Any, b: Any) -> tuple[Any, Any]:
+        tracer = self._paths.tracer
+        with self._branch.arm(True):
+            first = as_graph_value(tracer, a, b, self._is_outer)
+        with self._branch.arm(False):
+            second = as_graph_value(tracer, b, a, self._is_outer)
+        self._branch.form_of(first, second)
+        return first, second
+
+    def pair_other(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
+        """Functions and modules are chosen when they are called."""
+        (first, i), (second, j) = Chosen.parts(a), Chosen.parts(b)
+        if not all(map(self._outlives_the_arms, options := [*first, *second])):
+            return super().pair_other(a, b, path)
+        index = self.leaf(i, j + len(first), path)
+        return lambda joined: chosen(self._site, options, index(joined), self._escalate)
+
+    def _outlives_the_arms(self, function: Any) -> bool:
+        if type(function) is MethodType:
+            return self._snapshot.has_seen(function.__self__)
+        if type(function) is FunctionType:
+            has_state = function.__closure__ or function.__defaults__ or function.__kwdefaults__
+            return not has_state or self._snapshot.has_seen(function)
+        if type(function) is BuiltinFunctionType:
+            return function.__self__ is None or isinstance(function.__self__, (ModuleType, type))
+        return isinstance(function, nn.Module) and self._snapshot.has_seen(function)
+
+
+def chosen(site: Site, options: Sequence[Any], index: Any, escalate: Escalate) -> Any:
+    """What stands for `options[index]`, where all the options are functions or modules."""
+
+    def call(args: Any, kwargs: Any) -> Any:
+        here = active_paths.get().site_here().as_("call")
+        return among(here, index, len(options), lambda position: options[position](*args, **kwargs))
+
+    proxy = Chosen(options, index, call, escalate)
+    active_paths.get().note_joined(Joined(proxy, tuple(options), escalate))
+    return proxy
+
+
+def among(site: Site, index: Any, count: int, option: Callable[[int], Any]) -> Any:
+    """As `option(index)`, for an index below `count`. The Ifs nest only as deep as its logarithm."""
+
+    def between(low: int, high: int) -> Any:
+        if (middle := (low + high) // 2) == low:
+            return option(low)
+        arms = (lambda: between(low, middle)), (lambda: between(middle, high))
+        return choose(site, index < middle, *arms, width=count)
+
+    return between(0, count)
+
+
+def _is_view(value: Any) -> bool:
+    return getattr(getattr(value, "window", None), "parent", None) is not None

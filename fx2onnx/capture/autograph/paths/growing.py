@@ -1,0 +1,97 @@
+"""Watches the state of a branch or loop, and replaces each list that grows in it by one of varying length."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from fx2onnx.capture.autograph.paths.pairing import ListGrows
+from fx2onnx.capture.autograph.paths.paths import Paths
+from fx2onnx.capture.control_flow.lists import Elsewhere, Mismatch
+from fx2onnx.capture.control_flow.record_lists import varying_list
+from fx2onnx.capture.environment import holders
+from fx2onnx.capture.environment.holders import Content, Holder
+from fx2onnx.capture.environment.monitoring import reporting_to
+from fx2onnx.capture.environment.signals import Retrace
+from fx2onnx.capture.environment.snapshot import Snapshot, can_restore
+
+T = TypeVar("T")
+
+
+@contextmanager
+def watching(paths: Paths, roots: Sequence[Any]) -> Iterator[Snapshot]:
+    """A snapshot of what the roots can change. If the block fails, that is put back."""
+    snapshot, warnings = Snapshot(roots, holders.modes()), len(paths.questions.warnings)
+    try:
+        with reporting_to(snapshot):
+            yield snapshot
+    except BaseException:
+        snapshot.restore()
+        del paths.questions.warnings[warnings:]
+        raise
+
+
+def take_changes(snapshot: Snapshot) -> dict[Holder, Content]:
+    """What has changed, which is then put back. Raises `Mismatch` if any of it cannot be."""
+    changes = snapshot.restore()
+    for holder in changes:
+        if not can_restore(holder):
+            raise Irreversible(f"{holder.describe(0)} has been changed or not")
+    for value, name in snapshot.used_unreadable():
+        raise Irreversible(f"the {type(value).__name__} `{name}` may have been changed or not")
+    return changes
+
+
+class Irreversible(Mismatch):
+    """The state is no longer what it was, so nothing more may be traced from it."""
+
+
+def with_varying_lists(paths: Paths, blocks: Sequence[Any], trace: Callable[[Snapshot], T]) -> T:
+    """Calls `trace`, again after each list that it finds growing has been made a `VaryingList`."""
+    while True:
+        try:
+            with watching(paths, blocks) as snapshot:
+                paths.open_snapshots.append(snapshot)
+                try:
+                    return trace(snapshot)
+                finally:
+                    paths.open_snapshots.pop()
+        except ListGrows as growth:
+            if is_watched_further_out(paths, growth):
+                raise
+            _replace(paths, growth, blocks, snapshot)
+
+
+def is_watched_further_out(paths: Paths, growth: ListGrows) -> bool:
+    return any(outer.has_seen(growth.items) for outer in paths.open_snapshots)
+
+
+def _replace(paths: Paths, growth: ListGrows, blocks: Sequence[Any], snapshot: Snapshot) -> None:
+    items, frames = growth.items, list(paths.tracer.locator.frames())
+    nearby = Snapshot([*blocks, *paths.iterators, *(v for frame in frames for v in frame.f_locals.values())])
+    scans = nearby, snapshot, paths.model_state
+    contents = {h: h.read() for scan in scans for h in scan.holders if not isinstance(h, holders.State)}
+    owners = {h: content for h, content in contents.items() if any(v is items for v in content.values())}
+    traced = varying_list(paths.tracer, items, growth.sample)
+    for holder, content in owners.items():
+        holder.write({key: traced if value is items else value for key, value in content.items()})
+    is_local = any(value is items for frame in frames for value in frame.f_locals.values())
+    here = paths.tracer.locator.here()
+    if is_local or here in paths.sites.shared_lists or any(id(items) in scan.fixed for scan in scans):
+        for holder, content in owners.items():
+            holder.write(content)
+        raise Mismatch("a list that also has another name has other items")
+    items[:] = [Elsewhere()]
+    paths.replaced_lists.append((items, here))
+
+
+def retrace_if_a_list_was_shared(paths: Paths) -> None:
+    """Code that ran after a list was replaced may have shown another way to it, as a default argument is."""
+    state = paths.model_state
+    older = [(items, place) for items, place in paths.replaced_lists if state.has_seen(items)]
+    contents = (
+        holder.read().values() for holder in state.holders if older and not isinstance(holder, holders.State)
+    )
+    held = state.fixed.union(*(map(id, values) for values in contents))
+    if shared := {place for items, place in older if id(items) in held}:
+        paths.sites.shared_lists |= shared
+        raise Retrace

@@ -1,0 +1,186 @@
+"""Traces a Python loop as one Loop, carrying whatever state its body changes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from fx2onnx.capture.autograph.paths import exceptions
+from fx2onnx.capture.autograph.paths.branches import (
+    choose,
+    condition_in,
+    note_results,
+    replaceable_in,
+    variables_of,
+)
+from fx2onnx.capture.autograph.paths.fallbacks import Site
+from fx2onnx.capture.autograph.paths.forking import region
+from fx2onnx.capture.autograph.paths.growing import Irreversible, take_changes, watching, with_varying_lists
+from fx2onnx.capture.autograph.paths.pairing import MISSING, Changes, Pairing, as_graph_value
+from fx2onnx.capture.autograph.paths.paths import Barrier, Joined, Lost, Paths, active_paths
+from fx2onnx.capture.control_flow.join import JOINABLE, form_of, join
+from fx2onnx.capture.control_flow.lists import Mismatch
+from fx2onnx.capture.control_flow.structured import Turn, loop
+from fx2onnx.capture.environment.holders import Holder
+from fx2onnx.capture.environment.monitoring import resumed, suspended
+from fx2onnx.capture.environment.signals import Abort, Retrace
+from fx2onnx.capture.environment.snapshot import Snapshot
+from fx2onnx.capture.tracer.tracer import active_tracer
+
+# Runs the iteration with this index, and returns whether the loop goes on.
+Body = Callable[[Any], Any]
+
+_MOST_PEELED = 2
+_MOST_PLANS = 32
+
+
+class _MoreToCarry(BaseException):
+    pass
+
+
+def trace_loop(
+    site: Site, count: Any, starts: Any, body: Body, blocks: Sequence[Any], can_unroll: bool = False
+) -> None:
+    """Records the loop. `count` may be None. `blocks` hold all that `body` reaches.
+
+    The first iterations are traced by themselves if they give a variable its form, as after `state = None`.
+    """
+    paths = active_paths.get()
+    problem_of = paths.unmerged()
+
+    def from_iteration(first: int, goes_on: Any, older: Snapshot | None) -> None:
+        rest, here = None if count is None else count - first, site.as_(f"from {first}")
+        if here not in paths.sites.peeled:
+            try:
+                with suspended():
+                    return _record(
+                        paths, here, rest, goes_on, lambda index: body(index + first), blocks, older
+                    )
+            except Mismatch as mismatch:
+                if first == _MOST_PEELED or isinstance(mismatch, Irreversible):
+                    raise Abort(problem_of(str(mismatch))) from None
+        if first == _MOST_PEELED:
+            raise Abort(problem_of("a variable is undefined or not"))
+
+        def peeled() -> None:
+            with watching(paths, blocks) as snapshot:
+                from_iteration(first + 1, body(first), snapshot)
+
+        runs = condition_in(goes_on) & (True if rest is None else condition_in(rest > 0))
+        return choose(here, paths.tracer.symbols.wrap(runs), peeled, lambda: None, blocks)
+
+    with paths.attempting(site, can_give_up=can_unroll):
+        from_iteration(0, starts, None)
+
+
+def _record(
+    paths: Paths,
+    site: Site,
+    count: Any,
+    starts: Any,
+    body: Body,
+    blocks: Sequence[Any],
+    older: Snapshot | None,
+) -> None:
+    def carry(snapshot: Snapshot) -> None:
+        # What a peeled iteration made has no name outside the loop's own state.
+        made = set() if older is None else snapshot.reached() - snapshot.shared - older.reached()
+        _Carrier(paths, site, snapshot, blocks, made).run(count, starts, body)
+
+    with_varying_lists(paths, blocks, carry)
+
+
+class _LoopPairing(Pairing):
+    """Matches the state before the loop with that after an iteration."""
+
+    def check_leaf(self, a: Any, b: Any) -> tuple[Any, Any]:
+        if isinstance(a, JOINABLE) and isinstance(b, JOINABLE):
+            tracer = active_tracer()
+            join(tracer, form_of(tracer, a), form_of(tracer, b))
+        return a, b
+
+    def may_lose(self, variable: Holder, before: Any) -> bool:
+        return before is MISSING
+
+
+class _Carrier:
+    """Traces the body until it changes nothing but the leaves that are carried."""
+
+    def __init__(
+        self, paths: Paths, site: Site, snapshot: Snapshot, blocks: Sequence[Any], made: set[int]
+    ) -> None:
+        self._paths, self._site, self._snapshot, self._blocks, self._made = (
+            paths,
+            site,
+            snapshot,
+            blocks,
+            made,
+        )
+        self._variables = variables_of(snapshot, site, blocks)
+        self._is_outer = paths.tracer.symbols.at_hand()
+        self._problem_of = paths.unmerged()
+        self._warnings, self._lost = len(paths.questions.warnings), dict(paths.lost)
+        self._plan: Pairing = _LoopPairing(snapshot, ({}, {}), set())
+
+    def run(self, count: Any, starts: Any, body: Body) -> None:
+        tracer = self._paths.tracer
+        for _ in range(_MOST_PLANS):
+            firsts = [as_graph_value(tracer, a, b, self._is_outer) for a, b in self._plan.leaves]
+            try:
+                finals, _ = loop(
+                    count, firsts, lambda index, *carries: self._turn(body, index, carries), starts
+                )
+            except _MoreToCarry:
+                continue
+            finally:
+                inner_lost, self._paths.lost = self._paths.lost, dict(self._lost)
+            self._fill(finals)
+            note_results(self._paths, self._plan, self._variables)
+            self._paths.lost |= inner_lost
+            for name in self._plan.lost:
+                self._paths.lost[name] = Lost(f"`{name}` is undefined if the loop does not run", self._peel)
+            return
+        raise Mismatch("the state has ever other forms")
+
+    def _turn(self, body: Body, index: Any, carries: Sequence[Any]) -> Turn:
+        paths, tracer = self._paths, self._paths.tracer
+        del paths.questions.warnings[self._warnings :]
+        self._fill(carries)
+        try:
+            with paths.inside(Barrier(self._site, is_loop=True)), resumed():
+                step = region(self._site.as_("iteration"), lambda: _truth(body(index)), self._blocks)
+        except Exception as error:
+            is_undefined = (name := exceptions.missing_variable(error)) is not None and name not in paths.lost
+            if is_undefined or paths.is_raised_in_eager(error):
+                take_changes(self._snapshot)
+                raise Mismatch(f"{type(error).__name__} is raised or not") from None
+            if not isinstance(error, Mismatch):
+                paths.recover(error)
+            raise
+        sides: tuple[Changes, Changes] = {}, take_changes(self._snapshot)
+        replaceable = self._made | replaceable_in(paths, self._site, self._variables, sides)
+        plan = _LoopPairing(self._snapshot, sides, replaceable)
+        plan.pair_changes(lists_may_hold_numbers=True)
+        is_settled, self._plan = plan.layout == self._plan.layout, plan
+        if not is_settled:
+            raise _MoreToCarry
+        return Turn([as_graph_value(tracer, b, a, self._is_outer) for a, b in plan.leaves], goes_on=step)
+
+    def _fill(self, carries: Sequence[Any]) -> None:
+        self._plan.write(carries)
+        for carry, (first, _) in zip(carries, self._plan.leaves):
+            if isinstance(carry, Tensor):
+                if isinstance(first, nn.Parameter):
+                    carry._is_param = True
+                self._paths.note_joined(Joined(carry, None, self._refuse))
+
+    def _peel(self, reason: str) -> NoReturn:
+        self._paths.sites.peeled.add(self._site)
+        raise Retrace
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise Abort(self._problem_of(reason))
+
+
+def _truth(value: Any) -> Any:
+    return active_tracer().symbols.wrap(condition_in(value))

@@ -1,0 +1,186 @@
+"""Versions of Python's built-ins that keep a symbol symbolic. NotImplemented calls the original."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2onnx.capture.autograph.paths.branches import choose, condition_in
+from fx2onnx.capture.autograph.paths.fallbacks import Site
+from fx2onnx.capture.autograph.paths.paths import Paths, active_paths
+from fx2onnx.capture.autograph.shims.arithmetic import ARITHMETIC, is_symbolic, larger, smaller
+from fx2onnx.capture.autograph.shims.iteration import ITERABLES, Rows, rows_of
+from fx2onnx.capture.autograph.shims.unguarded import IDENTITY
+from fx2onnx.capture.control_flow.join import memory_of
+from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, TracedList, VaryingList
+from fx2onnx.capture.control_flow.record_lists import TracedRecords
+from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, kind_of
+from fx2onnx.capture.tracer.tensors import Traced, entangle
+from fx2onnx.capture.tracer.tracer import active_tracer
+from fx2onnx.core.symbolic import Symbolic, expr_of
+
+
+def truth(value: Any = False) -> Any:
+    condition = condition_in(value.length if type(value) is Rows else value)
+    return active_tracer().symbols.wrap(condition) if isinstance(condition, Symbolic) else condition
+
+
+def not_(value: Any) -> Any:
+    return torch.sym_not(truth(value))
+
+
+def is_(a: Any, b: Any) -> Any:
+    """As `a is b`. Paths are kept apart if that holds on some of them only."""
+    if a is b or (paths := active_paths.get(None)) is None:
+        return a is b
+    if (is_symbolic(a) or is_symbolic(b)) and {type(a), type(b)} <= set(NUMBER_TYPES):
+        return kind_of(a) is kind_of(b) and truth(a == b)
+    for proxy, other in ((a, b), (b, a)):
+        if isinstance(other, (Tensor, *NUMBER_TYPES)):
+            paths.widened.observe(proxy)
+        if (joined := paths.joined.get(id(proxy))) is None:
+            continue
+        own, others = _origins(paths, proxy), _origins(paths, other)
+        may_be_one = issubclass(type(other), Tensor) if own is None or others is None else own & others
+        if may_be_one:
+            joined.escalate(IDENTITY)
+    is_joined = id(a) in paths.joined or id(b) in paths.joined
+    if not is_joined and type(a) is type(b) is Traced and b.window.memory in a.window.memory.maybe_shared:
+        paths.tracer.abort(f"Here {IDENTITY}.", "Keep a flag that tells which it is.")
+    return False
+
+
+def _origins(paths: Paths, value: Any) -> set[int] | None:
+    """The ids of the objects that a value may be in eager. None if it may be any tensor."""
+    found, waiting = set(), [value]
+    while waiting:
+        if (key := id(waiting.pop())) not in found and (joined := paths.joined.get(key)) is not None:
+            if joined.sources is None:
+                return None
+            waiting += joined.sources
+        found.add(key)
+    return found
+
+
+def _id(value: Any) -> Any:
+    if (joined := active_paths.get().joined.get(id(value))) is not None:
+        joined.escalate(IDENTITY)
+    return NotImplemented
+
+
+def _len(items: Any) -> Any:
+    return rows.length if (rows := rows_of(items)) is not None else NotImplemented
+
+
+def extreme(site: Site, builtin: Any, *values: Any) -> Any:
+    """As `min` or `max`: the first of the values stays unless a later one beats it."""
+    beats, of_numbers = (operator.gt, larger) if builtin is max else (operator.lt, smaller)
+    if len(values) == 1 and (rows := rows_of(values[0])) is not None:
+        is_column = isinstance(values[0], (Tensor, TracedList))
+        return _extreme_row(builtin, values[0], rows) if is_column else NotImplemented
+
+    def better(best: Any, value: Any) -> Any:
+        are_numbers = isinstance(best, NUMBER_TYPES) and isinstance(value, NUMBER_TYPES)
+        varies = are_numbers and (is_symbolic(best) or is_symbolic(value))
+        if varies and (result := of_numbers(best, value)) is not NotImplemented:
+            return result
+        return choose(site, beats(value, best), lambda: value, lambda: best)
+
+    items = iter(values[0] if len(values) == 1 else values)
+    for first in items:
+        return functools.reduce(better, items, first)
+    return builtin(())
+
+
+def _extreme_row(builtin: Any, column: Any, rows: Rows) -> Any:
+    tracer = active_tracer()
+    is_empty = expr_of(tracer.symbols.unwrap(rows.length == 0))
+    tracer.symbols.raises_if(is_empty, ValueError, f"{builtin.__name__}() arg is an empty sequence")
+    stack = column.stacked() if isinstance(column, TracedList) else column
+    if stack.is_floating_point():  # NaN beats nothing, and nothing beats it
+        rest = stack.masked_fill(stack.isnan(), -math.inf if builtin is max else math.inf)
+        best = torch.where(stack[0].isnan(), stack[0], rest.amax(0) if builtin is max else rest.amin(0))
+    else:
+        best = stack.amax(0) if builtin is max else stack.amin(0)
+    entangle(memory_of(tracer, best), memory_of(tracer, column))
+    return best.item() if isinstance(column, TracedList) and column.typed.number else best
+
+
+def sum_(site: Site, items: Any, start: Any = 0) -> Any:
+    if not isinstance(items, TracedList) or None in items.typed.shape:
+        return NotImplemented
+    if items.typed.is_empty:
+        return start
+
+    def total() -> Any:
+        stack = items.stacked()
+        part = stack.sum(0, dtype=torch.int64 if stack.dtype == torch.bool else stack.dtype)
+        return start + (part.item() if items.typed.number else part)
+
+    is_alike_if_empty = items.typed.number in (int, bool) or (
+        items.typed.number and not isinstance(start, int)
+    )
+    return total() if is_alike_if_empty else choose(site, items.length() > 0, total, lambda: start)
+
+
+def _collection(kinds: frozenset[type], items: Any = ()) -> Any:
+    if isinstance(items, VaryingList):
+        return items.as_a(kinds)
+    return items if isinstance(items, Rows) else NotImplemented
+
+
+def zip_of_all(function: Callable[..., Any], records: Any) -> Any:
+    is_varying = function is zip and isinstance(records, TracedRecords)
+    return records.transposed() if is_varying else function(*records)
+
+
+def any_(items: Iterable[Any]) -> Any:
+    """It goes on past an item whose truth varies, so taking the items must have no effect."""
+    items = items.as_tensor() if isinstance(items, TracedList) else items
+    if isinstance(items, Tensor) and items.ndim == 1:
+        return truth(items.any())
+    found: Any = False
+    for item in items:
+        if (found := found | truth(item)) is True:
+            break
+    return found
+
+
+def all_(items: Iterable[Any]) -> Any:
+    items = items.as_tensor() if isinstance(items, TracedList) else items
+    if isinstance(items, Tensor) and items.ndim == 1:
+        return truth(items.all())
+    return not_(any_(map(not_, items)))
+
+
+def _of_a_collection(quantifier: Callable[[Any], Any], items: Any) -> Any:
+    return NotImplemented if isinstance(items, Iterator) else quantifier(items)
+
+
+def equal(a: Any, b: Any) -> Any:
+    """Shapes are tuples, whose `==` asks for the truth of each size's."""
+    are_alike = any({type(a).__eq__, type(b).__eq__} == {kind.__eq__} for kind in (tuple, list))
+    if not are_alike or not any(map(is_symbolic, (*a, *b))):
+        return a == b
+    return len(a) == len(b) and all_(x is y or equal(x, y) for x, y in zip(a, b))
+
+
+_SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
+    len: _len,
+    bool: truth,
+    id: _id,
+    operator.is_: is_,
+    operator.is_not: lambda a, b: not_(is_(a, b)),
+    list: functools.partial(_collection, A_LIST),
+    tuple: functools.partial(_collection, A_TUPLE),
+    any: functools.partial(_of_a_collection, any_),
+    all: functools.partial(_of_a_collection, all_),
+    **ITERABLES,
+    **ARITHMETIC,
+}
+# By identity, since what a model calls may not be hashable.
+REPLACEMENTS = {id(original): version for original, version in _SYMBOLIC_VERSIONS.items()}

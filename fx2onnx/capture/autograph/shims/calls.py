@@ -1,0 +1,200 @@
+"""What rewritten code calls in place of the functions that would ask for a symbol's value."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from fx2onnx.capture.autograph.paths.branches import choose
+from fx2onnx.capture.autograph.paths.fallbacks import Site
+from fx2onnx.capture.autograph.paths.loops import trace_loop
+from fx2onnx.capture.autograph.paths.paths import active_paths
+from fx2onnx.capture.autograph.shims import dicts
+from fx2onnx.capture.autograph.shims.arithmetic import bit_length, is_symbolic
+from fx2onnx.capture.autograph.shims.builtins import REPLACEMENTS, extreme, sum_
+from fx2onnx.capture.autograph.shims.iteration import ITERATORS, RowIterator, Rows, Unshared, row_of, rows_of
+from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, TracedList, VaryingList
+from fx2onnx.capture.control_flow.record_lists import varying_list
+from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
+from fx2onnx.capture.tracer.python_data import legacy_tensor
+from fx2onnx.capture.tracer.tracer import active_tracer
+from fx2onnx.core.pytree import leaves
+from fx2onnx.core.symbolic import expr_of
+
+# What becomes of a call's result. If it is iterated over, named or passed on, it need not be a tuple.
+Use: TypeAlias = Literal["iterated", "kept", ""]
+
+_WALKS_OF_A_MODULE = (nn.Module.children, nn.Module.named_children, nn.Module.modules, nn.Module.parameters)
+
+
+def callee(site: Site, function: Any, use: Use) -> Any:
+    """What to call in the function's place."""
+    if active_paths.get(None) is None:
+        return function
+    replacement = REPLACEMENTS.get(id(function)) or _replacement_of(site, function, use)
+    is_adapter = use == "iterated" and _only_passes_items_on(function)
+    if replacement is None and not is_adapter:
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_taken = replacement is not None and (not kwargs or _takes(replacement, args, kwargs))
+        result = replacement(*args, **kwargs) if is_taken else NotImplemented  # type: ignore[misc]
+        if result is not NotImplemented:
+            return _as_used(function, result, use) if type(result) is Rows else result
+        result = function(*args, **kwargs)
+        is_unshared = is_adapter and not any(
+            isinstance(arg, Iterator) or (callable(arg) and not isinstance(arg, nn.Module)) for arg in args
+        )
+        return Unshared(result) if is_unshared and isinstance(result, Iterator) else result
+
+    return call
+
+
+def _only_passes_items_on(function: Any) -> bool:
+    if type(function) is MethodType:
+        return function.__func__ in _WALKS_OF_A_MODULE
+    return type(function) is type and (function in ITERATORS or function.__module__ == "itertools")
+
+
+def _takes(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _as_used(function: Any, rows: Rows, use: Use) -> Any:
+    is_copy = function is list or function is tuple or function.__name__ == "tolist"
+    if function is range or (use == "iterated" and not is_copy):
+        return rows
+    if function in ITERATORS:
+        return RowIterator(rows)
+    return _collected(rows, A_LIST if function.__name__ in ("list", "tolist") else A_TUPLE)
+
+
+def _replacement_of(site: Site, function: Any, use: Use) -> Callable[..., Any] | None:
+    kind = type(function)
+    if function is min or function is max:
+        return functools.partial(extreme, site, function)
+    if function is sum or function is functools.reduce:
+        return functools.partial(sum_ if function is sum else _reduce, site)
+    if function is Tensor or kind is type(torch.FloatTensor):
+        return functools.partial(
+            legacy_tensor, torch.get_default_dtype() if function is Tensor else function.dtype
+        )
+    if kind is functools._lru_cache_wrapper:
+        return functools.partial(_uncached, function)
+    if kind not in (BuiltinFunctionType, MethodType, FunctionType):
+        return None
+    name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    is_method = isinstance(owner, Tensor)
+    # Chunks are few, and their number rarely varies, so only a loop over them is worth a Loop.
+    is_cutting = name in _CUTTING and (use == "iterated" if name == "chunk" else use)
+    if is_cutting and is_method:
+        return functools.partial(_CUTTING[name], owner)
+    if is_cutting and function is getattr(torch, name, None):
+        return _split_function if name == "split" else _CUTTING[name]
+    if name == "bit_length" and is_symbolic(owner):
+        return functools.partial(bit_length, owner)
+    if name == "get" and isinstance(owner, dict) and kind is BuiltinFunctionType:
+        return functools.partial(dicts.get, site, owner)
+    if kind is BuiltinFunctionType and (is_method or (function.__module__ or "").startswith("torch")):
+        return functools.partial(_for_both_flags, site, function)
+    return None
+
+
+def _reduce(site: Site, function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
+    if (rows := rows_of(items)) is None:
+        return NotImplemented
+    if not initial:
+        symbols = active_tracer().symbols
+        is_empty = expr_of(symbols.unwrap(rows.length == 0))
+        symbols.raises_if(is_empty, TypeError, "reduce() of empty iterable with no initial value")
+    skipped, total = (0, initial[0]) if initial else (1, rows.at(0))
+
+    def turn(index: Any) -> bool:
+        nonlocal total
+        total = function(total, rows.at(index + skipped))
+        return True
+
+    trace_loop(site, rows.length - skipped, True, turn, [turn])
+    return total
+
+
+def _for_both_flags(site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """An option such as `is_causal` takes no symbol, so the call is traced with each value."""
+    flag = next((arg for arg in (*args, *kwargs.values()) if type(arg) is torch.SymBool), None)
+    if flag is None:
+        return NotImplemented
+
+    def call(answer: bool) -> Any:
+        chosen = {name: answer if arg is flag else arg for name, arg in kwargs.items()}
+        return callee(site, function, "")(*(answer if arg is flag else arg for arg in args), **chosen)
+
+    return choose(site, flag, lambda: call(True), lambda: call(False))
+
+
+def _uncached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A symbol cannot be hashed."""
+    has_symbols = any(type(leaf) in SYMBOLIC_TYPES for _, leaf in leaves((args, kwargs)))
+    return function.__wrapped__(*args, **kwargs) if has_symbols else NotImplemented
+
+
+def _unbind(x: Tensor, dim: int = 0) -> Any:
+    return (
+        Rows(x.shape[dim], functools.partial(row_of, x, dim)) if is_symbolic(x.shape[dim]) else NotImplemented
+    )
+
+
+def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
+    if isinstance(split_size, TracedList):
+        sizes: Any = split_size.as_tensor()
+        starts = sizes.cumsum(0) - sizes
+        return Rows(sizes.shape[0], lambda i: x.narrow(dim, starts[i].item(), abs(sizes[i].item())))
+    size, step = x.shape[dim], split_size
+    if not isinstance(step, (int, torch.SymInt)) or not is_symbolic(count := (size + step - 1) // step):
+        return NotImplemented
+    return Rows(
+        torch.sym_max(count, 1), lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step))
+    )
+
+
+def _split_function(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> Any:
+    return _split(tensor, split_size_or_sections, dim)
+
+
+def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
+    """There are fewer than asked for where the last would be empty, but for a tensor that is empty itself."""
+    size = x.shape[dim]
+    if not is_symbolic(size % chunks):
+        return NotImplemented
+    step = (size + chunks - 1) // chunks
+    count = (size + step - 1) // torch.sym_max(step, 1) + (chunks + 1) * (1 - torch.sym_min(size, 1))
+    return Rows(count, lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step)))
+
+
+def _tolist(x: Tensor) -> Any:
+    rows = rows_of(x)
+    return NotImplemented if rows is None else Rows(rows.length, lambda index: rows.at(index).tolist())
+
+
+def _collected(rows: Rows, kinds: frozenset[type]) -> VaryingList:
+    items = varying_list(active_tracer(), [], rows.at(0))
+    items.kinds = kinds
+    items.append_each(rows.length, rows.at)
+    if isinstance(items, TracedList):
+        items.node.meta["length"] = rows.length
+    return items
+
+
+_CUTTING: dict[str, Callable[..., Any]] = {
+    "unbind": _unbind,
+    "split": _split,
+    "chunk": _chunk,
+    "tolist": _tolist,
+}

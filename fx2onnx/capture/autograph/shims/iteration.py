@@ -1,0 +1,194 @@
+"""Iterables whose length is known only at run time, and the built-ins that pass their items on."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2onnx.capture.autograph.paths.branches import condition_in
+from fx2onnx.capture.autograph.paths.paths import active_paths
+from fx2onnx.capture.autograph.shims.arithmetic import is_symbolic, number_in
+from fx2onnx.capture.control_flow.lists import A_TUPLE, VaryingList
+from fx2onnx.capture.environment.signals import as_in_eager
+from fx2onnx.capture.tracer.tracer import active_tracer
+from fx2onnx.core.symbolic import Symbolic, expr_of
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """An iterable that a Loop can go through: item `i` is `at(i)`."""
+
+    is_model_state = True
+
+    length: Any  # None for an endless one
+    at: Callable[[Any], Any]
+    remeasure: Callable[[], Any] | None = None  # for the rows of a list, which may change meanwhile
+    kind: type = tuple  # what it is in eager
+
+    def present_length(self) -> Any:
+        return self.length if self.remeasure is None else self.remeasure()
+
+    def __bool__(self) -> bool:
+        return bool(self.length > 0)
+
+    def __len__(self) -> int:
+        return int(self.length)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.at, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.kind(self)[index] if self.kind is not range else list(self)[index]
+        active_tracer().symbols.require_index(index := number_in(index), self.length)
+        return self.at(index + self.length if isinstance(index, int) and index < 0 else index % self.length)
+
+    def __eq__(self, other: object) -> bool:
+        return (tuple if self.kind is range else self.kind)(self) == other
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+class RowIterator:
+    """What `enumerate` and its kin give for rows, where that gets a name. It can be gone through once."""
+
+    is_model_state = True
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.position = rows, 0
+
+    def has_next(self) -> Any:
+        return self.position < self.rows.present_length()
+
+    def advance(self) -> Any:
+        self.position += 1
+        return self.rows.at(self.position - 1)
+
+    def __iter__(self) -> "RowIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if self.has_next():
+            return self.advance()
+        raise as_in_eager(StopIteration())
+
+
+@dataclass(frozen=True)
+class Unshared:
+    """An iterator that has no name and runs none of the model's code, so nothing can tell how far it got."""
+
+    iterator: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.iterator
+
+
+def rows_of(items: Any) -> Rows | None:
+    """None unless the number of items is known only at run time."""
+    kind = type(items)
+    if issubclass(kind, VaryingList):
+        items = Rows(items.length(), items.at, None if items.kinds == A_TUPLE else items.length)
+    elif issubclass(kind, Tensor) and items.ndim:
+        items = Rows(items.shape[0], functools.partial(row_of, items, 0))
+    return items if type(items) is Rows and is_symbolic(items.length) else None
+
+
+def row_of(x: Tensor, dim: int, index: Any) -> Tensor:
+    """As `x.select`, for an index that is known to be in range."""
+    with active_paths.get().handlers.set_aside():
+        return x.select(dim, index)
+
+
+def long_remainder(items: Any, position: int, item: Any, most_unrolled: int) -> Rows | None:
+    """The rest of a long range or a count, from the item at this position."""
+    if type(items) is Unshared and type(items.iterator) is itertools.count and type(item) is int:
+        step = next(items.iterator) - item
+        return Rows(None, lambda index: item + index * step)
+    if type(items) is range and len(rest := items[position:]) > most_unrolled:
+        return Rows(len(rest), lambda index: rest.start + index * rest.step)
+    return None
+
+
+def _range(*bounds: Any) -> Any:
+    bounds = tuple(map(number_in, bounds))
+    if not any(map(is_symbolic, bounds)):
+        return range(*bounds)
+    if not all(isinstance(bound, (int, torch.SymInt, torch.SymBool)) for bound in bounds):
+        raise TypeError("'float' object cannot be interpreted as an integer")
+    start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    symbols = active_tracer().symbols
+    symbols.raises_if(expr_of(symbols.unwrap(step == 0)), ValueError, "range() arg 3 must not be zero")
+    length = stop - start if isinstance(step, int) and step == 1 else -((start - stop) // step)
+    return Rows(torch.sym_max(length, 0), lambda index: start + index * step, kind=range)
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    if (rows := rows_of(iterable)) is None:
+        return NotImplemented
+    return Rows(rows.length, lambda index: (start + index, rows.at(index)), rows.remeasure)
+
+
+def _zip(*iterables: Any, strict: bool = False) -> Any:
+    found = [rows_of(items) for items in iterables]
+    if all(rows is None for rows in found):
+        return NotImplemented
+    if not all(isinstance(x, (Tensor, Rows, VaryingList)) for x in iterables):
+        is_finite = any(isinstance(x, Sized) for x, rows in zip(iterables, found) if rows is None)
+        return _zip_with_objects(iterables, found) if is_finite and not strict else NotImplemented
+    parts = [Rows(len(x), x.__getitem__) if rows is None else rows for x, rows in zip(iterables, found)]
+    symbols = active_tracer().symbols
+    for part in parts[1:] if strict else ():
+        differs = expr_of(symbols.unwrap(part.length != parts[0].length))
+        symbols.raises_if(differs, ValueError, "zip() arguments differ in length")
+
+    def length() -> Any:
+        return functools.reduce(torch.sym_min, (part.present_length() for part in parts))
+
+    return Rows(length(), lambda index: tuple(part.at(index) for part in parts), length)
+
+
+def _zip_with_objects(iterables: tuple[Any, ...], found: list[Rows | None]) -> Iterator[tuple[Any, ...]]:
+    """A Loop cannot go through layers or the like, so this goes through those while the rows last."""
+    symbols = active_tracer().symbols
+    for index, objects in enumerate(zip(*(x for x, rows in zip(iterables, found) if rows is None))):
+        for rows in (rows for rows in found if rows is not None):
+            lasts = condition_in(rows.present_length() > index)
+            if isinstance(lasts, Symbolic) and symbols.hint(lasts.expr) is None:
+                symbols.listener.assume(lasts.expr, "`zip` would stop early.")
+            elif not symbols.wrap(lasts):
+                return
+        others = iter(objects)
+        yield tuple(next(others) if rows is None else rows.at(index) for rows in found)
+
+
+def _reversed(items: Any) -> Any:
+    if (rows := rows_of(items)) is None:
+        return NotImplemented
+
+    def length() -> Any:
+        unwrap = active_tracer().symbols.unwrap
+        if unwrap(rows.present_length()) != unwrap(rows.length):
+            active_tracer().abort(
+                "A list is changed while it is gone through backwards.", "Go through a copy."
+            )
+        return rows.length
+
+    return Rows(rows.length, lambda index: rows.at(rows.length - 1 - index), length)
+
+
+def _iter(items: Any, *sentinel: Any) -> Any:
+    return NotImplemented if sentinel or (rows := rows_of(items)) is None else rows
+
+
+# Each gives `Rows` where Python gives an iterator.
+ITERATORS: dict[Any, Callable[..., Any]] = {
+    enumerate: _enumerate,
+    zip: _zip,
+    reversed: _reversed,
+    iter: _iter,
+}
+ITERABLES: dict[Any, Callable[..., Any]] = {range: _range, **ITERATORS}

@@ -1,0 +1,1 @@
+"""Finds, simplifies and swaps a function's source."""

@@ -1,0 +1,1 @@
+"""If, Loop and sequences in the captured graph."""

@@ -1,0 +1,227 @@
+"""One trace of a model, repeated only when it shows that something must be traced otherwise."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+from torch import fx
+from torch._ops import OpOverload
+
+from fx2onnx.capture.arguments import call_traced, stand_ins
+from fx2onnx.capture.autograph import PythonFlow
+from fx2onnx.capture.autograph.guards import Questions
+from fx2onnx.capture.autograph.paths.operator_errors import raise_as_eager_would
+from fx2onnx.capture.autograph.paths.paths import active_paths, problem_of
+from fx2onnx.capture.control_flow.higher_order import generic_scans_as_loops
+from fx2onnx.capture.control_flow.join import form_of, send
+from fx2onnx.capture.custom_operators import CustomOperators
+from fx2onnx.capture.environment import interrupts
+from fx2onnx.capture.environment.locations import Locator
+from fx2onnx.capture.environment.module_state import Members, identity_of
+from fx2onnx.capture.environment.monitoring import suspended
+from fx2onnx.capture.environment.patches import exclusive, exporting
+from fx2onnx.capture.environment.signals import Abort, Exhausted, NeedsAutograd, Retrace
+from fx2onnx.capture.function_mode import Overrides
+from fx2onnx.capture.inputs.source import Source
+from fx2onnx.capture.number_methods import python_numbers
+from fx2onnx.capture.provenance.call_log import Journal
+from fx2onnx.capture.provenance.intermediates import Intermediate
+from fx2onnx.capture.python_state import PythonState
+from fx2onnx.capture.shapes.inference import Inference, Inferred
+from fx2onnx.capture.shapes.input_sizes import InputSizes
+from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.state import Update, find_updates
+from fx2onnx.capture.tracer.decomposer import Decomposer
+from fx2onnx.capture.tracer.tracer import Tracer
+from fx2onnx.core.errors import CaptureError, ExportError, InputError, Problem, brief
+from fx2onnx.core.pytree import Path
+from fx2onnx.core.signature import Dimension, Signature
+from fx2onnx.core.types import TensorType
+
+_MOST_TRACES = 256
+_TOO_MANY_TRACES = Problem(
+    f"The model's branches and loops were not resolved in {_MOST_TRACES} traces.",
+    None,
+    "Give each variable one structure, dtype and rank on every path.",
+)
+
+
+@dataclass
+class Captured:
+    """A traced model. Its graph takes the signature's inputs, and gives results, updates, intermediates."""
+
+    graph: fx.Graph
+    result_paths: list[Path]
+    updates: list[Update]
+    sizes: InputSizes
+    definitions: dict[sympy.Symbol, sympy.Expr]
+    decompose: Decomposer
+    warnings: list[Problem]
+    has_converted_python: bool  # source was rewritten, or paths through the model's Python were merged
+    caches: set[str]  # the updated tensors that no later call's result depends on
+    intermediates: list[Intermediate] = field(default_factory=list)
+
+
+@dataclass
+class Lessons:
+    """What earlier attempts taught."""
+
+    static_dimensions: set[str] = field(default_factory=set)
+    state: dict[str, set[int]] = field(default_factory=dict)  # updated tensors, and their axes that grow
+    has_autograd: bool = False
+    inferred: dict[Any, Inferred] = field(default_factory=dict)
+    flow: PythonFlow = field(default_factory=PythonFlow)
+
+
+def capture(
+    source: Source,
+    signature: Signature,
+    lessons: Lessons,
+    state_as_inputs: bool,
+    custom: CustomOperators,
+    journal: Journal | None = None,
+) -> Captured:
+    members = Members(source.model)
+    for _ in range(_MOST_TRACES):
+        attempt = _Attempt(source, signature, members, lessons, state_as_inputs, custom, journal)
+        try:
+            with (
+                exclusive(),
+                interrupts.held(),
+                journal.following(attempt.tracer, attempt.sizes, members) if journal else nullcontext(),
+            ):
+                return attempt.run()
+        except Retrace as retrace:
+            lessons.has_autograd |= isinstance(retrace, NeedsAutograd)
+        except Exhausted as limit:
+            raise CaptureError.of(limit.problem) from None
+        except ExportError:
+            raise
+        except (Exception, Abort) as error:
+            failure = _error_for(error, source, attempt.tracer.locator)
+            break
+    else:
+        failure = CaptureError.of(_TOO_MANY_TRACES)
+    raise failure
+
+
+def _error_for(error: Exception | Abort, source: Source, locator: Locator) -> ExportError:
+    if (rejection := source.rejection_of_example()) is not None:
+        what = f"The model rejects the example: {type(rejection).__name__}: {brief(rejection)}"
+        return InputError.of(
+            Problem(what, locator.of_exception(rejection), "Pass arguments that it runs on.")
+        )
+    failure = CaptureError.of(problem_of(error, locator))
+    failure.__context__, failure.__suppress_context__ = None if isinstance(error, Abort) else error, True
+    return failure
+
+
+class _Attempt:
+    def __init__(
+        self,
+        source: Source,
+        signature: Signature,
+        members: Members,
+        lessons: Lessons,
+        state_as_inputs: bool,
+        custom: CustomOperators,
+        journal: Journal | None,
+    ) -> None:
+        self._source, self._signature, self._members, self._lessons = source, signature, members, lessons
+        self._state_as_inputs, self._custom = state_as_inputs, custom
+        symbols = Symbols()
+        self._route = journal.noting(custom.route) if journal else custom.route
+        self._is_in_an_operator = False
+        self.tracer = Tracer(symbols, Inference(symbols), Locator(members.modules), self._dispatch)
+        self.tracer.weight_names, self.tracer.has_autograd = members.names, lessons.has_autograd
+        self.sizes = InputSizes(symbols, lessons.static_dimensions)
+        self._questions = symbols.listener = Questions(self.tracer, self.sizes, lessons.flow)
+
+    def run(self) -> Captured:
+        tracer, flow = self.tracer, self._lessons.flow
+        state = self._state = PythonState(self._source, self._members, self._signature, tracer.locator)
+        try:
+            with (
+                exporting(),
+                tracer.locator.following(sys._getframe()),
+                tracer.tracing(),
+                python_numbers(),
+                self._custom.traced_through(tracer),
+                generic_scans_as_loops(),
+                Overrides(tracer),
+            ):
+                self._declare_state()
+                given = stand_ins(tracer, self.sizes, self._signature)
+                tracer.infer.share(self._lessons.inferred)
+                with flow.following(tracer, self._questions, state):
+                    results = call_traced(tracer, self._signature, given, self._call, state.roots)
+                    nodes = [send(tracer, value, form_of(tracer, value)) for value in results.values()]
+                    updates = list(find_updates(tracer, self._members))
+        finally:
+            state.restore()
+        self._learn_state(updates)
+        if not nodes and not updates:
+            raise InputError("The model returns no tensor or number, so there is nothing to export.")
+        tracer.graph.output((*nodes, *(update.after for update in updates)))
+        warnings, caches = state.review(updates)
+        return Captured(
+            tracer.graph,
+            list(results),
+            updates,
+            self.sizes,
+            tracer.symbols.definitions,
+            Decomposer(tracer.symbols, tracer.infer, self._custom.route),
+            [*self._questions.warnings, *warnings],
+            flow.has_converted_python,
+            caches,
+        )
+
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        """Runs the model from its first state. It runs several times where it has paths of its own."""
+        members, present = self._members, dict(self._members.present_tensors())
+        assigned = (name for name, first in members.tensors.items() if present.get(name, first) is not first)
+        if any(
+            members.is_buffer(n) or identity_of(members.tensors[n]) in self.tracer.weights for n in assigned
+        ):
+            self.tracer.abort(
+                "The model assigns to its buffers, and is traced once for each side of a condition.",
+                "Update the buffers in place, with `copy_`, or export one graph for each case.",
+            )
+        self._state.start_call()
+        return self._source.run_traced(arguments)
+
+    def _dispatch(self, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._is_in_an_operator:
+            return self._route(tracer, op, args, kwargs)
+        interrupts.deliver()
+        self._is_in_an_operator = True
+        try:
+            with suspended():
+                if (paths := active_paths.get(None)) is None:
+                    return self._route(tracer, op, args, kwargs)
+                raise_as_eager_would(paths, op, args, kwargs)
+                result = self._route(tracer, op, args, kwargs)
+                paths.widened.follow(op, args, kwargs, result)
+                return result
+        finally:
+            self._is_in_an_operator = False
+
+    def _declare_state(self) -> None:
+        for name, axes in self._lessons.state.items():
+            tensor = self._members.tensors[name]
+            dimensions = {axis: Dimension(f"{name}_dim{axis}", declared=False) for axis in axes}
+            shape = self.sizes.shape_of(name, tensor, dimensions)
+            self.tracer.variable_weights[name] = TensorType.contiguous(tensor.dtype, shape)
+
+    def _learn_state(self, updates: list[Update]) -> None:
+        """State that was taken for constant, or for fixed in size, is traced again as variable."""
+        known = {name: set(axes) for name, axes in self._lessons.state.items()}
+        for update in updates:
+            axes = update.changing_axes if self._state_as_inputs else []
+            if axes or update.before.meta["weight"].is_baked_in:
+                self._lessons.state.setdefault(update.name, set()).update(axes)
+        if known != self._lessons.state:
+            raise Retrace

@@ -1,0 +1,1 @@
+"""The Python process around the model: patches, signals, source locations and reachable state."""

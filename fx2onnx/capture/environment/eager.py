@@ -1,0 +1,69 @@
+"""Runs the real model without leaving a mark on it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.overrides import TorchFunctionMode
+
+from fx2onnx.capture.environment import interrupts
+from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.monitoring import reporting_to
+from fx2onnx.capture.environment.patches import exclusive
+from fx2onnx.capture.environment.snapshot import Snapshot
+from fx2onnx.core.pytree import map_leaves
+
+
+class _SavingParameters(TorchFunctionMode):
+    """Parameters are too large to copy beforehand, so each is copied when a call might write to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.saved: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        interrupts.deliver()
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").partition(".")[0]
+        is_in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith(("__i", "__set"))
+        takes_an_alias = name in ("detach", "__getitem__") or func == torch.Tensor.data.__get__  # type: ignore[attr-defined]
+        if is_in_place or takes_an_alias or kwargs.get("max_norm") is not None:
+            for arg in args:
+                if isinstance(arg, nn.Parameter) and not is_fake(arg) and arg not in self.saved:
+                    self.saved[arg] = arg.detach().clone()
+        return func(*args, **kwargs)
+
+
+def copied(value: Any) -> Any:
+    return map_leaves(
+        lambda _, leaf: leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf, value
+    )
+
+
+@contextmanager
+def left_as_found(model: Callable[..., Any]) -> Iterator[None]:
+    """Runs the model within: its weights, buffers and Python state are put back afterwards."""
+    with exclusive(), interrupts.held(), _restoring(model):
+        yield
+
+
+@contextmanager
+def _restoring(model: Callable[..., Any]) -> Iterator[None]:
+    members = Members(model)
+    snapshot = Snapshot([*members.modules, model])
+    saving = _SavingParameters()
+    dense = (t for t in members.tensors.values() if t.layout == torch.strided and not t.is_meta)
+    saving.saved = {t: t.clone() for t in dense if not isinstance(t, nn.Parameter)}
+    try:
+        with saving, reporting_to(snapshot):
+            yield
+    finally:
+        snapshot.restore()
+        for tensor, content in saving.saved.items():
+            if tensor.shape != content.shape:
+                tensor.data = content
+            elif not torch.equal(tensor, content):
+                tensor.data.copy_(content)

@@ -1,0 +1,159 @@
+"""Where the model is at: which module is running, and which of the user's lines."""
+
+import enum
+import functools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any
+
+import mpmath
+import sympy
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from fx2onnx.core.errors import Location
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = str(PurePath(__file__).parents[2]) + os.sep
+_MODEL_FOLDERS = tuple(_TORCH + name + os.sep for name in ("nn", "ao", "distributions", "masked"))
+_ALGEBRA = tuple(os.path.dirname(module.__file__) + os.sep for module in (sympy, mpmath))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+class Author(enum.Enum):
+    USER = enum.auto()  # the model, and any library but torch
+    TORCH = enum.auto()  # the Python of torch's own layers and functions
+    PLUMBING = enum.auto()  # dispatch, symbolic arithmetic, and fx2onnx
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS) and filename != _OURS + "examples.py"
+
+
+def is_installed(filename: str) -> bool:
+    return "-packages" in filename
+
+
+@functools.cache
+def author_of(filename: str) -> Author:
+    if filename.startswith(_TORCH):
+        is_model = filename.startswith(_MODEL_FOLDERS) or filename == _TORCH + "functional.py"
+        is_call_path = filename.endswith(os.path.join("modules", "module.py"))
+        return Author.TORCH if is_model and not is_call_path else Author.PLUMBING
+    is_standard = filename.startswith(_STANDARD_LIBRARY) and not is_installed(filename)
+    is_internal = is_standard or is_ours(filename) or filename.startswith(("<frozen", *_ALGEBRA))
+    return Author.PLUMBING if is_internal else Author.USER
+
+
+@functools.cache
+def shipped_name(filename: str) -> str:
+    """A file's path from its top package down, which is the same on every machine."""
+    if filename.startswith("<"):  # generated code, often with a serial number in its name
+        return "<generated>"
+    path = PurePath(filename)
+    packages = 0
+    while packages + 1 < len(path.parents) and os.path.exists(path.parents[packages] / "__init__.py"):
+        packages += 1
+    return "/".join(path.parts[-packages - 1 :])
+
+
+def is_models(frame: FrameType) -> bool:
+    """Whether the frame runs the model's own code, a library's, or that of one of torch's layers."""
+    return author_of(frame.f_code.co_filename) is not Author.PLUMBING
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether the frame runs the model's own code, or that of a library other than torch."""
+    return author_of(frame.f_code.co_filename) is Author.USER
+
+
+def codes_within(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_within(constant)
+
+
+def lines_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The model's frames that an exception passed through, with their lines, innermost first."""
+    lines = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return [(frame, line) for frame, line in lines if is_models(frame)]
+
+
+class Locator:
+    def __init__(self, module_names: dict[nn.Module, str]) -> None:
+        self._module_names = module_names
+        self._running: list[nn.Module] = []
+        self._entry: FrameType | None = None
+        self._locations: dict[tuple[Any, CodeType | None, int], Location] = {}
+        # For a graph traced earlier, whose nodes say where they came from.
+        self.stated: Location | None = None
+
+    @contextmanager
+    def following(self, entry: FrameType) -> Iterator[None]:
+        """Follows the module calls that this thread makes below the frame `entry`."""
+        self._entry, thread = entry, threading.get_ident()
+
+        def enter(module: nn.Module, _: Any) -> None:
+            if threading.get_ident() == thread:
+                self._running.append(module)
+
+        def leave(module: nn.Module, *_: Any) -> None:
+            if threading.get_ident() == thread and self._running[-1:] == [module]:
+                self._running.pop()
+
+        with ExitStack() as hooks:
+            hooks.enter_context(register_module_forward_pre_hook(enter))
+            hooks.enter_context(register_module_forward_hook(leave, always_call=True))
+            try:
+                yield
+            finally:
+                self._entry = None
+
+    def frames(self) -> Iterator[FrameType]:
+        """The model's frames, innermost first."""
+        frame: FrameType | None = sys._getframe(1) if self._entry else None
+        while frame is not None and frame is not self._entry:
+            if author_of(frame.f_code.co_filename) is not Author.PLUMBING:
+                yield frame
+            frame = frame.f_back
+
+    def here(self) -> Location:
+        if self.stated is not None:
+            return self.stated
+        return self.among((frame, frame.f_lineno) for frame in self.frames())
+
+    def among(self, lines: Iterator[tuple[FrameType, int]], module: nn.Module | None = None) -> Location:
+        """The user's innermost line, or torch's if the model has none of the user's."""
+        code, number = None, 0
+        for frame, line in lines:
+            is_own = is_users(frame)
+            if is_own or code is None:
+                code, number = frame.f_code, line
+            if is_own:
+                break
+        if module is None and self._running:
+            module = self._running[-1]
+        if (module, code, number) not in self._locations:
+            name, kind = (
+                ("", "") if module is None else (self._module_names.get(module, ""), type(module).__name__)
+            )
+            path = code.co_filename if code else ""
+            self._locations[module, code, number] = Location(
+                name, kind, path and shipped_name(path), number, path
+            )
+        return self._locations[module, code, number]
+
+    def of_exception(self, error: BaseException) -> Location:
+        lines = lines_of(error)
+        owners = (frame.f_locals.get("self") for frame, _ in lines)
+        return self.stated or self.among(
+            iter(lines), next((m for m in owners if isinstance(m, nn.Module)), None)
+        )

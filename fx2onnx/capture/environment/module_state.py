@@ -1,0 +1,96 @@
+"""The real tensors that the model reaches for, and their names."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fx2onnx.capture.environment.holders import read_cell
+
+
+@dataclass(eq=False)
+class Weight:
+    tensor: torch.Tensor
+    name: str  # empty for a tensor that is no part of any module
+    is_baked_in: bool = False  # the model's Python saw its value
+
+
+def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are tied, whether or not they are one Python object."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.untyped_storage()._cdata, tensor.dtype, tensor.is_conj(), tensor.is_neg(), *layout
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors in one storage reach into each other's bytes."""
+
+    def extent(tensor: torch.Tensor) -> tuple[int, int]:
+        first = int(tensor.storage_offset())
+        last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        return first * tensor.itemsize, (last + 1) * tensor.itemsize
+
+    (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
+    return a_start < b_end and b_start < a_end
+
+
+class Members:
+    """The modules and tensors of a model. For a function, those of the modules that it refers to."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.modules: dict[nn.Module, str] = {}
+        self.names: dict[tuple[Any, ...], str] = {}
+        for prefix, root in _roots(model):
+            if isinstance(root, nn.Module):
+                self.modules |= {module: name for name, module in root.named_modules(prefix=prefix)}
+            elif isinstance(root, torch.Tensor):
+                self._add(prefix, root)
+        self.tensors = dict(self.present_tensors())
+        # Registered tensors come first, so that a tensor with several names has its state-dict one.
+        for name, tensor in sorted(self.tensors.items(), key=lambda item: item[0] not in self._registered):
+            self._add(name, tensor)
+
+    def present_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for module, prefix in self.modules.items():
+            for table in (module._parameters, module._buffers, vars(module)):
+                for key, value in table.items():
+                    if isinstance(value, torch.Tensor):
+                        yield _join(prefix, key), value
+
+    def is_buffer(self, name: str) -> bool:
+        return self._registered.get(name) == "buffer"
+
+    @functools.cached_property
+    def _registered(self) -> dict[str, str]:
+        return {
+            _join(prefix, key): kind
+            for module, prefix in self.modules.items()
+            for kind, table in (("parameter", module._parameters), ("buffer", module._buffers))
+            for key, _ in table.items()
+        }
+
+    def _add(self, name: str, tensor: torch.Tensor) -> None:
+        if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
+            self.names.setdefault(identity_of(tensor), name)
+
+
+def _join(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key
+
+
+def _roots(model: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(model, functools.partial):
+        yield from _roots(model.func)
+        yield from (("", argument) for argument in model.args if isinstance(argument, nn.Module))
+        yield from model.keywords.items()
+    elif isinstance(owner := getattr(model, "__self__", model), nn.Module):
+        yield "", owner
+    elif inspect.isfunction(function := inspect.unwrap(model)):
+        cells = zip(function.__code__.co_freevars, function.__closure__ or ())
+        yield from ((name, read_cell(cell).get(0)) for name, cell in cells)
+        yield from ((name, function.__globals__.get(name)) for name in function.__code__.co_names)
+    else:
+        yield from getattr(owner, "__dict__", {}).items()

@@ -1,0 +1,282 @@
+"""Torch functions that would ask for a number's value before any operator is dispatched."""
+
+import functools
+from collections.abc import Callable
+from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from fx2onnx.capture.control_flow.higher_order import trace_higher_order
+from fx2onnx.capture.control_flow.list_functions import JOINS
+from fx2onnx.capture.control_flow.lists import TracedList
+from fx2onnx.capture.environment.monitoring import suspended
+from fx2onnx.capture.environment.signals import NeedsAutograd
+from fx2onnx.capture.tracer import functionalize, scalars, subscripts, tensor_queries
+from fx2onnx.capture.tracer.constants import is_constant, value_of
+from fx2onnx.capture.tracer.python_data import legacy_tensor, tensor_of
+from fx2onnx.capture.tracer.tensors import Traced, entangle
+from fx2onnx.capture.tracer.tracer import PLAIN_TENSORS, Tracer, is_plain_tensor
+from fx2onnx.core.symbolic import expr_of
+
+aten = torch.ops.aten
+Function = Callable[..., Any]
+
+# Each takes the tracer and the call's arguments. NotImplemented lets the function run as usual.
+_OVERRIDES: dict[Any, Function] = {}
+_WRITTEN_IN_C = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+
+
+class Overrides(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if type(func) in _WRITTEN_IN_C and all(kind in PLAIN_TENSORS for kind in types):
+            with suspended():  # it asks much about sizes, and runs none of the model's code
+                return self._call(func, args, kwargs or {})
+        return self._call(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if override := _OVERRIDES.get(func):
+            if (result := override(self._tracer, *args, **kwargs)) is not NotImplemented:
+                return result
+        elif isinstance(func, HigherOrderOperator):
+            with self:
+                return trace_higher_order(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def overrides(*functions: Any) -> Callable[[Function], Function]:
+    def register(override: Function) -> Function:
+        _OVERRIDES.update(dict.fromkeys(functions, override))
+        return override
+
+    return register
+
+
+def with_overrides_inside(function: Function, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs one of torch's Python functions. Ordinarily, the calls that it makes are not overridden."""
+    if not hasattr(torch.overrides, "redispatch_function"):
+        return NotImplemented
+    with Overrides(tracer):
+        return torch.overrides.redispatch_function(function, (), args, kwargs)
+
+
+# Tensors from Python data
+
+
+@overrides(torch.tensor)
+def _tensor(
+    tracer: Tracer, data: Any, *, dtype: Any = None, requires_grad: bool = False, **placement: Any
+) -> Tensor:
+    """The device is left out: on the meta device the data would be lost."""
+    return _leaf(tracer, tensor_of(data, dtype), requires_grad)
+
+
+def _leaf(tracer: Tracer, x: Tensor, requires_grad: bool) -> Tensor:
+    """A tensor made from data has no history."""
+    x = x.detach() if tracer.has_autograd else x
+    return x.requires_grad_() if requires_grad else x
+
+
+@overrides(torch.as_tensor, torch.asarray)
+def _as_tensor(tracer: Tracer, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+    copy, requires_grad = bool(options.get("copy")), options.get("requires_grad")
+    if isinstance(data, np.ndarray) and not copy:
+        with tracer.listening():
+            data = torch.from_numpy(data)
+    if not isinstance(data, Tensor):
+        return _leaf(tracer, tensor_of(data, dtype), bool(requires_grad))
+    result = data.to(dtype or data.dtype, copy=copy)
+    if requires_grad is None or requires_grad == result.requires_grad:
+        return result
+    return result.requires_grad_() if requires_grad else result.detach()
+
+
+@overrides(Tensor.new)
+def _new(tracer: Tracer, like: Tensor, *args: Any, **placement: Any) -> Any:
+    return legacy_tensor(like.dtype, *args)
+
+
+@overrides(Tensor.new_tensor)
+def _new_tensor(tracer: Tracer, like: Tensor, data: Any, dtype: Any = None, **options: Any) -> Tensor:
+    return _tensor(tracer, data, dtype=dtype or like.dtype, **options)
+
+
+# Python data from tensors
+
+
+@overrides(Tensor.tolist)
+def _tolist(tracer: Tracer, x: Tensor) -> Any:
+    if is_constant(node := tracer.argument(x)):
+        return value_of(node).tolist()
+    return [_tolist(tracer, row) for row in x] if x.ndim else x.item()
+
+
+@overrides(Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero)
+def _truth(tracer: Tracer, input: Tensor) -> Any:
+    """Under autograd and torch.func, ATen takes `is_nonzero` apart and asks for the answer itself."""
+    if not tracer.has_autograd and is_plain_tensor(input):
+        return NotImplemented
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(input)
+    return bool((input != 0).item()) if is_wrapped or is_plain_tensor(input) else NotImplemented
+
+
+@overrides(Tensor.numpy)
+def _numpy(tracer: Tracer, x: Tensor, force: bool = False) -> np.ndarray:
+    if not is_constant(node := tracer.argument(x)):
+        tracer.abort("A tensor is handed to NumPy, whose work cannot be traced.", "Do that step with torch.")
+    real = value_of(node)
+    with torch.utils._python_dispatch._disable_current_modes():
+        array = real.resolve_conj().numpy()
+    array.flags.writeable = False  # it may be a weight's own memory
+    tracer.numpy.lend(tracer.traced(x).window.memory, array)
+    return array
+
+
+@overrides(Tensor.__array__)
+def _array(tracer: Tracer, x: Tensor, dtype: Any = None) -> np.ndarray:
+    return np.asarray(_numpy(tracer, x), dtype)
+
+
+@overrides(Tensor.__repr__, Tensor.__format__)
+def _text(tracer: Tracer, x: Tensor, *args: Any, **kwargs: Any) -> str:
+    return repr(tracer.traced(x))
+
+
+overrides(torch.equal, Tensor.equal)(lambda tracer, input, other: scalars.equal(tracer, input, other))
+
+
+@overrides(torch.allclose, Tensor.allclose)
+def _allclose(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    return torch.isclose(*args, **kwargs).all().item()
+
+
+@overrides(torch._assert)
+def _assert(tracer: Tracer, condition: Any, message: str) -> Any:
+    """Like `assert`, this exports the path that does not raise."""
+    if not isinstance(condition, (Tensor, torch.SymBool)):
+        return NotImplemented
+    truth = scalars.truth_of(tracer, condition) if isinstance(condition, Tensor) else condition
+    tracer.symbols.may_raise(~expr_of(tracer.symbols.unwrap(truth)), AssertionError)
+    if isinstance(condition, torch.SymBool):
+        tracer.symbols.listener.insist(condition.node.expr)  # type: ignore[attr-defined]
+    return None
+
+
+# Indexing
+
+
+overrides(Tensor.__getitem__)(lambda tracer, *args: subscripts.getitem(*args))
+overrides(Tensor.__setitem__)(lambda tracer, *args: subscripts.setitem(*args))
+
+
+# Memory
+
+
+@overrides(Tensor.contiguous)
+def _contiguous(
+    tracer: Tracer, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format
+) -> Tensor:
+    """Asking the operator is cached by type, where asking each tensor is not."""
+    if not is_plain_tensor(x):
+        return NotImplemented
+    window = tracer.traced(x).window
+    if (
+        memory_format == torch.contiguous_format
+        and window.type.is_contiguous
+        and window.memory.is_layout_known
+    ):
+        return x
+    if tracer.has_autograd:  # which does not see what is recorded directly
+        return NotImplemented
+    return tracer.record(aten.contiguous.default, (x,), {"memory_format": memory_format})
+
+
+@overrides(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(tracer: Tracer, x: Tensor, data: Tensor) -> None:
+    old, new = (tracer.traced(tensor).window.type for tensor in (x, data))
+    if type(x) is not type(data) and (old.dtype, old.shape) == (new.dtype, new.shape):
+        functionalize.write(tracer, x, data)
+        entangle(tracer.traced(x).window.memory, tracer.traced(data).window.memory)
+    else:
+        functionalize.rebind(tracer, x, data)
+
+
+@overrides(Tensor.data.__get__)  # type: ignore[attr-defined]
+def _get_data(tracer: Tracer, x: Tensor) -> Tensor:
+    return x.detach()
+
+
+overrides(Tensor.storage_offset)(functionalize.storage_offset)
+_OVERRIDES.update(tensor_queries.QUERIES)
+
+
+@overrides(Tensor.__deepcopy__)
+def _deepcopy(tracer: Tracer, x: Tensor, memo: Any) -> Tensor:
+    return x.clone()
+
+
+# Autograd
+
+
+@overrides(torch.autograd.grad)
+def _grad(tracer: Tracer, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    _differentiate(tracer)
+    tracer.gradient_cuts.require_none_after(pytree.tree_leaves(inputs))
+    return NotImplemented
+
+
+@overrides(torch._make_dual)
+def _differentiate(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    if not tracer.has_autograd:
+        raise NeedsAutograd
+    return NotImplemented
+
+
+@overrides(Tensor.requires_grad.__get__, Tensor.grad_fn.__get__, Tensor.is_leaf.__get__)  # type: ignore[attr-defined, union-attr]
+def _history(tracer: Tracer, x: Tensor) -> Any:
+    """Where the model has turned gradients on, only autograd knows which tensors have a history."""
+    if isinstance(x, Traced) and tracer.has_run_with_grad and not x.requires_grad:
+        _differentiate(tracer)
+        tracer.gradient_cuts.require_none_after_traced_leaves()
+    return NotImplemented
+
+
+@overrides(Tensor.backward, torch.autograd.backward)
+def _backward(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
+    tracer.abort("The model calls backward(), which stores gradients in tensors.", "Use torch.autograd.grad.")
+
+
+# Lists of varying length
+
+
+def _joining(function: Any, tracer: Tracer, tensors: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    if not isinstance(tensors, TracedList) or out is not None:
+        return NotImplemented
+    is_empty = expr_of(tracer.symbols.unwrap(tensors.length() == 0))
+    tracer.symbols.raises_if(
+        is_empty, _error_for_no_tensors(function), "expected a non-empty list of tensors"
+    )
+    return JOINS[function](tensors, *args, **kwargs)
+
+
+@functools.cache
+def _error_for_no_tensors(function: Function) -> type[Exception]:
+    """Its class differs between the functions, and between versions of torch."""
+    try:
+        with torch.utils._python_dispatch._disable_current_modes():
+            function([])
+    except Exception as error:
+        return type(error)
+    return RuntimeError
+
+
+_OVERRIDES.update({function: functools.partial(_joining, function) for function in JOINS})

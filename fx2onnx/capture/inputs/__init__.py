@@ -1,0 +1,1 @@
+"""The forms that a model and its examples come in."""

@@ -1,0 +1,147 @@
+"""The model and its example calls, whichever form they were given in."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo import OptimizedModule
+from torch.export import ExportedProgram
+
+from fx2onnx.capture.control_flow.replay import dimensions_of, example_of, replay
+from fx2onnx.capture.environment.eager import copied, left_as_found
+from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.inputs.dynamic_shapes import Declared, declared_by_shapes
+from fx2onnx.capture.inputs.examples import find_inputs
+from fx2onnx.core.errors import InputError
+from fx2onnx.core.pytree import leaves
+from fx2onnx.core.signature import Call, Dimension, Parameters, Signature
+
+
+class Source:
+    def __init__(
+        self, model: Any, args: Any, kwargs: Mapping[str, Any] | None, examples: Sequence[Any]
+    ) -> None:
+        first = Call(_as_tuple(args), dict(kwargs or {}))
+        self.exported_program = model if isinstance(model, ExportedProgram) else None
+        if self.exported_program is not None:
+            first = first if first.args or first.kwargs else example_of(model)
+            model = model.module()
+        self.model: Callable[..., Any] = _unwrapped(model)
+        self.parameters = Parameters(self.model.forward if isinstance(self.model, nn.Module) else self.model)
+        if isinstance(examples, (torch.Tensor, Mapping)):
+            raise InputError("`examples` is a list of further calls, each a tuple like `args`.")
+        self.calls = [first, *(self._further_call(example, first) for example in examples)]
+
+    @property
+    def name(self) -> str:
+        """A function that is bound to a module goes by the module's class."""
+        model = self.model
+        if isinstance(model, functools.partial):
+            model = next((arg for arg in model.args if isinstance(arg, nn.Module)), model.func)
+        return getattr(model, "__name__", type(model).__name__)
+
+    def signature(
+        self, dynamic_shapes: Any, dynamic_axes: Mapping[str, Any], input_names: Sequence[str]
+    ) -> Signature:
+        bound = [self.parameters.bind(call) for call in self.calls]
+        names = {name: None for arguments in bound for name in arguments}
+        defaults = {self.parameters.star_args: ()} | self.parameters.defaults
+        calls = [{name: arguments.get(name, defaults.get(name)) for name in names} for arguments in bound]
+        inputs = find_inputs(calls, self._declared(dynamic_shapes, bound[0]), dynamic_axes, input_names)
+        return Signature(self.parameters, calls[0], inputs)
+
+    def run_traced(self, arguments: dict[str, Any]) -> Any:
+        if self.exported_program is not None:
+            return replay(self.model)(*(arguments[name] for name in self.parameters.names))  # type: ignore[arg-type]
+        call = self.parameters.unbind(arguments, self.calls[0])
+        is_plain_graph = isinstance(self.model, fx.GraphModule) and not call.kwargs
+        return (replay(self.model) if is_plain_graph else self.model)(*call.args, **call.kwargs)  # type: ignore[arg-type]
+
+    def rejection_of_example(self) -> Exception | None:
+        if any(tensor.is_meta for tensor in Members(self.model).tensors.values()):
+            return None
+        try:
+            args, kwargs = copied(self.calls[0])
+            with left_as_found(self.model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+                self.model(*args, **kwargs)
+        except Exception as error:
+            return error
+        return None
+
+    def is_training(self) -> bool:
+        modules = () if self.exported_program else Members(self.model).modules
+        return any(module.training for module in modules)
+
+    def _further_call(self, example: Any, first: Call) -> Call:
+        if isinstance(example, Call):
+            return example
+        if isinstance(example, Mapping) and example.keys() <= {*self.parameters.names, *first.kwargs}:
+            return Call((), dict(example))
+        args = _as_tuple(example)
+        by_position = self.parameters.names[: len(args)]
+        return Call(args, {name: value for name, value in first.kwargs.items() if name not in by_position})
+
+    def _declared(self, dynamic_shapes: Any, arguments: dict[str, Any]) -> Declared:
+        if self.exported_program is not None:
+            ordered = {name: arguments[name] for name in self.parameters.names}
+            own = dict(zip((path for path, _ in leaves(ordered)), dimensions_of(self.exported_program)))
+            named = (
+                declared_by_shapes(dynamic_shapes, self.parameters, arguments)
+                if dynamic_shapes != "auto"
+                else {}
+            )
+            # Its dimensions are settled. The user can only name them.
+            return {
+                path: {
+                    axis: _renamed(dimension, named.get(path, {}).get(axis))
+                    for axis, dimension in axes.items()
+                }
+                for path, axes in own.items()
+                if axes is not None
+            }
+        if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(self.model, *self.calls[0])
+        return declared_by_shapes(dynamic_shapes, self.parameters, arguments)
+
+
+def in_parameter_order(parameters: Parameters, call: Call) -> Call:
+    """The same call, with its keywords in the order in which they could be passed by position."""
+    order = [name for name in parameters.names if name in call.kwargs]
+    return Call(call.args, dict.fromkeys(order) | call.kwargs)
+
+
+def _as_tuple(args: Any) -> tuple[Any, ...]:
+    return tuple(args) if type(args) in (tuple, list) else (args,)
+
+
+def _renamed(dimension: Dimension, wanted: Dimension | None) -> Dimension:
+    return replace(dimension, name=wanted.name) if wanted and wanted.name else dimension
+
+
+def _unwrapped(model: Any) -> Callable[..., Any]:
+    if isinstance(model, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+        raise InputError(
+            "TorchScript cannot be exported. Pass the model as it was before scripting or tracing."
+        )
+    if inspect.isclass(model) or not callable(model):
+        what = f"the class {model.__name__}" if inspect.isclass(model) else f"a {type(model).__name__}"
+        raise InputError(f"The model is {what}. Pass a module, a function or an ExportedProgram.")
+    if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("The model has lazy layers with no weights yet. Run it once before exporting.")
+    for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise InputError(
+                f"{name} is TorchScript, which cannot be exported. Use it as it was before scripting."
+            )
+        if type(module).__module__.startswith("torch.ao.nn.quantized") and hasattr(module, "_packed_params"):
+            raise InputError(
+                f"{name or 'The model'} is quantized for PyTorch's own kernels, which ONNX lacks. "
+                "Export the float model and quantize the file, or quantize with PT2E."
+            )
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return _unwrapped(model.module)
+    return model._orig_mod if isinstance(model, OptimizedModule) else model

@@ -1,0 +1,1 @@
+"""Where each traced node came from, for `explain` and `intermediates`."""

@@ -1,0 +1,113 @@
+"""What a trace forgets: which call each node came from, and what the modules returned.
+
+A plain export keeps no journal, and pays nothing for it.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._ops import OpOverload
+
+from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.provenance.definitions import noting_definitions
+from fx2onnx.capture.shapes.inference import flattened, map_nested
+from fx2onnx.capture.shapes.input_sizes import InputSizes
+from fx2onnx.capture.tracer.dispatch import composites_for
+from fx2onnx.capture.tracer.tracer import Tracer
+from fx2onnx.core.fx_graph import last_node, nodes_after
+from fx2onnx.core.op_schemas import bind
+from fx2onnx.core.pytree import Path, leaves
+
+
+@dataclass(frozen=True, eq=False)
+class OperatorCall:
+    """An operator as the model called it. Each node that it led to has it in `meta["call"]`."""
+
+    op: OpOverload
+    arguments: dict[str, Any]  # by the schema's names, with nodes in place of tensors
+    results: tuple[Any, ...]
+    composite: Callable[..., Any] | None  # our definition of the operator, if that was expanded
+
+
+@dataclass(frozen=True)
+class ModuleOutput:
+    module: str
+    tensors: dict[Path, fx.Node]
+
+
+class Journal:
+    """Tells of the last attempt at a trace, also if that failed."""
+
+    tracer: Tracer
+    sizes: InputSizes
+    members: Members
+
+    def __init__(self, is_watched: Callable[[str], bool] = lambda module: False) -> None:
+        self._is_watched = is_watched
+        self._is_in_a_call = False
+        self.module_outputs: list[ModuleOutput] = []
+
+    @contextmanager
+    def following(self, tracer: Tracer, sizes: InputSizes, members: Members) -> Iterator[None]:
+        self.tracer, self.sizes, self.members, self.module_outputs = tracer, sizes, members, []
+        with watching(members, self._is_watched, self._note_output):
+            yield
+
+    def noting(self, route: Callable[..., Any]) -> Callable[..., Any]:
+        """A route for the tracer that decides as this one does."""
+        return functools.partial(self._note_call, noting_definitions(route))
+
+    def _note_call(
+        self, route: Any, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._is_in_a_call:
+            return route(tracer, op, args, kwargs)
+        graph = tracer.graph
+        last = last_node(graph)
+        arguments = {name: map_nested(self._peek, arg) for name, arg in bind(op, args, kwargs).items()}
+        self._is_in_a_call = True
+        try:
+            result = route(tracer, op, args, kwargs)
+        finally:
+            self._is_in_a_call = False
+        nodes = nodes_after(last, graph)
+        is_expanded = any(node.meta.get("within") is op for node in nodes)
+        composite = next(iter(composites_for(op, args, kwargs)), None) if is_expanded else None
+        call = OperatorCall(op, arguments, tuple(map(self._peek, flattened(result))), composite)
+        for node in nodes:
+            node.meta["call"] = call
+        return result
+
+    def _peek(self, arg: Any) -> Any:
+        """As `Tracer.argument`, but records no view anew, so that the graph is that of a plain export."""
+        if not isinstance(arg, torch.Tensor):
+            return self.tracer.argument(arg)
+        window = self.tracer.traced(arg).window
+        present = window.memory.node
+        return present if window.parent is None and isinstance(present, fx.Node) else window.node
+
+    def _note_output(self, module: str, tensors: dict[Path, torch.Tensor]) -> None:
+        with torch._C.DisableTorchFunction():
+            nodes = {path: self.tracer.argument(tensor) for path, tensor in tensors.items()}
+        self.module_outputs.append(ModuleOutput(module, nodes))
+
+
+@contextmanager
+def watching(
+    members: Members, is_watched: Callable[[str], bool], note: Callable[[str, dict[Path, torch.Tensor]], None]
+) -> Iterator[None]:
+    """Tells `note` of the tensors that these modules return, after the model's own hooks."""
+
+    def hook(name: str, module: nn.Module, args: Any, result: Any) -> None:
+        note(name, {path: leaf for path, leaf in leaves(result) if isinstance(leaf, torch.Tensor)})
+
+    with ExitStack() as hooks:
+        for module, name in members.modules.items():
+            if is_watched(name):
+                hooks.enter_context(module.register_forward_hook(functools.partial(hook, name)))
+        yield

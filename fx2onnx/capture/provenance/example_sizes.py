@@ -1,0 +1,38 @@
+"""Traced values as they are for the example call."""
+
+from typing import Any
+
+from torch import fx
+
+from fx2onnx.capture.shapes.inference import map_nested
+from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.core.symbolic import Symbolic
+from fx2onnx.core.types import TensorType
+
+
+class Unknown(Exception):
+    """A number depends on the data."""
+
+
+class ExampleSizes:
+    """Calling it turns nodes into their types, and each symbol into its number. Lists become tuples."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
+        self._numbers: dict[Symbolic, Any] = {}
+
+    def __call__(self, value: Any) -> Any:
+        return map_nested(self._leaf, value)
+
+    def _leaf(self, value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return self(value.meta["type"])
+        if isinstance(value, TensorType):
+            return TensorType(value.dtype, self(value.shape), self(value.strides))
+        if not isinstance(value, Symbolic):
+            return value
+        if value not in self._numbers:
+            self._numbers[value] = self._symbols.hint(self._symbols.replace(value.expr))
+        if self._numbers[value] is None:
+            raise Unknown
+        return self._numbers[value]

@@ -1,0 +1,141 @@
+"""A trace as the model's author sees it: one operation for each call, with its steps, and a name for each."""
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from fx2onnx.capture.provenance.call_log import Journal, OperatorCall
+from fx2onnx.capture.provenance.elementary import Elementary, Steps
+from fx2onnx.core.errors import Location
+from fx2onnx.core.fx_graph import bodies_of
+from fx2onnx.core.op_schemas import bind
+from fx2onnx.core.primitives import Primitive
+
+# A branch or a loop, and one of its bodies.
+Enclosure = tuple[fx.Node, fx.Graph]
+_PRIMITIVES_ARGUMENTS: dict[Any, tuple[str, ...]] = {
+    Primitive.BRANCH: ("condition",),
+    Primitive.LOOP: ("count", "starts", "carries"),
+    Primitive.CHECK: ("condition", "message"),
+}
+
+
+@dataclass(eq=False)
+class TracedOperation:
+    target: Any  # as the model called it, in place or not
+    arguments: dict[str, Any]
+    results: tuple[Any, ...]
+    nodes: list[fx.Node]  # what the trace holds for it
+    enclosures: tuple[Enclosure, ...]  # outermost first
+    composite: Callable[..., Any] | None = None
+    name: str = ""
+    decomposition: Steps | None = None  # of its only node
+    steps: dict[fx.Node, str] = field(default_factory=dict)  # its own nodes or the decomposition's, by name
+
+    @property
+    def location(self) -> Location:
+        return self.nodes[-1].meta["location"]
+
+    @property
+    def calls(self) -> list[fx.Node]:
+        """Its nodes, less those that only pick one of several results, or take a stale view anew."""
+        calls = [node for node in self.nodes if node.target is not operator.getitem]
+        return calls if self.composite else [node for node in calls if not _is_view(node)] or calls[-1:]
+
+    @property
+    def own_nodes(self) -> list[fx.Node]:
+        """None for a branch or a loop of the model's, since what is inside has operations of its own."""
+        return [] if bodies_of(self.nodes[0]) and "call" not in self.nodes[0].meta else self.nodes
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.location.module}:{self.name}"
+
+    def named_results(self) -> dict[fx.Node, str]:
+        results = [result for result in self.results if isinstance(result, fx.Node)]
+        if len(results) == 1:
+            return {results[0]: self.name}
+        return {result: f"{self.name}[{index}]" for index, result in enumerate(results)}
+
+
+def operations_of(
+    journal: Journal, elementary: Elementary, is_wanted: Callable[[str], bool] = lambda module: True
+) -> list[TracedOperation]:
+    """The operations of the wanted modules, in order. Names are unique within a module."""
+    operations = [o for o in _grouped(journal.tracer.scopes[0].graph, ()) if is_wanted(o.location.module)]
+    uses: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for operation in operations:
+        _name(operation, elementary, uses[operation.location.module])
+    return operations
+
+
+def _grouped(graph: fx.Graph, enclosures: tuple[Enclosure, ...]) -> Iterator[TracedOperation]:
+    found: dict[OperatorCall | fx.Node, TracedOperation] = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or _computes_nothing(node):
+            continue
+        call, picked = node.meta.get("call"), node.args[0] if node.target is operator.getitem else None
+        if (key := call or picked or node) in found:
+            found[key].nodes.append(node)
+            if call is None:  # the results are the items that are picked
+                found[key].results = tuple(found[key].nodes[1:])
+        elif call is not None:
+            found[key] = TracedOperation(
+                call.op, call.arguments, call.results, [node], enclosures, call.composite
+            )
+        elif picked is None:
+            found[key] = TracedOperation(node.target, _arguments_of(node), (node,), [node], enclosures)
+    for key, operation in found.items():
+        yield operation
+        for body in bodies_of(key) if isinstance(key, fx.Node) else ():
+            yield from _grouped(body, (*enclosures, (operation.nodes[0], body)))
+
+
+def _arguments_of(node: fx.Node) -> dict[str, Any]:
+    if isinstance(node.target, OpOverload):
+        return bind(node.target, node.args, node.kwargs)
+    names = _PRIMITIVES_ARGUMENTS.get(node.target) or map(str, range(len(node.args)))
+    return dict(zip(names, node.args))
+
+
+def _is_view(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.is_view
+
+
+def _computes_nothing(node: fx.Node) -> bool:
+    """A question such as `can_cast`, which is answered while tracing, or a branch with empty arms."""
+    if bodies := bodies_of(node):
+        return node.meta["type"] == () and all(len(body.nodes) == 1 for body in bodies)
+    return isinstance(node.meta["type"], (int, float, torch.dtype))
+
+
+def _is_incidental(step: fx.Node, operation: TracedOperation, steps: Set[fx.Node]) -> bool:
+    """A view that serves one other step at most gets no name: it is shown as a part of that step."""
+    is_single = not isinstance(step.meta["type"], tuple) and step not in operation.results
+    return _is_view(step) and is_single and len(step.users) <= 1 and step.users.keys() <= steps
+
+
+def _name(operation: TracedOperation, elementary: Elementary, uses: Counter[str]) -> None:
+    def claim(target: Any) -> str:
+        stem = target._opname.strip("_") if isinstance(target, OpOverload) else str(target)
+        uses[stem] += 1
+        return stem if uses[stem] == 1 else f"{stem}_{uses[stem]}"
+
+    operation.name = claim(operation.target)
+    nodes = operation.nodes
+    if operation.composite is None and len(operation.calls) == 1:
+        operation.decomposition = elementary(operation.calls[0])
+        nodes = list(operation.decomposition.graph.nodes) if operation.decomposition else []
+    within = {node for node in nodes if node.op == "call_function"}
+    for node in nodes:
+        if node.target is operator.getitem:
+            if (whole := operation.steps.get(node.args[0])) is not None:  # type: ignore[arg-type]
+                operation.steps[node] = f"{whole}[{node.args[1]}]"
+        elif node.op == "call_function" and not _is_incidental(node, operation, within):
+            operation.steps[node] = claim(node.target)

@@ -1,0 +1,266 @@
+"""What an operator returns, given its arguments' types. Each distinct call is worked out once."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+from sympy.logic.boolalg import Boolean
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.functions import Max
+
+from fx2onnx.capture.shapes.meta_guards import Exploration
+from fx2onnx.capture.shapes.meta_registry import SHAPE_RULES, broadcast, has_one_formula, is_pointwise
+from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES, Symbols
+from fx2onnx.core.symbolic import Symbolic, expr_of, from_expr
+from fx2onnx.core.types import TensorType
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Inferred:
+    result: Any  # a type, a number, None, or a tuple of those
+    is_view: bool = False  # of the first argument
+    is_identity: bool = False  # eager returns the first argument itself
+    depends_on_data: bool = False
+    requirements: tuple[Boolean, ...] = ()
+    assumptions: tuple[Boolean, ...] = ()
+    may_alias: bool = False  # it is a view of the first argument at some sizes, and a copy at others
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Maps over an operator's arguments or results. Lists become tuples, so that the result can be a key."""
+    if isinstance(value, (tuple, list)):
+        return tuple([map_nested(function, item) for item in value])
+    return function(value)
+
+
+def flattened(value: Any) -> Iterator[Any]:
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from flattened(item)
+    else:
+        yield value
+
+
+def sizes_in(types: Any) -> set[sympy.Basic]:
+    tensors = (typed for typed in flattened(types) if isinstance(typed, TensorType))
+    return {size.expr for typed in tensors for size in typed.shape if isinstance(size, Symbolic)}
+
+
+def call_key(
+    symbols: Symbols, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Equal for calls that behave alike. 1, 1.0 and True differ, as do branches that know other facts."""
+    given = list(flattened((args, tuple(kwargs.values()))))
+    numbers = [repr(x) for x in given if isinstance(x, (bool, float))]
+    facts = _facts_on(symbols, given) if len(symbols.facts.maps) > 1 else []
+    return op, args, *kwargs.items(), *numbers, *facts, torch.get_default_dtype()
+
+
+def _symbols_in(arguments: Iterable[Any]) -> set[sympy.Symbol]:
+    parts = (n for x in arguments for n in ((*x.shape, *x.strides) if isinstance(x, TensorType) else (x,)))
+    return {symbol for n in parts if isinstance(n, Symbolic) for symbol in n.expr.free_symbols}
+
+
+def _facts_on(symbols: Symbols, arguments: list[Any]) -> list[Any]:
+    """What the enclosing branches know of the arguments' symbols."""
+    own = {s for symbol in _symbols_in(arguments) for s in symbols.replace(symbol).free_symbols}
+    if not own:
+        return []
+    facts = [fact for scope in symbols.facts.maps[:-1] for fact in scope.items()]
+    relevant = (
+        f for f in facts if isinstance(f[0], sympy.Basic) and symbols.replace(f[0]).free_symbols <= own
+    )
+    return ["in a branch", *relevant]  # where the example's sizes may not hold
+
+
+class Inference:
+    """Runs torch's shape functions on fake tensors. Layers that repeat cost a dictionary lookup each."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
+        self._mode = FakeTensorMode(shape_env=symbols, allow_non_fake_inputs=True, static_shapes=False)
+        self._mode.cache_enabled = False  # it is slower than a miss when sizes are symbolic
+        self._known: dict[tuple[Any, ...], Inferred] = {}
+        self._earlier: dict[Any, Inferred] = {}
+        self._inputs: frozenset[Any] = frozenset()  # their symbols, each with the example's value
+        self._fakes: dict[tuple[TensorType, bool], torch.Tensor] = {}
+
+    def __call__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
+        """Tensors in the arguments are given as their types, and symbolic numbers as `Symbolic`."""
+        key = call_key(self._symbols, op, args, kwargs)
+        inferred = self._known.get(key)
+        if inferred is None:
+            inferred = self._recall_or_infer(key, op, args, kwargs)
+            if not inferred.depends_on_data:
+                self._known[key] = inferred
+        for condition in inferred.requirements:
+            self._symbols.listener.learn(condition)
+        for condition in inferred.assumptions:
+            self._symbols.listener.assume(condition)
+        return inferred
+
+    def share(self, earlier: dict[Any, Inferred]) -> None:
+        """Reuses, and adds to, what other traces inferred. Only the inputs may have symbols yet."""
+        self._earlier, self._inputs = earlier, frozenset(self._symbols.hints.items())
+
+    def _recall_or_infer(
+        self, key: Any, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Inferred:
+        symbols = self._symbols
+        key = key, self._inputs, *symbols.substitutions.items(), *symbols.facts.maps[-1].items()
+        if key not in self._earlier:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                inferred = self._infer(op, args, kwargs)
+            # Any other symbol than an input's means something else in another trace.
+            used = _symbols_in(flattened((args, tuple(kwargs.values()), inferred.result)))
+            if inferred.depends_on_data or inferred.assumptions or not used <= dict(self._inputs).keys():
+                return inferred
+            self._earlier[key] = inferred
+        return self._earlier[key]
+
+    def _infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
+        symbols = self._symbols
+        drawn = symbols.unbacked_symint_counter
+        sizes = sizes_in((args, tuple(kwargs.values())))
+        exploration = Exploration(symbols, lambda: self._run(op, args, kwargs), sizes)
+        inferred, inquiry = exploration.result, exploration.inquiry
+        depends_on_data = symbols.unbacked_symint_counter != drawn
+        symbols.pending_fresh_unbacked_symbols.clear()
+
+        result, assumptions = inferred.result, list(inquiry.assumptions)
+        if not depends_on_data and not has_one_formula(op):
+            for condition, other in exploration.alternatives():
+                # It followed from our answer, since the operator also runs without it.
+                inquiry.requirements = [c for c in inquiry.requirements if c != condition]
+                inferred = replace(
+                    inferred,
+                    is_identity=inferred.is_identity and other.is_identity,
+                    may_alias=inferred.may_alias or inferred.is_view != other.is_view,
+                )
+                if _outline(other.result) == _outline(result):
+                    result = self._either(result, other.result)
+                else:
+                    assumptions.append(condition)
+
+        simpler = dict(_simpler_last(c) for c in inquiry.requirements if isinstance(c, sympy.Eq))
+        result = map_nested(lambda typed: self._tidy(typed, simpler), result)
+        return replace(
+            inferred,
+            result=result,
+            depends_on_data=depends_on_data,
+            requirements=tuple(dict.fromkeys(inquiry.requirements)),
+            assumptions=tuple(dict.fromkeys(assumptions)),
+        )
+
+    def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
+        tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, TensorType)]
+        if is_pointwise(op) and op not in SHAPE_RULES and _are_dynamic_and_contiguous(tensors):
+            return self._run_pointwise(op, args, kwargs, tensors)
+        self._mode.epoch += 1  # a fake stands for every tensor of its type, so it must remember no data
+        with self._mode, enable_python_dispatcher():
+            fakes = [self._fake(arg, is_first=index == 0) for index, arg in enumerate(args)]
+            named = {name: self._fake(arg, is_first=False) for name, arg in kwargs.items()}
+            result = SHAPE_RULES.get(op, op)(*fakes, **named)
+        first = fakes[0] if fakes and isinstance(fakes[0], torch.Tensor) else None
+        results = [item for item in flattened(result) if isinstance(item, torch.Tensor)]
+        is_view = first is not None and any(torch._C._is_alias_of(first, tensor) for tensor in results)  # type: ignore[attr-defined]
+        return Inferred(map_nested(self._type_of, result), is_view, is_view and result is first)
+
+    def _run_pointwise(
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[TensorType]
+    ) -> Inferred:
+        """Torch is asked for the dtype alone, on tensors of one element: its rule for strides is slow."""
+
+        def shrunk(arg: Any) -> Any:
+            return (
+                TensorType.contiguous(arg.dtype, [1] * min(len(arg.shape), 1))
+                if isinstance(arg, TensorType)
+                else arg
+            )
+
+        sample = self(op, tuple(map(shrunk, args)), {name: shrunk(arg) for name, arg in kwargs.items()})
+        sizes = broadcast(*([self._symbols.wrap(size) for size in typed.shape] for typed in tensors))
+        shape = [self._symbols.unwrap(size) for size in sizes]
+        return replace(
+            sample, result=map_nested(lambda typed: TensorType.contiguous(typed.dtype, shape), sample.result)
+        )
+
+    def _fake(self, arg: Any, is_first: bool) -> Any:
+        if isinstance(arg, tuple):
+            return [self._fake(item, is_first=False) for item in arg]
+        if not isinstance(arg, TensorType):
+            return CPU if isinstance(arg, torch.device) else self._symbols.wrap(arg)
+        if (arg, is_first) not in self._fakes:
+            shape, strides = ([self._symbols.wrap(n) for n in sizes] for sizes in (arg.shape, arg.strides))
+            with no_dispatch(), no_python_dispatcher():  # dispatching the call would take thrice as long
+                meta = torch.empty_strided(shape, strides, dtype=arg.dtype, device="meta")
+            self._fakes[arg, is_first] = FakeTensor(self._mode, meta, CPU)
+        return self._fakes[arg, is_first]
+
+    def _type_of(self, result: Any) -> Any:
+        unwrap = self._symbols.unwrap
+        if isinstance(result, torch.Tensor):
+            if result.layout != torch.strided:
+                raise NotImplementedError(f"ONNX has no {result.layout} tensors; use dense ones")
+            strides = tuple(_without_floor(unwrap(stride)) for stride in result.stride())
+            return TensorType(result.dtype, tuple(map(unwrap, result.shape)), strides)
+        return unwrap(result) if isinstance(result, SYMBOLIC_TYPES) else result
+
+    def _either(self, result: Any, other: Any) -> Any:
+        """The result, with a new symbol for each size that has another formula under other conditions."""
+        if isinstance(result, tuple):
+            return tuple(map(self._either, result, other))
+        if not isinstance(result, TensorType) or result.shape == other.shape:
+            return result
+        new_size, hint = self._symbols.new_size, self._symbols.hint
+        shape = [a if a == b else new_size(hint(expr_of(a))) for a, b in zip(result.shape, other.shape)]
+        return TensorType.contiguous(result.dtype, shape)
+
+    def _tidy(self, typed: Any, simpler: dict[sympy.Basic, sympy.Basic]) -> Any:
+        if not isinstance(typed, TensorType):
+            return typed
+        chosen = (
+            from_expr(simpler.get(n.expr, n.expr)) if isinstance(n, Symbolic) else n for n in typed.shape
+        )
+        shape = tuple(map(self._symbols.abbreviate, chosen))
+        if typed.is_contiguous:
+            return TensorType.contiguous(typed.dtype, shape)
+        changes = {old.expr: expr_of(new) for old, new in zip(typed.shape, shape) if old != new}  # type: ignore[union-attr]
+        return TensorType(
+            typed.dtype, shape, tuple(from_expr(expr_of(n).xreplace(changes)) for n in typed.strides)
+        )
+
+
+def _are_dynamic_and_contiguous(tensors: list[TensorType]) -> bool:
+    return bool(sizes_in(tensors)) and all(typed.is_contiguous for typed in tensors)
+
+
+def _outline(result: Any) -> Any:
+    return map_nested(lambda t: (t.dtype, len(t.shape)) if isinstance(t, TensorType) else t, result)
+
+
+def _simpler_last(equality: sympy.Eq) -> tuple[sympy.Basic, sympy.Basic]:
+    def intricacy(side: sympy.Basic) -> tuple[int, int]:
+        serials = [
+            int("".join(filter(str.isdigit, s.name))) + 10**9 * (s.name[0] == "u") for s in side.free_symbols
+        ]
+        return max(serials, default=-1), sympy.count_ops(side)
+
+    simple, intricate = sorted(equality.args, key=intricacy)
+    return intricate, simple
+
+
+def _without_floor(stride: Any) -> Any:
+    """Torch writes max(1, n) in strides for the sake of empty tensors, whose strides do not matter."""
+    if not isinstance(stride, Symbolic) or not stride.expr.has(Max):
+        return stride
+    floors = {m: m.args[1] for m in stride.expr.atoms(Max) if len(m.args) == 2 and m.args[0] == 1}
+    return from_expr(stride.expr.xreplace(floors))

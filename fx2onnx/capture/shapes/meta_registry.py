@@ -1,0 +1,101 @@
+"""Shape functions of our own, for operators where torch's fix a size, or hold for the example only.
+
+A rule is written like a meta kernel: it takes fake tensors and `SymInt`s, and returns fake tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.core.op_schemas import Operators, overloads_of
+
+aten = torch.ops.aten
+
+SHAPE_RULES: dict[OpOverload, Callable[..., Any]] = {}
+
+# Their results' sizes have one formula, whatever their shape functions ask along the way.
+_ONE_FORMULA = frozenset(
+    overloads_of(
+        *(aten.addmm, aten.baddbmm, aten.bmm, aten.linear, aten.matmul, aten.mm, aten.einsum),
+        *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.embedding),
+        *(aten.batch_norm, aten.group_norm, aten.layer_norm, aten.rms_norm, aten.softmax, aten.log_softmax),
+        *(aten.cat, aten.stack, aten.expand, aten.permute, aten.transpose, aten.unsqueeze, aten.flatten),
+        *(aten.clone, aten.contiguous, aten.to, aten._to_copy, aten.copy, aten.mean, aten.sum),
+    )
+)
+LARGEST_SIZE = 2**62
+
+
+def infers(*operators: Operators) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
+        SHAPE_RULES.update(dict.fromkeys(overloads_of(*operators), rule))
+        return rule
+
+    return register
+
+
+def has_one_formula(op: OpOverload) -> bool:
+    return op in SHAPE_RULES or op in _ONE_FORMULA or is_pointwise(op)
+
+
+def is_pointwise(op: OpOverload) -> bool:
+    is_tagged = torch.Tag.pointwise in op.tags and op not in _ONE_FORMULA
+    return is_tagged or op._opname in ("__and__", "__or__", "__xor__", "gelu", "hardswish")
+
+
+def broadcast(*shapes: Sequence[Any]) -> list[Any]:
+    """As `torch.broadcast_shapes`, which asks several times as many questions."""
+    result: list[Any] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        size: Any = 1
+        for other in (shape[axis] for shape in shapes if len(shape) >= -axis):
+            if other is size or (isinstance(other, int) and other == 1):
+                continue
+            if size == 1:
+                size = other
+            elif other != 1:
+                torch._check(size == other, lambda: f"the shapes {shapes} do not broadcast")
+        result.append(size)
+    return result
+
+
+def symbols_of(fake: Tensor) -> Symbols:
+    return fake.fake_mode.shape_env  # type: ignore[attr-defined]
+
+
+def data_dependent_size(fake: Tensor) -> torch.SymInt:
+    """A size that the contents of the arguments decide."""
+    size = symbols_of(fake).create_unbacked_symint()
+    symbols_of(fake).constrain_symbol_range(size.node.expr, 0, LARGEST_SIZE)
+    return size
+
+
+@infers(aten.scaled_dot_product_attention.default)
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    torch._check(query.shape[-1] == key.shape[-1], lambda: "queries and keys differ in their last size")
+    torch._check(key.shape[-2] == value.shape[-2], lambda: "keys and values differ in length")
+    kept = 3 if kwargs.get("enable_gqa") else 2
+    batch = broadcast(*(x.shape[:-kept] for x in (query, key, value)))
+    if attn_mask is not None:
+        # So that its sizes are known to match.
+        attn_mask.expand([*batch, *query.shape[-kept:-1], key.shape[-2]])
+    return query.new_empty([*batch, *query.shape[-kept:-1], value.shape[-1]])
+
+
+@infers(aten._grouped_mm.default)
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch's own has the limits of its GPU kernel."""
+    groups = () if a.ndim != b.ndim else (a.shape[0] if offs is None else offs.shape[0],)
+    return a.new_empty([*groups, a.shape[-2], b.shape[-1]])
+
+
+@infers(aten.rand.generator, aten.randn.generator)
+def _samples(size: Any, *, generator: Any, **options: Any) -> Tensor:
+    """Unlike the overloads without a generator, torch's own take plain sizes only."""
+    return aten.empty.memory_format(size, **options)

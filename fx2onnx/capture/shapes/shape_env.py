@@ -1,0 +1,345 @@
+"""The symbols of one trace, and what is known about them.
+
+This is a `ShapeEnv` that proves little and remembers no guards. Whenever torch or the model asks about
+a symbol and the answer is not plain, it hands the question to a listener, which knows who is asking.
+"""
+
+# mypy: disable-error-code="override"
+
+import functools
+import itertools
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import sympy
+import torch
+from sympy.core.relational import Relational
+from sympy.logic.boolalg import Boolean
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import Max
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from fx2onnx.capture.environment.signals import as_in_eager
+from fx2onnx.capture.shapes.number_nodes import NumberNode
+from fx2onnx.capture.shapes.ranges import FloatRange, RangeAnalysis
+from fx2onnx.core import opaque
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.symbolic import Number, Symbolic, expr_of, from_expr, label, size_symbol
+
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+_GUESS = 8  # stands in for a data-dependent number where some answer must be tried first
+_MOST_FUNCTIONS_IN_A_SIZE = 2
+_MOST_TERMS_IN_A_FLOAT = 24
+
+
+class Listener(Protocol):
+    def truth(self, condition: Boolean, default: bool | None) -> bool:
+        """Someone branches on a condition. If they gave a `default`, that answer is right at every size."""
+
+    def value(self, expr: sympy.Expr) -> Any:
+        """Someone needs a plain number."""
+
+    def require(self, condition: Boolean) -> bool:
+        """Eager raises unless the condition holds. Returning False makes it raise now."""
+
+    def learn(self, condition: Boolean) -> None:
+        """An operator that was just recorded needs the condition, in eager as in the graph."""
+
+    def assume(self, condition: Boolean, reason: str = "") -> None:
+        """What was just recorded is right only where the condition holds."""
+
+
+class Symbols(ShapeEnv):
+    listener: Listener
+
+    def __init__(self) -> None:
+        # The first setting sends every `torch._check` to `guard_or_defer_runtime_assert`.
+        super().__init__(prefer_deferred_runtime_asserts_over_guards=True, should_record_events=False)
+        self.hints = self.backed_var_to_val
+        self.substitutions: dict[sympy.Symbol, sympy.Expr] = {}
+        self.definitions: dict[sympy.Symbol, sympy.Expr] = {}
+        self.facts: ChainMap[Any, Any] = ChainMap()
+        self._abbreviations: dict[sympy.Expr, sympy.Symbol] = {}
+        self._float_ranges: dict[sympy.Symbol, FloatRange] = {}
+        self._proofs: dict[sympy.Basic, Any] = {}
+        self._wrapped: dict[sympy.Basic, Any] = {}
+        self._serial = itertools.count()
+        # Told the condition under which Python's arithmetic raises in eager, unless that is known false.
+        self.may_raise: Callable[[Boolean, type[Exception]], None] = lambda condition, exception: None
+
+    # Making symbols. Torch tells those with no example value by their names' first letters.
+
+    def new_size(self, hint: int | None) -> Symbolic:
+        """A size that follows from other symbols, or from the inputs."""
+        symbol = size_symbol(f"{'u_' if hint is None else 's'}{next(self._serial)}")
+        return self._declare(symbol, hint, ValueRanges(0, int_oo))
+
+    def new_number(self, kind: type, hint: Number | None = None) -> Symbolic:
+        if kind is float:
+            symbol = sympy.Symbol(f"{'zuf_' if hint is None else 'zf'}{next(self._serial)}", real=True)
+            return self._declare(symbol, hint, ValueRanges.unknown())
+        symbol = sympy.Symbol(f"{'u_' if hint is None else 's'}{next(self._serial)}", integer=True)
+        if kind is int:
+            return self._declare(symbol, hint, ValueRanges.unknown_int())
+        self._declare(symbol, None if hint is None else int(hint), ValueRanges(0, 1))
+        return Symbolic(sympy.Eq(symbol, 1))
+
+    def abbreviate(self, size: Any) -> Any:
+        """A symbol for a size that has grown intricate, so that a deep network's sizes stay small."""
+        if (
+            not isinstance(size, Symbolic)
+            or len(size.expr.atoms(sympy.Function, Max)) <= _MOST_FUNCTIONS_IN_A_SIZE
+        ):
+            return size
+        symbol = self.define(size.expr, [size.expr])
+        self.var_to_range[symbol.expr] &= ValueRanges(0, int_oo)
+        return symbol
+
+    def abbreviate_float(self, expr: sympy.Expr) -> sympy.Expr:
+        """A symbol for a long float expression. Nothing simplifies those, and sympy walks them as trees."""
+        terms = itertools.islice(sympy.preorder_traversal(expr), _MOST_TERMS_IN_A_FLOAT, None)
+        return expr if next(terms, None) is None else self.define(expr, [expr]).expr
+
+    def define(self, expr: sympy.Expr, cases: Sequence[sympy.Expr]) -> Symbolic:
+        """A symbol that stands for an expression, whose value is always one of `cases`."""
+        if expr not in self._abbreviations:
+            hint = self.hint(expr)
+            if Symbolic(cases[0]).kind is float:
+                symbol = self.new_number(float, hint).expr
+                self._float_ranges[symbol] = FloatRange.union(map(self.range_analysis().of_float, cases))
+            else:
+                bounds = functools.reduce(operator.or_, map(self.bounds, cases))
+                symbol = (self.new_size(hint) if bounds.lower >= 0 else self.new_number(int, hint)).expr
+                self.var_to_range[symbol] = bounds if bounds.is_int else self.var_to_range[symbol]
+            self._abbreviations[expr], self.definitions[symbol] = symbol, expr
+        return Symbolic(self._abbreviations[expr])
+
+    def choice(self, condition: Boolean, if_true: sympy.Expr, if_false: sympy.Expr) -> Symbolic:
+        """A symbol for `if_true if condition else if_false`, of two ints or two floats."""
+        return self.define(opaque.Select(condition, if_true, if_false), (if_true, if_false))
+
+    def at_hand(self) -> Callable[[sympy.Basic], bool]:
+        """A test for whether an expression is made only of symbols that exist now."""
+        count = len(self.var_to_range)
+
+        def test(expr: sympy.Basic) -> bool:
+            newer = itertools.islice(reversed(self.var_to_range), len(self.var_to_range) - count)
+            return not self.roots(expr).intersection(newer)
+
+        return test
+
+    def _declare(self, symbol: sympy.Symbol, hint: Any, bounds: ValueRanges[Any]) -> Symbolic:
+        self.var_to_range[symbol] = bounds
+        if hint is not None:
+            self.hints[symbol] = expr_of(hint)
+        return Symbolic(symbol)
+
+    # Between torch's symbolic numbers and ours
+
+    def wrap(self, number: Any) -> Any:
+        """A `Symbolic` as the `SymInt`, `SymFloat` or `SymBool` that torch takes."""
+        if not isinstance(number, Symbolic):
+            return number
+        if number.expr not in self._wrapped:
+            hint, kind = self.hint(number.expr), number.kind
+            node = NumberNode(number.expr, self, kind, None if hint is None else kind(hint))
+            self._wrapped[number.expr] = _WRAPPERS[kind](node)
+        return self._wrapped[number.expr]
+
+    @staticmethod
+    def unwrap(number: Any) -> Any:
+        if not isinstance(number, SYMBOLIC_TYPES):
+            return number
+        plain = from_expr(number.node.expr)
+        return plain if isinstance(plain, Symbolic) else number.node.pytype(plain)
+
+    # What is known
+
+    def hint(self, expr: sympy.Basic) -> Any:
+        """The expression's value for the example, or None if that depends on the data."""
+        if not expr.free_symbols <= self.hints.keys():
+            return None
+        return self.guess(expr)
+
+    def is_sure_of(self, condition: Boolean) -> bool:
+        """Whether the example tells. It does not for the data, or in a branch that it may not take."""
+        return len(self.facts.maps) == 1 and self.hint(condition) is not None
+
+    def usual_answer(self, condition: Boolean) -> bool | None:
+        """The example's answer, or for whether a selection is empty, that it is not. Otherwise None."""
+        if (hint := self.hint(condition)) is not None:
+            return hint
+        are_sizes = all(
+            self.var_to_range[symbol].lower == 0 < self.var_to_range[symbol].upper - 1
+            for symbol in condition.free_symbols
+        )
+        answer = self.bounds(condition, dict.fromkeys(condition.free_symbols, ValueRanges(1, int_oo)))
+        return bool(answer.lower) if are_sizes and answer.is_singleton() else None
+
+    def guess(self, expr: sympy.Basic) -> Any:
+        if isinstance(expr, opaque.Select):  # the other side may divide by zero
+            return self.guess(expr.args[1 if self.guess(expr.args[0]) else 2])
+        values = {symbol: self.hints.get(symbol, sympy.Integer(_GUESS)) for symbol in expr.free_symbols}
+        try:
+            return from_expr(sympy.sympify(expr.xreplace(values)))
+        except (ZeroDivisionError, AssertionError):  # in a branch that the example does not take
+            return 0
+
+    def bounds(
+        self, expr: sympy.Basic, ranges: dict[Any, ValueRanges[Any]] | None = None
+    ) -> ValueRanges[Any]:
+        """The range of an int or a bool, given these `ranges` in place of the symbols' own."""
+        return self.range_analysis(ranges).of(expr)
+
+    def range_analysis(self, ranges: dict[Any, ValueRanges[Any]] | None = None) -> RangeAnalysis:
+        return RangeAnalysis(
+            ChainMap(ranges, self.var_to_range) if ranges else self.var_to_range, self._float_ranges
+        )
+
+    def known(self, expr: sympy.Basic) -> Any:
+        """The value that the expression has at every size that reaches this point, or None."""
+        if not expr.free_symbols:
+            return from_expr(expr)
+        if expr in self.facts:
+            return self.facts[expr]
+        if expr not in self._proofs:
+            bounds = self.bounds(expr)
+            self._proofs[expr] = from_expr(bounds.lower) if bounds.is_singleton() else None
+        return self._proofs[expr]
+
+    def implied(self, condition: Boolean) -> bool | None:
+        """As `known`, but also from the bounds that the enclosing branches put on its symbols.
+
+        Torch's shape functions are not told this much, since they reject sizes that a graph can take.
+        """
+        if (known := self.known(condition)) is not None:
+            return bool(known)
+        ranges = {s: found for s in condition.free_symbols if (found := self.facts.get(("range", s)))}
+        bounds = self.bounds(condition, ranges) if ranges else None
+        return bool(bounds.lower) if bounds is not None and bounds.is_singleton() else None
+
+    def note(self, condition: Boolean) -> None:
+        """Records that the condition holds from here to the end of the current branch."""
+        self.facts[condition], self.facts[sympy.Not(condition)] = True, False
+        if isinstance(condition, sympy.And):
+            for part in condition.args:
+                self.note(part)
+        elif isinstance(condition, sympy.Not) and isinstance(condition.args[0], sympy.Or):
+            self.note(condition.to_nnf())
+        elif isinstance(condition, sympy.Eq) and condition.rhs.is_Integer:
+            self.facts[condition.lhs] = int(condition.rhs)
+        if isinstance(condition, Relational):
+            self._narrow(condition.canonical)
+
+    def _narrow(self, test: Relational) -> None:
+        offset, symbol = test.lhs.as_coeff_Add()
+        if (
+            symbol not in self.var_to_range
+            or not symbol.is_integer
+            or not (limit := test.rhs - offset).is_Integer
+        ):
+            return
+        old = self.facts.get(("range", symbol)) or self.var_to_range[symbol]
+        lower = {"==": limit, ">=": limit, ">": limit + 1, "!=": old.lower + int(old.lower == limit)}
+        upper = {"==": limit, "<=": limit, "<": limit - 1, "!=": old.upper - int(old.upper == limit)}
+        ends = max(old.lower, lower.get(test.rel_op, -int_oo)), min(old.upper, upper.get(test.rel_op, int_oo))
+        if ends[0] <= ends[1]:
+            self.facts["range", symbol] = ValueRanges(*ends)
+
+    def raises_if(self, condition: Boolean, exception: type[Exception], message: str) -> None:
+        """Reports that Python's arithmetic raises where the condition holds, and raises if it does here."""
+        known = self.implied(condition)
+        if known is None:
+            self.may_raise(condition, exception)
+            known = self.implied(condition)  # the hook may have settled it
+        if known or (known is None and self.is_sure_of(condition) and self.hint(condition)):
+            raise as_in_eager(exception(message))
+
+    def require_index(self, index: Any, length: Any) -> None:
+        """As `raises_if`, for an index that Python or torch finds out of range."""
+        position, count = (
+            expr_of(self.unwrap(number if type(number) is torch.SymInt else number + 0))
+            for number in (index, length)
+        )
+        if position.is_Integer:
+            is_outside = count <= (position if position >= 0 else -position - 1)
+        else:
+            is_outside = (position >= count) | (position < -count)
+        self.raises_if(is_outside, IndexError, "index out of range")
+
+    def runtime_assert(self, condition: Boolean, otherwise: str) -> None:
+        """Makes the graph fail where only Python has a result. `otherwise` says what that is."""
+        known = self.known(condition)
+        if known is False or (self.is_sure_of(condition) and not self.hint(condition)):
+            raise Refusal(
+                f"{otherwise}, which ONNX cannot hold. Keep to numbers for which {label(condition)}."
+            )
+        # Only the listener to the model's own code records checks. Shape functions compute sizes, which fit.
+        if known is None and (check := getattr(self.listener, "check", None)):
+            check(condition)
+
+    def substitute(self, symbol: sympy.Symbol, replacement: Number) -> None:
+        change = {symbol: expr_of(replacement)}
+        self.substitutions = {old: new.xreplace(change) for old, new in self.substitutions.items()} | change
+        self._replacements_version_counter += 1
+
+    def current(self, size: Any) -> Any:
+        """A size with what has since been learnt of its symbols."""
+        return from_expr(self.replace(size.expr)) if isinstance(size, Symbolic) else size
+
+    def roots(self, expr: sympy.Basic) -> set[sympy.Symbol]:
+        """The symbols that an expression comes down to, once abbreviations are spelt out."""
+        seen: set[sympy.Symbol] = set()
+        waiting = list(expr.free_symbols)
+        while waiting:
+            if (symbol := waiting.pop()) not in seen:
+                seen.add(symbol)
+                waiting += self.replace(self.definitions.get(symbol, symbol)).free_symbols
+        return seen - self.definitions.keys() - self.substitutions.keys()
+
+    @contextmanager
+    def heard_by(self, listener: Listener) -> Iterator[None]:
+        outer, self.listener = self.listener, listener
+        try:
+            yield
+        finally:
+            self.listener = outer
+
+    # ShapeEnv's side. Its own methods are typed as the caches that wrap them.
+
+    def replace(self, expr: Any) -> Any:
+        return expr.xreplace(self.substitutions) if self.substitutions else expr
+
+    def simplify(self, expr: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.replace(expr)
+
+    def evaluate_sym_node(
+        self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: Any = None
+    ) -> Any:
+        return self.evaluate_expr(sym_node.expr, fallback_value=fallback_value)
+
+    def evaluate_expr(self, orig_expr: Any, *args: Any, fallback_value: Any = None, **kwargs: Any) -> Any:
+        if (known := self.known(orig_expr)) is not None:
+            return known
+        if Symbolic(orig_expr).kind is bool:
+            return self.listener.truth(orig_expr, fallback_value)
+        return self.listener.value(orig_expr)
+
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
+        known = self.known(orig_expr)
+        return self.listener.require(orig_expr) if known is None else known
+
+    def _maybe_evaluate_static(self, expr: Any, *, compute_hint: bool = False, **kwargs: Any) -> Any:
+        return opaque.constant(self.hint(expr) if compute_hint else self.known(expr))
+
+    def constrain_symbol_range(self, s: sympy.Symbol, compiler_min: int, compiler_max: int) -> None:
+        # Only the lower bound of a new size is kept. Torch's upper bounds leave out sizes 0 and 1.
+        if (s not in self.hints and len(self.facts.maps) == 1) or s in self.pending_fresh_unbacked_symbols:
+            self.var_to_range[s] &= ValueRanges(min(compiler_min, 0), int_oo)
+            self._proofs = {expr: known for expr, known in self._proofs.items() if not expr.has(s)}

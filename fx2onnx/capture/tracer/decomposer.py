@@ -1,0 +1,118 @@
+"""Traces PyTorch's decomposition of one node, for the interpreter to run in its place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from sympy.logic.boolalg import Boolean
+from torch import fx
+from torch._ops import OpOverload
+
+from fx2onnx.capture.environment.locations import Locator
+from fx2onnx.capture.environment.patches import quiet_shape_functions
+from fx2onnx.capture.environment.signals import Abort
+from fx2onnx.capture.shapes.inference import Inference, call_key, map_nested, sizes_in
+from fx2onnx.capture.shapes.meta_guards import Exploration, Inquiry
+from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.tracer.torch_decompositions import decompositions_of
+from fx2onnx.capture.tracer.tracer import Tracer
+from fx2onnx.core.errors import Refusal, brief
+from fx2onnx.core.symbolic import NeedsStaticSize
+from fx2onnx.core.types import TensorType
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    graph: fx.Graph  # takes the node's tensor arguments, in order
+    function: Callable[..., Any]
+    assumptions: tuple[Boolean, ...]  # the graph is right only where these hold
+
+
+class _SizesAreSettled(Inquiry):
+    """Once the model is traced, it is too late to make a size static."""
+
+    def value(self, expr: sympy.Expr) -> Any:
+        raise NeedsStaticSize(expr)
+
+
+class Decomposer:
+    """Decompositions are cached by operator and argument types."""
+
+    def __init__(self, symbols: Symbols, infer: Inference, route: Callable[..., Any]) -> None:
+        self._symbols, self._infer, self._route = symbols, infer, route
+        self._known: dict[tuple[Any, ...], Decomposition] = {}
+
+    def __call__(self, node: fx.Node) -> Decomposition | None:
+        """None if torch has no decomposition. Raises `Refusal` if it has, but not for these arguments."""
+        op = node.target
+        if not isinstance(op, OpOverload):
+            return None
+        args = map_nested(_type_of, node.args)
+        kwargs = {name: map_nested(_type_of, arg) for name, arg in node.kwargs.items()}
+        key = call_key(self._symbols, op, args, kwargs)
+        refusals: list[Refusal] = []
+        for function in () if key in self._known else decompositions_of(op):
+            try:
+                with quiet_shape_functions(), self._symbols.heard_by(_SizesAreSettled(self._symbols)):
+                    self._known[key] = self._explore(op, function, args, kwargs)
+                break
+            except Refusal as refusal:
+                refusals.append(refusal)
+        if refusals and key not in self._known:
+            raise refusals[0]
+        return self._known.get(key)
+
+    def _explore(
+        self, op: OpOverload, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Decomposition:
+        sizes = sizes_in((args, tuple(kwargs.values())))
+        try:
+            exploration = Exploration(self._symbols, lambda: self._trace(op, function, args, kwargs), sizes)
+        except Refusal:
+            raise
+        except Exception as error:
+            if "symbolic sizes" in str(error) and sizes:
+                raise NeedsStaticSize(sympy.Tuple(*sizes)) from None
+            raise Refusal(f"PyTorch cannot decompose it here ({brief(error)[:120]}).") from error
+        graph = exploration.result
+        forks = [
+            condition for condition, other in exploration.alternatives() if _outline(other) != _outline(graph)
+        ]
+        return Decomposition(
+            graph, function, tuple(dict.fromkeys([*exploration.inquiry.assumptions, *forks]))
+        )
+
+    def _trace(
+        self, op: OpOverload, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> fx.Graph:
+        tracer = Tracer(self._symbols, self._infer, Locator({}), self._route)
+
+        def stand_in(arg: Any) -> Any:
+            if isinstance(arg, tuple):
+                return [stand_in(item) for item in arg]
+            if isinstance(arg, TensorType):
+                return tracer.results(tracer.placeholder("x", arg))
+            return self._symbols.wrap(arg)
+
+        try:
+            with tracer.tracing(), torch._C.DisableTorchFunction():
+                result = function(*stand_in(args), **{name: stand_in(arg) for name, arg in kwargs.items()})
+                if result is NotImplemented:
+                    raise NotImplementedError("not for these arguments")
+                tracer.graph.output(map_nested(tracer.argument, result))
+        except Abort as abort:
+            raise Refusal(abort.problem.what) from None
+        return tracer.graph
+
+
+def _type_of(arg: Any) -> Any:
+    """Layouts are dropped: a decomposition's result does not depend on them, so more calls share one."""
+    if not isinstance(arg, fx.Node):
+        return arg
+    return TensorType.contiguous(arg.meta["type"].dtype, arg.meta["type"].shape)
+
+
+def _outline(graph: fx.Graph) -> list[Any]:
+    return [(node.target, str(node.args), str(node.kwargs)) for node in graph.nodes]

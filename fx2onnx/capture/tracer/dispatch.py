@@ -1,0 +1,138 @@
+"""Decides what becomes of each operator that reaches the tracer: answered, expanded or recorded."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from fx2onnx.capture.shapes.inference import flattened
+from fx2onnx.capture.shapes.meta_guards import Inquiry
+from fx2onnx.capture.tracer import aliasing, functionalize, scalars
+from fx2onnx.capture.tracer.torch_decompositions import decomposition_of
+from fx2onnx.capture.tracer.tracer import Tracer
+from fx2onnx.core.errors import Refusal
+from fx2onnx.core.op_schemas import overloads_of, writes
+from fx2onnx.capture.tracer.registry import COMPLEX_COMPOSITES, COMPOSITES
+
+aten = torch.ops.aten
+
+
+def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op in _ANSWERS:
+        return _ANSWERS[op](tracer, *args, **kwargs)
+    refusal = None
+    for composite in composites_for(op, args, kwargs):
+        try:
+            if (result := _expand(tracer, op, composite, args, kwargs)) is not NotImplemented:
+                return result
+        except Refusal as error:
+            refusal = error  # reported if no lowering takes the operator either
+    if not writes(op):
+        return tracer.record(op, args, kwargs, refusal)
+    if (result := functionalize.apply_in_place(tracer, op, args, kwargs)) is not NotImplemented:
+        return result
+    if (decomposition := decomposition_of(op)) is None:
+        what = f"{op} writes to its arguments, and has no functional form."
+        tracer.abort(what, "Use an operator that returns its result.")
+    return _expand_with_checks(tracer, op, decomposition, args, kwargs)
+
+
+def is_handled_while_tracing(op: OpOverload) -> bool:
+    """Whether the tracer deals with the operator itself, so that it needs no lowering or composite."""
+    return op in _ANSWERS or op in _VIEWS_OF_SEVERAL or op.overloadpacket in _SIZE_QUERIES
+
+
+def composites_for(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Callable[..., Any]]:
+    found = [COMPOSITES[op]] if op in COMPOSITES else []
+    if op in COMPLEX_COMPOSITES and has_complex(args, kwargs):
+        found.insert(0, COMPLEX_COMPOSITES[op])
+    if op in _VIEWS_OF_SEVERAL:
+        found.append(op.decompose)
+    return found
+
+
+def has_complex(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return any(map(_is_complex, flattened((args, tuple(kwargs.values())))))
+
+
+def _is_complex(arg: Any) -> bool:
+    dtype = arg.dtype if isinstance(arg, torch.Tensor) else arg
+    return isinstance(arg, complex) or (isinstance(dtype, torch.dtype) and dtype.is_complex)
+
+
+def _expand(
+    tracer: Tracer, op: OpOverload, composite: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    tracer.expanding.append(op)
+    try:
+        with tracer.listening():
+            result = composite(*args, **kwargs)
+    finally:
+        tracer.expanding.pop()
+    if result is not NotImplemented and not tracer.expanding and op not in _KEEP_LAYOUTS:
+        # A composite has the values of eager's kernel, but not always its strides.
+        tensors = (x for x in flattened((args, tuple(kwargs.values()))) if isinstance(x, torch.Tensor))
+        inputs = [tracer.traced(x).window for x in tensors]
+        if has_complex(args, kwargs) or not aliasing.has_known_layout(op, kwargs, inputs):
+            aliasing.forget_layouts(result, inputs)
+    return result
+
+
+def _expand_with_checks(
+    tracer: Tracer, op: OpOverload, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """A decomposition that writes cannot be run again to see which answers mattered, so all are checked."""
+    symbols, inquiry = tracer.symbols, Inquiry(tracer.symbols)
+    with symbols.heard_by(inquiry):
+        result = _expand(tracer, op, function, args, kwargs)
+    for condition in inquiry.requirements:
+        symbols.listener.learn(condition)
+    for condition in (*inquiry.assumptions, *(c if answer else ~c for c, answer in inquiry.answers.items())):
+        symbols.listener.assume(condition)
+    return result
+
+
+def _new_tensor(tracer: Tracer, data: torch.Tensor) -> torch.Tensor:
+    if type(data) is not torch.Tensor:
+        return data
+    # Torch cannot resize memory that belongs to an array.
+    return tracer.literal(data.clone()) if data.untyped_storage().resizable() else tracer.numpy.borrow(data)
+
+
+def _copy_of_new_tensor(tracer: Tracer, data: torch.Tensor) -> torch.Tensor:
+    if type(data) is torch.Tensor:
+        return tracer.literal(data.clone())
+    return tracer.record(aten.clone.default, (data,), {})
+
+
+# A traced view has one parent, so these are taken apart into one view each.
+_VIEWS_OF_SEVERAL = frozenset(
+    overloads_of(aten.broadcast_tensors, aten.meshgrid, aten.atleast_1d, aten.atleast_2d, aten.atleast_3d)
+)
+# Their composites are the ones that eager runs.
+_KEEP_LAYOUTS = _VIEWS_OF_SEVERAL | {aten.reshape_as.default}
+# A traced tensor answers these without dispatching them.
+_SIZE_QUERIES = (
+    aten.sym_size,
+    aten.sym_numel,
+    aten.sym_stride,
+    aten.sym_storage_offset,
+    aten.sym_is_contiguous,
+)
+_IGNORED = (
+    *(aten._assert_async, aten._assert_scalar, aten._assert_tensor_metadata, aten._linalg_check_errors),
+    *(aten.sym_constrain_range, aten.sym_constrain_range_for_size, aten._print, aten.record_stream.default),
+)
+_ANSWERS: dict[OpOverload, Callable[..., Any]] = {
+    **dict.fromkeys(overloads_of(*_IGNORED), lambda *args, **kwargs: None),
+    **dict.fromkeys(overloads_of(aten.item, aten._local_scalar_dense), scalars.item),
+    aten.lift_fresh.default: _new_tensor,
+    aten.lift_fresh_copy.default: _copy_of_new_tensor,
+    aten.is_nonzero.default: lambda tracer, x: bool(scalars.truth_of(tracer, x)),
+    aten.equal.default: lambda tracer, a, b: bool(scalars.equal(tracer, a, b)),
+    aten.as_strided.default: functionalize.as_strided,
+    aten.set_.source_Tensor: functionalize.rebind,
+    aten.detach_.default: lambda tracer, x: x,
+    aten._has_compatible_shallow_copy_type.default: lambda tracer, a, b: True,
+}

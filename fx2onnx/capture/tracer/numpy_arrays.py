@@ -1,0 +1,114 @@
+"""NumPy arrays of dynamic size, such as `np.arange(x.shape[0])`, on their way to becoming tensors."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import sympy
+import torch
+from torch import Tensor
+
+from fx2onnx.capture.tracer.tracer import active_tracer
+
+_INTS = (int, torch.SymInt)
+_DTYPES = {
+    np.dtype(name): getattr(torch, name) for name in ("bool", "uint8", "int32", "int64", "float32", "float64")
+}
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    active_tracer().abort(
+        "NumPy is asked to work on an array whose size varies, which cannot be traced.",
+        "Make it a tensor first, with `torch.from_numpy`, or build it with torch.",
+    )
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return _DTYPES.get(np.dtype(dtype)) or _refuse()
+
+
+def _with_number(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "TracedArray", number: Any) -> "TracedArray":
+        kind = number.node.pytype if type(number) in (torch.SymInt, torch.SymFloat) else type(number)
+        if kind not in (int, float):
+            _refuse()
+        dtype = _torch_dtype(operation(np.ones(1, self.dtype), kind(1)).dtype)
+        operands = self.traced_tensor.to(dtype), torch.scalar_tensor(number, dtype=dtype)
+        return TracedArray(operation(*operands[:: -1 if reflected else 1]))
+
+    return method
+
+
+class TracedArray:
+    """Stands for an array. It can be cast, scaled, shifted and handed to torch; all else is refused."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.traced_tensor = tensor
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray  # for `isinstance`
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return next(ours for ours, theirs in _DTYPES.items() if theirs == self.traced_tensor.dtype)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(self.traced_tensor.shape)
+
+    def astype(self, dtype: Any) -> "TracedArray":
+        return TracedArray(self.traced_tensor.to(_torch_dtype(dtype), copy=True))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if hasattr(np.ndarray, name):
+            _refuse()
+        raise AttributeError(name)
+
+    __add__ = __radd__ = _with_number(operator.add)
+    __mul__ = __rmul__ = _with_number(operator.mul)
+    __sub__, __rsub__ = _with_number(operator.sub), _with_number(operator.sub, reflected=True)
+    __truediv__, __rtruediv__ = _with_number(operator.truediv), _with_number(operator.truediv, reflected=True)
+    # Python's defaults for these would answer otherwise than an array does.
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __eq__ = __ne__ = __bool__ = __repr__ = _refuse
+    __len__ = __getitem__ = __setitem__ = __array_ufunc__ = __array_function__ = _refuse
+
+
+def from_numpy(original: Callable[[Any], Tensor], array: Any, /) -> Tensor:
+    """`torch.from_numpy`, which takes a `TracedArray` too."""
+    return array.traced_tensor.detach() if type(array) is TracedArray else original(array)
+
+
+def _must_vary(numbers: Any) -> bool:
+    """Whether these are ints that cannot all be fixed at the example's. If they can, NumPy does the work."""
+    if not all(isinstance(number, _INTS) for number in numbers):
+        return False
+    exprs = [number.node.expr for number in numbers if type(number) is torch.SymInt]
+    listener: Any = active_tracer().symbols.listener
+    return bool(exprs) and not listener.may_be_fixed(sympy.Tuple(*exprs))
+
+
+def _arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
+    if options or not _must_vary(bounds):
+        return NotImplemented
+    start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    length = stop - start if type(step) is int and step == 1 else -((start - stop) // step)
+    values = torch.arange(torch.sym_max(length, 0)) * step + start
+    return TracedArray(values.to(_torch_dtype(int if dtype is None else dtype)))
+
+
+def _filled(value: int, shape: Any, dtype: Any = None, *layout: Any, **options: Any) -> Any:
+    shape = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
+    if layout or options or not _must_vary(shape):
+        return NotImplemented
+    return TracedArray(torch.full(shape, value, dtype=_torch_dtype(dtype)))
+
+
+# By the function that each stands for. NotImplemented calls the original.
+ARRAY_FACTORIES: dict[Any, Callable[..., Any]] = {
+    np.arange: _arange,
+    np.zeros: functools.partial(_filled, 0),
+    np.ones: functools.partial(_filled, 1),
+}

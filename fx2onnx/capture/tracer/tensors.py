@@ -1,0 +1,123 @@
+"""The tensors that the model handles while it is traced."""
+
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from fx2onnx.capture.tracer import subscripts
+from fx2onnx.capture.tracer.constants import is_constant, value_of
+from fx2onnx.core.errors import CaptureError, Location
+from fx2onnx.core.types import TensorType
+
+if TYPE_CHECKING:
+    from fx2onnx.capture.tracer.tracer import Tracer
+
+
+@dataclass(frozen=True)
+class Clouded:
+    """In place of a node: a write at `location` may or may not have reached this memory."""
+
+    location: Location
+
+
+class ViewStep(NamedTuple):
+    """How a view is taken from its parent: `op(parent, *args, **kwargs)[piece]`."""
+
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    piece: int | None
+
+
+class Memory:
+    """What one tensor and all its views share. `node` is that tensor's present value."""
+
+    __slots__ = ("__weakref__", "depth", "is_layout_known", "links", "maybe_shared", "node")
+
+    def __init__(self, node: fx.Node, depth: int) -> None:
+        self.node: fx.Node | Clouded = node
+        self.depth = depth  # of the branches and loops that it was made in
+        self.maybe_shared: dict[Memory, None] = {}  # memory that it is the same as on some paths only
+        self.links: list[AliasLink] = []
+        self.is_layout_known = True  # whether its windows' strides are eager's
+
+
+class AliasLink:
+    """Joins the result of `op` to its source, where eager gives a view in some runs and a copy in others."""
+
+    __slots__ = ("copy", "graph", "op", "source", "type")
+
+    def __init__(self, op: OpOverload, source: "Window", copy: "Window") -> None:
+        self.op, self.source, self.type, self.graph = op, source, copy.type, copy.node.graph
+        self.copy = weakref.ref(copy.memory)  # one that nothing holds any more need not follow the source
+        source.memory.links.append(self)
+        copy.memory.links.append(self)
+
+    def other_end(self, memory: Memory) -> Memory | None:
+        return self.copy() if memory is self.source.memory else self.source.memory
+
+
+def entangle(memory: Memory | None, *others: Memory | None) -> None:
+    """Notes that these are the same memory in some runs, so that a write to one clouds the rest."""
+    for other in {o: None for first in others if first for o in (first, *first.maybe_shared)}:
+        if memory is not None and other is not memory:
+            memory.maybe_shared[other] = other.maybe_shared[memory] = None
+
+
+class Window:
+    """A tensor's view of its memory. Its node is up to date while the memory's is still `seen`."""
+
+    __slots__ = ("memory", "node", "parent", "seen", "step", "type")
+
+    def __init__(
+        self, node: fx.Node, memory: Memory, parent: "Window | None" = None, step: ViewStep | None = None
+    ) -> None:
+        self.type: TensorType = node.meta["type"]
+        self.node, self.memory, self.seen = node, memory, memory.node
+        self.parent, self.step = parent, step
+
+
+class Traced(torch.Tensor):
+    """A tensor with symbolic sizes and no data. It always claims to be on the CPU."""
+
+    window: Window
+    tracer: "Tracer"
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    # Torch's own Python functions index with the function mode off.
+    __getitem__, __setitem__ = subscripts.getitem, subscripts.setitem
+
+    @staticmethod
+    def __new__(cls: type["Traced"], tracer: "Tracer", window: Window) -> "Traced":
+        wrap, typed = tracer.symbols.wrap, window.type
+        shape, strides = [wrap(n) for n in typed.shape], [wrap(n) for n in typed.strides]
+        self = torch.Tensor._make_wrapper_subclass(cls, shape, strides, 0, dtype=typed.dtype, storage_size=0)
+        self.window, self.tracer = window, tracer
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Also called with the arguments of `torch.Tensor(...)`, when that returns a traced tensor."""
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached only by a tensor that outlived its trace, as in a cache of the model's."""
+        args, kwargs = pytree.tree_map_only(Traced, Traced.outside_its_trace, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    def outside_its_trace(self) -> torch.Tensor:
+        window = self.window
+        if window.seen is not window.memory.node or not is_constant(window.node):
+            raise CaptureError(
+                "A tensor from an earlier trace was kept outside the model, or used from another thread. "
+                "Clear the cache that holds it, and keep such state in the model's attributes."
+            )
+        return value_of(window.node)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Traced({self.window.type})"

@@ -1,0 +1,20 @@
+"""Between torch's dtypes and ONNX's."""
+
+import functools
+
+import torch
+from onnx_ir import DataType
+from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
+
+from fx2onnx.core.errors import Refusal
+
+__all__ = ["onnx_dtype", "to_torch_dtype"]
+
+
+@functools.cache
+def onnx_dtype(dtype: torch.dtype) -> DataType:
+    """For a complex dtype, that of its parts."""
+    try:
+        return from_torch_dtype(dtype.to_real() if dtype.is_complex else dtype)
+    except TypeError:
+        raise Refusal(f"ONNX has no {dtype}. Use another dtype.") from None

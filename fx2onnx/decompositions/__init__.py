@@ -1,0 +1,16 @@
+"""Operators defined in PyTorch, in terms of others, and expanded while the model is traced.
+
+A composite takes its operator's arguments as torch passes them, with trailing defaults left out. It may
+write in place, return views, and use `capture.control_flow`. It cannot branch on a dynamic size: that
+raises a `Refusal`, so ask `statically_known_true`. Returning `NotImplemented` leaves the operator as it is.
+"""
+
+import importlib
+import pkgutil
+
+from fx2onnx.capture.tracer.registry import COMPLEX_COMPOSITES, COMPOSITES
+
+__all__ = ["COMPLEX_COMPOSITES", "COMPOSITES"]
+
+for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_family.name)

@@ -1,0 +1,1 @@
+"""Complex tensors in terms of their real and imaginary parts."""

@@ -1,0 +1,168 @@
+"""Shape rules for the common layers. Torch's are slow on symbolic sizes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx2onnx.capture.shapes.inference import map_nested
+from fx2onnx.capture.shapes.meta_registry import infers, symbols_of
+from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.core.conv_geometry import convolution_windows, per_axis
+from fx2onnx.core.symbolic import Size
+from fx2onnx.core.types import contiguous_strides
+
+aten = torch.ops.aten
+
+
+def plain(numbers: Any) -> Any:
+    """Torch's symbolic numbers as ours, in a shape or any other nest of them."""
+    return map_nested(Symbols.unwrap, numbers)
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    shape, strides = plain(x.shape), plain(x.stride())
+    return x.ndim in (4, 5) and strides[1] == 1 and shape[1] != 1 and strides[-1] == shape[1]
+
+
+def new_images(x: Tensor, shape: Sequence[Size], *others: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A result of this shape. As in eager, it has its channels last if `x` or one of the `others` has."""
+    strides = contiguous_strides(shape)
+    if len(shape) == x.ndim and any(map(_is_channels_last, (x, *others))):
+        batch, *spatial, channel = contiguous_strides([shape[0], *shape[2:], shape[1]])
+        strides = (batch, channel, *spatial)
+    sizes, steps = map_nested(symbols_of(x).wrap, (shape, strides))
+    return torch.empty_strided(sizes, steps, dtype=dtype or x.dtype, device=x.device)
+
+
+def require_rank(x: Tensor, spatial_rank: int) -> None:
+    if x.ndim - spatial_rank not in (1, 2):
+        raise RuntimeError(f"expected {spatial_rank + 1} or {spatial_rank + 2} dimensions, but got {x.ndim}")
+
+
+def require_some(x: Tensor, sizes: Sequence[Size]) -> None:
+    """Only static sizes are checked: nothing is gained from knowing this of a dynamic one."""
+    if any(isinstance(size, int) and size < 1 for size in sizes):
+        raise RuntimeError(
+            f"an input of shape {list(x.shape)} is too small: the output would be {list(sizes)}"
+        )
+
+
+def _require_parameters(x: Tensor, features: Any, expected: Any, *parameters: Tensor | None) -> None:
+    torch._check(features == expected, lambda: f"expected {expected} input features, but got {features}")
+    for parameter in parameters:
+        if parameter is not None and parameter.dtype != x.dtype:
+            raise RuntimeError(f"the input is {x.dtype}, but what it is multiplied by is {parameter.dtype}")
+
+
+@infers(aten.linear)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.ndim != 2 or x.ndim == 0 or (bias is not None and plain(bias.shape) != plain(weight.shape[:1])):
+        return aten.linear(x, weight, bias)
+    _require_parameters(x, x.shape[-1], weight.shape[1], weight)
+    return x.new_empty([*x.shape[:-1], weight.shape[0]])
+
+
+@infers(aten.bilinear)
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    expected = (*a.shape[:-1], weight.shape[2], weight.shape[1])
+    for size, wanted in zip((*b.shape, a.shape[-1]), expected, strict=True):
+        _require_parameters(a, size, wanted, b, weight, bias)
+    return a.new_empty([*a.shape[:-1], weight.shape[0]])
+
+
+@infers(aten.conv1d, aten.conv2d, aten.conv3d)
+def _conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> Tensor:
+    rank = weight.ndim - 2
+    require_rank(x, rank)
+    _require_parameters(x, x.shape[-rank - 1], weight.shape[1] * groups, weight, bias)
+    shape, (channels, _, *kernel) = plain(x.shape), plain(weight.shape)
+    windows = convolution_windows(kernel, *plain((stride, padding, dilation)))
+    sizes = [window.count(size) for window, size in zip(windows, shape[-rank:])]
+    require_some(x, sizes)
+    return new_images(x, [*shape[: -rank - 1], channels, *sizes], weight)
+
+
+@infers(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+def _conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    rank = weight.ndim - 2
+    require_rank(x, rank)
+    _require_parameters(x, x.shape[-rank - 1], weight.shape[0], weight, bias)
+    shape, (_, channels, *kernel) = plain(x.shape), plain(weight.shape)
+    windows = convolution_windows(kernel, *plain((stride, padding, dilation)))
+    extra = per_axis(plain(output_padding), rank)
+    sizes = [window.covered(size) + more for window, size, more in zip(windows, shape[-rank:], extra)]
+    require_some(x, sizes)
+    return new_images(x, [*shape[: -rank - 1], channels * plain(groups), *sizes], weight)
+
+
+@infers(aten.convolution, aten._convolution)
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: Any,
+    *cudnn_settings: bool,
+) -> Tensor:
+    if transposed:
+        return _conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _conv(x, weight, bias, stride, padding, dilation, groups)
+
+
+def _per_channel_norm(x: Tensor, *parameters: Tensor | None) -> Tensor:
+    for parameter in parameters:
+        if parameter is not None:
+            _require_parameters(x, x.shape[1], parameter.numel())
+    return new_images(x, plain(x.shape))
+
+
+@infers(aten.batch_norm, aten.instance_norm)
+def _batch_norm(x: Tensor, *arguments: Any) -> Tensor:
+    return _per_channel_norm(x, *arguments[:4])
+
+
+@infers(aten.group_norm)
+def _group_norm(x: Tensor, groups: int, *arguments: Any) -> Tensor:
+    torch._check(x.shape[1] % groups == 0, lambda: f"{x.shape[1]} channels do not make {groups} groups")
+    return _per_channel_norm(x, *arguments[:2])
+
+
+@infers(aten.layer_norm, aten.rms_norm)
+def _layer_norm(x: Tensor, shape: Sequence[Any], *arguments: Any) -> Tensor:
+    parameters = [argument.shape for argument in arguments if isinstance(argument, Tensor)]
+    for sizes in (x.shape[-len(shape) :], *parameters):
+        for size, expected in zip(sizes, shape, strict=True):
+            _require_parameters(x, size, expected)
+    return x.new_empty(x.shape)
+
+
+@infers(aten.matmul)
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    batch = plain(a.shape[:-2])
+    if min(a.ndim, b.ndim) < 2 or plain(b.shape[:-2]) not in (batch, ()):
+        return aten.matmul(a, b)
+    _require_parameters(a, a.shape[-1], b.shape[-2], b)
+    return a.new_empty([*a.shape[:-1], b.shape[-1]])

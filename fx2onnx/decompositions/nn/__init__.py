@@ -1,0 +1,1 @@
+"""Decompositions of layers and losses."""

@@ -1,0 +1,10 @@
+"""`torch.onnx.ops.attention`, as eager computes it. From opset 23 its core is an Attention node again."""
+
+import torch
+import torch.onnx.ops
+
+from fx2onnx.capture.tracer.registry import expands
+
+_ATTENTION = torch.ops.onnx.Attention.opset23
+
+expands(_ATTENTION)(torch.onnx.ops.aten_decompositions()[_ATTENTION])

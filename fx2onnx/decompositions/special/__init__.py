@@ -1,0 +1,1 @@
+"""Decompositions of `torch.special`."""

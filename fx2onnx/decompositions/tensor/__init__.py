@@ -1,0 +1,1 @@
+"""Decompositions of views, indexing, creation and reductions."""

@@ -1,0 +1,1 @@
+"""What the Hugging Face libraries share: the hub's repositories."""

@@ -1,0 +1,1 @@
+"""Passes that make a graph acceptable to ONNX and to the target."""

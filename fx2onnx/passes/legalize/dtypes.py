@@ -1,0 +1,241 @@
+"""Computes each operator in a dtype that ONNX, and ONNX Runtime's CPU provider, accept for it."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from fx2onnx.builder import Builder, DType, Value, inputs_of, origin_of, outputs_of
+from fx2onnx.core.errors import Location, Problem, UnsupportedError, WarningKind
+from fx2onnx.core.onnx_schemas import Schema, schema_of
+from fx2onnx.passes.rewriter.driver import Rules, emitting_before, replace_node
+from fx2onnx.passes.rewriter.matching import attributes_of, holds_exactly, is_plain, nodes_of, source_of
+from fx2onnx.passes.simplify.elementwise import merge_casts
+from fx2onnx.targets.onnxruntime import failing_dtypes, has_kernel, last_runnable_opset
+
+_INTEGERS = (DType.UINT8, DType.INT16, DType.INT32, DType.UINT32, DType.INT64, DType.UINT64)
+_FLOATS = (DType.FLOAT, DType.DOUBLE)
+_HALVES = (DType.FLOAT16, DType.BFLOAT16)
+_MOST_ELEMENTS_STORED_WIDE = 64
+_TOP_BIT = -(2**63)
+
+# They take any dtype, or their type variables do not stand for one dtype each.
+_LEFT_ALONE = frozenset(("BitCast", "Cast", "CastLike", "Identity", "If", "Loop", "Scan"))
+# Their results are elements of their inputs, so they never overflow or round.
+_MOVING = frozenset(("Expand", "GatherElements", "OneHot", "Pad", "Tile", "Trilu", "Where"))
+# Only the order of their inputs matters.
+_ORDERING = frozenset(
+    (
+        *("ArgMax", "ArgMin", "Clip", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "TopK", "Unique"),
+        *("Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    )
+)
+# They give the same bits for signed and unsigned integers.
+_SIGN_BLIND = _MOVING | {"Add", "CumSum", "Einsum", "Equal", "MatMul", "Mul", "Neg", "NonZero", "Sub"}
+# Sums of products of even small integers outgrow float32.
+_ACCUMULATING = frozenset(("Conv", "ConvTranspose", "Gemm"))
+# They would turn a rounding that was skipped into a jump.
+_STEPPED = frozenset(("Ceil", "Floor", "Mod", "Round", "Sign"))
+
+_exact_spellings = Rules()
+# ONNX Runtime removes a needless pair of casts itself, and then fails if a subgraph reads the second.
+_after_widening = Rules()
+_after_widening.rewrites("Cast")(merge_casts)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    dtypes: Mapping[str, DType]  # for each type variable
+    loss: str  # what is computed less exactly, if anything
+
+
+def widen_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
+    """Legalizes the model's dtypes, and returns the warnings.
+
+    With `native`, only the standard is satisfied, and what it allows is left to the runtime.
+    """
+    g = Builder(model)
+    _exact_spellings(g)
+    widener = _Widener(g)
+    losses: dict[str, Location] = {}
+    problems: dict[str, Problem] = {}
+    unrunnable: dict[str, Problem] = {}
+    for node in nodes_of(model.graph):
+        if node.op_type in _LEFT_ALONE or not is_plain(node):
+            continue
+        schema = schema_of(node.op_type, g.opset)
+        if not native and (opset := last_runnable_opset(schema)):
+            what = f"ONNX Runtime cannot run {node.op_type} at opset {g.opset}"
+            remedy = f"Pass opset_version={opset}."
+            unrunnable.setdefault(what, Problem(what, origin_of(node).location, remedy, WarningKind.RUNTIME))
+        given = _dtypes_of(schema, node)
+        plan = _plan(schema, tuple(given.items()), native, failing_dtypes(node))
+        if plan is None:
+            what = f"{node.op_type} cannot be computed in {_names(*given.values())}"
+            problems.setdefault(what, Problem(what, origin_of(node).location, "Cast to another dtype first."))
+        elif plan.dtypes != given:
+            widener.widen(node, schema, plan)
+            if plan.loss:
+                losses.setdefault(plan.loss, origin_of(node).location)
+    if problems:
+        raise UnsupportedError.of(*problems.values())
+    _after_widening(g)
+    warnings = list(unrunnable.values())
+    if losses:
+        lacking = "ONNX" if native else "ONNX Runtime"
+        what = f"Precision is lost where {lacking} lacks a dtype: {', '.join(losses)}"
+        remedy = "Check that the result is close enough, or compute that part in a narrower dtype yourself."
+        warnings.append(Problem(what, next(iter(losses.values())), remedy, WarningKind.PRECISION))
+    return warnings
+
+
+@_exact_spellings.rewrites("Relu")
+def integer_relu_as_max(g: Builder, node: ir.Node) -> Value | None:
+    """Relu has no kernel for the wide integers, and no float holds them."""
+    x = source_of(node)
+    return g.Max(x, 0) if x.dtype in (DType.INT64, DType.UINT64) else None
+
+
+def _dtypes_of(schema: Schema, node: ir.Node) -> dict[str, DType]:
+    """The dtype that each type variable has. Those of sequences and optionals have no say."""
+    dtypes = {}
+    for values, variable in (
+        (inputs_of(node), schema.input_variable),
+        (outputs_of(node), schema.output_variable),
+    ):
+        for index, value in enumerate(values):
+            if value is not None:
+                if value.typed.container:
+                    return {}
+                dtypes[variable(index)] = value.typed.dtype
+    return dtypes
+
+
+@functools.cache
+def _plan(
+    schema: Schema, given: tuple[tuple[str, DType], ...], native: bool, failing: frozenset[DType]
+) -> _Plan | None:
+    """The nearest dtypes that the operator accepts: exact ones if there are any."""
+    op_type = schema.definition.name
+    choices = [
+        [c for c in _stand_ins(op_type, dtype) if c[0] in schema.allowed[name]] for name, dtype in given
+    ]
+    for choice in sorted(
+        itertools.product(*choices), key=lambda choice: sum(not exact for _, exact in choice)
+    ):
+        dtypes = {name: dtype for (name, _), (dtype, _) in zip(given, choice)}
+        if native or _runs(schema, dtypes, failing):
+            lost = [(old, new) for (_, old), (new, exact) in zip(given, choice) if not exact]
+            return _Plan(
+                dtypes, f"{_names(lost[0][0])} {op_type} runs in {_names(lost[0][1])}" if lost else ""
+            )
+    return None
+
+
+def _stand_ins(op_type: str, dtype: DType) -> list[tuple[DType, bool]]:
+    """The dtypes that could be computed in, best first, and whether each is exact."""
+    if dtype.is_floating_point() and dtype.bitwidth >= 16:
+        return [(other, holds_exactly(other, dtype)) for other in dict.fromkeys((dtype, *_FLOATS))]
+    if "Quantize" in op_type or op_type.startswith(("Dequantize", "QLinear")):
+        return [(dtype, True)]  # the dtype sets the range
+    exact = [other for other in (dtype, *_INTEGERS) if holds_exactly(other, dtype)]
+    if dtype == DType.UINT64 and (op_type in _SIGN_BLIND or op_type in _ORDERING):
+        exact.append(DType.INT64)
+    floats = [DType.DOUBLE] if op_type in _ACCUMULATING else _FLOATS
+    exact += [other for other in floats if holds_exactly(other, dtype)]
+    return [(other, other in exact) for other in dict.fromkeys((*exact, *reversed(_FLOATS)))]
+
+
+def _runs(schema: Schema, dtypes: Mapping[str, DType], failing: frozenset[DType]) -> bool:
+    if failing.intersection(dtypes.values()):
+        return False
+    if has_kernel(schema, dtypes):
+        return True
+    # Around an operator that reads float16, the runtime inserts casts of its own.
+    if any(dtypes.get(name) == DType.FLOAT16 for name in schema.input_variables):
+        return has_kernel(schema, {n: DType.FLOAT if d == DType.FLOAT16 else d for n, d in dtypes.items()})
+    return False
+
+
+def _names(*dtypes: DType) -> str:
+    spelt = {DType.FLOAT: "float32", DType.DOUBLE: "float64"}
+    return " and ".join(spelt.get(dtype, dtype.name.lower()) for dtype in dict.fromkeys(dtypes))
+
+
+class _Widener:
+    """Replaces nodes, in graph order, with as few casts as it can."""
+
+    def __init__(self, g: Builder) -> None:
+        self._g = g
+        self._casts: dict[tuple[Value, DType, ir.Graph], Value] = {}
+        # For a result that was cast back: what it was before, and whether the cast changed nothing.
+        self._before_cast: dict[Value, tuple[Value, bool]] = {}
+
+    def widen(self, node: ir.Node, schema: Schema, plan: _Plan) -> None:
+        g = self._g
+        with emitting_before(g, node):
+            inputs = [
+                value and self._operand(node, value, plan.dtypes[schema.input_variable(index)])
+                for index, value in enumerate(inputs_of(node))
+            ]
+            olds = outputs_of(node)
+            types = [
+                replace(v.typed, dtype=plan.dtypes[schema.output_variable(i)]) for i, v in enumerate(olds)
+            ]
+            results = g.op(node.op_type, *inputs, outputs=types, **_attributes(schema, node, types[0].dtype))
+            replace_node(
+                g, node, [self._cast_back(node, *pair) for pair in zip(results, olds)], "widen_dtypes"
+            )
+
+    def _operand(self, node: ir.Node, value: Value, dtype: DType) -> Value:
+        g = self._g
+        if value.dtype == dtype:
+            return value
+        if _is_shifted(node, value.dtype, dtype):
+            return g.BitwiseXor(g.cast(value, dtype), _TOP_BIT)
+        if value.literal is not None and value.literal.size <= _MOST_ELEMENTS_STORED_WIDE:
+            return g.constant(value.literal, dtype)
+        wide, unchanged = self._before_cast.get(value, (value, False))
+        if wide.dtype == dtype and (unchanged or _tolerates_precision(node, value)):
+            return wide
+        key = value, dtype, g.graph
+        if key not in self._casts:
+            self._casts[key] = g.cast(value, dtype)
+        return self._casts[key]
+
+    def _cast_back(self, node: ir.Node, wide: Value, old: Value) -> Value:
+        g = self._g
+        if _is_shifted(node, old.dtype, wide.dtype):
+            return g.cast(g.BitwiseXor(wide, _TOP_BIT), old.dtype)
+        selects = node.op_type in _MOVING or node.op_type in _ORDERING
+        # Only a cast between integers wraps around.
+        wraps = wide.dtype in _FLOATS and old.dtype.is_integer() and old.dtype.bitwidth < 64 and not selects
+        result = g.cast(g.cast(wide, DType.INT64) if wraps else wide, old.dtype)
+        unchanged = holds_exactly(old.dtype, wide.dtype) or (selects and not old.dtype.is_floating_point())
+        self._before_cast[result] = wide, unchanged
+        return result
+
+
+def _is_shifted(node: ir.Node, dtype: DType, stand_in: DType) -> bool:
+    """With its top bit flipped, uint64 has the same order as int64."""
+    return (dtype, stand_in) == (DType.UINT64, DType.INT64) and node.op_type in _ORDERING
+
+
+def _tolerates_precision(node: ir.Node, value: Value) -> bool:
+    """Whether the node may read a float as it was before rounding. Comparisons and ranks may not."""
+    smooth = node.op_type not in _STEPPED and all(result.dtype == value.dtype for result in outputs_of(node))
+    return smooth and value.dtype.is_floating_point()
+
+
+def _attributes(schema: Schema, node: ir.Node, dtype: DType) -> dict[str, object]:
+    """The node's attributes, with those that set the result's dtype changed."""
+    attributes = attributes_of(node)
+    if "dtype" in schema.attribute_types:
+        attributes["dtype"] = dtype
+    if attributes.get("output_dtype"):
+        attributes["output_dtype"] = dtype
+    if node.op_type == "ConstantOfShape" and "value" in attributes:
+        attributes["value"] = attributes["value"].numpy().astype(dtype.numpy())
+    return attributes

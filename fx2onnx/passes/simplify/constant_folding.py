@@ -1,0 +1,215 @@
+"""Constant folding. Literals are folded now; what comes from a weight is computed when it is read."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, origin_of, outputs_of
+from fx2onnx.core.arrays import contiguous
+from fx2onnx.core.symbolic import is_static
+from fx2onnx.passes.rewriter.driver import Rules
+from fx2onnx.passes.rewriter.matching import (
+    ELEMENTWISE,
+    attribute,
+    attributes_of,
+    is_plain,
+    is_used_once,
+    known_from_inputs,
+    produced_by,
+    result_of,
+    source_of,
+)
+from fx2onnx.passes.simplify.evaluation import DEFAULTS_ONLY, EVALUATORS
+
+literal_rules = Rules()
+weight_rules = Rules()
+
+_MOST_BYTES_ADDED = 16 << 10
+_MOST_BYTES_FILLED = 256
+_MOST_READERS = 64
+# A lazy weight is recomputed from the originals on each read, so this bounds its time and its stack.
+_MOST_LAZY_STEPS = 32
+
+
+@literal_rules.rewrites(*EVALUATORS)
+def fold_literals(g: Builder, node: ir.Node) -> list[Value] | None:
+    inputs = inputs_of(node)
+    if any(value is not None and (value.const_value is None or value.is_weight) for value in inputs):
+        return None
+    if not _can_evaluate(node) or not _is_worth_storing(node, _MOST_BYTES_ADDED):
+        return None
+    if node.op_type in ("Div", "Mod") and inputs[1].dtype.is_integer() and not inputs[1].literal.all():  # type: ignore[union-attr]
+        return None
+    try:
+        return [g.constant(array) for array in _evaluator(node)()]
+    except (IndexError, ValueError):
+        return None  # it fails at run time too, if its branch is ever taken
+
+
+@weight_rules.rewrites(*EVALUATORS)
+def fold_weights(g: Builder, node: ir.Node) -> list[Value] | None:
+    inputs = [value for value in inputs_of(node) if value is not None]
+    weights = [value for value in inputs if value.is_weight]
+    if not weights or any(value.const_value is None for value in inputs) or not _can_evaluate(node):
+        return None
+    steps = 1 + _steps_behind(weights)
+    is_shared = not all(_is_only_read_by(weight, node) for weight in weights)
+    widens = node.op_type == "Cast" and result_of(node).dtype.bitwidth > weights[0].dtype.bitwidth
+    # A shared weight's norm is small, and with it known the weight's other reader folds too.
+    allowance = 0 if is_shared and node.op_type != "ReduceL2" else _MOST_BYTES_ADDED
+    if widens or steps > _MOST_LAZY_STEPS or not _is_worth_storing(node, allowance):
+        return None
+
+    name = weights[0].meta["name"]
+    if is_shared or len(weights) > 1 or math.prod(result_of(node).dims) != math.prod(weights[0].dims):
+        name = f"{name}.{origin_of(node).step or 'folded'}"
+    evaluate = _evaluator(node)
+
+    def lazy_result(index: int, old: Value) -> Value:
+        return lazy_weight(g, lambda: evaluate()[index], old.typed, name, steps)
+
+    return [lazy_result(index, old) for index, old in enumerate(outputs_of(node))]
+
+
+@weight_rules.rewrites("Cast")
+def fold_widened_weights(g: Builder, node: ir.Node) -> Value | None:
+    """Arithmetic on a narrow weight that is done in float32 folds only as a whole, with the cast back."""
+    nodes, weights = [node], []
+    for step in nodes:
+        for value in filter(None, inputs_of(step)):
+            producer = produced_by(value, *ELEMENTWISE) if is_used_once(value) else None
+            if value.const_value is not None:
+                weights += [value] if value.is_weight else []
+            elif producer is None or producer.op_type not in EVALUATORS or len(nodes) == _MOST_LAZY_STEPS:
+                return None
+            else:
+                nodes.append(producer)
+    if not weights or not all(map(is_used_once, weights)) or not all(map(_can_evaluate, nodes)):
+        return None
+    steps, result = len(nodes) + _steps_behind(weights), result_of(node)
+    if steps > _MOST_LAZY_STEPS or result.typed != weights[0].typed:
+        return None
+    evaluate = _evaluator(node)
+    return lazy_weight(g, lambda: evaluate()[0], result.typed, weights[0].meta["name"], steps)
+
+
+@literal_rules.rewrites("Shape", "Size")
+def fold_sizes(g: Builder, node: ir.Node) -> Value | None:
+    """Static sizes are literals. A value that is only measured need not be computed."""
+    x = source_of(node)
+    dims = list(x.dims[attribute(node, "start") : attribute(node, "end")])
+    if not is_static(*dims):
+        # Inputs have to be measured, since that is how their sizes are learnt.
+        producer = x.producer()
+        is_only_measured = x.use_count == 1 and not x.is_graph_output()
+        if producer is None or not is_plain(producer) or producer.op_type == "OptionalGetElement":
+            return None
+        if not is_only_measured or not known_from_inputs(g, dims):
+            return None
+    return g.value(dims if node.op_type == "Shape" else math.prod(dims), DType.INT64)
+
+
+def lazy_weight(
+    g: Builder, compute: Callable[[], np.ndarray], typed: Type, name: str, steps: int = 1
+) -> Value:
+    """A weight that takes no memory until it is read. `compute` must hold tensors, not nodes."""
+    shape = ir.Shape(map(int, typed.dims))
+    weight = g.weight(_LazyArray(lambda: ir.Tensor(compute(), typed.dtype), typed.dtype, shape), name)
+    weight.meta["lazy_steps"] = steps
+    return weight
+
+
+class _LazyArray(ir.LazyTensor):
+    """A transposed weight is read as a view, so that saving can stream it."""
+
+    def tobytes(self) -> bytes:
+        return contiguous(self.numpy()).tobytes()
+
+
+def _can_evaluate(node: ir.Node) -> bool:
+    """Not 8-bit floats, which saturate, nor packed dtypes, nor float ranges, which runtimes round apart."""
+    for value in (*inputs_of(node), *outputs_of(node)):
+        if value is not None and value.dtype.bitwidth < (16 if value.dtype.is_floating_point() else 8):
+            return False
+    if node.op_type == "Range" and not result_of(node).dtype.is_integer():
+        return False
+    return all(is_static(*value.dims) for value in outputs_of(node)) and all(
+        attribute(node, name, default) == default for name, default in DEFAULTS_ONLY.items()
+    )
+
+
+def _evaluator(node: ir.Node) -> Callable[[], list[np.ndarray]]:
+    """Computes the node's results, also after it is gone."""
+    function, types = EVALUATORS[node.op_type], [value.typed for value in outputs_of(node)]
+    readers = [_reader(value) for value in node.inputs]
+    attributes = {name: value for name, value in attributes_of(node).items() if name not in DEFAULTS_ONLY}
+
+    def evaluate() -> list[np.ndarray]:
+        with np.errstate(all="ignore"):
+            results = function(*(read() for read in readers), **attributes)
+            return [
+                np.asarray(result).astype(typed.dtype.numpy(), copy=False).reshape(typed.dims)
+                for result, typed in zip(
+                    results if isinstance(results, list) else [results], types, strict=True
+                )
+            ]
+
+    return evaluate
+
+
+def _reader(value: ir.Value | None) -> Callable[[], np.ndarray | None]:
+    if value is None:
+        return lambda: None
+    if value.const_value is not None:
+        return value.const_value.numpy
+    producer = value.producer()
+    assert producer is not None
+    evaluate = _evaluator(producer)
+    return lambda: evaluate()[0]
+
+
+def _steps_behind(weights: Sequence[Value]) -> int:
+    return sum(weight.meta.get("lazy_steps", 0) for weight in weights)
+
+
+def _is_worth_storing(node: ir.Node, allowance: int) -> bool:
+    """Whether the file grows by no more than the allowance, or by a reduction, which is no second copy."""
+    added = _bytes_of(outputs_of(node))
+    if node.op_type in ("Expand", "ConstantOfShape") and added > _MOST_BYTES_FILLED:
+        readers = result_of(node).consumers()
+        if all(reader.op_type in ELEMENTWISE for reader in readers):
+            return False  # they can broadcast
+    if added <= allowance or (node.op_type.startswith("Reduce") and added < _bytes_of([source_of(node)])):
+        return True
+    inputs = [value for value in dict.fromkeys(inputs_of(node)) if value is not None]
+    if allowance == 0:
+        inputs = [value for value in inputs if value.is_weight]
+    freed = _bytes_of([value for value in inputs if _is_only_read_by(value, node)])
+    return added <= freed + allowance or _is_cut_into_parts(inputs[0])
+
+
+def _is_only_read_by(value: Value, node: ir.Node) -> bool:
+    return value.use_count == node.inputs.count(value)
+
+
+def _is_cut_into_parts(whole: Value) -> bool:
+    """Whether all its readers will fold, into no more than it takes now."""
+    if whole.use_count > _MOST_READERS:
+        return False
+    readers = whole.consumers()
+    for reader in readers:
+        others = [value for value in inputs_of(reader)[1:] if value is not None]
+        if (
+            reader.op_type not in ("Gather", "Slice")
+            or not is_plain(reader)
+            or any(v.literal is None for v in others)
+        ):
+            return False
+    parts = [result_of(reader) for reader in readers]
+    return all(is_static(*part.dims) for part in parts) and _bytes_of(parts) <= _bytes_of([whole])
+
+
+def _bytes_of(values: Sequence[Value]) -> int:
+    return sum(math.prod(value.dims) * value.dtype.bitwidth // 8 for value in values)

@@ -1,0 +1,148 @@
+"""Clean-up of casts, arithmetic, logic and broadcasting. No rule adds error, or changes a -0.0 or a NaN."""
+
+import onnx_ir as ir
+
+from fx2onnx.builder import Builder, DType, Type, Value, inputs_of
+from fx2onnx.builder.shape_inference import broadcast_dims
+from fx2onnx.passes.rewriter.driver import Rules, can_be_output, emit_like
+from fx2onnx.passes.rewriter.matching import (
+    ELEMENTWISE,
+    holds_exactly,
+    is_filled_with,
+    is_used_once,
+    produced_by,
+    result_of,
+    source_of,
+)
+
+rules = Rules()
+
+# The right operand that changes nothing. Adding 0.0 would turn -0.0 into 0.0.
+_NEUTRAL = {"Add": -0.0, "Sub": 0.0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False, "Xor": False}
+_COMMUTATIVE = ("Add", "Mul", "And", "Or", "Xor")
+_OPPOSITE = {
+    "Less": "GreaterOrEqual",
+    "LessOrEqual": "Greater",
+    "Greater": "LessOrEqual",
+    "GreaterOrEqual": "Less",
+}
+
+
+@rules.rewrites("Identity")
+def drop_identity(g: Builder, node: ir.Node) -> Value | None:
+    x = source_of(node)
+    return x if can_be_output(x, g.graph) or not result_of(node).is_graph_output() else None
+
+
+@rules.rewrites("Cast")
+def merge_casts(g: Builder, node: ir.Node) -> Value | None:
+    """A cast that loses nothing need not precede another."""
+    x, to = source_of(node), result_of(node).dtype
+    if x.dtype == to:
+        return x
+    inner = produced_by(x, "Cast")
+    if inner is None or not holds_exactly(x.dtype, (origin := source_of(inner)).dtype):
+        return None
+    # Out of range, an integer wraps around and a float does not.
+    if (
+        x.dtype.is_floating_point()
+        and to.is_integer()
+        and origin.dtype.is_integer()
+        and not holds_exactly(to, origin.dtype)
+    ):
+        return None
+    return origin if origin.dtype == to else emit_like(g, node, origin)
+
+
+@rules.rewrites(*_NEUTRAL)
+def drop_neutral_operand(g: Builder, node: ir.Node) -> Value | None:
+    a, b = inputs_of(node)
+    for x, other in [(a, b), (b, a)] if node.op_type in _COMMUTATIVE else [(a, b)]:
+        if is_filled_with(other, _NEUTRAL[node.op_type]):
+            return _broadcast_like(g, node, x)
+    return None
+
+
+@rules.rewrites("Mul")
+def divide_by_root(g: Builder, node: ir.Node) -> Value | None:
+    """`x * rsqrt(y)` as `x / sqrt(y)`: one rounding fewer, and the form in which runtimes recognise RMSNorm.
+
+    Unlike that of any number, the reciprocal of a root never overflows.
+    """
+    a, b = inputs_of(node)
+    for x, factor in (a, b), (b, a):
+        reciprocal = produced_by(factor, "Reciprocal")
+        if reciprocal and is_used_once(factor) and produced_by(source_of(reciprocal), "Sqrt"):
+            return g.Div(x, source_of(reciprocal), outputs=result_of(node).typed)
+    return None
+
+
+@rules.rewrites("And", "Or")
+def drop_decided_logic(g: Builder, node: ir.Node) -> Value | None:
+    a, b = inputs_of(node)
+    decisive = node.op_type == "Or"
+    if is_filled_with(a, decisive) or is_filled_with(b, decisive):
+        return _broadcast_like(g, node, g.constant(decisive))
+    return a if a is b else None
+
+
+@rules.rewrites("Not", "Neg")
+def drop_double_negation(g: Builder, node: ir.Node) -> Value | None:
+    inner = produced_by(source_of(node), node.op_type)
+    return source_of(inner) if inner else None
+
+
+@rules.rewrites("Not")
+def invert_comparison(g: Builder, node: ir.Node) -> Value | None:
+    """Only for integers: NaN fails a comparison and its opposite."""
+    inner = produced_by(source_of(node), *_OPPOSITE)
+    if inner is None or not is_used_once(source_of(node)) or not source_of(inner).dtype.is_integer():
+        return None
+    return g.op(_OPPOSITE[inner.op_type], *inputs_of(inner), outputs=result_of(node).typed)
+
+
+@rules.rewrites("Where")
+def simplify_where(g: Builder, node: ir.Node) -> Value | None:
+    condition, a, b = inputs_of(node)
+    typed = result_of(node).typed
+    if a is b or is_filled_with(condition, True):
+        return _broadcast_like(g, node, a)
+    if is_filled_with(condition, False):
+        return _broadcast_like(g, node, b)
+    if negation := produced_by(condition, "Not"):
+        return g.Where(source_of(negation), b, a, outputs=typed)
+    if typed.dtype == DType.BOOL and b.rank == 0 and is_filled_with(b, False):
+        return g.And(condition, a, outputs=typed)
+    if typed.dtype == DType.BOOL and a.rank == 0 and is_filled_with(a, True):
+        return g.Or(condition, b, outputs=typed)
+    return None
+
+
+@rules.rewrites("Expand")
+def merge_expands(g: Builder, node: ir.Node) -> Value | None:
+    x = source_of(node)
+    if x.dims == result_of(node).dims:
+        return x
+    inner = produced_by(x, "Expand")
+    return g.expand(source_of(inner), result_of(node).dims) if inner and is_used_once(x) else None
+
+
+@rules.rewrites(*ELEMENTWISE)
+def expand_afterwards(g: Builder, node: ir.Node) -> Value | None:
+    """Computes on the smaller operand. Often the others broadcast it, and the Expand goes."""
+    for index, value in enumerate(node.inputs):
+        if (expand := produced_by(value, "Expand")) is None:  # type: ignore[arg-type]
+            continue
+        inputs = list(inputs_of(node))
+        inputs[index], shape = inputs_of(expand)
+        dims, result = tuple(broadcast_dims(*(x.dims for x in inputs))), result_of(node)
+        if dims == result.dims:
+            return emit_like(g, node, *inputs)
+        if None not in dims and is_used_once(result_of(expand)):
+            small = emit_like(g, node, *inputs, outputs=Type(result.dtype, g.known_dims(dims)))
+            return g.Expand(small, shape, outputs=result.typed)
+    return None
+
+
+def _broadcast_like(g: Builder, node: ir.Node, x: Value) -> Value:
+    return g.expand(x, result_of(node).dims)

@@ -1,0 +1,1 @@
+"""The options of an export, and its stages in order."""

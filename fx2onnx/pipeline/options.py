@@ -1,0 +1,63 @@
+"""The options of one export, checked once."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fx2onnx.core.errors import InputError, WarningKind, brief
+from fx2onnx.core.warning import expected_kinds
+from fx2onnx.extensions import Extensions, registered
+
+OPSETS = range(17, 24)
+DEFAULT_OPSETS = {"portable": 20, "onnxruntime": 23}
+
+
+@dataclass(frozen=True)
+class Options:
+    """As the arguments of `export`."""
+
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    dynamic_shapes: Any = None
+    dynamic_axes: Mapping[str, Any] = field(default_factory=dict)
+    opset_version: int | None = None
+    target: str = "portable"
+    optimize: bool = True
+    extensions: Extensions = field(default_factory=registered)
+    state_as_inputs: bool = False
+    native_dtypes: bool = False
+    intermediates: Sequence[str] | Mapping[str, str] = ()
+    expected_warnings: frozenset[WarningKind] = field(default_factory=expected_kinds)
+
+    def __post_init__(self) -> None:
+        if self.target not in DEFAULT_OPSETS:
+            raise InputError(
+                f"There is no target {self.target!r}. Use {' or '.join(map(repr, DEFAULT_OPSETS))}."
+            )
+        if self.opset_version is not None and (
+            type(self.opset_version) is not int or self.opset not in OPSETS
+        ):
+            raise InputError(
+                f"Opset {self.opset_version!r} is not supported. Use {OPSETS[0]} to {OPSETS[-1]}."
+            )
+        for option, names in (("input_names", self.input_names), ("output_names", self.output_names)):
+            if not _are_names(names):
+                raise InputError(f"{option} must be a list of names, not {names!r}.")
+        named = self.intermediates if isinstance(self.intermediates, Mapping) else {}
+        if not _are_names(self.intermediates) or not _are_names(named.values()):
+            raise InputError(
+                'intermediates must be a list such as ["layer1", "bn1:rsqrt"], or a dict from output names '
+                f"to such values, not {brief(repr(self.intermediates))}."
+            )
+        given = [*self.input_names, *self.output_names, *named]
+        if repeated := next((name for name in given if given.count(name) > 1), None):
+            raise InputError(f"The name {repeated!r} is given twice. Each input and output needs its own.")
+
+    @property
+    def opset(self) -> int:
+        return DEFAULT_OPSETS[self.target] if self.opset_version is None else self.opset_version
+
+
+def _are_names(names: object) -> bool:
+    is_list = isinstance(names, Collection) and not isinstance(names, str)
+    return is_list and all(isinstance(name, str) and name for name in names)  # type: ignore[attr-defined]

@@ -1,0 +1,197 @@
+"""Runs a model in ONNX Runtime, or in ONNX's reference evaluator, on torch tensors."""
+
+import io
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import TorchTensor
+
+from fx2onnx.core.dtypes import onnx_dtype, to_torch_dtype
+from fx2onnx.core.errors import ExportError, InputError, brief
+from fx2onnx.runtime.stopwatch import Stopwatch
+from fx2onnx.serialization import save_model
+
+CPU_PROVIDER = "CPUExecutionProvider"
+_ERRORS_ARE_RAISED_NOT_LOGGED = 4
+_MOST_BYTES_PASSED_IN_MEMORY = 16 << 20
+_SECONDS_BETWEEN_LOOKS = 0.05
+_INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.uint16}
+
+
+def import_onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise ExportError(
+            "Running a graph needs ONNX Runtime. Install onnxruntime or onnxruntime-gpu."
+        ) from None
+    return onnxruntime
+
+
+def session_settings() -> Any:
+    settings = import_onnxruntime().SessionOptions()
+    settings.log_severity_level = _ERRORS_ARE_RAISED_NOT_LOGGED
+    return settings
+
+
+def start_session(
+    model: str | bytes,
+    *,
+    optimize: bool = True,
+    spins: bool = True,
+    providers: Sequence[Any] = (CPU_PROVIDER,),
+) -> Any:
+    """Without `spins`, idle threads sleep at once, and leave the cores to whatever runs between calls."""
+    ort, settings = import_onnxruntime(), session_settings()
+    if not spins:
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimize:
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(model, settings, providers=list(providers))
+
+
+class RuntimeRejection(InputError):
+    """The runtime fails on a call. Its own error is the `__context__`."""
+
+
+class Session:
+    """A large model goes through a temporary file, so that its weights are not held in memory twice."""
+
+    def __init__(self, model: ir.Model, start: Callable[[str | bytes], Any] = start_session) -> None:
+        self._inputs = {value.name: value for value in model.graph.inputs}
+        self._has_sequences = any(
+            not isinstance(value.type, (ir.TensorType, ir.OptionalType, type(None)))
+            for value in (*model.graph.inputs, *model.graph.outputs)
+        )
+        self._remove_folder: Callable[[], Any] = lambda: None
+        tensors = (value.const_value for value in model.graph.initializers.values())
+        if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= _MOST_BYTES_PASSED_IN_MEMORY:
+            save_model(model, stream := io.BytesIO())
+            self.session = start(stream.getvalue())
+            return
+        folder = tempfile.mkdtemp(prefix="fx2onnx-")
+        try:
+            save_model(model, path := os.path.join(folder, "model.onnx"))
+            self.session = start(path)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        if os.path.exists(folder):  # Windows keeps a file for as long as it is mapped
+            self._remove_folder = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+
+    def run(self, feeds: Mapping[str, Any], seconds: float | None = None) -> list[Any]:
+        """Takes tensors, numbers, lists of tensors and None by input name. Complex ones become pairs.
+
+        Raises TimeoutError if the run takes more than `seconds`, as a `Stopwatch` counts them.
+        """
+        ort = import_onnxruntime()
+        values = _as_tensors(feeds, self._inputs)
+        if self._has_sequences:
+            given = {name: _to_numpy(value) for name, value in values.items()}
+            run, convert = self.session.run, _from_numpy
+        else:
+            given = {name: _to_ort(ort, tensor) for name, tensor in values.items()}
+            run, convert = self.session.run_with_ort_values, from_ort
+        try:
+            if seconds is None:
+                results = run(None, given)
+            else:
+                with _terminating(ort, seconds) as settings:
+                    results = run(None, given, settings)
+        except TimeoutError:
+            raise
+        except Exception as error:
+            raise RuntimeRejection(f"ONNX Runtime rejects the call: {brief(error)}") from None
+        return [convert(result) for result in results]
+
+    def close(self) -> None:
+        self.session = None
+        self._remove_folder()
+
+
+@contextmanager
+def _terminating(ort: Any, seconds: float) -> Iterator[Any]:
+    """Gives run options that end the run in time."""
+    settings, has_ended, stopwatch = ort.RunOptions(), threading.Event(), Stopwatch()
+    settings.log_severity_level = _ERRORS_ARE_RAISED_NOT_LOGGED
+
+    def watch() -> None:
+        while not has_ended.wait(_SECONDS_BETWEEN_LOOKS) and not settings.terminate:
+            settings.terminate = stopwatch.seconds > seconds
+
+    try:
+        threading.Thread(target=watch, daemon=True).start()
+        yield settings
+    except Exception:
+        if settings.terminate:
+            raise TimeoutError from None
+        raise
+    finally:
+        has_ended.set()
+
+
+def run_reference(model: ir.Model, feeds: Mapping[str, Any]) -> list[Any]:
+    """As `Session.run`, in the evaluator that defines what ONNX's operators mean."""
+    from onnx.reference import ReferenceEvaluator
+
+    values = _as_tensors(feeds, {value.name: value for value in model.graph.inputs})
+    arrays = dict.fromkeys(feeds) | {name: _to_numpy(value) for name, value in values.items()}
+    with np.errstate(all="ignore"):
+        return [_from_numpy(result) for result in ReferenceEvaluator(ir.to_proto(model)).run(None, arrays)]
+
+
+def from_ort(value: Any) -> torch.Tensor:
+    """Shares the memory of an `OrtValue`."""
+    dtype = to_torch_dtype(ir.DataType(value.element_type()))
+    if 0 in value.shape():
+        return torch.empty(value.shape(), dtype=dtype)
+    tensor = torch.from_dlpack(value._ortvalue.to_dlpack())
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def _as_tensors(feeds: Mapping[str, Any], inputs: Mapping[Any, ir.Value]) -> dict[str, Any]:
+    return {name: _feed(value, inputs[name]) for name, value in feeds.items() if value is not None}
+
+
+def _feed(value: Any, declared: ir.Value) -> Any:
+    assert declared.dtype is not None
+    if isinstance(value, (list, tuple)):
+        return [_feed(item, declared) for item in value]
+    if isinstance(value, (int, float)):
+        if isinstance(value, float) and not declared.dtype.is_floating_point():
+            raise InputError(f"{declared.name} was an integer at export, but this call gives {value}.")
+        return torch.tensor(value, dtype=to_torch_dtype(declared.dtype))
+    tensor = torch.as_tensor(value).detach().cpu().resolve_conj().resolve_neg()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).contiguous()
+
+
+def _to_numpy(value: Any) -> Any:
+    return [_to_numpy(item) for item in value] if isinstance(value, list) else TorchTensor(value).numpy()
+
+
+def _from_numpy(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_numpy(item) for item in value]
+    array = np.array(value, order="C")  # a copy, since it may be a weight's own memory
+    dtype = to_torch_dtype(ir.DataType.from_numpy(array.dtype))
+    return torch.from_numpy(array.view(f"u{array.itemsize}") if _numpy_lacks(dtype) else array).view(dtype)
+
+
+def _to_ort(ort: Any, tensor: torch.Tensor) -> Any:
+    """Shares the tensor's memory. The dtypes that NumPy lacks go as integers of the same width."""
+    if not _numpy_lacks(tensor.dtype):
+        return ort.OrtValue.ortvalue_from_numpy(tensor.numpy())
+    integers = tensor.view(_INTEGER_OF_WIDTH[tensor.itemsize]).numpy()
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(integers, onnx_dtype(tensor.dtype))
+
+
+def _numpy_lacks(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 or (dtype.is_floating_point and dtype.itemsize == 1)

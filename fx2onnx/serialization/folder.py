@@ -1,0 +1,75 @@
+"""Replaces the files that an earlier export left in a folder, all together or not at all."""
+
+import errno
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fx2onnx.core.errors import Problem, SaveError
+from fx2onnx.serialization.atomic import swap
+from fx2onnx.serialization.destination import as_save_error, path_of, real_path
+
+# Lists what an export wrote, so that the next one can tell its leftovers from the user's own files.
+_MANIFEST = ".fx2onnx.json"
+
+
+@contextmanager
+def replacing_folder(destination: str | os.PathLike[str]) -> Iterator[Path]:
+    """An empty folder, whose files go to `destination` when the block ends without an error."""
+    folder = real_path(path_of(destination))
+    if not os.fspath(destination) or (os.path.exists(folder) and not folder.is_dir()):
+        what = f"Cannot write {os.fspath(destination)!r}: it is not a folder"
+        raise SaveError.of(Problem(what, None, "Give the name of a folder."))
+    # Inside the folder if there is one, as that may be a disk of its own.
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)))
+    draft = nearest / f".fx2onnx.{secrets.token_hex(6)}.new"
+    try:
+        with as_save_error(destination):
+            draft.mkdir()
+        yield draft
+        with as_save_error(destination):
+            names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
+            (draft / _MANIFEST).write_text(json.dumps(names, indent=2))
+            if folder.exists():
+                _move_into(folder, draft, names)
+            else:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _move_into(folder: Path, draft: Path, names: list[str]) -> None:
+    leftovers = _written_before(folder) - {folder / name for name in names}
+    # Graphs leave first and arrive last, so that none is ever beside another export's weights.
+    names = sorted([*names, _MANIFEST], key=lambda name: not name.endswith(".onnx"))
+    paths = [folder / name for name in names]
+    if taken := next((path for path in paths if path.is_dir()), None):
+        raise OSError(errno.EEXIST, f"{taken} is a folder")
+    missing = sorted({path.parent for path in paths if not path.parent.is_dir()})
+    try:
+        for parent in missing:
+            parent.mkdir(parents=True)
+        swap([draft / name for name in names], paths)
+    except BaseException:
+        for parent in reversed(missing):
+            with suppress(OSError):
+                parent.rmdir()
+        raise
+    for path in leftovers:
+        with suppress(OSError):  # the new model is in place and does not need it gone
+            path.unlink()
+
+
+def _written_before(folder: Path) -> set[Path]:
+    try:
+        paths = {folder / name for name in json.loads((folder / _MANIFEST).read_bytes())}
+        return {
+            path for path in paths if real_path(path.parent) == path.parent and path.is_relative_to(folder)
+        }
+    except (OSError, ValueError, TypeError):
+        return set()

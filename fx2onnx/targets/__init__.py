@@ -1,0 +1,1 @@
+"""What each runtime supports, as data."""

@@ -1,0 +1,41 @@
+"""The check that an export gets by default if it rewrote the model's Python or merged paths through it.
+
+Nobody asked for it, so it is brief, and raises only for a definite fault.
+"""
+
+from typing import TYPE_CHECKING
+
+from fx2onnx.core.errors import Problem, VerificationError
+from fx2onnx.verification.calls.effort import QUICK
+from fx2onnx.verification.checker import CannotLoad, Checker
+from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.compare.reference import Original
+from fx2onnx.verification.compare.trial import Strictness
+from fx2onnx.verification.verifier import ANY_FAILURE, Verifier, checks_in
+
+if TYPE_CHECKING:
+    from fx2onnx.api.program import Program
+
+_RTOL_OF_ACCELERATORS = 1e-2  # they may compute float32 products in TF32
+_WHY = Problem(
+    "The graph was checked because the export converted the model's Python control flow.",
+    None,
+    "To write it all the same, pass verify=False.",
+)
+
+
+def verify_unasked(program: "Program", *, is_on_cpu: bool) -> None:
+    """Raises VerificationError on a mismatch, and `CannotLoad` if the runtime cannot load the graph."""
+    least_rtol = 0.0 if is_on_cpu else _RTOL_OF_ACCELERATORS
+    checker = Checker(Subject.of(program.model), Strictness(least_rtol=least_rtol))
+    checker.feeds_weights = True
+    verifier = Verifier(Original.of(program.conversion), checker, QUICK)
+    verifier.is_unasked, verifier.checks = True, ANY_FAILURE if checks_in(program) else ()
+    try:
+        verifier.run()
+    except CannotLoad:
+        raise
+    except VerificationError as error:
+        if error.diagnosis is None or error.diagnosis.cause != "rounding":
+            error.args, error.problems = (f"{error}\n\n{_WHY}",), (*error.problems, _WHY)
+            raise

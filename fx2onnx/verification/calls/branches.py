@@ -1,0 +1,258 @@
+"""Tells which arms of a graph's Ifs a call takes, and how often its Loops turn.
+
+An excerpt of the graph gets one further output, a vector of counts, to which every body passes its own. The
+excerpt also stops a loop that runs away, so that a call can be tried here before eager gets it.
+"""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from fx2onnx.passes.rewriter.matching import attribute, subgraphs_of
+from fx2onnx.runtime.probe import Excerpt, Probe, RunFailure, nodes_between
+from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.diagnosis.records import location_of
+
+_MOST_SECONDS = 3.0
+_MOST_ELEMENTS_CARRIED = 1 << 24
+_MOST_GROWTH = 1024  # of a carried tensor that is larger than that at the start
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_LOGIC = (
+    *("And", "Cast", "Equal", "Identity", "Not", "Or", "ReduceMax", "ReduceMin", "Reshape", "Squeeze"),
+    *("Unsqueeze", "Where", "Xor"),
+)
+
+
+class Runaway(Exception):
+    """A loop of the graph takes too many turns, or too much time or memory."""
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One way through an If or a Loop."""
+
+    node: ir.Node
+    way: str  # such as "the true branch"
+    follows_data: bool  # if not, only other sizes can reach it
+    is_reported: bool = True
+
+    def __str__(self) -> str:
+        location = location_of(self.node)
+        if location is not None and location.source:
+            return f"{self.way} at {location.source}"
+        return f"{self.way} of node {self.node.name or self.node.outputs[0].name}"
+
+
+@dataclass(frozen=True)
+class Route:
+    arms: frozenset[Arm]
+    outcomes: tuple[bool, ...]  # of every condition, and of the comparisons that it is made of
+
+
+def has_arms(subject: Subject) -> bool:
+    return any(map(_has_bodies, subject.model.graph))
+
+
+class ArmProbe(Probe):
+    def __init__(self, subject: Subject, feeds: Mapping[str, Any]) -> None:
+        """Raises `RunFailure` if the runtime cannot load the graph."""
+        self._subject = subject
+        self._most_turns = ir.Value(name="most_turns", type=ir.TensorType(ir.DataType.INT64))
+        nodes = filter(_has_bodies, subject.model.graph)
+        wanted = [next(value for value in node.outputs if value.name) for node in nodes]
+        super().__init__(subject.model, subject.given(feeds), wanted)
+        self._has_loops = any(node.op_type == "Loop" for node in self._excerpt.originals)
+
+    @property
+    def arms(self) -> list[Arm]:
+        return [arm for arm in self._counted if arm is not None]
+
+    @property
+    def tests_for_nan(self) -> bool:
+        return any(node.op_type in ("IsNaN", "IsInf") for node in self._excerpt.originals)
+
+    def reads(self, name: str) -> bool:
+        """Whether the input of this name can bear on any arm."""
+        return self._subject.inputs.get(name) in self._excerpt.inputs.values()
+
+    def route_of(self, feeds: Mapping[str, Any], most_turns: int) -> Route:
+        """Raises `Runaway`, or `RunFailure` if the graph refuses the call."""
+        known = self._subject.given(feeds) | {self._most_turns: torch.tensor(most_turns)}
+        seconds = _MOST_SECONDS * max(1, most_turns / 1000) if self._has_loops else None
+        try:
+            (counts,) = self._outputs(known, seconds)
+        except TimeoutError:
+            raise Runaway from None
+        except RunFailure as failure:
+            if _Counting.BRAKE in str(failure):
+                raise Runaway from None
+            raise
+        outcomes = tuple((counts > 0).tolist())
+        return Route(frozenset(filter(None, itertools.compress(self._counted, outcomes))), outcomes)
+
+    def _prepare(self, excerpt: Excerpt) -> None:
+        graph = excerpt.model.graph
+        graph.inputs.append(self._most_turns)
+        excerpt.inputs["most_turns"] = self._most_turns
+        counts = _Counting(self._subject, excerpt, self._most_turns).within(graph, follows_data=False)
+        graph.outputs.clear()
+        graph.outputs.append(counts.vector)
+        self._counted = counts.arms
+
+
+@dataclass(frozen=True)
+class _Counts:
+    vector: ir.Value
+    arms: list[Arm | None]  # what each element counts; None for the outcome of a comparison
+
+
+class _Counting:
+    """Adds the nodes that count. They are appended to their graph, where all of its values are in scope."""
+
+    BRAKE = "runaway_brake"
+
+    def __init__(self, subject: Subject, excerpt: Excerpt, most_turns: ir.Value) -> None:
+        self._lineages, self._excerpt, self._most_turns = subject.lineages, excerpt, most_turns
+        self._serial = itertools.count()
+
+    def within(self, graph: ir.Graph, follows_data: bool) -> _Counts:
+        """The first element counts the runs of the graph itself."""
+        parts, nodes = [_Counts(self._constant(graph, [1.0]), [None])], list(graph)
+        conditions = [value for value in graph.outputs if value.dtype == ir.DataType.BOOL]
+        for node in nodes:
+            if _has_bodies(node):
+                count = self._of_if if node.op_type == "If" else self._of_loop
+                parts += count(graph, node, follows_data or self._is_decided_by_data(node))
+                conditions += filter(None, node.inputs[: 1 if node.op_type == "If" else 2])
+            elif node.op_type in ("Div", "Mod"):
+                self._avoid_division_by_zero(graph, node)
+        for comparison in _comparisons_behind(conditions, nodes):
+            parts += self._of_comparison(graph, comparison)
+        vector = self._add(graph, "Concat", *(part.vector for part in parts), axis=0)
+        vector.type = ir.TensorType(ir.DataType.FLOAT)
+        return _Counts(vector, [arm for part in parts for arm in part.arms])
+
+    def _of_if(self, graph: ir.Graph, node: ir.Node, follows_data: bool) -> list[_Counts]:
+        bodies = [attribute(node, "then_branch"), attribute(node, "else_branch")]
+        first, second = (self.within(body, follows_data) for body in bodies)
+        for body, own in zip(bodies, (first, second)):
+            halves = [
+                counts.vector if counts is own else self._constant(body, [0.0] * len(counts.arms))
+                for counts in (first, second)
+            ]
+            body.outputs.append(self._add(body, "Concat", *halves, axis=0))
+            body.outputs[-1].type = ir.TensorType(ir.DataType.FLOAT)
+        original = self._excerpt.original_of(node)
+        true, false = (Arm(original, f"the {way} branch", follows_data) for way in ("true", "false"))
+        return [_Counts(self._further_output(node), [true, *first.arms[1:], false, *second.arms[1:]])]
+
+    def _of_loop(self, graph: ir.Graph, node: ir.Node, follows_data: bool) -> list[_Counts]:
+        (body,) = subgraphs_of(node)
+        inner = self.within(body, follows_data)
+        body.outputs.append(self._add(body, "Add", inner.vector, self._brake(body, node)))
+        body.outputs[-1].type = ir.TensorType(ir.DataType.FLOAT)
+        width = len(inner.arms)
+        rows = self._add(graph, "Reshape", self._further_output(node), self._constant(graph, [-1, width]))
+        rows = self._add(graph, "Concat", self._constant(graph, [[0.0] * width]), rows, axis=0)
+        sums = self._add(graph, "CumSum", rows, self._constant(graph, 0))
+        totals = self._add(graph, "Gather", sums, self._constant(graph, -1))
+
+        turns, one = self._add(graph, "Gather", totals, self._constant(graph, 0)), self._constant(graph, 1.0)
+        original = self._excerpt.original_of(node)
+        ways = {
+            "Less": Arm(original, "no turn of the loop", follows_data, is_reported=False),
+            "Equal": Arm(original, "one turn of the loop", follows_data, is_reported=False),
+            "Greater": Arm(original, "several turns of the loop", follows_data),
+        }
+        parts = [self._count(graph, self._add(graph, test, turns, one), arm) for test, arm in ways.items()]
+        return [*parts, _Counts(totals, inner.arms)]
+
+    def _brake(self, body: ir.Graph, loop: ir.Node) -> ir.Value:
+        """[0.0], but the run fails if the loop has taken too many turns or a carried tensor is too large."""
+        is_over = self._add(body, "Greater", body.inputs[0], self._most_turns)
+        for start, carried in zip(loop.inputs[2:], body.inputs[2:]):
+            if start is not None and isinstance(carried.type, ir.TensorType):
+                most = self._add(
+                    body, "Mul", self._add(body, "Size", start), self._constant(body, _MOST_GROWTH)
+                )
+                most = self._add(body, "Add", most, self._constant(body, _MOST_ELEMENTS_CARRIED))
+                is_large = self._add(body, "Greater", self._add(body, "Size", carried), most)
+                is_over = self._add(body, "Or", is_over, is_large)
+        index = self._add(body, "Cast", is_over, to=ir.DataType.INT64)
+        index = self._add(body, "Reshape", index, self._constant(body, [1]))
+        return self._add(body, "Gather", self._constant(body, [0.0]), index, name=self.BRAKE)
+
+    def _of_comparison(self, graph: ir.Graph, node: ir.Node) -> list[_Counts]:
+        """For an equality also on which side it misses, so that a search can close in on it."""
+        tests = [node.outputs[0]]
+        if node.op_type == "Equal":
+            sides = (self._add(graph, "Cast", side, to=ir.DataType.FLOAT) for side in node.inputs if side)
+            tests.append(self._add(graph, "Less", *sides))
+        return [
+            self._count(graph, way, None) for test in tests for way in (test, self._add(graph, "Not", test))
+        ]
+
+    def _count(self, graph: ir.Graph, flags: ir.Value, arm: Arm | None) -> _Counts:
+        total = self._add(graph, "ReduceSum", self._add(graph, "Cast", flags, to=ir.DataType.FLOAT))
+        return _Counts(self._add(graph, "Reshape", total, self._constant(graph, [1])), [arm])
+
+    def _avoid_division_by_zero(self, graph: ir.Graph, node: ir.Node) -> None:
+        """Eager rejects it, but it may end the runtime's process."""
+        divisor = node.inputs[1]
+        if divisor and divisor.const_value is None and divisor.dtype and divisor.dtype.is_integer():
+            last = graph[-1]
+            is_zero = self._add(graph, "Not", self._add(graph, "Cast", divisor, to=ir.DataType.BOOL))
+            safe = self._add(graph, "Add", divisor, self._add(graph, "Cast", is_zero, to=divisor.dtype))
+            added = list(itertools.takewhile(lambda other: other is not last, reversed(graph)))
+            graph.remove(added)
+            graph.insert_before(node, added[::-1])
+            node.replace_input_with(1, safe)
+
+    def _is_decided_by_data(self, node: ir.Node) -> bool:
+        original = self._excerpt.original_of(node)
+        deciding = list(original.inputs[: 1 if node.op_type == "If" else 2])
+        if node.op_type == "Loop":
+            (body,) = subgraphs_of(original)
+            steps = nodes_between(body.inputs, body.outputs[:1])
+            if any(step.op_type not in ("Identity", "Constant") for step in steps):
+                return True
+        return any(value is not None and self._lineages[value].reads_data for value in deciding)
+
+    def _further_output(self, node: ir.Node) -> ir.Value:
+        node.resize_outputs(len(node.outputs) + 1)
+        node.outputs[-1].name = f"count{next(self._serial)}"
+        return node.outputs[-1]
+
+    def _constant(self, graph: ir.Graph, content: Any) -> ir.Value:
+        array = np.array(content)
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        return self._add(graph, "Constant", value=ir.tensor(array))
+
+    def _add(
+        self, graph: ir.Graph, op: str, *inputs: ir.Value, name: str = "", **attributes: Any
+    ) -> ir.Value:
+        serial = next(self._serial)
+        result = ir.Value(name=f"count{serial}")
+        graph.append(ir.node(op, inputs, attributes, outputs=[result], name=f"{name or 'counter'}{serial}"))
+        return result
+
+
+def _has_bodies(node: ir.Node) -> bool:
+    return not node.domain and node.op_type in ("If", "Loop")
+
+
+def _comparisons_behind(conditions: list[ir.Value], nodes: list[ir.Node]) -> list[ir.Node]:
+    """Those among the nodes whose results the conditions combine by logic alone."""
+    reached: set[ir.Node] = set()
+    waiting = list(conditions)
+    while waiting:
+        node = waiting.pop().producer()
+        if node is not None and node not in reached:
+            reached.add(node)
+            waiting += filter(None, node.inputs if node.op_type in _LOGIC else ())
+    return [node for node in nodes if node in reached and node.op_type in _COMPARISONS]

@@ -1,0 +1,114 @@
+"""What eager PyTorch gives for a call, arranged like the graph's outputs."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from fx2onnx.capture.environment.eager import copied, left_as_found
+from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.inputs.source import Source
+from fx2onnx.core.pytree import leaves
+from fx2onnx.core.signature import Call, Signature, name_of
+from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.verification.compare.replay import Replay
+from fx2onnx.verification.compare.signs import AdoptingVectors
+from fx2onnx.verification.compare.supervision import Overrun, Supervisor
+from fx2onnx.verification.compare.variation import NUDGES, nudged_leaves, nudging_layers
+
+
+class Rejection(Exception):
+    """The model has no answer for a call. What it raised is the `__cause__`."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    outputs: list[Any]  # tensors, numbers and lists of tensors; None where eager has no such output
+    names: list[str]  # of the model's results, which come first among them
+    further_outputs: list[str]  # tensors that eager returns and the trace does not
+    drew_random_numbers: bool
+    torch_calls: int
+
+
+@dataclass(frozen=True)
+class Original:
+    """The model in PyTorch. It has no conversion if we cannot export it, though another exporter did."""
+
+    source: Source
+    signature: Signature
+    conversion: Conversion | None = None
+    most_calls: float = math.inf  # of torch in one run, past which the model is taken not to end
+    adopts_vectors: bool = False  # whether `svd` and `eigh` take the signs that they have in the graph
+
+    @classmethod
+    def of(cls, conversion: Conversion) -> Self:
+        return cls(conversion.source, conversion.signature, conversion)
+
+    def run(self, call: Call) -> Reference:
+        """Leaves the model, the arguments and the random state as they were. Raises `Rejection`."""
+        reference = self.run_eagerly(call)
+        if self.conversion is None or not self.signature.intermediates:
+            return reference
+        # Eager does not show the steps inside an operator.
+        traced = Replay(self.conversion).run(self.signature.feeds(call))
+        return replace(reference, outputs=[*reference.outputs, *traced[len(reference.outputs) :]])
+
+    def run_nudged(self, call: Call) -> list[Reference]:
+        """A few runs with a rounding error added to each input, and to the result of each layer."""
+        generator, references = torch.Generator().manual_seed(0), []
+        with nudging_layers(self.source.model, generator):
+            for _ in range(NUDGES):
+                try:
+                    references.append(self.run(nudged_leaves(call, generator)))
+                except Rejection:  # the model checks its values exactly, so it gives no second opinion
+                    break
+        return references
+
+    def run_eagerly(self, call: Call, mode: AbstractContextManager[Any] | None = None) -> Reference:
+        """`mode` is entered around the model's own code."""
+        model, captured = self.source.model, self.conversion.captured if self.conversion else None
+        updates = captured.updates if captured else []
+        args, kwargs = copied(call)
+        supervisor, vectors = Supervisor(self.most_calls), self._vectors_for(call)
+        with (
+            self._graph_weights(),
+            left_as_found(model),
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            with vectors, mode or nullcontext(), supervisor.running():
+                try:
+                    result = model(*args, **kwargs)
+                except (Exception, Overrun) as error:
+                    raise Rejection from error
+            result = copied(result)
+            tensors = Members(model).tensors if updates else {}
+            state = copied([tensors.get(update.name) for update in updates])
+
+        found = dict(leaves(result, is_leaf=set(captured.result_paths if captured else ()).__contains__))
+        of_tensors = [path for path, leaf in found.items() if isinstance(leaf, torch.Tensor)]
+        paths = captured.result_paths if captured else of_tensors
+        further = [name_of(path) for path in of_tensors if path not in paths]
+        outputs, names = [*map(found.get, paths), *state], list(map(name_of, paths))
+        return Reference(outputs, names, further, supervisor.drew_random_numbers, supervisor.calls)
+
+    def _vectors_for(self, call: Call) -> AbstractContextManager[Any]:
+        if self.conversion is None or not self.adopts_vectors:
+            return nullcontext()
+        return AdoptingVectors(self.conversion, self.signature.feeds(call))
+
+    @contextmanager
+    def _graph_weights(self) -> Iterator[None]:
+        """Lends the model the weights that were put into the graph in place of its own."""
+        weights = self.conversion.replacements if self.conversion else {}
+        tensors = Members(self.source.model).tensors if weights else {}
+        with ExitStack() as stack:
+            for name, weight in weights.items():
+                if isinstance(weight, torch.Tensor) and (own := tensors.get(name)) is not None:
+                    stack.callback(setattr, own, "data", own.data)
+                    own.data = weight.detach().to(own.device)
+            yield

@@ -1,0 +1,114 @@
+"""What each value of a graph has been through, which decides how closely it can be expected to match."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from fx2onnx.passes.rewriter.matching import attribute, subgraphs_of
+
+_RANDOM_OPERATORS = frozenset(
+    ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
+)
+_DECIDING_OPERATORS = frozenset(
+    (
+        *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Unique", "NonZero", "MaxRoiPool"),
+        *(
+            "Equal",
+            "Greater",
+            "GreaterOrEqual",
+            "Less",
+            "LessOrEqual",
+            "Ceil",
+            "Floor",
+            "Mod",
+            "Round",
+            "Sign",
+        ),
+        *("QuantizeLinear", "DynamicQuantizeLinear"),
+    )
+)
+# The relative error of a few operators. That of float64 is set by ONNX's attributes, which are float32.
+_TOLERANCES = {
+    ir.DataType.DOUBLE: 1e-6,
+    ir.DataType.FLOAT: 1e-4,
+    ir.DataType.FLOAT16: 4e-3,
+    ir.DataType.BFLOAT16: 2e-2,
+}
+_MOST_ACCUMULATION = 8
+
+
+@dataclass(frozen=True)
+class Lineage:
+    is_random: bool = False
+    coarsest_tolerance: float = 0.0  # of the narrowest floating type on the way
+    depth: int = 0
+    has_hidden_decisions: bool = False  # made in a body or a fused kernel, where they cannot be watched
+    reads_data: bool = False  # the values of inputs, and not just their sizes
+
+    @property
+    def tolerance(self) -> float:
+        """Rounding errors add up like a random walk."""
+        return self.coarsest_tolerance * min(max(1, math.sqrt(self.depth) / 2), _MOST_ACCUMULATION)
+
+
+class Lineages:
+    def __init__(self, graph: ir.Graph) -> None:
+        self._main = graph
+        self._input_sizes = {size for value in graph.inputs for size in value.shape or ()}
+        self._known: dict[ir.Value, Lineage] = {}
+        self._visit(graph)
+
+    def __getitem__(self, value: ir.Value) -> Lineage:
+        own = Lineage(coarsest_tolerance=tolerance_of(value.dtype))
+        return _merged([own, self._known.get(value, own)])
+
+    def _visit(self, graph: ir.Graph) -> list[Lineage]:
+        fed = (value for value in graph.inputs if value.const_value is None)
+        self._known.update(dict.fromkeys(fed, Lineage(reads_data=True)))
+        for node in graph:
+            if node.op_type in ("Shape", "Size") and self._has_fixed_shape(node.inputs[0]):
+                continue
+            is_hidden = decides(node) and (graph is not self._main or "Quantize" in node.op_type)
+            sources = [Lineage(_draws(node), tolerance_of(_cast_to(node)), 0, is_hidden)]
+            sources += (self[value] for value in node.inputs if value is not None)
+            sources += (lineage for body in subgraphs_of(node) for lineage in self._visit(body))
+            merged = _merged(sources)
+            self._known.update(dict.fromkeys(node.outputs, replace(merged, depth=merged.depth + 1)))
+        return [self[value] for value in graph.outputs]
+
+    def _has_fixed_shape(self, value: ir.Value | None) -> bool:
+        if value is None or value.shape is None:
+            return False
+        return all(isinstance(n, int) or (n.value and n in self._input_sizes) for n in value.shape)
+
+
+def tolerance_of(dtype: ir.DataType | None) -> float:
+    return 0.0 if dtype is None else _TOLERANCES.get(dtype, 0.0)
+
+
+def decides(node: ir.Node) -> bool:
+    """Whether a rounding error in what the node reads can make its result jump."""
+    to = _cast_to(node)
+    if node.op_type not in _DECIDING_OPERATORS and (to is None or to.is_floating_point()):
+        return False
+    return any(value and (value.dtype is None or value.dtype.is_floating_point()) for value in node.inputs)
+
+
+def _cast_to(node: ir.Node) -> ir.DataType | None:
+    return ir.DataType(attribute(node, "to")) if node.op_type == "Cast" else None
+
+
+def _draws(node: ir.Node) -> bool:
+    # Dropout's third input is its training mode.
+    return node.op_type in _RANDOM_OPERATORS or (node.op_type == "Dropout" and len(node.inputs) > 2)
+
+
+def _merged(lineages: Iterable[Lineage]) -> Lineage:
+    is_random, tolerance, depth, is_hidden, reads_data = False, 0.0, 0, False, False
+    for lineage in lineages:
+        is_random, is_hidden = is_random or lineage.is_random, is_hidden or lineage.has_hidden_decisions
+        tolerance, depth = max(tolerance, lineage.coarsest_tolerance), max(depth, lineage.depth)
+        reads_data = reads_data or lineage.reads_data
+    return Lineage(is_random, tolerance, depth, is_hidden, reads_data)

@@ -1,0 +1,61 @@
+"""Inputs that differ from the example, yet are as valid as it is."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.core.pytree import map_leaves
+
+NUDGES = 4  # runs that it takes to see how far rounding moves a result
+_ROUNDING_ERRORS = 2
+
+
+def resized(example: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
+    """The example cropped or tiled, so that token ids, indices and masks keep to the values they had."""
+    if tuple(shape) == example.shape:
+        return example
+    if not example.numel():
+        if example.is_floating_point():
+            return torch.rand(*shape, generator=generator).to(example)
+        return example.new_zeros(shape)
+    result = example.detach()
+    for axis, size in enumerate(shape):
+        result = result[(slice(None),) * axis + (torch.arange(size) % example.shape[axis],)]
+    # Exact copies would tie in a sort, and would hide a graph that mixes up rows.
+    return _scaled(result, 1 - torch.rand(shape, generator=generator) / 4).contiguous()
+
+
+def nudged_leaves(value: Any, generator: torch.Generator) -> Any:
+    """The value, with each tensor in it about a rounding error away."""
+
+    def nudged(_: object, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or not leaf.is_floating_point():
+            return leaf
+        signs = torch.randint(2, leaf.shape, generator=generator, dtype=torch.float64) * 2 - 1
+        return _scaled(leaf, 1 + signs * _ROUNDING_ERRORS * torch.finfo(leaf.dtype).eps)
+
+    return map_leaves(nudged, value)
+
+
+@contextmanager
+def nudging_layers(model: Any, generator: torch.Generator) -> Iterator[None]:
+    """Within this, a rounding error is added to the result of each layer."""
+    with ExitStack() as hooks:
+        for module in Members(model).modules:
+            # What a layer without weights returns may be its input, which the model goes on to write to.
+            if next(module.parameters(recurse=False), None) is not None:
+                hooks.enter_context(
+                    module.register_forward_hook(lambda _, __, y: nudged_leaves(y, generator))
+                )
+        yield
+
+
+def _scaled(tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """Leaves whole numbers and halves alone: they are masks, counts or boundaries, not measurements."""
+    if not tensor.is_floating_point():
+        return tensor
+    wide = tensor.detach().double()
+    return wide.where((wide * 2).frac() == 0, wide * factors.to(tensor.device)).to(tensor.dtype)

@@ -1,0 +1,49 @@
+"""Finds the first value at which two versions of one graph part."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from fx2onnx.runtime.probe import RunFailure, evaluate
+from fx2onnx.verification.compare.comparison import Tolerance, describe_difference
+from fx2onnx.verification.diagnosis.records import Evidence
+from fx2onnx.verification.diagnosis.versions import Version
+
+
+@dataclass(frozen=True)
+class Parting:
+    good: ir.Value
+    bad: ir.Value
+    difference: str
+    expected: Any
+    agreed: dict[str, Any]  # the values before it, by their key
+    rtol: float
+
+    def evidence(self, version: Version[str], value: ir.Value, feeds: dict[str, Any]) -> Evidence:
+        known = {version.values[key]: tensor for key, tensor in self.agreed.items()}
+        known |= version.subject.given(feeds)
+        return Evidence(version.subject.model, known, value, self.expected, self.rtol)
+
+
+def first_parting(good: Version[str], bad: Version[str], feeds: dict[str, Any]) -> Parting | None:
+    """None also if either cannot be run."""
+    keys = [key for key in bad.values if key in good.values]
+    try:
+        right, seen = (
+            evaluate(version.subject.model, version.subject.given(feeds), [version.values[k] for k in keys])
+            for version in (good, bad)
+        )
+    except RunFailure:
+        return None
+    agreed: dict[str, Any] = {}
+    for key in keys:
+        before, after = good.values[key], bad.values[key]
+        lineage = good.subject.lineages[before]
+        rtol = lineage.coarsest_tolerance
+        if not lineage.is_random and (
+            difference := describe_difference(seen[after], right[before], Tolerance(rtol))
+        ):
+            return Parting(before, after, difference, right[before], agreed, rtol)
+        agreed[key] = seen[after]
+    return None

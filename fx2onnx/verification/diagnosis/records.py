@@ -1,0 +1,82 @@
+"""What is known of a mismatch, before and after looking for its cause."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import onnx_ir as ir
+from torch import fx
+
+from fx2onnx.builder import origin_of
+from fx2onnx.builder.emitter import MODULE_KEY, SOURCE_KEY
+from fx2onnx.core.errors import Location, Problem
+from fx2onnx.runtime.probe import Known
+from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.compare.trial import Strictness, Trial
+
+Cause: TypeAlias = Literal[
+    "capture", "lowering", "pass", "runtime", "rounding", "weights", "graph", "unknown"
+]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Where a graph first parts from PyTorch, and why."""
+
+    cause: Cause
+    culprit: str = ""  # the operator whose lowering, the pass, the runtime's level, or the weight
+    operator: str = ""  # the first that diverges
+    location: Location | None = None
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    trial: Trial
+    subject: Subject
+    outputs: list[int]  # the positions of those that are wrong
+    strictness: Strictness
+    is_like_rounding: bool  # rounding errors move PyTorch's own result as far
+    is_file: bool  # one that this process did not export
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A part of a graph that gets good inputs, and gives a wrong result."""
+
+    model: ir.Model
+    known: Known
+    value: ir.Value
+    expected: Any
+    rtol: float
+    call: str = ""  # the PyTorch call that it stands for, if it is just one
+
+
+@dataclass(frozen=True)
+class Finding:
+    diagnosis: Diagnosis
+    explanation: str
+    remedy: str
+    difference: str = ""  # what is wrong with the operator's result
+    evidence: Callable[[], Evidence | None] = lambda: None  # gathered only if someone wants it
+
+    def problems(self) -> list[Problem]:
+        operator, location = self.diagnosis.operator, self.diagnosis.location
+        cause = Problem(self.explanation, None, self.remedy)
+        if not operator:
+            return [cause]
+        difference = self.difference and f"Its result {self.difference}"
+        return [Problem(f"The first operator to diverge is {operator}", location, difference), cause]
+
+
+def operator_of(step: fx.Node) -> str:
+    """As the model called it, if the step is part of an operator that was traced as several."""
+    return str(step.meta.get("within", step.target)).removesuffix(".default")
+
+
+def location_of(node: ir.Node) -> Location | None:
+    """A node that has been through a file has only what its metadata says."""
+    if (location := origin_of(node).location) != Location():
+        return location
+    file, _, line = node.metadata_props.get(SOURCE_KEY, "").rpartition(":")
+    module = node.metadata_props.get(MODULE_KEY, "")
+    return Location(module, file=file, line=int(line)) if line.isdecimal() else None
