@@ -12,6 +12,7 @@ from fx2onnx.core.errors import (
     UnsupportedError,
     VerificationError,
 )
+from fx2onnx.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fx2onnx.api.export import export
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from fx2onnx.integrations.torch_onnx import torch_onnx_backend
     from fx2onnx.integrations.transformers import export_pretrained
 
-__version__ = "0.1.0"
 __all__ = [
     "CaptureError",
     "ExportError",

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from fx2onnx.capture.environment.module_state import identity_of
 from fx2onnx.core.errors import ExportError, InputError, Problem
+from fx2onnx.core.tensors import identity_of
 from fx2onnx.interpreter.weights import has_data, is_copied
 from fx2onnx.pipeline.stages import Conversion
 

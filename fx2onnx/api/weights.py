@@ -6,8 +6,9 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.api.rebuilding import changed, has_folded_weights
-from fx2onnx.capture.environment.module_state import Members, Weight, identity_of
+from fx2onnx.capture.environment.module_state import Members, Weight
 from fx2onnx.core.errors import ExportWarning, InputError, Problem, WarningKind, brief
+from fx2onnx.core.tensors import identity_of
 from fx2onnx.core.warning import warn
 from fx2onnx.interpreter.weights import stored_form
 from fx2onnx.pipeline.stages import Conversion

@@ -2,7 +2,8 @@
 
 from fx2onnx.builder.builder import Builder
 from fx2onnx.builder.emitter import Origin, empty_model, origin_of
-from fx2onnx.builder.values import DType, Operand, Type, Value, inputs_of, outputs_of
+from fx2onnx.builder.values import Operand, Type, Value, inputs_of, outputs_of
+from fx2onnx.core.dtypes import DType
 
 __all__ = [
     "Builder",

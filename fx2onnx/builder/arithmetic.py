@@ -10,8 +10,9 @@ import sympy
 from torch.utils._sympy import functions as fn
 
 from fx2onnx.builder.floats import FLOAT_LOWERINGS, select
-from fx2onnx.builder.values import DType, Value
+from fx2onnx.builder.values import Value
 from fx2onnx.core import opaque
+from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Refusal
 from fx2onnx.core.symbolic import label
 

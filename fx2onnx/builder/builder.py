@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from fx2onnx.builder.emitter import Emitter
 from fx2onnx.builder.sizes import CHECK
-from fx2onnx.builder.values import DType, Operand, Type, Value, outputs_of
+from fx2onnx.builder.values import Operand, Type, Value, outputs_of
+from fx2onnx.core.dtypes import DType
 from fx2onnx.core.symbolic import Number, Size, Symbolic, is_static, product
 
 END = 2**63 - 1  # a slice bound past the end of any axis

@@ -11,13 +11,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fx2onnx import __version__
 from fx2onnx.builder.shape_inference import Dims, infer
 from fx2onnx.builder.sizes import Sizes
-from fx2onnx.builder.values import DType, Operand, Type, Value, active_emitter
+from fx2onnx.builder.values import Operand, Type, Value, active_emitter
+from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Location, Refusal
 from fx2onnx.core.onnx_schemas import Schema, schema_of
 from fx2onnx.core.symbolic import Size, Symbolic, is_static, size_symbol
+from fx2onnx.core.version import __version__
 
 MODULE_KEY, SOURCE_KEY = "fx2onnx.module", "fx2onnx.source"
 DTYPE_OF_KIND = {bool: DType.BOOL, int: DType.INT64, float: DType.DOUBLE}

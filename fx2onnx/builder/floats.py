@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fx2onnx.builder.values import DType, Value
+from fx2onnx.builder.values import Value
 from fx2onnx.core import opaque
+from fx2onnx.core.dtypes import DType
 
 if TYPE_CHECKING:
     from fx2onnx.builder.emitter import Emitter

@@ -13,7 +13,8 @@ import onnx_ir as ir
 
 from fx2onnx.builder.builder import Builder
 from fx2onnx.builder.emitter import origin_of
-from fx2onnx.builder.values import DType, Type, Value, outputs_of
+from fx2onnx.builder.values import Type, Value, outputs_of
+from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Refusal
 from fx2onnx.core.symbolic import Size
 

@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fx2onnx.builder.values import DType, Value
+from fx2onnx.builder.values import Value
+from fx2onnx.core.dtypes import DType
 from fx2onnx.core.onnx_schemas import Schema
 from fx2onnx.core.symbolic import Size, Symbolic, ceil_div, certainly, is_static, maximum, product
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import sympy
 
 from fx2onnx.builder.arithmetic import Arithmetic
-from fx2onnx.builder.values import DType, Type, Value
+from fx2onnx.builder.values import Type, Value
+from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Refusal
 from fx2onnx.core.opaque import kind_of_expr
 from fx2onnx.core.symbolic import Number, Size, Symbolic, from_expr, label

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 import numpy as np
 import onnx_ir as ir
 
+from fx2onnx.core.dtypes import DType
 from fx2onnx.core.symbolic import Number, Size, Symbolic
 
 if TYPE_CHECKING:
     from fx2onnx.builder.emitter import Emitter
 
-DType: TypeAlias = ir.DataType
 
 # Receives the nodes that operators on values emit.
 active_emitter: ContextVar["Emitter"] = ContextVar("active_emitter")

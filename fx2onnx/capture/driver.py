@@ -20,7 +20,7 @@ from fx2onnx.capture.control_flow.join import form_of, send
 from fx2onnx.capture.custom_operators import CustomOperators
 from fx2onnx.capture.environment import interrupts
 from fx2onnx.capture.environment.locations import Locator
-from fx2onnx.capture.environment.module_state import Members, identity_of
+from fx2onnx.capture.environment.module_state import Members
 from fx2onnx.capture.environment.monitoring import suspended
 from fx2onnx.capture.environment.patches import exclusive, exporting
 from fx2onnx.capture.environment.signals import Abort, Exhausted, NeedsAutograd, Retrace
@@ -39,6 +39,7 @@ from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import CaptureError, ExportError, InputError, Problem, brief
 from fx2onnx.core.pytree import Path
 from fx2onnx.core.signature import Dimension, Signature
+from fx2onnx.core.tensors import identity_of
 from fx2onnx.core.types import TensorType
 
 _MOST_TRACES = 256

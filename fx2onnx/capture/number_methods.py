@@ -16,8 +16,8 @@ from torch.fx.experimental.sym_node import to_node, wrap_node
 
 from fx2onnx.capture.autograph.shims.arithmetic import ARITHMETIC
 from fx2onnx.capture.shapes.number_nodes import NumberNode
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.numpy_arrays import from_numpy
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 
 _NUMBERS = (int, float, *SYMBOLIC_TYPES)
 # On an array of objects these call Python's operator, which gives the number that NumPy would.

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from fx2onnx.capture.environment.module_state import Members, identity_of
+from fx2onnx.capture.environment.module_state import Members
 from fx2onnx.capture.tracer.tracer import Tracer
+from fx2onnx.core.tensors import identity_of
 
 
 @dataclass(frozen=True)

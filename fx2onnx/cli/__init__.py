@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from fx2onnx import __version__
 from fx2onnx.cli.command import command
 from fx2onnx.cli.explain import explain
 from fx2onnx.cli.export import export
 from fx2onnx.cli.ops import ops
 from fx2onnx.cli.run import SETTINGS, run
 from fx2onnx.cli.verify import verify
+from fx2onnx.core.version import __version__
 
 app = typer.Typer(
     add_completion=False,

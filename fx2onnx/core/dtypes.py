@@ -1,6 +1,7 @@
 """Between torch's dtypes and ONNX's."""
 
 import functools
+from typing import TypeAlias
 
 import torch
 from onnx_ir import DataType
@@ -8,7 +9,9 @@ from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 
 from fx2onnx.core.errors import Refusal
 
-__all__ = ["onnx_dtype", "to_torch_dtype"]
+DType: TypeAlias = DataType
+
+__all__ = ["DType", "onnx_dtype", "to_torch_dtype"]
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from fx2onnx.builder.values import DType
+from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Refusal
 
 _DTYPE_NAMED = {f"tensor({dtype.name.lower()})": dtype for dtype in DType}

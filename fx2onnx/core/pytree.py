@@ -139,3 +139,18 @@ def _holds_tensors(value: Any, depth: int) -> bool:
         _holds_tensors(item, depth - 1)
         for item in (inside.values() if isinstance(inside, Mapping) else inside)
     )
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Maps over an operator's arguments or results. Lists become tuples, so that the result can be a key."""
+    if isinstance(value, (tuple, list)):
+        return tuple([map_nested(function, item) for item in value])
+    return function(value)
+
+
+def flattened(value: Any) -> Iterator[Any]:
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from flattened(item)
+    else:
+        yield value

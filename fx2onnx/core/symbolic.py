@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import sympy
+import torch
 from sympy.printing.str import StrPrinter
 from torch.utils._sympy import functions
 
 from fx2onnx.core import opaque
 from fx2onnx.core.errors import Refusal
+
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class NeedsStaticSize(Refusal):

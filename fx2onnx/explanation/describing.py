@@ -14,11 +14,11 @@ from fx2onnx.capture.provenance.call_log import Journal
 from fx2onnx.capture.provenance.elementary import Elementary, tensors_of
 from fx2onnx.capture.provenance.example_sizes import ExampleSizes, Unknown
 from fx2onnx.capture.provenance.operations import TracedOperation, operations_of
-from fx2onnx.capture.shapes.inference import flattened, map_nested
 from fx2onnx.capture.state import Update
 from fx2onnx.core.errors import Location
 from fx2onnx.core.op_schemas import PLACEMENT, arguments_of, name_of
 from fx2onnx.core.primitives import Primitive
+from fx2onnx.core.pytree import flattened, map_nested
 from fx2onnx.core.symbolic import Symbolic
 from fx2onnx.core.types import SequenceType, TensorType
 from fx2onnx.explanation.convolution import CONVOLUTIONS, equivalent_of

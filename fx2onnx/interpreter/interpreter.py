@@ -11,10 +11,10 @@ from torch import fx, nn
 from fx2onnx.builder import Builder, DType, Origin, Type, Value
 from fx2onnx.builder.emitter import DTYPE_OF_KIND
 from fx2onnx.capture.driver import Captured
-from fx2onnx.capture.shapes.inference import flattened
 from fx2onnx.core.dtypes import onnx_dtype
 from fx2onnx.core.errors import Problem, Refusal, WarningKind, brief
 from fx2onnx.core.op_schemas import name_of
+from fx2onnx.core.pytree import flattened
 from fx2onnx.core.signature import Input
 from fx2onnx.core.symbolic import Symbolic, expr_of, is_static
 from fx2onnx.core.types import OptionalType, SequenceType, TensorType

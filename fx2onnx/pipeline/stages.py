@@ -16,6 +16,7 @@ from fx2onnx.capture.provenance.call_log import Journal
 from fx2onnx.capture.provenance.intermediates import add_intermediates, choices_of, journal_for
 from fx2onnx.core.errors import InputError, Problem, WarningKind, brief
 from fx2onnx.core.fx_graph import name_nodes_apart
+from fx2onnx.core.onnx_graph import subgraphs_of
 from fx2onnx.core.signature import Output, Signature, State, name_of
 from fx2onnx.core.symbolic import NeedsStaticSize
 from fx2onnx.core.warning import distinct
@@ -24,7 +25,6 @@ from fx2onnx.interpreter.failures import Failure, failures_in, report
 from fx2onnx.interpreter.weights import Replacements, weights_without_data
 from fx2onnx.lowering import LOWERINGS
 from fx2onnx.passes.legalize.naming import UniqueNames, name_everything
-from fx2onnx.passes.rewriter.matching import subgraphs_of
 from fx2onnx.pipeline.options import Options
 from fx2onnx.targets.onnxruntime import newest_runnable_opset
 

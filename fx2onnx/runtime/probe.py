@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.core.dtypes import onnx_dtype, to_torch_dtype
-from fx2onnx.passes.rewriter.matching import subgraphs_of
+from fx2onnx.core.onnx_graph import subgraphs_of
 from fx2onnx.runtime.session import RuntimeRejection, Session, start_session
 
 Known = Mapping[ir.Value, Any]

@@ -16,9 +16,9 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
-from fx2onnx.capture.environment.module_state import identity_of
 from fx2onnx.core.dtypes import onnx_dtype
 from fx2onnx.core.errors import InputError, Problem
+from fx2onnx.core.tensors import identity_of
 
 _CHUNK_ELEMENTS = 1 << 21
 _LONGEST_HEADER = 100 << 20

@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from fx2onnx.builder import DType
+from fx2onnx.core.dtypes import DType
+from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.onnx_schemas import Schema, schema_of
-from fx2onnx.passes.rewriter.matching import attribute
 
 # The dtypes that it takes for each type variable. A variable that is left out may be anything.
 Kernel: TypeAlias = dict[str, frozenset[DType]]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fx2onnx.capture.environment.holders import read_cell
+from fx2onnx.core.tensors import identity_of
 
 
 @dataclass(eq=False)
@@ -17,24 +18,6 @@ class Weight:
     tensor: torch.Tensor
     name: str  # empty for a tensor that is no part of any module
     is_baked_in: bool = False  # the model's Python saw its value
-
-
-def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are tied, whether or not they are one Python object."""
-    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return tensor.untyped_storage()._cdata, tensor.dtype, tensor.is_conj(), tensor.is_neg(), *layout
-
-
-def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two tensors in one storage reach into each other's bytes."""
-
-    def extent(tensor: torch.Tensor) -> tuple[int, int]:
-        first = int(tensor.storage_offset())
-        last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        return first * tensor.itemsize, (last + 1) * tensor.itemsize
-
-    (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
-    return a_start < b_end and b_start < a_end
 
 
 class Members:

@@ -18,9 +18,9 @@ from torch import nn
 
 from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.holders import Holder
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.core.equality import has_only_attributes
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 
 ATOMS = frozenset(
     (type(None), type(...), bool, int, float, complex, str, bytes, range, torch.dtype, *SYMBOLIC_TYPES)

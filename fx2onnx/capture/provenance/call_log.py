@@ -15,13 +15,12 @@ from torch._ops import OpOverload
 
 from fx2onnx.capture.environment.module_state import Members
 from fx2onnx.capture.provenance.definitions import noting_definitions
-from fx2onnx.capture.shapes.inference import flattened, map_nested
 from fx2onnx.capture.shapes.input_sizes import InputSizes
 from fx2onnx.capture.tracer.dispatch import composites_for
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.fx_graph import last_node, nodes_after
 from fx2onnx.core.op_schemas import bind
-from fx2onnx.core.pytree import Path, leaves
+from fx2onnx.core.pytree import Path, flattened, leaves, map_nested
 
 
 @dataclass(frozen=True, eq=False)

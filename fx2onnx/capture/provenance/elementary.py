@@ -11,7 +11,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from fx2onnx.capture.provenance.definitions import noting_definitions
-from fx2onnx.capture.shapes.inference import call_key, flattened, map_nested
+from fx2onnx.capture.shapes.inference import call_key
 from fx2onnx.capture.tracer.decomposer import Decomposer, Decomposition
 from fx2onnx.capture.tracer.dispatch import route
 from fx2onnx.capture.tracer.torch_decompositions import decompositions_of
@@ -19,6 +19,7 @@ from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Refusal
 from fx2onnx.core.fx_graph import ancestors_of
 from fx2onnx.core.op_schemas import bind, name_of, overloads_of
+from fx2onnx.core.pytree import flattened, map_nested
 
 aten = torch.ops.aten
 

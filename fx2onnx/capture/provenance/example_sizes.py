@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import fx
 
-from fx2onnx.capture.shapes.inference import map_nested
 from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.core.pytree import map_nested
 from fx2onnx.core.symbolic import Symbolic
 from fx2onnx.core.types import TensorType
 

@@ -1,6 +1,6 @@
 """What an operator returns, given its arguments' types. Each distinct call is worked out once."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,8 +16,9 @@ from torch.utils._sympy.functions import Max
 
 from fx2onnx.capture.shapes.meta_guards import Exploration
 from fx2onnx.capture.shapes.meta_registry import SHAPE_RULES, broadcast, has_one_formula, is_pointwise
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES, Symbols
-from fx2onnx.core.symbolic import Symbolic, expr_of, from_expr
+from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.core.pytree import flattened, map_nested
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic, expr_of, from_expr
 from fx2onnx.core.types import TensorType
 
 CPU = torch.device("cpu")
@@ -32,21 +33,6 @@ class Inferred:
     requirements: tuple[Boolean, ...] = ()
     assumptions: tuple[Boolean, ...] = ()
     may_alias: bool = False  # it is a view of the first argument at some sizes, and a copy at others
-
-
-def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
-    """Maps over an operator's arguments or results. Lists become tuples, so that the result can be a key."""
-    if isinstance(value, (tuple, list)):
-        return tuple([map_nested(function, item) for item in value])
-    return function(value)
-
-
-def flattened(value: Any) -> Iterator[Any]:
-    if isinstance(value, (tuple, list)):
-        for item in value:
-            yield from flattened(item)
-    else:
-        yield value
 
 
 def sizes_in(types: Any) -> set[sympy.Basic]:

@@ -29,9 +29,8 @@ from fx2onnx.capture.shapes.number_nodes import NumberNode
 from fx2onnx.capture.shapes.ranges import FloatRange, RangeAnalysis
 from fx2onnx.core import opaque
 from fx2onnx.core.errors import Refusal
-from fx2onnx.core.symbolic import Number, Symbolic, expr_of, from_expr, label, size_symbol
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Number, Symbolic, expr_of, from_expr, label, size_symbol
 
-SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 _GUESS = 8  # stands in for a data-dependent number where some answer must be tried first
 _MOST_FUNCTIONS_IN_A_SIZE = 2

@@ -15,10 +15,10 @@ from sympy.logic.boolalg import Boolean
 from torch._ops import OpOverload
 
 from fx2onnx.capture.shapes import layouts
-from fx2onnx.capture.shapes.inference import flattened
 from fx2onnx.capture.shapes.meta_registry import is_pointwise
 from fx2onnx.capture.tracer.tensors import AliasLink, Traced, Window
 from fx2onnx.core.op_schemas import bind, overloads_of
+from fx2onnx.core.pytree import flattened
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.core.types import TensorType
 

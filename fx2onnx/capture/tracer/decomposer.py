@@ -13,12 +13,13 @@ from torch._ops import OpOverload
 from fx2onnx.capture.environment.locations import Locator
 from fx2onnx.capture.environment.patches import quiet_shape_functions
 from fx2onnx.capture.environment.signals import Abort
-from fx2onnx.capture.shapes.inference import Inference, call_key, map_nested, sizes_in
+from fx2onnx.capture.shapes.inference import Inference, call_key, sizes_in
 from fx2onnx.capture.shapes.meta_guards import Exploration, Inquiry
 from fx2onnx.capture.shapes.shape_env import Symbols
 from fx2onnx.capture.tracer.torch_decompositions import decompositions_of
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Refusal, brief
+from fx2onnx.core.pytree import map_nested
 from fx2onnx.core.symbolic import NeedsStaticSize
 from fx2onnx.core.types import TensorType
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from fx2onnx.capture.shapes.inference import flattened
 from fx2onnx.capture.shapes.meta_guards import Inquiry
 from fx2onnx.capture.tracer import aliasing, functionalize, scalars
+from fx2onnx.capture.tracer.registry import COMPLEX_COMPOSITES, COMPOSITES
 from fx2onnx.capture.tracer.torch_decompositions import decomposition_of
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Refusal
 from fx2onnx.core.op_schemas import overloads_of, writes
-from fx2onnx.capture.tracer.registry import COMPLEX_COMPOSITES, COMPOSITES
+from fx2onnx.core.pytree import flattened
 
 aten = torch.ops.aten
 

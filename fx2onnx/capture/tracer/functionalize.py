@@ -11,11 +11,11 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx2onnx.capture.environment.signals import Abort
-from fx2onnx.capture.shapes.inference import flattened
 from fx2onnx.capture.tracer.aliasing import shared_when
 from fx2onnx.capture.tracer.tensors import AliasLink, Clouded, Memory, Traced, ViewStep, Window
 from fx2onnx.capture.tracer.tracer import Tracer, unknown_layout
 from fx2onnx.core.op_schemas import arguments_of, bind, overloads_of
+from fx2onnx.core.pytree import flattened
 from fx2onnx.core.symbolic import from_expr, is_static
 from fx2onnx.core.types import TensorType
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.shapes.inference import flattened
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
+from fx2onnx.core.pytree import flattened
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 
 aten = torch.ops.aten
 

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.constants import is_constant, value_of
 from fx2onnx.capture.tracer.tracer import Tracer
-from fx2onnx.core.symbolic import Symbolic, expr_of
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic, expr_of
 
 aten = torch.ops.aten
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.python_data import is_traced_data, tensor_of
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 
 
 def getitem(x: Tensor, index: Any) -> Tensor:

@@ -14,10 +14,10 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from fx2onnx.capture.environment.locations import Locator
-from fx2onnx.capture.environment.module_state import Weight, identity_of, overlap
+from fx2onnx.capture.environment.module_state import Weight
 from fx2onnx.capture.environment.signals import Abort
-from fx2onnx.capture.shapes.inference import CPU, Inference, flattened, map_nested
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES, Symbols
+from fx2onnx.capture.shapes.inference import CPU, Inference
+from fx2onnx.capture.shapes.shape_env import Symbols
 from fx2onnx.capture.tracer import aliasing
 from fx2onnx.capture.tracer.constants import is_constant, value_of
 from fx2onnx.capture.tracer.gradients import GradientCuts
@@ -25,7 +25,9 @@ from fx2onnx.capture.tracer.numpy_sharing import NumpySharing
 from fx2onnx.capture.tracer.tensors import AliasLink, Clouded, Memory, Traced, ViewStep, Window
 from fx2onnx.core.errors import Location, Problem, Refusal
 from fx2onnx.core.primitives import Primitive
-from fx2onnx.core.symbolic import Symbolic
+from fx2onnx.core.pytree import flattened, map_nested
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic
+from fx2onnx.core.tensors import identity_of, overlap
 from fx2onnx.core.types import TensorType
 
 _active: ContextVar["Tracer"] = ContextVar("active_tracer")

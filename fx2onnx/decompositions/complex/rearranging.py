@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from fx2onnx.capture.shapes.inference import flattened, map_nested
 from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.core.pytree import flattened, map_nested
 from fx2onnx.decompositions.complex.parts import call, expands_each, parts, promoted_dtype
 
 aten, prims = torch.ops.aten, torch.ops.prims

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from fx2onnx.capture.shapes.meta_registry import infers
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.core.op_schemas import overloads_of
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 from fx2onnx.core.types import TensorType
 from fx2onnx.decompositions.meta.nn import plain
 

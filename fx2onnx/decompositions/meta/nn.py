@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.shapes.inference import map_nested
 from fx2onnx.capture.shapes.meta_registry import infers, symbols_of
 from fx2onnx.capture.shapes.shape_env import Symbols
 from fx2onnx.core.conv_geometry import convolution_windows, per_axis
+from fx2onnx.core.pytree import map_nested
 from fx2onnx.core.symbolic import Size
 from fx2onnx.core.types import contiguous_strides
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from fx2onnx.capture.function_mode import overrides, with_overrides_inside
-from fx2onnx.capture.shapes.inference import flattened
 from fx2onnx.capture.shapes.meta_registry import infers
 from fx2onnx.capture.tracer.registry import expands
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.conv_geometry import per_axis, pooling_windows
 from fx2onnx.core.op_schemas import arguments_of, bind
+from fx2onnx.core.pytree import flattened
 from fx2onnx.core.symbolic import Size
 from fx2onnx.decompositions.meta.nn import new_images, plain, require_rank, require_some
 

@@ -17,11 +17,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fx2onnx.capture.function_mode import overrides
 from fx2onnx.capture.shapes.meta_registry import infers
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.registry import expands
 from fx2onnx.capture.tracer.tracer import Tracer, active_tracer
 from fx2onnx.core.op_schemas import overloads_of
-from fx2onnx.core.symbolic import ceil_div
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, ceil_div
 
 aten = torch.ops.aten
 Formula = Callable[..., Tensor]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.shapes.inference import map_nested
+from fx2onnx.core.pytree import map_nested
 
 
 def widened(x: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from typing import Self
 
 import torch
 
-from fx2onnx import __version__
 from fx2onnx.api.program import Program
 from fx2onnx.core.errors import ExportError
+from fx2onnx.core.version import __version__
 from fx2onnx.integrations.torch_onnx.arguments import Arguments
 from fx2onnx.serialization.destination import as_save_error
 

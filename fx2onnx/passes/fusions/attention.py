@@ -14,10 +14,11 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of
 from fx2onnx.builder.emptiness import may_be_zero
+from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import Size, is_static
 from fx2onnx.passes.fusions.terms import either_way, inner_step, scalar_of, scaling_of
 from fx2onnx.passes.rewriter.driver import Rules
-from fx2onnx.passes.rewriter.matching import attribute, produced_by, result_of, source_of
+from fx2onnx.passes.rewriter.matching import produced_by, result_of, source_of
 
 rules = Rules()
 

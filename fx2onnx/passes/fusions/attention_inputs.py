@@ -3,16 +3,10 @@
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Value, inputs_of
+from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.passes.fusions.repeated_heads import before_repeating
 from fx2onnx.passes.rewriter.driver import Rules, emit_like, replace_node
-from fx2onnx.passes.rewriter.matching import (
-    attribute,
-    is_plain,
-    is_used_once,
-    operand,
-    produced_by,
-    result_of,
-)
+from fx2onnx.passes.rewriter.matching import is_plain, is_used_once, operand, produced_by, result_of
 
 rules = Rules()
 

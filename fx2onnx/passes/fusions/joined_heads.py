@@ -6,10 +6,11 @@ Only for ONNX Runtime: TensorRT, for one, wants the heads on an axis of their ow
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, origin_of, outputs_of
+from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.fusions.terms import either_way, inner_step, scaling_of
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
-from fx2onnx.passes.rewriter.matching import attribute, produced_by, result_of, source_of
+from fx2onnx.passes.rewriter.matching import produced_by, result_of, source_of
 from fx2onnx.passes.simplify.layout import perm_of
 
 rules = Rules()

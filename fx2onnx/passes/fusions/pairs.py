@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fx2onnx.builder import Value, inputs_of, outputs_of
+from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import Size, is_static
-from fx2onnx.passes.rewriter.matching import ELEMENTWISE, attribute, integers, operand, produced_by, source_of
+from fx2onnx.passes.rewriter.matching import ELEMENTWISE, integers, operand, produced_by, source_of
 
 _DEEPEST = 12
 

@@ -3,10 +3,11 @@
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Type, Value, inputs_of
+from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.fusions.terms import inner_step
 from fx2onnx.passes.rewriter.driver import Rules
-from fx2onnx.passes.rewriter.matching import attribute, integers, produced_by, result_of, source_of
+from fx2onnx.passes.rewriter.matching import integers, produced_by, result_of, source_of
 from fx2onnx.passes.simplify.layout import perm_of
 
 rules = Rules()

@@ -4,17 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of
+from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.fusions.terms import either_way, inner_step, scalar_of
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
-from fx2onnx.passes.rewriter.matching import (
-    attribute,
-    integers,
-    is_filled_with,
-    operand,
-    result_of,
-    source_of,
-)
+from fx2onnx.passes.rewriter.matching import integers, is_filled_with, operand, result_of, source_of
 
 rules = Rules()
 

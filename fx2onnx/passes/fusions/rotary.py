@@ -7,11 +7,12 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, outputs_of
 from fx2onnx.builder.builder import END
+from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.fusions.pairs import Pairs, has_equal_members, member_of, members_joined_in
 from fx2onnx.passes.fusions.terms import either_way, inner_step
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
-from fx2onnx.passes.rewriter.matching import attribute, is_used_once, produced_by, result_of, source_of
+from fx2onnx.passes.rewriter.matching import is_used_once, produced_by, result_of, source_of
 
 rules = Rules()
 

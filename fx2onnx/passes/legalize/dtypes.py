@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of, origin_of, outputs_of
 from fx2onnx.core.errors import Location, Problem, UnsupportedError, WarningKind
+from fx2onnx.core.onnx_graph import attributes_of, nodes_of
 from fx2onnx.core.onnx_schemas import Schema, schema_of
 from fx2onnx.passes.rewriter.driver import Rules, emitting_before, replace_node
-from fx2onnx.passes.rewriter.matching import attributes_of, holds_exactly, is_plain, nodes_of, source_of
+from fx2onnx.passes.rewriter.matching import holds_exactly, is_plain, source_of
 from fx2onnx.passes.simplify.elementwise import merge_casts
 from fx2onnx.targets.onnxruntime import failing_dtypes, has_kernel, last_runnable_opset
 

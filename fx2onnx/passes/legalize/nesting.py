@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import origin_of
 from fx2onnx.core.errors import CaptureError, Problem
-from fx2onnx.passes.rewriter.matching import subgraphs_of
+from fx2onnx.core.onnx_graph import subgraphs_of
 
 # Protobuf parses 100 levels. A subgraph takes 3, and the model, its graph and a sequence's type take 8.
 MAX_NESTING = 30

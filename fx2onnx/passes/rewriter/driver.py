@@ -10,16 +10,9 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of, outputs_of
 from fx2onnx.builder.sizes import UnknownSize
+from fx2onnx.core.onnx_graph import attributes_of, nodes_inside, nodes_of
 from fx2onnx.core.symbolic import is_static
-from fx2onnx.passes.rewriter.matching import (
-    attributes_of,
-    is_plain,
-    is_used,
-    known_from_inputs,
-    nodes_inside,
-    nodes_of,
-    result_of,
-)
+from fx2onnx.passes.rewriter.matching import is_plain, is_used, known_from_inputs, result_of
 from fx2onnx.passes.rewriter.provenance import Outcome, announce, record
 
 # What replaces each of a node's outputs. None stands for one that nothing reads.

@@ -1,13 +1,13 @@
 """Questions that rules ask about nodes and values."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of, outputs_of
 from fx2onnx.builder.sizes import CHECK
+from fx2onnx.core.onnx_graph import nodes_inside
 from fx2onnx.core.symbolic import Size, Symbolic
 
 # Each element of the result depends on one element of each input, after broadcasting.
@@ -67,32 +67,6 @@ def source_of(node: ir.Node) -> Value:
 
 def result_of(node: ir.Node) -> Value:
     return outputs_of(node)[0]
-
-
-def attributes_of(node: ir.Node) -> dict[str, Any]:
-    return {name: attribute.value for name, attribute in node.attributes.items()}
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
-
-
-def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
-    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-
-
-def nodes_of(graph: ir.Graph) -> list[ir.Node]:
-    """Every node in order, each followed by those of its subgraphs."""
-    nodes = []
-    for node in graph:
-        nodes.append(node)
-        if node.attributes:
-            nodes += nodes_inside(node)
-    return nodes
-
-
-def nodes_inside(node: ir.Node) -> list[ir.Node]:
-    return [inner for graph in subgraphs_of(node) for inner in nodes_of(graph)]
 
 
 def integers(value: Value | None) -> list[int] | None:

@@ -10,11 +10,10 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, origin_of
 from fx2onnx.core.dtypes import to_torch_dtype
+from fx2onnx.core.onnx_graph import attribute, attributes_of
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
 from fx2onnx.passes.rewriter.matching import (
-    attribute,
-    attributes_of,
     is_plain,
     is_used_once,
     operand,

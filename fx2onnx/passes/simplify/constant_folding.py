@@ -8,12 +8,11 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, origin_of, outputs_of
 from fx2onnx.core.arrays import contiguous
+from fx2onnx.core.onnx_graph import attribute, attributes_of
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.passes.rewriter.matching import (
     ELEMENTWISE,
-    attribute,
-    attributes_of,
     is_plain,
     is_used_once,
     known_from_inputs,

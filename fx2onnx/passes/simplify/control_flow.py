@@ -6,20 +6,17 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Type, Value, inputs_of, outputs_of
 from fx2onnx.builder.sizes import CHECK
+from fx2onnx.core.onnx_graph import attribute, attributes_of, nodes_inside, subgraphs_of
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.passes.rewriter.matching import (
-    attribute,
-    attributes_of,
     is_plain,
     is_used,
     is_used_once,
     known_from_inputs,
-    nodes_inside,
     produced_by,
     result_of,
     source_of,
-    subgraphs_of,
 )
 
 rules = Rules()

@@ -5,10 +5,9 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Value, inputs_of, origin_of
 from fx2onnx.builder.shape_inference import broadcast_dims
+from fx2onnx.core.onnx_graph import attribute, attributes_of
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
 from fx2onnx.passes.rewriter.matching import (
-    attribute,
-    attributes_of,
     integers,
     is_filled_with,
     is_used_once,

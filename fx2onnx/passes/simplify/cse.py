@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Value, inputs_of, outputs_of
 from fx2onnx.builder.sizes import CHECK
+from fx2onnx.core.onnx_graph import subgraphs_of
 from fx2onnx.passes.rewriter.driver import emitting_before, replace_node
-from fx2onnx.passes.rewriter.matching import is_pure, subgraphs_of
+from fx2onnx.passes.rewriter.matching import is_pure
 
 _COMMUTATIVE = frozenset(("Add", "And", "Equal", "Mul", "Or", "Xor"))
 

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from fx2onnx.core.onnx_graph import nodes_of
 from fx2onnx.passes.rewriter.driver import remove_if_unused
-from fx2onnx.passes.rewriter.matching import nodes_of
 from fx2onnx.passes.rewriter.provenance import record
 
 

@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of, outputs_of
 from fx2onnx.builder.builder import constant_shape
+from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import Size, is_static, product
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
 from fx2onnx.passes.rewriter.matching import (
     ELEMENTWISE,
-    attribute,
     integers,
     is_used_once,
     known_from_inputs,

@@ -5,19 +5,10 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, inputs_of, origin_of
+from fx2onnx.core.onnx_graph import attribute, nodes_inside, nodes_of
 from fx2onnx.core.symbolic import Size, product
 from fx2onnx.passes.rewriter.driver import credit
-from fx2onnx.passes.rewriter.matching import (
-    ELEMENTWISE,
-    attribute,
-    integers,
-    is_plain,
-    is_pure,
-    nodes_inside,
-    nodes_of,
-    operand,
-    result_of,
-)
+from fx2onnx.passes.rewriter.matching import ELEMENTWISE, integers, is_plain, is_pure, operand, result_of
 from fx2onnx.passes.rewriter.provenance import announce
 
 _NEVER_FAILING = frozenset(("Flatten", "Shape", "Size", "Softmax", "Transpose", "Trilu", "Unsqueeze"))

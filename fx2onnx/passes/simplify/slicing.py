@@ -9,15 +9,14 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Value, inputs_of
 from fx2onnx.builder.builder import END
+from fx2onnx.core.onnx_graph import attribute, nodes_of
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.rewriter.driver import Rules, emit_like, emitting_before, replace_node
 from fx2onnx.passes.rewriter.matching import (
-    attribute,
     integers,
     is_filled_with,
     is_plain,
     is_used_once,
-    nodes_of,
     operand,
     produced_by,
     result_of,

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from fx2onnx.passes.rewriter.matching import attribute, subgraphs_of
+from fx2onnx.core.onnx_graph import attribute, subgraphs_of
 from fx2onnx.runtime.probe import Excerpt, Probe, RunFailure, nodes_between
 from fx2onnx.verification.compare.graph_under_test import Subject
 from fx2onnx.verification.diagnosis.records import location_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from fx2onnx.passes.rewriter.matching import attribute, nodes_of, subgraphs_of
+from fx2onnx.core.onnx_graph import attribute, nodes_of, subgraphs_of
 from fx2onnx.verification.compare.graph_under_test import Subject
 
 Owners = dict[ir.Graph | None, ir.Node]  # the node that each body belongs to

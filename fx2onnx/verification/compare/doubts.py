@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fx2onnx.capture.shapes.inference import flattened
+from fx2onnx.core.pytree import flattened
 from fx2onnx.verification.compare.comparison import Tolerance, describe_difference, tensors_of
 from fx2onnx.verification.compare.graph_under_test import Subject
 from fx2onnx.verification.compare.reference import Rejection

@@ -11,8 +11,8 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from fx2onnx.capture.shapes.inference import flattened
 from fx2onnx.core.op_schemas import bind
+from fx2onnx.core.pytree import flattened
 from fx2onnx.core.types import TensorType
 from fx2onnx.pipeline.stages import Conversion
 from fx2onnx.verification.compare.comparison import Tolerance, describe_difference, largest_error

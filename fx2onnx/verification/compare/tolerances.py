@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from fx2onnx.passes.rewriter.matching import attribute, subgraphs_of
+from fx2onnx.core.onnx_graph import attribute, subgraphs_of
 
 _RANDOM_OPERATORS = frozenset(
     ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]

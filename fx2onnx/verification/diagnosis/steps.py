@@ -12,9 +12,9 @@ from fx2onnx.builder import origin_of
 from fx2onnx.core.dtypes import onnx_dtype
 from fx2onnx.core.errors import brief
 from fx2onnx.core.fx_graph import ancestors_of, bodies_of, with_inner_nodes
+from fx2onnx.core.onnx_graph import nodes_inside
 from fx2onnx.core.types import TensorType
 from fx2onnx.extensions.registry import name_of_function
-from fx2onnx.passes.rewriter.matching import nodes_inside
 from fx2onnx.pipeline.stages import Conversion
 from fx2onnx.runtime.probe import RunFailure, evaluate, nodes_between, visible_values
 from fx2onnx.verification.compare.replay import Replay

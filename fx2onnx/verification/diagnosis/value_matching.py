@@ -9,8 +9,8 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from fx2onnx.capture.shapes.inference import flattened
 from fx2onnx.core.fx_graph import bodies_of, with_inner_nodes
+from fx2onnx.core.pytree import flattened
 from fx2onnx.verification.compare.comparison import Tolerance, describe_difference, tensors_of
 
 _ROUGHLY = 0.02

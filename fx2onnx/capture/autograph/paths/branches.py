@@ -19,8 +19,7 @@ from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.monitoring import suspended
 from fx2onnx.capture.environment.signals import Retrace
 from fx2onnx.capture.environment.snapshot import Snapshot
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
-from fx2onnx.core.symbolic import Symbolic
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic
 
 Block = Callable[[], Any]
 # Python raises these for what a path lacks, and not for what a proxy lacks.

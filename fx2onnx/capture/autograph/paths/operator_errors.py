@@ -17,11 +17,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fx2onnx.capture.autograph.paths import exceptions
 from fx2onnx.capture.autograph.paths.paths import TEST_FOR_IT, Paths
 from fx2onnx.capture.environment.signals import as_in_eager
-from fx2onnx.capture.shapes.inference import flattened, map_nested
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.tracer import Tracer, active_tracer
 from fx2onnx.core.op_schemas import bind, writes
-from fx2onnx.core.symbolic import Symbolic, expr_of, is_static
+from fx2onnx.core.pytree import flattened, map_nested
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic, expr_of, is_static
 
 # Each condition under which an operator raises, with the exception's class.
 Failures = Iterator[tuple[Any, type[Exception]]]

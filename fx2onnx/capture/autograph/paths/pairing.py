@@ -19,13 +19,12 @@ from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.reachability import Kind, holders_of, kind_of_class
 from fx2onnx.capture.environment.snapshot import Snapshot, can_restore
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.scalars import kind_of
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.equality import is_plain_tuple, same_value
 from fx2onnx.core.errors import brief
-from fx2onnx.core.symbolic import expr_of
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, expr_of
 
 Changes = Mapping[Holder, Content]
 Pending = Callable[[Sequence[Any]], Any]  # gives a value once the joined leaves are known

@@ -19,12 +19,12 @@ from fx2onnx.capture.autograph.paths.fallbacks import Sites
 from fx2onnx.capture.autograph.paths.handlers import Handlers
 from fx2onnx.capture.environment.patches import replaced
 from fx2onnx.capture.environment.signals import Retrace
-from fx2onnx.capture.shapes.inference import flattened
 from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, kind_of
 from fx2onnx.capture.tracer.tensors import Clouded, Traced
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core import opaque
 from fx2onnx.core.op_schemas import writes
+from fx2onnx.core.pytree import flattened
 
 _HOLDING = {int: (torch.int64, torch.float32, torch.float64), float: (torch.float32, torch.float64)}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")

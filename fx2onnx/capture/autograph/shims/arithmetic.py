@@ -11,12 +11,11 @@ import sympy
 from torch import Tensor
 
 from fx2onnx.capture.shapes.number_nodes import NumberNode, is_finite, is_infinite, is_nan, is_zero
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.numpy_arrays import ARRAY_FACTORIES
 from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, kind_of
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core import opaque
-from fx2onnx.core.symbolic import Symbolic, expr_of, from_expr
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic, expr_of, from_expr
 
 
 def is_symbolic(number: Any) -> bool:

@@ -19,11 +19,10 @@ from fx2onnx.capture.autograph.shims.builtins import REPLACEMENTS, extreme, sum_
 from fx2onnx.capture.autograph.shims.iteration import ITERATORS, RowIterator, Rows, Unshared, row_of, rows_of
 from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, TracedList, VaryingList
 from fx2onnx.capture.control_flow.record_lists import varying_list
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.python_data import legacy_tensor
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.pytree import leaves
-from fx2onnx.core.symbolic import expr_of
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, expr_of
 
 # What becomes of a call's result. If it is iterated over, named or passed on, it need not be a tuple.
 Use: TypeAlias = Literal["iterated", "kept", ""]

@@ -19,10 +19,10 @@ from fx2onnx.capture.environment.holders import SHADOWED_BUILT_INS
 from fx2onnx.capture.environment.locations import is_users
 from fx2onnx.capture.environment.monitoring import Listener
 from fx2onnx.capture.environment.patches import replaced
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.scalars import kind_of
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.capture.tracer.tracer import active_tracer
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 
 _PROXIES = frozenset((*SYMBOLIC_TYPES, Chosen, Rows))
 _READ_THE_CLASS = ("LOAD_ATTR", "LOAD_METHOD", "MATCH_CLASS")

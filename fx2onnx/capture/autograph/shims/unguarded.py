@@ -19,10 +19,9 @@ from fx2onnx.capture.environment.locations import codes_within, is_installed, is
 from fx2onnx.capture.environment.monitoring import Listener
 from fx2onnx.capture.environment.patches import replaced
 from fx2onnx.capture.environment.signals import Abort
-from fx2onnx.capture.shapes.shape_env import SYMBOLIC_TYPES
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.core.errors import Problem, WarningKind
-from fx2onnx.core.symbolic import Symbolic
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic
 
 IDENTITY = "a value is one of several objects, whose identity is then tested"
 

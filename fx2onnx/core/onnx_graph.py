@@ -1,0 +1,31 @@
+"""Walks over ONNX graphs, whose Ifs and Loops hold further graphs."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def nodes_of(graph: ir.Graph) -> list[ir.Node]:
+    """Every node in order, each followed by those of its subgraphs."""
+    nodes = []
+    for node in graph:
+        nodes.append(node)
+        if node.attributes:
+            nodes += nodes_inside(node)
+    return nodes
+
+
+def nodes_inside(node: ir.Node) -> list[ir.Node]:
+    return [inner for graph in subgraphs_of(node) for inner in nodes_of(graph)]

@@ -1,0 +1,23 @@
+"""Facts about real tensors and their memory."""
+
+from typing import Any
+
+import torch
+
+
+def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are tied, whether or not they are one Python object."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.untyped_storage()._cdata, tensor.dtype, tensor.is_conj(), tensor.is_neg(), *layout
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors in one storage reach into each other's bytes."""
+
+    def extent(tensor: torch.Tensor) -> tuple[int, int]:
+        first = int(tensor.storage_offset())
+        last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        return first * tensor.itemsize, (last + 1) * tensor.itemsize
+
+    (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
+    return a_start < b_end and b_start < a_end
