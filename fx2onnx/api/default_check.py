@@ -3,7 +3,7 @@
 import torch
 
 from fx2onnx.api.program import Program
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.core.errors import ExportError, Problem, WarningKind, brief
 from fx2onnx.core.pytree import leaves
 from fx2onnx.runtime.session import import_onnxruntime
@@ -21,7 +21,7 @@ def check_by_default(program: Program) -> Problem | None:
     if not conversion.captured.has_converted_python or conversion.has_warning(*_KNOWN_DIFFERENCES):
         return None
     arguments = [leaf for _, leaf in leaves(conversion.source.calls) if isinstance(leaf, torch.Tensor)]
-    tensors = [*Members(conversion.source.model).tensors.values(), *arguments]
+    tensors = [*ModuleState(conversion.source.model).tensors.values(), *arguments]
     if any(tensor.is_meta for tensor in tensors):
         return None
     weights = (value.const_value for value in graph.initializers.values())

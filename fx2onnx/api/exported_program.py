@@ -13,8 +13,8 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.onnx._internal.exporter import _flags as onnx_flags
 from torch.utils import _pytree as pytree
 
-from fx2onnx.capture.environment.eager import copied, left_as_found
-from fx2onnx.capture.environment.patches import replaced
+from fx2onnx.capture.environment.eager import copied, preserving_state
+from fx2onnx.capture.environment.patches import patched
 from fx2onnx.capture.inputs.source import Source, in_parameter_order
 from fx2onnx.core.errors import brief
 from fx2onnx.core.pytree import leaves, map_leaves
@@ -72,7 +72,7 @@ def _exported(source: Source, signature: Signature) -> ExportedProgram:
 
     arguments = map_leaves(declared, signature.arguments)
     args, kwargs = in_parameter_order(source.parameters, source.parameters.unbind(arguments, source.calls[0]))
-    with left_as_found(source.model), replaced(onnx_flags, "_is_onnx_exporting", True):
+    with preserving_state(source.model), patched(onnx_flags, "_is_onnx_exporting", True):
         if isinstance(source.model, nn.Module):
             program = torch.export.export(source.model, args, kwargs, dynamic_shapes=shapes)
             if None not in program.graph.output_node().args[0]:
@@ -152,5 +152,5 @@ class _EagerModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> list[Any]:
         args, kwargs = copied((args, kwargs))
-        with left_as_found(self._source.model), torch.no_grad():
+        with preserving_state(self._source.model), torch.no_grad():
             return _Calling(self._source.model)(*args, **kwargs)

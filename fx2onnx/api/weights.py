@@ -6,7 +6,7 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.api.rebuilding import changed, has_folded_weights
-from fx2onnx.capture.environment.module_state import Members, Weight
+from fx2onnx.capture.environment.module_state import ModuleState, Weight
 from fx2onnx.core.errors import ExportWarning, InputError, Problem, WarningKind, brief
 from fx2onnx.core.tensors import identity_of
 from fx2onnx.core.warning import warn
@@ -30,7 +30,7 @@ def replacements_from(
     """The entries that the graph needs, under the one name that it has for tensors that are tied."""
     if not isinstance(state_dict, Mapping):
         raise InputError(f"apply_weights takes a state dict, not a {type(state_dict).__name__}.")
-    members, traced = Members(conversion.source.model), traced_weights(conversion)
+    members, traced = ModuleState(conversion.source.model), traced_weights(conversion)
     name_of = {identity_of(weight.tensor): name for name, weight in traced.items()}
     aliases = {
         key: name_of.get(identity_of(tensor)) if tensor.layout == torch.strided else None

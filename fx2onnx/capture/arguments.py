@@ -12,13 +12,13 @@ from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.forking import region
 from fx2onnx.capture.autograph.paths.paths import Escalate, active_paths
 from fx2onnx.capture.control_flow.join import JOINABLE
-from fx2onnx.capture.control_flow.lists import Mismatch, TracedList
+from fx2onnx.capture.control_flow.lists import JoinError, TracedList
 from fx2onnx.capture.control_flow.record_lists import TracedRecords
 from fx2onnx.capture.control_flow.structured import Branch, cond
 from fx2onnx.capture.shapes.input_sizes import InputSizes
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.primitives import Primitive
-from fx2onnx.core.pytree import Path, leaves, map_leaves, open_container
+from fx2onnx.core.pytree import Path, flatten_one_level, leaves, map_leaves
 from fx2onnx.core.signature import Input, Signature
 from fx2onnx.core.types import OptionalType, SequenceType, TensorType
 
@@ -54,7 +54,7 @@ def call_traced(
 
     try:
         return _for_each_setting(tracer, switches, given, {}, call_with)
-    except Mismatch as mismatch:
+    except JoinError as mismatch:
         names = " and ".join(entry.name for entry in switches)
         if not names:
             tracer.abort(f"ONNX cannot hold {mismatch}.", "Keep tensors of one dtype and rank in it.")
@@ -64,7 +64,7 @@ def call_traced(
 def _stand_in(tracer: Tracer, sizes: InputSizes, entry: Input) -> Any:
     example = entry.example
     if entry.kind == "number":
-        number = tracer.symbols.new_number(type(example), example)
+        number = tracer.shape_env.new_number(type(example), example)
         sizes.numbers |= dict.fromkeys(number.expr.free_symbols, entry.name)
         return tracer.results(tracer.placeholder("input", number))
     if entry.kind == "sequence":
@@ -91,7 +91,7 @@ def _for_each_setting(
     switch = test = given[entry.path]
     if entry.kind == "optional":
         test = tracer.results(
-            tracer.primitive(Primitive.IS_PRESENT, (switch,), tracer.symbols.new_number(bool))
+            tracer.primitive(Primitive.IS_PRESENT, (switch,), tracer.shape_env.new_number(bool))
         )
 
     def arm(is_on: bool) -> dict[Path, Any]:
@@ -111,7 +111,7 @@ def _either(test: Any, call: Callable[[bool], dict[Path, Any]]) -> dict[Path, An
         result = call(answer)
         paths.append(list(result))
         if paths[0] != paths[-1]:
-            raise Mismatch("structured differently")
+            raise JoinError("structured differently")
         return list(result.values())
 
     merged = cond(test, lambda: arm(True), lambda: arm(False))
@@ -123,12 +123,12 @@ def _join_results(branch: Branch, arms: tuple[Block, Block], escalate: Escalate)
     paths = active_paths.get()
     first, second = (run_arm(paths, _WHOLE_MODEL, branch, *arm) for arm in zip((True, False), arms))
     if list(first) != list(second):
-        raise Mismatch("structured differently")
+        raise JoinError("structured differently")
     return dict(zip(first, branch.merge(list(zip(first.values(), second.values())))))
 
 
 def _holds_records(value: Any) -> bool:
-    container = open_container(value)
+    container = flatten_one_level(value)
     return isinstance(value, TracedRecords) or any(
         map(_holds_records, container.items.values() if container else ())
     )

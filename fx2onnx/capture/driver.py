@@ -11,28 +11,28 @@ from torch import fx
 from torch._ops import OpOverload
 
 from fx2onnx.capture.arguments import call_traced, stand_ins
-from fx2onnx.capture.autograph import PythonFlow
-from fx2onnx.capture.autograph.guards import Questions
+from fx2onnx.capture.autograph import Autograph
+from fx2onnx.capture.autograph.guards import UserGuardHandler
 from fx2onnx.capture.autograph.paths.operator_errors import raise_as_eager_would
 from fx2onnx.capture.autograph.paths.paths import active_paths, problem_of
 from fx2onnx.capture.control_flow.higher_order import generic_scans_as_loops
-from fx2onnx.capture.control_flow.join import form_of, send
+from fx2onnx.capture.control_flow.join import abstract_value_of, to_graph_value
 from fx2onnx.capture.custom_operators import CustomOperators
 from fx2onnx.capture.environment import interrupts
 from fx2onnx.capture.environment.locations import Locator
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.environment.monitoring import suspended
 from fx2onnx.capture.environment.patches import exclusive, exporting
-from fx2onnx.capture.environment.signals import Abort, Exhausted, NeedsAutograd, Retrace
+from fx2onnx.capture.environment.signals import Abort, Exhausted, NeedsAutograd, Restart
 from fx2onnx.capture.function_mode import Overrides
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.capture.number_methods import python_numbers
-from fx2onnx.capture.provenance.call_log import Journal
+from fx2onnx.capture.provenance.call_log import CallLog
 from fx2onnx.capture.provenance.intermediates import Intermediate
 from fx2onnx.capture.python_state import PythonState
 from fx2onnx.capture.shapes.inference import Inference, Inferred
 from fx2onnx.capture.shapes.input_sizes import InputSizes
-from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.capture.state import Update, find_updates
 from fx2onnx.capture.tracer.decomposer import Decomposer
 from fx2onnx.capture.tracer.tracer import Tracer
@@ -67,36 +67,36 @@ class Captured:
 
 
 @dataclass
-class Lessons:
+class RetraceHints:
     """What earlier attempts taught."""
 
     static_dimensions: set[str] = field(default_factory=set)
     state: dict[str, set[int]] = field(default_factory=dict)  # updated tensors, and their axes that grow
     has_autograd: bool = False
     inferred: dict[Any, Inferred] = field(default_factory=dict)
-    flow: PythonFlow = field(default_factory=PythonFlow)
+    flow: Autograph = field(default_factory=Autograph)
 
 
 def capture(
     source: Source,
     signature: Signature,
-    lessons: Lessons,
+    hints: RetraceHints,
     state_as_inputs: bool,
     custom: CustomOperators,
-    journal: Journal | None = None,
+    call_log: CallLog | None = None,
 ) -> Captured:
-    members = Members(source.model)
+    members = ModuleState(source.model)
     for _ in range(_MOST_TRACES):
-        attempt = _Attempt(source, signature, members, lessons, state_as_inputs, custom, journal)
+        attempt = _Attempt(source, signature, members, hints, state_as_inputs, custom, call_log)
         try:
             with (
                 exclusive(),
                 interrupts.held(),
-                journal.following(attempt.tracer, attempt.sizes, members) if journal else nullcontext(),
+                call_log.following(attempt.tracer, attempt.sizes, members) if call_log else nullcontext(),
             ):
                 return attempt.run()
-        except Retrace as retrace:
-            lessons.has_autograd |= isinstance(retrace, NeedsAutograd)
+        except Restart as retrace:
+            hints.has_autograd |= isinstance(retrace, NeedsAutograd)
         except Exhausted as limit:
             raise CaptureError.of(limit.problem) from None
         except ExportError:
@@ -125,24 +125,24 @@ class _Attempt:
         self,
         source: Source,
         signature: Signature,
-        members: Members,
-        lessons: Lessons,
+        members: ModuleState,
+        hints: RetraceHints,
         state_as_inputs: bool,
         custom: CustomOperators,
-        journal: Journal | None,
+        call_log: CallLog | None,
     ) -> None:
-        self._source, self._signature, self._members, self._lessons = source, signature, members, lessons
+        self._source, self._signature, self._members, self._hints = source, signature, members, hints
         self._state_as_inputs, self._custom = state_as_inputs, custom
-        symbols = Symbols()
-        self._route = journal.noting(custom.route) if journal else custom.route
+        shape_env = TracingShapeEnv()
+        self._route = call_log.noting(custom.route) if call_log else custom.route
         self._is_in_an_operator = False
-        self.tracer = Tracer(symbols, Inference(symbols), Locator(members.modules), self._dispatch)
-        self.tracer.weight_names, self.tracer.has_autograd = members.names, lessons.has_autograd
-        self.sizes = InputSizes(symbols, lessons.static_dimensions)
-        self._questions = symbols.listener = Questions(self.tracer, self.sizes, lessons.flow)
+        self.tracer = Tracer(shape_env, Inference(shape_env), Locator(members.modules), self._dispatch)
+        self.tracer.weight_names, self.tracer.has_autograd = members.names, hints.has_autograd
+        self.sizes = InputSizes(shape_env, hints.static_dimensions)
+        self._guards = shape_env.guard_handler = UserGuardHandler(self.tracer, self.sizes, hints.flow)
 
     def run(self) -> Captured:
-        tracer, flow = self.tracer, self._lessons.flow
+        tracer, flow = self.tracer, self._hints.flow
         state = self._state = PythonState(self._source, self._members, self._signature, tracer.locator)
         try:
             with (
@@ -156,10 +156,13 @@ class _Attempt:
             ):
                 self._declare_state()
                 given = stand_ins(tracer, self.sizes, self._signature)
-                tracer.infer.share(self._lessons.inferred)
-                with flow.following(tracer, self._questions, state):
+                tracer.infer.share(self._hints.inferred)
+                with flow.following(tracer, self._guards, state):
                     results = call_traced(tracer, self._signature, given, self._call, state.roots)
-                    nodes = [send(tracer, value, form_of(tracer, value)) for value in results.values()]
+                    nodes = [
+                        to_graph_value(tracer, value, abstract_value_of(tracer, value))
+                        for value in results.values()
+                    ]
                     updates = list(find_updates(tracer, self._members))
         finally:
             state.restore()
@@ -173,9 +176,9 @@ class _Attempt:
             list(results),
             updates,
             self.sizes,
-            tracer.symbols.definitions,
-            Decomposer(tracer.symbols, tracer.infer, self._custom.route),
-            [*self._questions.warnings, *warnings],
+            tracer.shape_env.definitions,
+            Decomposer(tracer.shape_env, tracer.infer, self._custom.route),
+            [*self._guards.warnings, *warnings],
             flow.has_converted_python,
             caches,
         )
@@ -211,7 +214,7 @@ class _Attempt:
             self._is_in_an_operator = False
 
     def _declare_state(self) -> None:
-        for name, axes in self._lessons.state.items():
+        for name, axes in self._hints.state.items():
             tensor = self._members.tensors[name]
             dimensions = {axis: Dimension(f"{name}_dim{axis}", declared=False) for axis in axes}
             shape = self.sizes.shape_of(name, tensor, dimensions)
@@ -219,10 +222,10 @@ class _Attempt:
 
     def _learn_state(self, updates: list[Update]) -> None:
         """State that was taken for constant, or for fixed in size, is traced again as variable."""
-        known = {name: set(axes) for name, axes in self._lessons.state.items()}
+        known = {name: set(axes) for name, axes in self._hints.state.items()}
         for update in updates:
             axes = update.changing_axes if self._state_as_inputs else []
             if axes or update.before.meta["weight"].is_baked_in:
-                self._lessons.state.setdefault(update.name, set()).update(axes)
-        if known != self._lessons.state:
-            raise Retrace
+                self._hints.state.setdefault(update.name, set()).update(axes)
+        if known != self._hints.state:
+            raise Restart

@@ -20,7 +20,7 @@ from fx2onnx.capture.environment.signals import NeedsAutograd
 from fx2onnx.capture.tracer import functionalize, scalars, subscripts, tensor_queries
 from fx2onnx.capture.tracer.constants import is_constant, value_of
 from fx2onnx.capture.tracer.python_data import legacy_tensor, tensor_of
-from fx2onnx.capture.tracer.tensors import Traced, entangle
+from fx2onnx.capture.tracer.tensors import Traced, mark_may_alias
 from fx2onnx.capture.tracer.tracer import PLAIN_TENSORS, Tracer, is_plain_tensor
 from fx2onnx.core.symbolic import expr_of
 
@@ -90,7 +90,7 @@ def _leaf(tracer: Tracer, x: Tensor, requires_grad: bool) -> Tensor:
 def _as_tensor(tracer: Tracer, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
     copy, requires_grad = bool(options.get("copy")), options.get("requires_grad")
     if isinstance(data, np.ndarray) and not copy:
-        with tracer.listening():
+        with tracer.reentered():
             data = torch.from_numpy(data)
     if not isinstance(data, Tensor):
         return _leaf(tracer, tensor_of(data, dtype), bool(requires_grad))
@@ -137,7 +137,7 @@ def _numpy(tracer: Tracer, x: Tensor, force: bool = False) -> np.ndarray:
     with torch.utils._python_dispatch._disable_current_modes():
         array = real.resolve_conj().numpy()
     array.flags.writeable = False  # it may be a weight's own memory
-    tracer.numpy.lend(tracer.traced(x).window.memory, array)
+    tracer.numpy.lend(tracer.traced(x).storage_view.storage, array)
     return array
 
 
@@ -165,9 +165,9 @@ def _assert(tracer: Tracer, condition: Any, message: str) -> Any:
     if not isinstance(condition, (Tensor, torch.SymBool)):
         return NotImplemented
     truth = scalars.truth_of(tracer, condition) if isinstance(condition, Tensor) else condition
-    tracer.symbols.may_raise(~expr_of(tracer.symbols.unwrap(truth)), AssertionError)
+    tracer.shape_env.may_raise(~expr_of(tracer.shape_env.unwrap(truth)), AssertionError)
     if isinstance(condition, torch.SymBool):
-        tracer.symbols.listener.insist(condition.node.expr)  # type: ignore[attr-defined]
+        tracer.shape_env.guard_handler.runtime_assert(condition.node.expr)  # type: ignore[attr-defined]
     return None
 
 
@@ -188,12 +188,8 @@ def _contiguous(
     """Asking the operator is cached by type, where asking each tensor is not."""
     if not is_plain_tensor(x):
         return NotImplemented
-    window = tracer.traced(x).window
-    if (
-        memory_format == torch.contiguous_format
-        and window.type.is_contiguous
-        and window.memory.is_layout_known
-    ):
+    view = tracer.traced(x).storage_view
+    if memory_format == torch.contiguous_format and view.type.is_contiguous and view.storage.is_layout_known:
         return x
     if tracer.has_autograd:  # which does not see what is recorded directly
         return NotImplemented
@@ -202,10 +198,10 @@ def _contiguous(
 
 @overrides(Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(tracer: Tracer, x: Tensor, data: Tensor) -> None:
-    old, new = (tracer.traced(tensor).window.type for tensor in (x, data))
+    old, new = (tracer.traced(tensor).storage_view.type for tensor in (x, data))
     if type(x) is not type(data) and (old.dtype, old.shape) == (new.dtype, new.shape):
         functionalize.write(tracer, x, data)
-        entangle(tracer.traced(x).window.memory, tracer.traced(data).window.memory)
+        mark_may_alias(tracer.traced(x).storage_view.storage, tracer.traced(data).storage_view.storage)
     else:
         functionalize.rebind(tracer, x, data)
 
@@ -261,8 +257,8 @@ def _backward(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
 def _joining(function: Any, tracer: Tracer, tensors: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
     if not isinstance(tensors, TracedList) or out is not None:
         return NotImplemented
-    is_empty = expr_of(tracer.symbols.unwrap(tensors.length() == 0))
-    tracer.symbols.raises_if(
+    is_empty = expr_of(tracer.shape_env.unwrap(tensors.length() == 0))
+    tracer.shape_env.raises_if(
         is_empty, _error_for_no_tensors(function), "expected a non-empty list of tensors"
     )
     return JOINS[function](tensors, *args, **kwargs)

@@ -33,7 +33,7 @@ def _power(a: NumberNode, b: NumberNode) -> NumberNode:
         return a.float_pow(b)
     is_natural = b.ge(b.wrap_int(0))
     # In `2 ** -n` only n == 0 gives an int, which 1.0 stands for.
-    is_reciprocal = not a.symbols.known(is_natural.expr) and a.is_nonnegative(b.neg().expr)
+    is_reciprocal = not a.shape_env.known(is_natural.expr) and a.is_nonnegative(b.neg().expr)
     return a.pow_by_natural(b) if not is_reciprocal and is_natural.bool_() else a.float_pow(b)
 
 

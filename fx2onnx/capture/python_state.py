@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from fx2onnx.capture.environment import holders
-from fx2onnx.capture.environment.eager import copied, left_as_found
+from fx2onnx.capture.environment.eager import copied, preserving_state
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.locations import Locator
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.environment.monitoring import Listener
 from fx2onnx.capture.environment.snapshot import Snapshot, can_restore
 from fx2onnx.capture.inputs.source import Source
@@ -51,7 +51,7 @@ class _Trial(NamedTuple):
 class PythonState(Listener):
     """All the state of a model and its arguments, from before a trace."""
 
-    def __init__(self, source: Source, members: Members, signature: Signature, locator: Locator) -> None:
+    def __init__(self, source: Source, members: ModuleState, signature: Signature, locator: Locator) -> None:
         self._source, self._members, self._locator = source, members, locator
         self.roots = [*members.modules, source.model, signature.arguments]
         self.snapshot = Snapshot([*self.roots, *_GLOBAL_GENERATORS])
@@ -138,9 +138,9 @@ class PythonState(Listener):
         if not has_data or not all(map(can_restore, self._changes)):
             return untried
         try:
-            with left_as_found(self._source.model):
+            with preserving_state(self._source.model):
                 first = self._run(example)
-            with left_as_found(self._source.model):
+            with preserving_state(self._source.model):
                 with self._putting_back(reset):
                     self._run(map_leaves(lambda _, leaf: _other_data(leaf), example))
                 before, second, after = watched(), self._run(example), watched()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.tensors import identity_of
 
@@ -25,7 +25,7 @@ class Update:
         return [axis for axis, (m, n) in enumerate(zip(old, new)) if m != n]
 
 
-def find_updates(tracer: Tracer, members: Members) -> Iterator[Update]:
+def find_updates(tracer: Tracer, members: ModuleState) -> Iterator[Update]:
     present = dict(members.present_tensors())
     seen = set()
     for name, initial in members.tensors.items():

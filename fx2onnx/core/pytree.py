@@ -29,7 +29,7 @@ class NamedKey(str):
 
 
 # For classes, and their subclasses, that the general rules below would take apart wrongly.
-OPENERS: dict[type, Callable[[Any], Container]] = {}
+PYTREE_REGISTRY: dict[type, Callable[[Any], Container]] = {}
 
 _ATOMS = (
     torch.Tensor,
@@ -46,12 +46,12 @@ _ATOMS = (
 _DEEPEST_TENSOR_IN_AN_OBJECT = 6
 
 
-def open_container(value: Any) -> Container | None:
+def flatten_one_level(value: Any) -> Container | None:
     """None for a leaf. Any object that holds tensors is a container, lest they be baked in unnoticed."""
     kind = type(value)
     if isinstance(value, _ATOMS) or hasattr(kind, "is_traced"):
         return None
-    if opener := next((OPENERS[base] for base in kind.__mro__ if base in OPENERS), None):
+    if opener := next((PYTREE_REGISTRY[base] for base in kind.__mro__ if base in PYTREE_REGISTRY), None):
         return opener(value)
     if isinstance(value, (tuple, list)):
         return _open_sequence(value)
@@ -74,7 +74,7 @@ def leaves(
     value: Any, path: Path = (), is_leaf: Callable[[Path], bool] = lambda path: False
 ) -> Iterator[tuple[Path, Any]]:
     """Each leaf with the keys that lead to it, in order."""
-    container = None if is_leaf(path) else open_container(value)
+    container = None if is_leaf(path) else flatten_one_level(value)
     if container is None:
         yield path, value
     else:
@@ -89,7 +89,7 @@ def map_leaves(
     is_leaf: Callable[[Path], bool] = lambda path: False,
 ) -> Any:
     """A copy with each leaf replaced by `function(path, leaf)`."""
-    container = None if is_leaf(path) else open_container(value)
+    container = None if is_leaf(path) else flatten_one_level(value)
     if container is None:
         return function(path, value)
     return container.rebuild(

@@ -12,7 +12,7 @@ from fx2onnx.core.errors import InputError, brief
 from fx2onnx.core.pytree import NamedKey, Path, describe_path, leaves
 
 # For objects with state that their leaves do not carry. Each returns the arguments with that state set.
-RECONCILERS: list[Callable[[Mapping[str, Any]], Mapping[str, Any]]] = []
+ARGUMENT_FIXUPS: list[Callable[[Mapping[str, Any]], Mapping[str, Any]]] = []
 
 
 class Call(NamedTuple):
@@ -86,7 +86,7 @@ class Parameters:
 
     def unbind(self, arguments: Mapping[str, Any], like: Call) -> Call:
         """The inverse of `bind`, passing by position what `like` passes by position."""
-        for reconcile in RECONCILERS:
+        for reconcile in ARGUMENT_FIXUPS:
             arguments = reconcile(arguments)
         positional = self._signature.bind_partial(*like.args).arguments
         args: list[Any] = []

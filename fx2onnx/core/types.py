@@ -46,7 +46,7 @@ class SequenceType:
     shape: tuple[Size | None, ...]
     is_empty: bool = False  # then nothing is known of the elements to come
     number: type | None = None  # set if the model sees Python numbers, which the graph holds as 0-d tensors
-    kinds: frozenset[type] = frozenset()  # of the `VaryingList` that crosses a graph's boundary as this
+    kinds: frozenset[type] = frozenset()  # of the `DynamicList` that crosses a graph's boundary as this
 
     def keeping(self, is_kept: Callable[[Size], bool]) -> "SequenceType":
         return replace(self, shape=tuple(n if n is not None and is_kept(n) else None for n in self.shape))

@@ -8,9 +8,9 @@ raises a `Refusal`, so ask `statically_known_true`. Returning `NotImplemented` l
 import importlib
 import pkgutil
 
-from fx2onnx.capture.tracer.registry import COMPLEX_COMPOSITES, COMPOSITES
+from fx2onnx.capture.tracer.registry import COMPLEX_DECOMPOSITIONS, DECOMPOSITIONS
 
-__all__ = ["COMPLEX_COMPOSITES", "COMPOSITES"]
+__all__ = ["COMPLEX_DECOMPOSITIONS", "DECOMPOSITIONS"]
 
 for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_family.name)

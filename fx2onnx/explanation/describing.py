@@ -10,7 +10,7 @@ import torch
 from torch import fx, nn
 
 from fx2onnx.capture.provenance.aten_kernels import Dispatch, dispatches_of, python_decomposition
-from fx2onnx.capture.provenance.call_log import Journal
+from fx2onnx.capture.provenance.call_log import CallLog
 from fx2onnx.capture.provenance.elementary import Elementary, tensors_of
 from fx2onnx.capture.provenance.example_sizes import ExampleSizes, Unknown
 from fx2onnx.capture.provenance.operations import TracedOperation, operations_of
@@ -38,18 +38,18 @@ class Describer:
     """Works on whatever the journal holds, which is less than the whole model if the trace failed."""
 
     def __init__(
-        self, journal: Journal, custom_lowerings: Mapping[Any, Lowering], updates: Sequence[Update]
+        self, call_log: CallLog, custom_lowerings: Mapping[Any, Lowering], updates: Sequence[Update]
     ) -> None:
-        self._journal, self._lowerings = journal, {**LOWERINGS, **custom_lowerings}
+        self._call_log, self._lowerings = call_log, {**LOWERINGS, **custom_lowerings}
         self._updated = {update.after: update.name for update in updates}
-        elementary = Elementary(journal.tracer)
-        self._example = ExampleSizes(journal.tracer.symbols)
+        elementary = Elementary(call_log.tracer)
+        self._example = ExampleSizes(call_log.tracer.shape_env)
         self._counter = CostCounter(self._example, elementary)
-        self._classes = {name: type(module) for module, name in journal.members.modules.items()}
-        devices = (tensor.device for tensor in journal.members.tensors.values() if not tensor.is_meta)
+        self._classes = {name: type(module) for module, name in call_log.members.modules.items()}
+        devices = (tensor.device for tensor in call_log.members.tensors.values() if not tensor.is_meta)
         self._device = next(devices, torch.device("cpu"))
         self._dispatches: dict[Any, list[Dispatch]] = {}
-        self.operations = operations_of(journal, elementary)
+        self.operations = operations_of(call_log, elementary)
 
     def describe(self, operation: TracedOperation, outcome: Outcome) -> Operation:
         count = self._counter.count(operation.own_nodes, operation.enclosures)
@@ -121,7 +121,7 @@ class Describer:
         parameters, buffers = dict[str, int](), dict[str, int]()
         for source in (source for node in operation.own_nodes for source in node.all_input_nodes):
             if (weight := source.meta.get("weight")) is not None and weight.name:
-                tensor = self._journal.members.tensors.get(weight.name, weight.tensor)
+                tensor = self._call_log.members.tensors.get(weight.name, weight.tensor)
                 (parameters if isinstance(tensor, nn.Parameter) else buffers)[weight.name] = tensor.nbytes
         return parameters, buffers
 
@@ -168,7 +168,7 @@ class Describer:
         if isinstance(value, (TensorType, SequenceType)):
             tensor = self._shown(value.dtype) + self._shown(value.shape)
             return tensor if isinstance(value, TensorType) else f"list of {tensor}"
-        text = repr(self._journal.sizes.final(value)).removeprefix("torch.")
+        text = repr(self._call_log.sizes.resolved(value)).removeprefix("torch.")
         if isinstance(value, Symbolic) and not is_readable(text):
             with suppress(Unknown):
                 return f"~{self._example(value)}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fx2onnx.capture.provenance.call_log import Journal
+from fx2onnx.capture.provenance.call_log import CallLog
 from fx2onnx.core.errors import CaptureError, Location, Problem
 from fx2onnx.explanation.describing import Describer
 from fx2onnx.explanation.outcomes import Build, outcomes_of
@@ -44,19 +44,19 @@ def explain(
         native_dtypes=native_dtypes,
     )
     source, options = prepare(model, args, kwargs, examples, options)
-    journal = Journal()
+    call_log = CallLog()
     try:
-        build = convert(source, options, {}, Build, journal)
+        build = convert(source, options, {}, Build, call_log)
     except CaptureError as error:
         blockers, warnings = error.problems or (Problem(str(error), None, ""),), []
-        describer = Describer(journal, options.extensions.lowerings, updates=())
+        describer = Describer(call_log, options.extensions.lowerings, updates=())
         operations = [describer.describe(operation, Outcome()) for operation in describer.operations]
         for problem in blockers:
             outcome = Outcome(blocker=f"{problem.what} {problem.remedy}")
             operations.append(describer.at(problem.location or Location(), "", "tracing stops here", outcome))
     else:
         blockers, warnings, options = build.blockers, build.conversion.warnings, build.conversion.options
-        describer = Describer(journal, options.extensions.lowerings, build.conversion.captured.updates)
+        describer = Describer(call_log, options.extensions.lowerings, build.conversion.captured.updates)
         outcomes = outcomes_of(build, describer.operations)
         operations = [describer.describe(operation, outcome) for operation, outcome in outcomes.items()]
 
@@ -64,7 +64,7 @@ def explain(
         model=source.name,
         opset=options.opset,
         target=options.target,
-        sizes=_example_sizes(journal),
+        sizes=_example_sizes(call_log),
         module_types=describer.module_types(),
         operations=tuple(operations),
         blockers=blockers,
@@ -72,7 +72,9 @@ def explain(
     )
 
 
-def _example_sizes(journal: Journal) -> dict[str, int]:
-    symbols = journal.tracer.symbols
-    free = {symbol: size for symbol, size in journal.sizes.sizes.items() if symbols.replace(symbol) == symbol}
-    return {size.dimension.name: int(symbols.hints[symbol]) for symbol, size in free.items()}
+def _example_sizes(call_log: CallLog) -> dict[str, int]:
+    shape_env = call_log.tracer.shape_env
+    free = {
+        symbol: size for symbol, size in call_log.sizes.sizes.items() if shape_env.replace(symbol) == symbol
+    }
+    return {size.dimension.name: int(shape_env.hints[symbol]) for symbol, size in free.items()}

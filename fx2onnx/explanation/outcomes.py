@@ -10,7 +10,7 @@ from fx2onnx.capture.provenance.operations import TracedOperation
 from fx2onnx.core.errors import Problem, UnsupportedError
 from fx2onnx.core.fx_graph import with_inner_nodes
 from fx2onnx.explanation.records import OnnxNode, Outcome, is_readable
-from fx2onnx.passes.rewriter.provenance import Fate, history_of
+from fx2onnx.passes.rewriter.provenance import RemovalRecord, history_of
 from fx2onnx.pipeline.stages import Conversion
 
 _TORCH_NAMES = {"FLOAT": "float32", "DOUBLE": "float64"}
@@ -72,12 +72,14 @@ class _Stories:
         alive = {origin_of(node).step for node in model.graph.all_nodes()}
         history = {step: fate for step, fate in history_of(model).items() if step in owners}
         gone = {step: fate for step, fate in history.items() if step not in alive}
-        self._fates: defaultdict[TracedOperation, list[Fate]] = defaultdict(list)
+        self._fates: defaultdict[TracedOperation, list[RemovalRecord]] = defaultdict(list)
         self._absorbed: defaultdict[TracedOperation, list[str]] = defaultdict(list)
         for step, fate in history.items():
             owner, heir = owners[step], owners.get(_last_heir(fate, gone))
             if heir is not owner:
-                self._fates[owner].append(Fate(step, fate.rule, fate.outcome, _last_heir(fate, gone)))
+                self._fates[owner].append(
+                    RemovalRecord(step, fate.rule, fate.outcome, _last_heir(fate, gone))
+                )
                 if heir is not None and fate.outcome == "folded into":
                     self._absorbed[heir].append(self._label(owner))
 
@@ -99,7 +101,7 @@ class _Stories:
         return module if module and self._sizes[module] == 1 else operation.full_name
 
 
-def _last_heir(fate: Fate, gone: dict[str, Fate]) -> str:
+def _last_heir(fate: RemovalRecord, gone: dict[str, RemovalRecord]) -> str:
     """What a step went into may have gone into another since."""
     seen, into = {fate.step}, fate.into
     while into in gone and into not in seen and gone[into].into:

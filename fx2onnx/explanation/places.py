@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fx2onnx.capture.environment.locations import is_ours, shipped_name
+from fx2onnx.capture.environment.locations import is_ours, relative_path
 from fx2onnx.capture.provenance.aten_kernels import Dispatch
 from fx2onnx.explanation.records import Kernel, Place
 from fx2onnx.lowering import Lowering
@@ -65,4 +65,4 @@ def _first_match(pattern: str, path: str, start: int) -> int:
 def _short(path: str) -> str:
     if Path(path).is_relative_to(_BESIDE_TORCH):
         return Path(path).relative_to(_BESIDE_TORCH).as_posix()
-    return path and shipped_name(path)
+    return path and relative_path(path)

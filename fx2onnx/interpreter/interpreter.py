@@ -51,7 +51,7 @@ class Interpreter(fx.Interpreter):
         super().__init__(nn.Module(), garbage_collect_values=False, graph=captured.graph)
         self.extra_traceback = False
         self._captured, self._g, self._lowerings = captured, g, lowerings
-        self._final = captured.sizes.final
+        self._resolved = captured.sizes.resolved
         self._types: dict[Any, Type] = {}
         self._decomposing: list[Any] = []
         self.replaced_weights: Replacements = {}
@@ -97,14 +97,14 @@ class Interpreter(fx.Interpreter):
 
     def type_of(self, typed: Any) -> Type:
         if isinstance(typed, SequenceType):
-            dims = self._g.known_dims([*map(self._final, typed.shape), *[2] * typed.dtype.is_complex])
+            dims = self._g.known_dims([*map(self._resolved, typed.shape), *[2] * typed.dtype.is_complex])
             return Type(onnx_dtype(typed.dtype), dims, "sequence")
         if isinstance(typed, OptionalType):
             return replace(self.type_of(typed.content), container="optional")
         if not isinstance(typed, TensorType):
             return Type(DTYPE_OF_KIND[typed.kind if isinstance(typed, Symbolic) else type(typed)], ())
         if typed not in self._types:
-            dims = (*map(self._final, typed.shape), *[2] * typed.dtype.is_complex)
+            dims = (*map(self._resolved, typed.shape), *[2] * typed.dtype.is_complex)
             self._types[typed] = Type(onnx_dtype(typed.dtype), dims)
         return self._types[typed]
 
@@ -146,7 +146,7 @@ class Interpreter(fx.Interpreter):
             raise node.meta.get("refusal") or Refusal(_NO_LOWERING)
 
         for condition in decomposition.assumptions:
-            self._assume(self._final(Symbolic(condition)), node)
+            self._assume(self._resolved(Symbolic(condition)), node)
         self._define_symbols()
         self._decomposing.append(node.target)
         try:
@@ -172,7 +172,7 @@ class Interpreter(fx.Interpreter):
             return [self._argument(item) for item in arg]
         if isinstance(arg, torch.dtype):
             return onnx_dtype(arg)
-        return Body(self, arg) if isinstance(arg, fx.Graph) else self._final(arg)
+        return Body(self, arg) if isinstance(arg, fx.Graph) else self._resolved(arg)
 
     def _settle(self, result: Any, typed: Any, fresh: Sequence[Any]) -> Any:
         """Checks a result against its traced type, and notes the symbols that it brings."""
@@ -184,7 +184,7 @@ class Interpreter(fx.Interpreter):
         wanted = self.type_of(typed)
         value = g.value(result, wanted.dtype)
         if isinstance(typed, Symbolic):
-            _bind(g, self._final(typed), g.reshape(value, ()))
+            _bind(g, self._resolved(typed), g.reshape(value, ()))
         elif isinstance(typed, TensorType):
             clashes = any(is_static(m, n) and m != n for m, n in zip(value.dims, wanted.dims))
             if value.rank != wanted.rank or clashes:
@@ -215,7 +215,7 @@ class Interpreter(fx.Interpreter):
 
     def _shown(self, typed: Any) -> Any:
         return (
-            replace(typed, shape=tuple(map(self._final, typed.shape)))
+            replace(typed, shape=tuple(map(self._resolved, typed.shape)))
             if isinstance(typed, TensorType)
             else typed
         )
@@ -224,23 +224,23 @@ class Interpreter(fx.Interpreter):
         try:
             return self.type_of(typed)
         except Refusal:
-            return Type(DType.UNDEFINED, tuple(map(self._final, typed.shape)))
+            return Type(DType.UNDEFINED, tuple(map(self._resolved, typed.shape)))
 
     def _locate_symbols(self, inputs: Mapping[fx.Node, Value]) -> None:
         g, sizes = self._g, self._captured.sizes
         named: dict[Any, Any] = {value.name: value for value in g.model.graph.inputs}
         for symbol, size in sizes.sizes.items():
-            final = self._final(Symbolic(symbol))
+            resolved = self._resolved(Symbolic(symbol))
             # An optional input cannot be asked for its size unless it is there.
             axes = [(named[name], axis) for name, axis in size.axes if named[name].typed.container is None]
-            if axes and isinstance(final, Symbolic) and str(final) == size.dimension.name:
-                g.sizes.input_axes[final.expr] = [*axes]
+            if axes and isinstance(resolved, Symbolic) and str(resolved) == size.dimension.name:
+                g.sizes.input_axes[resolved.expr] = [*axes]
         self._define_symbols()
 
     def _define_symbols(self) -> None:
         known = self._g.sizes.definitions
         for symbol, expr in list(self._captured.definitions.items())[len(known) :]:
-            known[expr_of(self._final(Symbolic(symbol)))] = expr_of(self._final(Symbolic(expr)))
+            known[expr_of(self._resolved(Symbolic(symbol)))] = expr_of(self._resolved(Symbolic(expr)))
 
 
 def _bind(g: Builder, number: Symbolic, scalar: Value) -> None:

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder
 from fx2onnx.passes.fusions import fuse
-from fx2onnx.passes.legalize.dtypes import widen_dtypes
+from fx2onnx.passes.legalize.dtypes import legalize_dtypes
 from fx2onnx.passes.legalize.nesting import check_nesting
 from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.passes.simplify import (
@@ -20,7 +20,7 @@ from fx2onnx.passes.simplify.cse import share_subexpressions
 from fx2onnx.passes.simplify.dead_code import remove_dead_code
 from fx2onnx.passes.simplify.licm import hoist_invariants
 
-__all__ = ["check_nesting", "optimize", "remove_dead_code", "widen_dtypes"]
+__all__ = ["check_nesting", "legalize_dtypes", "optimize", "remove_dead_code"]
 
 _simplify = Rules(
     constant_folding.literal_rules,

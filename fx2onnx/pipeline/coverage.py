@@ -3,10 +3,10 @@
 from torch._ops import OpOverload
 
 from fx2onnx.capture.tracer.dispatch import is_handled_while_tracing
-from fx2onnx.capture.tracer.functionalize import functional_twin
-from fx2onnx.capture.tracer.torch_decompositions import decomposition_of
+from fx2onnx.capture.tracer.functionalize import functional_variant
+from fx2onnx.capture.tracer.torch_decompositions import torch_decomposition_of
 from fx2onnx.core.op_schemas import arguments_of, registered_overloads, writes
-from fx2onnx.decompositions import COMPOSITES
+from fx2onnx.decompositions import DECOMPOSITIONS
 from fx2onnx.lowering import LOWERINGS
 
 
@@ -14,16 +14,16 @@ def means_of(op: OpOverload) -> list[str]:
     """How the operator is exported, in the order tried. Empty if it cannot be."""
     if is_handled_while_tracing(op):
         return ["tracer"]
-    own = [name for name, table in (("composite", COMPOSITES), ("lowering", LOWERINGS)) if op in table]
+    own = [name for name, table in (("composite", DECOMPOSITIONS), ("lowering", LOWERINGS)) if op in table]
     if own:
         return own
-    if writes(op) and (twin := functional_twin(op)) is not None:
+    if writes(op) and (twin := functional_variant(op)) is not None:
         return means_of(twin)
-    return ["decomposition"] if decomposition_of(op) else []
+    return ["decomposition"] if torch_decomposition_of(op) else []
 
 
 def coverage() -> dict[str, list[str]]:
     """The means for each aten overload but those with `out=`, and for the other operators that have one."""
-    ours = {op for op in (*LOWERINGS, *COMPOSITES) if isinstance(op, OpOverload)}
+    ours = {op for op in (*LOWERINGS, *DECOMPOSITIONS) if isinstance(op, OpOverload)}
     aten = {op for op in registered_overloads("aten") if not any(a.is_out for a in arguments_of(op))}
     return dict(sorted((str(op).removesuffix(".default"), means_of(op)) for op in ours | aten))

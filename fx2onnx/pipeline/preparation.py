@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.onnx import ExportableModule
 
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.errors import InputError
 from fx2onnx.integrations.transformers import recognise_caches, unsaved_buffers
@@ -34,7 +34,7 @@ def prepare(
 
 
 def weights_to_stream(source: Source, checkpoint: str | os.PathLike[str], verify: bool) -> Replacements:
-    members = Members(source.model)
+    members = ModuleState(source.model)
     if not any(tensor.is_meta for tensor in members.tensors.values()):
         raise InputError("`weights` is for a model on the meta device. Load them into this one instead.")
     if verify:

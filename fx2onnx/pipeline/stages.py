@@ -9,11 +9,11 @@ import onnx_ir as ir
 from fx2onnx import decompositions, passes  # noqa: F401
 from fx2onnx.builder import Builder, empty_model
 from fx2onnx.builder.fragments import unseal_fragments
-from fx2onnx.capture.driver import Captured, Lessons, capture
+from fx2onnx.capture.driver import Captured, RetraceHints, capture
 from fx2onnx.capture.environment.patches import without_garbage_collection
 from fx2onnx.capture.inputs.source import Source
-from fx2onnx.capture.provenance.call_log import Journal
-from fx2onnx.capture.provenance.intermediates import add_intermediates, choices_of, journal_for
+from fx2onnx.capture.provenance.call_log import CallLog
+from fx2onnx.capture.provenance.intermediates import add_intermediates, call_log_for, choices_of
 from fx2onnx.core.errors import InputError, Problem, WarningKind, brief
 from fx2onnx.core.fx_graph import name_nodes_apart
 from fx2onnx.core.onnx_graph import subgraphs_of
@@ -86,7 +86,7 @@ class Conversion:
         self.add_warnings(*self._state_warnings(model, interpreter))
         if self.options.optimize:
             passes.optimize(model, self.options.target)
-        self.add_warnings(*passes.widen_dtypes(model, self.options.native_dtypes))
+        self.add_warnings(*passes.legalize_dtypes(model, self.options.native_dtypes))
         unseal_fragments(model)
         self.name(model)
         model = self.options.extensions.run_passes(model)
@@ -193,23 +193,23 @@ def convert(
     options: Options,
     weights: Replacements,
     build: Callable[[Conversion], T],
-    journal: Journal | None = None,
+    call_log: CallLog | None = None,
 ) -> T:
     """Traces the model and builds on it, again with fewer dynamic sizes if an operator needs that."""
-    lessons, choices = Lessons(), choices_of(options.intermediates)
-    journal = journal or journal_for(choices)
+    hints, choices = RetraceHints(), choices_of(options.intermediates)
+    call_log = call_log or call_log_for(choices)
     custom = options.extensions.operators()
     with without_garbage_collection():
         while True:
             signature = source.signature(options.dynamic_shapes, options.dynamic_axes, options.input_names)
-            captured = capture(source, signature, lessons, options.state_as_inputs, custom, journal)
-            if journal and choices:
-                captured.intermediates = add_intermediates(journal, choices)
+            captured = capture(source, signature, hints, options.state_as_inputs, custom, call_log)
+            if call_log and choices:
+                captured.intermediates = add_intermediates(call_log, choices)
             name_nodes_apart(captured.graph)
             try:
                 return build(Conversion(source, signature, captured, options, weights))
             except SizesMustBeStatic as needed:
-                lessons.static_dimensions |= needed.names
+                hints.static_dimensions |= needed.names
 
 
 def _sources_of(waiting: list[ir.Value]) -> set[ir.Value]:

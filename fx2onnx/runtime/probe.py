@@ -29,7 +29,7 @@ class RunFailure(Exception):
         self.node = node
 
 
-class Excerpt:
+class ExtractedSubgraph:
     """A model of its own, with the nodes that lead from `known` to `wanted`, even from inside a body.
 
     The original is not changed. `inputs` are those of its values that the excerpt takes, by their new names.
@@ -109,7 +109,7 @@ class Probe:
         self, model: ir.Model, known: Known, wanted: Sequence[ir.Value], *, optimize: bool = False
     ) -> None:
         self._wanted = list(dict.fromkeys(wanted))
-        self._excerpt = Excerpt(model, known, self._wanted, weights_as_inputs=not optimize)
+        self._excerpt = ExtractedSubgraph(model, known, self._wanted, weights_as_inputs=not optimize)
         self._prepare(self._excerpt)
         self._weights = {
             name: as_tensor(value.const_value).contiguous()
@@ -127,7 +127,7 @@ class Probe:
         """Raises `RunFailure`, or TimeoutError after `seconds`."""
         return dict(zip(self._wanted, self._outputs(known, seconds)))
 
-    def _prepare(self, excerpt: Excerpt) -> None:
+    def _prepare(self, excerpt: ExtractedSubgraph) -> None:
         """A subclass may edit the excerpt here, before its session starts."""
 
     def _outputs(self, known: Known, seconds: float | None) -> list[Any]:

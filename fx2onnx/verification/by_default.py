@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from fx2onnx.core.errors import Problem, VerificationError
 from fx2onnx.verification.calls.effort import QUICK
 from fx2onnx.verification.checker import CannotLoad, Checker
-from fx2onnx.verification.compare.graph_under_test import Subject
-from fx2onnx.verification.compare.reference import Original
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
+from fx2onnx.verification.compare.reference import ReferenceModel
 from fx2onnx.verification.compare.trial import Strictness
 from fx2onnx.verification.verifier import ANY_FAILURE, Verifier, checks_in
 
@@ -27,9 +27,9 @@ _WHY = Problem(
 def verify_unasked(program: "Program", *, is_on_cpu: bool) -> None:
     """Raises VerificationError on a mismatch, and `CannotLoad` if the runtime cannot load the graph."""
     least_rtol = 0.0 if is_on_cpu else _RTOL_OF_ACCELERATORS
-    checker = Checker(Subject.of(program.model), Strictness(least_rtol=least_rtol))
+    checker = Checker(GraphUnderTest.of(program.model), Strictness(least_rtol=least_rtol))
     checker.feeds_weights = True
-    verifier = Verifier(Original.of(program.conversion), checker, QUICK)
+    verifier = Verifier(ReferenceModel.of(program.conversion), checker, QUICK)
     verifier.is_unasked, verifier.checks = True, ANY_FAILURE if checks_in(program) else ()
     try:
         verifier.run()

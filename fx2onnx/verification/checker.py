@@ -12,8 +12,8 @@ from fx2onnx.core.errors import ExportError, InputError, Problem, VerificationEr
 from fx2onnx.runtime.probe import Known, Probe, RunFailure
 from fx2onnx.runtime.session import RuntimeRejection, Session
 from fx2onnx.verification.compare.doubts import is_undetermined
-from fx2onnx.verification.compare.graph_under_test import Subject
-from fx2onnx.verification.compare.trial import LENIENT, Strictness, Trial, Verdict
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
+from fx2onnx.verification.compare.trial import LENIENT, Strictness, TestCall, Verdict
 from fx2onnx.verification.diagnosis.localize import investigate
 from fx2onnx.verification.diagnosis.records import Mismatch
 from fx2onnx.verification.diagnosis.reproducer import check_script_path, save_reproducer
@@ -39,7 +39,7 @@ class CannotLoad(VerificationError):
 class Checker:
     """Close it to free its sessions."""
 
-    def __init__(self, subject: Subject, strictness: Strictness, script: ScriptPath = None) -> None:
+    def __init__(self, subject: GraphUnderTest, strictness: Strictness, script: ScriptPath = None) -> None:
         for name, bound in (("rtol", strictness.rtol), ("atol", strictness.atol)):
             if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
                 raise InputError(f"{name} cannot be {bound!r}. Give a number that is not negative.")
@@ -66,7 +66,7 @@ class Checker:
             return False
 
     def check(
-        self, description: str, trial: Trial, excuses: Sequence[str] = (), *, is_forgiving: bool = False
+        self, description: str, trial: TestCall, excuses: Sequence[str] = (), *, is_forgiving: bool = False
     ) -> Verdict:
         """Raises VerificationError on a mismatch.
 
@@ -103,7 +103,7 @@ class Checker:
             raise Inconclusive
         raise self._mismatch(description, trial, faults, results, list(verdict.faults))
 
-    def _start(self, trial: Trial) -> Callable[[Known, float | None], Known]:
+    def _start(self, trial: TestCall) -> Callable[[Known, float | None], Known]:
         model, what = self.subject.model, ""
         if not self.feeds_weights:
             try:
@@ -141,7 +141,7 @@ class Checker:
         return self._decisions.run(given)
 
     def _mismatch(
-        self, description: str, trial: Trial, faults: list[str], results: Known, wrong: Sequence[int] = ()
+        self, description: str, trial: TestCall, faults: list[str], results: Known, wrong: Sequence[int] = ()
     ) -> VerificationError:
         subject = self.subject
         decisions = functools.partial(self._around_decisions, subject.given(trial.feeds))

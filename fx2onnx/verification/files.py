@@ -19,8 +19,8 @@ from fx2onnx.pipeline.preparation import prepare
 from fx2onnx.pipeline.stages import TARGET_KEY, Conversion, convert
 from fx2onnx.verification.calls.values import Variant
 from fx2onnx.verification.checker import Checker, ScriptPath
-from fx2onnx.verification.compare.graph_under_test import Subject
-from fx2onnx.verification.compare.reference import Original
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
+from fx2onnx.verification.compare.reference import ReferenceModel
 from fx2onnx.verification.compare.trial import Strictness
 from fx2onnx.verification.report import Report
 from fx2onnx.verification.verifier import Verifier, checks_in, trial_of_example
@@ -61,11 +61,11 @@ def verify_file(
 
     program = _exported(source, options)
     if program is None:
-        original = Original(source, source.signature(None, options.dynamic_axes, ()))
+        original = ReferenceModel(source, source.signature(None, options.dynamic_axes, ()))
     else:
-        original = Original.of(program.conversion)
+        original = ReferenceModel.of(program.conversion)
     inputs |= _paired_state(graph, inputs, original)
-    subject = Subject(graph, inputs, _paired_outputs(graph, original))
+    subject = GraphUnderTest(graph, inputs, _paired_outputs(graph, original))
     if misfit := subject.fixed_otherwise(original.signature.feeds(calls[0])):
         what = f"The file takes {misfit.name} of the shape {misfit.shape}, and the example has another"
         raise _bad_file(what, "Give an example of that shape.")
@@ -75,7 +75,7 @@ def verify_file(
     verifier = Verifier(original, checker)
     if program is not None:  # a file that was traced on one path lacks the model's other arms
         verifier.checks = checks_in(program)
-        verifier.guides.append(Subject.of(program.model))
+        verifier.guides.append(GraphUnderTest.of(program.model))
     return replace(verifier.run(), tokens_checked=verify_generation(graph, source, original.signature))
 
 
@@ -128,7 +128,9 @@ def _paired_inputs(graph: ir.Model, entries: Sequence[Input]) -> dict[str, ir.Va
     return dict(zip(names, values))
 
 
-def _paired_state(graph: ir.Model, inputs: dict[str, ir.Value], original: Original) -> dict[str, ir.Value]:
+def _paired_state(
+    graph: ir.Model, inputs: dict[str, ir.Value], original: ReferenceModel
+) -> dict[str, ir.Value]:
     rest = [value for value in _fed_by_the_caller(graph) if value not in inputs.values()]
     state = [entry.name for entry in original.signature.state if entry.is_input]
     if len(rest) != len(state):
@@ -137,7 +139,7 @@ def _paired_state(graph: ir.Model, inputs: dict[str, ir.Value], original: Origin
     return dict(zip(state, rest))
 
 
-def _paired_outputs(graph: ir.Model, original: Original) -> dict[int, ir.Value]:
+def _paired_outputs(graph: ir.Model, original: ReferenceModel) -> dict[int, ir.Value]:
     """Outputs past the model's results and its state are intermediates, which eager does not show."""
     values, signature = list(graph.graph.outputs), original.signature
     if original.conversion is None:

@@ -24,9 +24,9 @@ from fx2onnx.verification.calls.search import ArmSearch
 from fx2onnx.verification.calls.sizes import OtherSizes, Sizes
 from fx2onnx.verification.calls.values import OtherValues, Variant
 from fx2onnx.verification.checker import Checker, Inconclusive, Refused, ScriptPath
-from fx2onnx.verification.compare.graph_under_test import Subject
-from fx2onnx.verification.compare.reference import Original, Rejection
-from fx2onnx.verification.compare.trial import Strictness, Trial, Verdict
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
+from fx2onnx.verification.compare.reference import ReferenceModel, Rejection
+from fx2onnx.verification.compare.trial import Strictness, TestCall, Verdict
 from fx2onnx.verification.report import CheckedCall, Report
 
 if TYPE_CHECKING:
@@ -48,8 +48,10 @@ def verify(
     reproducer: ScriptPath = None,
 ) -> Report:
     """Raises VerificationError unless the graph computes what the model computes."""
-    original = Original.of(program.conversion)
-    verifier = Verifier(original, Checker(Subject.of(program.model), Strictness(rtol, atol), reproducer))
+    original = ReferenceModel.of(program.conversion)
+    verifier = Verifier(
+        original, Checker(GraphUnderTest.of(program.model), Strictness(rtol, atol), reproducer)
+    )
     verifier.checks = checks_in(program)
     return verifier.run(Source(original.source.model, *original.source.calls[0], examples).calls[1:])
 
@@ -60,9 +62,9 @@ def checks_in(program: "Program") -> list[str]:
     return [node.name or "" for node in nodes if node.meta.get(CHECK)]
 
 
-def trial_of_example(original: Original, example: Variant) -> Trial:
+def trial_of_example(original: ReferenceModel, example: Variant) -> TestCall:
     try:
-        return Trial(original, example.call)
+        return TestCall(original, example.call)
     except Rejection as rejection:
         error = rejection.__cause__
         what = f"The model itself fails on {example.description}: {type(error).__name__}: {error}"
@@ -71,7 +73,7 @@ def trial_of_example(original: Original, example: Variant) -> Trial:
 
 
 class Verifier:
-    def __init__(self, original: Original, checker: Checker, effort: Effort = THOROUGH) -> None:
+    def __init__(self, original: ReferenceModel, checker: Checker, effort: Effort = THOROUGH) -> None:
         self.checks: Sequence[str] = ()  # what the messages of the failures that were warned of hold
         self.guides = [checker.subject]  # the graphs whose arms are sought; the last is the most trusted
         self.is_unasked = False  # then the examples are trusted no more than generated calls
@@ -178,7 +180,7 @@ class Verifier:
             routes = self._routes_of(
                 variant.call
             )  # first, since eager may never end where the graph does not
-            trial = Trial(replace(self._original, most_calls=most_calls), variant.call)
+            trial = TestCall(replace(self._original, most_calls=most_calls), variant.call)
             if is_example:
                 self._note_cost(trial)
             verdict = self._checker.check(description, trial, excuses, is_forgiving=is_forgiving)
@@ -199,7 +201,7 @@ class Verifier:
         for search, route in zip(self._searches, routes):
             search.note_checked(variant, *route)
 
-    def _note_cost(self, trial: Trial) -> None:
+    def _note_cost(self, trial: TestCall) -> None:
         self._torch_calls = max(self._torch_calls, trial.reference.torch_calls)
         self._seconds = max(self._seconds, trial.seconds)
 

@@ -55,14 +55,14 @@ def test_writes_go_both_ways_where_eager_shares(name):
 
 
 def test_the_condition_for_a_view_is_atens():
-    symbols = [size_symbol(name) for name in "abc"]
-    a, b, c = map(Symbolic, symbols)
+    shape_env = [size_symbol(name) for name in "abc"]
+    a, b, c = map(Symbolic, shape_env)
     for order in ((0, 2, 1), (1, 0, 2), (2, 1, 0), (1, 2, 0)):
         typed = layouts.permuted(TensorType.contiguous(torch.float32, (a, b, c)), order)
         m, n, k = typed.shape
         conditions = [layouts.viewable_when(typed, shape) for shape in ((m * n, k), (m, n * k), (k, m * n))]
         for sizes in torch.cartesian_prod(*[torch.arange(1, 4)] * 3).tolist():
-            x, values = torch.empty(sizes).permute(order), dict(zip(symbols, sizes))
+            x, values = torch.empty(sizes).permute(order), dict(zip(shape_env, sizes))
             results = x.flatten(0, 1), x.flatten(1), x.reshape(x.shape[2], -1)
             assert [bool(c.subs(values)) for c in conditions] == [
                 y.data_ptr() == x.data_ptr() for y in results

@@ -11,7 +11,7 @@ import torch
 
 import fx2onnx
 from fx2onnx.capture.autograph.shims.arithmetic import larger
-from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from tests.support import ROWS, check, net, operators
 
 FLOATS = [1.5, 0.0, -0.0, 1.0, -1.0, 0.1, -2.5, 2.675, 3.0, 1e-300, 1e300, math.inf, -math.inf, math.nan]
@@ -20,7 +20,7 @@ SIZES = [4, 0, 1, 2, 3, 9, 10, 27, 90, 243]
 SOURCE = """
 import math
 import numpy as np
-from fx2onnx.capture.python_flow.arithmetic import larger, smaller
+from fx2onnx.capture.autograph.shims.arithmetic import larger, smaller
 
 def forward(self, x, floats, ints):
     n, u, v, i, j = x.shape[0], floats[0].item(), floats[1].item(), ints[0].item(), ints[1].item()
@@ -194,13 +194,13 @@ def test_an_extreme_whose_type_depends_on_the_run_is_left_to_the_caller():
     ],
 )
 def test_the_hook_hears_of_each_exception_that_python_may_raise(source, expected, tmp_path, monkeypatch):
-    heard, original = [], Symbols.raises_if
+    heard, original = [], TracingShapeEnv.raises_if
 
-    def raises_if(symbols, *args):
-        symbols.may_raise = lambda condition, exception: heard.append(exception)
-        original(symbols, *args)
+    def raises_if(shape_env, *args):
+        shape_env.may_raise = lambda condition, exception: heard.append(exception)
+        original(shape_env, *args)
 
-    monkeypatch.setattr(Symbols, "raises_if", raises_if)
+    monkeypatch.setattr(TracingShapeEnv, "raises_if", raises_if)
     export(source, tmp_path)
     assert list(dict.fromkeys(heard)) == expected
 

@@ -10,7 +10,7 @@ from fx2onnx import ExportWarning, UnsupportedError
 from fx2onnx.builder import DType, Origin, Type
 from fx2onnx.core.errors import Location
 from fx2onnx.core.warning import warn
-from fx2onnx.passes import widen_dtypes
+from fx2onnx.passes import legalize_dtypes
 from fx2onnx.targets.onnxruntime import parse_kernels
 from tests.passes.graphs import N, build, finish, op_counts, ops, run, weight
 
@@ -68,7 +68,7 @@ def matrices(dtype):
 
 def widened(body, *types, opset=20, native=False):
     model = build(body, *types, opset=opset)
-    for problem in widen_dtypes(model, native):
+    for problem in legalize_dtypes(model, native):
         warn(problem)
     return model
 

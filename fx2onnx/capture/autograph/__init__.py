@@ -15,6 +15,6 @@ trace starts again. The new code is swapped in only while a trace runs. Other fu
     disguises, blind_spots         keep a proxy's type and identity from showing
 """
 
-from fx2onnx.capture.autograph.converter import PythonFlow
+from fx2onnx.capture.autograph.converter import Autograph
 
-__all__ = ["PythonFlow"]
+__all__ = ["Autograph"]

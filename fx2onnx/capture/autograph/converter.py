@@ -28,11 +28,11 @@ from fx2onnx.capture.autograph.source.patching import Patches
 from fx2onnx.capture.autograph.source.syntax import NotRewritable
 from fx2onnx.capture.environment.locations import is_ours, is_users, lines_of
 from fx2onnx.capture.environment.monitoring import reporting_to, suspended
-from fx2onnx.capture.environment.signals import Abort, Retrace, rethrowing
+from fx2onnx.capture.environment.signals import Abort, Restart, rethrowing
 from fx2onnx.capture.tracer.tracer import Tracer
 
 if TYPE_CHECKING:
-    from fx2onnx.capture.autograph.guards import Questions
+    from fx2onnx.capture.autograph.guards import UserGuardHandler
     from fx2onnx.capture.python_state import PythonState
 
 _TORCH = os.path.dirname(torch.__file__)
@@ -44,7 +44,7 @@ _PASS_QUESTIONS_ON = {
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
-class PythonFlow:
+class Autograph:
     """Lasts for one export, over all its traces."""
 
     paths: Paths  # of the latest trace
@@ -59,12 +59,12 @@ class PythonFlow:
         return bool(self._syntax) or self.paths.has_forked
 
     @contextmanager
-    def following(self, tracer: Tracer, questions: "Questions", state: "PythonState") -> Iterator[None]:
-        """Runs the model within. A failure becomes `Retrace` if another trace may not meet it."""
+    def following(self, tracer: Tracer, guards: "UserGuardHandler", state: "PythonState") -> Iterator[None]:
+        """Runs the model within. A failure becomes `Restart` if another trace may not meet it."""
         paths = self.paths = Paths(
-            tracer, questions, self, self._sites, state.snapshot, Handlers(tracer.locator)
+            tracer, guards, self, self._sites, state.snapshot, Handlers(tracer.locator)
         )
-        tracer.symbols.may_raise = paths.raise_if
+        tracer.shape_env.may_raise = paths.raise_if
         with_tails = {site.file for site, names in self._sites.tails.items() if names}
         for code, nodes in self._syntax.items():
             if code.co_filename in with_tails:
@@ -112,7 +112,7 @@ class PythonFlow:
         if is_users(frame) or self.paths.handlers.would_catch(raised):
             return None
         # Torch validates an argument. Every way through the test that does not raise ends alike.
-        return bool(self.paths.tracer.symbols.guess(condition))
+        return bool(self.paths.tracer.shape_env.guess(condition))
 
     def retrace_if_rewritable(self) -> str:
         """Rewrites the function that is asking and starts again, or returns why that would not help."""
@@ -122,7 +122,7 @@ class PythonFlow:
         """Starts again if one of these frames of the user's can be rewritten."""
         stack = list(frames)
         if any(self._rewrite(frame, stack) for frame in stack if is_users(frame)):
-            raise Retrace
+            raise Restart
 
     def rewrite_after(self, error: BaseException) -> None:
         """Starts again if a function turned down a proxy without asking, and its caller can be rewritten."""
@@ -134,7 +134,7 @@ class PythonFlow:
         retrace_if_a_list_was_shared(self.paths)
         frames = blind_spots.misled_frames()
         if any([self._rewrite(frame, frames) for frame in frames]):  # noqa: C419 - all at once
-            raise Retrace
+            raise Restart
         for frame in frames:
             if not self._patches.covers(frame.f_code):
                 blind_spots.keep_proxies_from(frame)
@@ -142,7 +142,7 @@ class PythonFlow:
     def _retrace_rewriting(self, stack: list[FrameType]) -> str:
         frame = next((frame for frame in stack if not _asks_for_its_caller(frame.f_code)), None)
         if frame is not None and self._rewrite(frame, stack):
-            raise Retrace
+            raise Restart
         return (frame and self._obstacles.get(frame.f_code)) or "Python needs a plain value here"
 
     def _rewrite(self, frame: FrameType, stack: list[FrameType]) -> bool:

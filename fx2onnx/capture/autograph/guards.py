@@ -7,11 +7,11 @@ import sympy
 from sympy.logic.boolalg import Boolean
 from torch.fx.experimental import sym_node
 
-from fx2onnx.capture.autograph import PythonFlow
+from fx2onnx.capture.autograph import Autograph
 from fx2onnx.capture.autograph.paths.paths import TEST_FOR_IT
 from fx2onnx.capture.environment.signals import Abort, is_trace_void
 from fx2onnx.capture.shapes.input_sizes import InputSizes
-from fx2onnx.capture.shapes.meta_guards import Inquiry
+from fx2onnx.capture.shapes.meta_guards import MetaGuardHandler
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Problem, WarningKind
 from fx2onnx.core.primitives import Primitive
@@ -26,34 +26,34 @@ _BRANCH_REMEDY = (
 _NUMBER_REMEDY = "Keep it a tensor, or use it only for sizes, slices, arithmetic, `range` and conditions."
 
 
-class Questions:
+class UserGuardHandler:
     """The listener while the model's code runs."""
 
-    def __init__(self, tracer: Tracer, sizes: InputSizes, flow: PythonFlow) -> None:
-        self._tracer, self._symbols, self._sizes, self._flow = tracer, tracer.symbols, sizes, flow
+    def __init__(self, tracer: Tracer, sizes: InputSizes, flow: Autograph) -> None:
+        self._tracer, self._shape_env, self._sizes, self._flow = tracer, tracer.shape_env, sizes, flow
         self.warnings: list[Problem] = []
 
-    def truth(self, condition: Boolean, default: bool | None) -> bool:
+    def guard_bool(self, condition: Boolean, default: bool | None) -> bool:
         if _is_asked_from_cpp():  # indexing and the like, choosing among ways that give the same result
-            return Inquiry(self._symbols).truth(condition, default)
+            return MetaGuardHandler(self._shape_env).guard_bool(condition, default)
         if default is not None:
             return default
-        if self._tracer.expanding:
+        if self._tracer.decomposing:
             raise NeedsStaticSize(condition)
         if (answer := self.settled(condition)) is not None:
             return answer
         if (answer := self._flow.answer_without_raising(condition)) is not None:
             return answer
-        subject = "its data" if self._symbols.hint(condition) is None else "a dynamic size"
+        subject = "its data" if self._shape_env.hint(condition) is None else "a dynamic size"
         what = f"The model branches on {subject}, but {self._flow.retrace_if_rewritable()}."
         return self._both_ways(condition, what, _BRANCH_REMEDY)
 
-    def value(self, expr: sympy.Expr) -> Any:
-        value, roots = self._symbols.hint(expr), self._symbols.roots(expr)
-        if self._tracer.expanding:
+    def guard_int(self, expr: sympy.Expr) -> Any:
+        value, roots = self._shape_env.hint(expr), self._shape_env.roots(expr)
+        if self._tracer.decomposing:
             raise NeedsStaticSize(expr)
         if is_trace_void():
-            return self._symbols.guess(expr)
+            return self._shape_env.guess(expr)
         subject = "the data" if value is None else "a dynamic size"
         what = f"A number depends on {subject}, but {self._flow.retrace_if_rewritable()}."
         if (values := self._few_values(expr)) and not self.may_be_fixed(expr):
@@ -61,75 +61,75 @@ class Questions:
             return next((n for n in tried if self._both_ways(sympy.Eq(expr, n), what, _NUMBER_REMEDY)), last)
         if value is None or not roots <= {*self._sizes.sizes, *self._sizes.numbers}:
             self._tracer.abort(what, _NUMBER_REMEDY)
-        bounds = self._symbols.bounds(expr)
+        bounds = self._shape_env.bounds(expr)
         if bounds.upper - bounds.lower < sys.maxsize and any(map(self._sizes.required_name, roots)):
-            self.assume(sympy.Eq(expr, value), what)  # such as a remainder, which many sizes share
+            self.assume_with_check(sympy.Eq(expr, value), what)  # such as a remainder, which many sizes share
             return value
         for root in sorted(roots, key=str):
             self._fix(root)
         for symbol in expr.free_symbols - roots:
-            self._symbols.substitute(symbol, self._symbols.hint(symbol))
+            self._shape_env.substitute(symbol, self._shape_env.hint(symbol))
         return value
 
-    def require(self, condition: Boolean) -> bool:
-        if not self._tracer.expanding and self._flow.paths.handlers.would_catch_an_operator():
+    def expect_true(self, condition: Boolean) -> bool:
+        if not self._tracer.decomposing and self._flow.paths.handlers.would_catch_an_operator():
             what = "A check of torch's fails here on some inputs only, and the model catches that."
             return self._both_ways(condition, what, TEST_FOR_IT)
-        inquiry = Inquiry(self._symbols)
-        if self._symbols.is_sure_of(condition) and not self._symbols.hint(condition):
+        inquiry = MetaGuardHandler(self._shape_env)
+        if self._shape_env.is_sure_of(condition) and not self._shape_env.hint(condition):
             return False
-        inquiry.require(condition)
+        inquiry.expect_true(condition)
         for requirement in inquiry.requirements:
-            self.learn(requirement)
+            self.refine(requirement)
         if not _is_asked_from_cpp() and not isinstance(condition, sympy.Eq):
-            self._symbols.note(condition)
+            self._shape_env.note(condition)
         return True
 
     def settled(self, condition: Boolean) -> bool | None:
         """The answer, if no other need be traced."""
-        if (known := self._symbols.implied(condition)) is not None:
+        if (known := self._shape_env.implied(condition)) is not None:
             return known
         if is_trace_void():
-            return bool(self._symbols.guess(condition))
+            return bool(self._shape_env.guess(condition))
         if (answer := self._sizes.decided_by_declared_ranges(condition)) is not None:
             self.check(condition if answer else ~condition)
         return answer
 
     def as_in_example(self, condition: Boolean, problem: Problem) -> bool:
         """The example's answer, to which the graph is then limited. With none, the problem is fatal."""
-        if (answer := self._symbols.usual_answer(condition)) is None:
+        if (answer := self._shape_env.usual_answer(condition)) is None:
             raise Abort(problem)
-        self.assume(condition if answer else ~condition, problem.what)
+        self.assume_with_check(condition if answer else ~condition, problem.what)
         return answer
 
     def is_better_fixed(self, condition: Boolean) -> bool:
         """Whether the example's answer only fixes sizes that the user left to us."""
-        if not self._symbols.is_sure_of(condition) or not self.may_be_fixed(condition):
+        if not self._shape_env.is_sure_of(condition) or not self.may_be_fixed(condition):
             return False
-        return isinstance(condition if self._symbols.hint(condition) else ~condition, sympy.Eq)
+        return isinstance(condition if self._shape_env.hint(condition) else ~condition, sympy.Eq)
 
-    def learn(self, condition: Boolean) -> None:
+    def refine(self, condition: Boolean) -> None:
         if not isinstance(condition, sympy.Eq) or len(self._tracer.scopes) > 1 or is_trace_void():
             return
-        condition = self._symbols.replace(condition)
-        symbols = condition.free_symbols
-        if not symbols or not symbols <= self._sizes.sizes.keys() or not self._symbols.hint(condition):
+        condition = self._shape_env.replace(condition)
+        sizes = condition.free_symbols
+        if not sizes or not sizes <= self._sizes.sizes.keys() or not self._shape_env.hint(condition):
             return
         difference = sympy.expand(condition.lhs - condition.rhs)
         if difference.is_number:
             return
-        if len(symbols) == 1 and difference.is_polynomial():
-            self._fix(*symbols)
-        elif len(symbols) == 2 and difference.is_polynomial() and difference.subs(*symbols) == 0:
-            self._sizes.unify(*symbols)
+        if len(sizes) == 1 and difference.is_polynomial():
+            self._fix(*sizes)
+        elif len(sizes) == 2 and difference.is_polynomial() and difference.subs(*sizes) == 0:
+            self._sizes.unify(*sizes)
 
-    def assume(self, condition: Boolean, reason: str = "") -> None:
-        is_open = self._symbols.known(condition) is not True and not self.is_better_fixed(condition)
+    def assume_with_check(self, condition: Boolean, reason: str = "") -> None:
+        is_open = self._shape_env.known(condition) is not True and not self.is_better_fixed(condition)
         if is_open and not reason:  # it may be the number of parts of a split, which a Loop does not need
             self._flow.retrace_if_rewritable()
-        self.learn(condition)
-        condition = self._symbols.replace(condition)
-        if self._symbols.known(condition) is not True:
+        self.refine(condition)
+        condition = self._shape_env.replace(condition)
+        if self._shape_env.known(condition) is not True:
             self.check(condition)
             what = f"The graph holds only where {self._spelt(condition)}, and fails at run time elsewhere."
             remedy = (
@@ -139,24 +139,24 @@ class Questions:
             )
             self.warnings.append(Problem(what, self._tracer.locator.here(), remedy, WarningKind.RESTRICTED))
 
-    def insist(self, condition: Boolean) -> None:
+    def runtime_assert(self, condition: Boolean) -> None:
         """As for `torch._assert`. An exported program asserts that sizes are not 0 or 1, but works there."""
-        inquiry = Inquiry(self._symbols)
-        if self._symbols.is_sure_of(condition) and not inquiry.require(condition):
+        inquiry = MetaGuardHandler(self._shape_env)
+        if self._shape_env.is_sure_of(condition) and not inquiry.expect_true(condition):
             raise AssertionError(f"{self._spelt(condition)} does not hold")
         for requirement in inquiry.requirements:
-            self.learn(requirement)
-            if self._symbols.known(requirement := self._symbols.replace(requirement)) is None:
+            self.refine(requirement)
+            if self._shape_env.known(requirement := self._shape_env.replace(requirement)) is None:
                 self.check(requirement)
 
     def check(self, condition: Boolean) -> None:
         """Makes the graph fail where the condition does not hold."""
         message = f"{self._tracer.locator.here().source} needs {self._spelt(condition)}"
         self._tracer.primitive(Primitive.CHECK, (Symbolic(condition), message), None)
-        self._symbols.note(condition)
+        self._shape_env.note(condition)
 
     def may_be_fixed(self, expr: sympy.Expr) -> bool:
-        roots = self._symbols.roots(expr)
+        roots = self._shape_env.roots(expr)
         return roots <= self._sizes.sizes.keys() and not any(map(self._sizes.required_name, roots))
 
     def _both_ways(self, condition: Boolean, what: str, remedy: str) -> bool:
@@ -165,23 +165,23 @@ class Questions:
 
     def _few_values(self, expr: sympy.Expr) -> range | None:
         """All the values of an int, if the model's own code asks and they are few enough to try each."""
-        if self._symbols.listener is not self or Symbolic(expr).kind is not int:
+        if self._shape_env.guard_handler is not self or Symbolic(expr).kind is not int:
             return None
-        bounds = self._symbols.bounds(expr)
+        bounds = self._shape_env.bounds(expr)
         is_few = bounds.upper - bounds.lower < _MOST_VALUES_TRIED
         return range(int(bounds.lower), int(bounds.upper) + 1) if is_few else None
 
     def _fix(self, symbol: sympy.Symbol) -> None:
-        value = self._symbols.hint(symbol)
+        value = self._shape_env.hint(symbol)
         if name := self._sizes.required_name(symbol):
             self._tracer.abort(
                 f"{name} was declared dynamic, but this line fixes it at {value}.",
                 "Leave it static, declare it with Dim.AUTO, or change the line to work at any size.",
             )
-        self._symbols.substitute(symbol, value)
+        self._shape_env.substitute(symbol, value)
 
     def _spelt(self, condition: Boolean) -> str:
-        return label(self._sizes.spelt(condition))
+        return label(self._sizes.with_user_names(condition))
 
 
 def _is_asked_from_cpp() -> bool:

@@ -10,7 +10,7 @@ from fx2onnx.capture.autograph.paths.loops import trace_loop
 from fx2onnx.capture.autograph.paths.paths import Paths, active_paths
 from fx2onnx.capture.autograph.shims.builtins import not_, truth
 from fx2onnx.capture.autograph.shims.iteration import RowIterator, Rows, long_remainder, rows_of
-from fx2onnx.capture.environment.signals import Abort, Retrace
+from fx2onnx.capture.environment.signals import Abort, Restart
 from fx2onnx.core.symbolic import Symbolic
 
 Body = Callable[[Any], None]
@@ -20,13 +20,13 @@ _MOST_GUARDED_TURNS = 10_000
 
 
 def while_(site: Site, stops: Block, test: Block, body: Block) -> None:
-    def goes_on() -> Any:
+    def keep_going() -> Any:
         return choose(site.as_("test"), stops(), lambda: False, lambda: truth(test()), [test])
 
-    while (running := truth(goes_on())) is True:
+    while (running := truth(keep_going())) is True:
         region(site.as_("turn"), body)
     if running is not False:
-        trace_loop(site, None, running, lambda index: (body(), goes_on())[1], [test, body])
+        trace_loop(site, None, running, lambda index: (body(), keep_going())[1], [test, body])
 
 
 def for_(site: Site, stops: Block, items: Any, body: Body) -> None:
@@ -88,19 +88,19 @@ def _has_own_iteration(items: Any) -> bool:
 
 
 def _for_rows(paths: Paths, site: Site, stops: Block, rows: Rows, body: Body) -> None:
-    symbols, is_live = paths.tracer.symbols, site in paths.sites.live
+    shape_env, is_live = paths.tracer.shape_env, site in paths.sites.live
 
     def turn(index: Any) -> Any:
         length = rows.present_length()
         is_within = length is None or condition_in(length >= index + 1)
         if isinstance(is_within, Symbolic):  # so that `x[index : index + 1]` is known to have one row
-            symbols.note(is_within.expr)
+            shape_env.note(is_within.expr)
         body(rows.at(index))
         if is_live:
             return not_(stops()) & (index + 1 < rows.present_length())
-        if symbols.unwrap(rows.present_length()) != symbols.unwrap(rows.length):
+        if shape_env.unwrap(rows.present_length()) != shape_env.unwrap(rows.length):
             paths.sites.live.add(site)
-            raise Retrace
+            raise Restart
         return not_(stops())
 
     starts = not_(stops()) & (rows.length > 0) if is_live else not_(stops())
@@ -109,4 +109,4 @@ def _for_rows(paths: Paths, site: Site, stops: Block, rows: Rows, body: Body) ->
 
 
 def _may_be_fixed(paths: Paths, length: Any) -> bool:
-    return length is not None and paths.questions.may_be_fixed(length.node.expr)
+    return length is not None and paths.guards.may_be_fixed(length.node.expr)

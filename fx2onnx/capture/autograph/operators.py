@@ -48,23 +48,23 @@ def avoiding(side: bool, test: Any, raised: Block) -> Any:
 
 
 def and_(site: Site, first: Any, *others: Block) -> Any:
-    return _short_circuit(site, first, others, goes_on=True)
+    return _short_circuit(site, first, others, keep_going=True)
 
 
 def or_(site: Site, first: Any, *others: Block) -> Any:
-    return _short_circuit(site, first, others, goes_on=False)
+    return _short_circuit(site, first, others, keep_going=False)
 
 
-def _short_circuit(site: Site, result: Any, others: tuple[Block, ...], goes_on: bool) -> Any:
+def _short_circuit(site: Site, result: Any, others: tuple[Block, ...], keep_going: bool) -> Any:
     """From the left, so that a long chain gives Ifs in a row and not within each other."""
 
     def kept() -> Any:
         return truth(result) if type(result) is torch.SymBool else result
 
     for other in others:
-        if (condition := truth(result)) is (not goes_on):
+        if (condition := truth(result)) is (not keep_going):
             return kept()
-        result = choose(site, condition, other, kept) if goes_on else choose(site, condition, kept, other)
+        result = choose(site, condition, other, kept) if keep_going else choose(site, condition, kept, other)
     return result
 
 
@@ -125,7 +125,7 @@ def subscript(site: Site, items: Any, index: Any) -> Any:
     if not is_symbolic(index) or type(index) is torch.SymFloat:
         return items[index]
     paths = active_paths.get()
-    paths.tracer.symbols.require_index(index, len(items))
+    paths.tracer.shape_env.require_index(index, len(items))
     position = index % len(items)
     is_apart = paths.sites.origin_of(site) is not None or site in paths.sites.given_up
     if is_apart or len(items) == 1 or not all(issubclass(type(item), nn.Module) for item in items):

@@ -11,10 +11,10 @@ from torch._higher_order_ops.flex_attention import math_attention
 from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.control_flow.join import JOINABLE
-from fx2onnx.capture.control_flow.lists import Mismatch
+from fx2onnx.capture.control_flow.lists import JoinError
 from fx2onnx.capture.control_flow.replay import replay
-from fx2onnx.capture.control_flow.structured import Turn, cond, loop
-from fx2onnx.capture.environment.patches import replaced
+from fx2onnx.capture.control_flow.structured import Iteration, cond, loop
+from fx2onnx.capture.environment.patches import patched
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.equality import same_value
 
@@ -30,7 +30,7 @@ def trace_higher_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     functions = [replay(arg) if isinstance(arg, fx.GraphModule) else arg for arg in args]
     try:
         return _BY_NAME[op.name()](*functions, **kwargs)
-    except Mismatch as mismatch:
+    except JoinError as mismatch:
         tracer.abort(
             f"A result of {op.name()} is {mismatch}.", "Give it one structure, dtype and rank throughout."
         )
@@ -43,7 +43,7 @@ def _cond(test: Any, if_true: Function, if_false: Function, operands: Sequence[A
         leaves, spec = _flattened(function(*operands))
         outlines.append((spec, [... if isinstance(leaf, JOINABLE) else leaf for leaf in leaves]))
         if outlines[0][0] != spec or not all(map(same_value, outlines[0][1], outlines[-1][1])):
-            raise Mismatch("structured differently in the two branches")
+            raise JoinError("structured differently in the two branches")
         return [leaf for leaf in leaves if isinstance(leaf, JOINABLE)]
 
     merged = iter(cond(test, lambda: arm(if_true), lambda: arm(if_false)))
@@ -56,10 +56,10 @@ def _while_loop(
 ) -> Any:
     shapes = []
 
-    def turn(index: Any, *carried: Any) -> Turn:
+    def turn(index: Any, *carried: Any) -> Iteration:
         leaves, spec = _flattened(body(*carried, *extras))
         shapes.append(spec)
-        return Turn(leaves, goes_on=_only(test(*leaves, *extras)))
+        return Iteration(leaves, keep_going=_only(test(*leaves, *extras)))
 
     finals, _stacks = loop(None, carries, turn, starts=_only(test(*carries, *extras)))
     return pytree.tree_unflatten(finals, shapes[-1])
@@ -70,11 +70,11 @@ def _scan(
 ) -> Any:
     outlines = []
 
-    def turn(index: Any, *carried: Tensor) -> Turn:
+    def turn(index: Any, *carried: Tensor) -> Iteration:
         leaves, spec = _flattened(body(*carried, *(x[index] for x in xs), *additional_inputs))
         rows = leaves[len(carried) :]
         outlines.append((spec, rows))
-        return Turn(leaves[: len(carried)], [row for row in rows if row is not None])
+        return Iteration(leaves[: len(carried)], [row for row in rows if row is not None])
 
     finals, stacks = loop(xs[0].shape[0], carries, turn)
     spec, rows = outlines[-1]
@@ -85,13 +85,13 @@ def _associative_scan(combine: Function, xs: Sequence[Tensor], additional_inputs
     """The first row has nothing to be combined with, and there is no neutral element to start from."""
     specs = []
 
-    def turn(index: Any, *totals: Tensor) -> Turn:
+    def turn(index: Any, *totals: Tensor) -> Iteration:
         rows = [x[index] for x in xs]
         combined, spec = _flattened(combine(*totals, *rows, *additional_inputs))
         specs.append(spec)
         is_first = torch.scalar_tensor(index, dtype=torch.int64) == 0
         results = [torch.where(is_first, row, total) for row, total in zip(rows, combined)]
-        return Turn(results, results)
+        return Iteration(results, results)
 
     _, stacks = loop(xs[0].shape[0], [x.new_zeros(x.shape[1:]) for x in xs], turn)
     return pytree.tree_unflatten(stacks, specs[-1])
@@ -110,7 +110,7 @@ def generic_scans_as_loops() -> Iterator[None]:
         is_static = isinstance(xs[0].shape[0], int)
         return halving(combine_batches, xs, **options) if is_static else _associative_scan(combine, xs)
 
-    with replaced(module, "generic_associative_scan", scan):
+    with patched(module, "generic_associative_scan", scan):
         yield
 
 

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.environment.signals import as_in_eager
 from fx2onnx.capture.tracer.scalars import DTYPE_OF_KIND, NUMBER_TYPES, kind_of
-from fx2onnx.capture.tracer.tensors import Memory, entangle
+from fx2onnx.capture.tracer.tensors import Storage, mark_may_alias
 from fx2onnx.capture.tracer.tracer import Tracer, active_tracer
 from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.symbolic import Symbolic
@@ -23,7 +23,7 @@ EMPTY = SequenceType(torch.float32, (), is_empty=True)
 A_LIST, A_TUPLE = frozenset[type]([list]), frozenset[type]([tuple])
 
 
-class Mismatch(Exception):
+class JoinError(Exception):
     """Two values cannot be one value of the graph. The message says how they differ."""
 
 
@@ -31,13 +31,13 @@ def join_sequences(a: SequenceType, b: SequenceType) -> SequenceType:
     if a.is_empty or b.is_empty:
         return b if a.is_empty else a
     if a.number != b.number:
-        raise Mismatch("a list whose items differ in type")
+        raise JoinError("a list whose items differ in type")
     if (a.dtype, len(a.shape)) != (b.dtype, len(b.shape)):
-        raise Mismatch("a list of tensors that differ in dtype or rank")
+        raise JoinError("a list of tensors that differ in dtype or rank")
     return replace(a, shape=tuple(m if m == n else None for m, n in zip(a.shape, b.shape)))
 
 
-class Elsewhere:
+class OpaqueElements:
     """Stands in a list for elements that exist only in the graph. Torch hands calls with it to the tracer."""
 
     @classmethod
@@ -45,7 +45,7 @@ class Elsewhere:
         raise TypeError(f"{func.__name__} cannot take a list of varying length; use torch.cat or torch.stack")
 
 
-class VaryingList(list[Any]):
+class DynamicList(list[Any]):
     """Python's list methods, in terms of the few that a subclass records."""
 
     kinds: frozenset[type]  # what it is in eager: a list, a tuple, or either, depending on the run
@@ -59,7 +59,7 @@ class VaryingList(list[Any]):
         )
 
     def __init__(self) -> None:
-        super().__init__([Elsewhere()])
+        super().__init__([OpaqueElements()])
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -83,11 +83,11 @@ class VaryingList(list[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return self._sliced(index)
-        active_tracer().symbols.require_index(index := _as_number(index), self.length())
+        active_tracer().shape_env.require_index(index := _as_number(index), self.length())
         return self.at(index)
 
     def extend(self, items: Iterable[Any]) -> None:
-        if not isinstance(items, VaryingList):
+        if not isinstance(items, DynamicList):
             for item in items:
                 self.append(item)
         elif not isinstance(count := items.length(), int) or count:
@@ -95,13 +95,13 @@ class VaryingList(list[Any]):
 
     def append_each(self, count: Any, item_at: Callable[[Any], Any]) -> None:
         from fx2onnx.capture.control_flow.structured import (
-            Turn,  # which in turn carries these lists
+            Iteration,  # which in turn carries these lists
             loop,  # which in turn carries these lists
         )
 
-        def turn(index: Any) -> Turn:
+        def turn(index: Any) -> Iteration:
             self.append(item_at(index))
-            return Turn([])
+            return Iteration([])
 
         loop(count, [], turn)
 
@@ -113,7 +113,7 @@ class VaryingList(list[Any]):
     def reverse(self) -> None:
         self[:] = self[::-1]
 
-    def _sliced(self, bounds: slice) -> "VaryingList":
+    def _sliced(self, bounds: slice) -> "DynamicList":
         length, step = self.length(), 1 if bounds.step is None else int(bounds.step)
         lowest, highest = (0, length) if step > 0 else (-1, length - 1)
         first, last = (lowest, highest) if step > 0 else (highest, lowest)
@@ -135,20 +135,20 @@ class VaryingList(list[Any]):
             position = _as_number(index) % torch.sym_max(length, 1)
             self.insert(position, value)
         elif index == slice(None):
-            items = value.copy() if isinstance(value, VaryingList) else list(value)
+            items = value.copy() if isinstance(value, DynamicList) else list(value)
             self.clear()
             self.extend(items)
         else:
             self._refuse()
 
-    def __copy__(self) -> "VaryingList":
+    def __copy__(self) -> "DynamicList":
         return self.copy()
 
     def __len__(self) -> int:
         """Where the example has a length, Python gets that, and the graph is limited to it."""
-        symbols, length = active_tracer().symbols, self.length()
-        if isinstance(size := symbols.unwrap(length), Symbolic) and (usual := symbols.hint(size.expr)):
-            symbols.listener.assume(sympy.Eq(size.expr, usual))
+        shape_env, length = active_tracer().shape_env, self.length()
+        if isinstance(size := shape_env.unwrap(length), Symbolic) and (usual := shape_env.hint(size.expr)):
+            shape_env.guard_handler.assume_with_check(sympy.Eq(size.expr, usual))
             return usual
         return int(length)
 
@@ -161,18 +161,18 @@ class VaryingList(list[Any]):
     def __reversed__(self) -> Iterator[Any]:
         return (self.at(index) for index in reversed(range(len(self))))
 
-    def __iadd__(self, items: Iterable[Any]) -> "VaryingList":  # type: ignore[misc]
+    def __iadd__(self, items: Iterable[Any]) -> "DynamicList":  # type: ignore[misc]
         if self.kinds == A_TUPLE:
             return self + items
         self.extend(items)
         return self
 
-    def __add__(self, items: Any) -> "VaryingList":
+    def __add__(self, items: Any) -> "DynamicList":
         whole = self.copy()
         whole.extend(items)
         return whole
 
-    def __radd__(self, items: Any) -> "VaryingList":
+    def __radd__(self, items: Any) -> "DynamicList":
         whole = self.copy()
         for item in reversed(items):
             whole.insert(0, item)
@@ -191,14 +191,14 @@ class VaryingList(list[Any]):
     __lt__ = __le__ = __gt__ = __ge__ = count = index = remove = sort = _refuse
 
 
-class TracedList(VaryingList):
+class TracedList(DynamicList):
     """A change is a write to its memory, so branches and loops carry it as they carry a tensor's."""
 
     is_traced = True
 
     def __init__(self, tracer: Tracer, node: fx.Node, kinds: frozenset[type] = A_LIST) -> None:
         super().__init__()
-        self.tracer, self.memory, self.kinds = tracer, Memory(node, len(tracer.scopes)), kinds
+        self.tracer, self.storage, self.kinds = tracer, Storage(node, len(tracer.scopes)), kinds
 
     @classmethod
     def of(cls, tracer: Tracer, items: Sequence[Any], kinds: frozenset[type] = A_LIST) -> "TracedList":
@@ -208,7 +208,7 @@ class TracedList(VaryingList):
 
     @property
     def node(self) -> fx.Node:
-        return self.tracer.present(self.memory)
+        return self.tracer.present(self.storage)
 
     @property
     def typed(self) -> SequenceType:
@@ -226,7 +226,7 @@ class TracedList(VaryingList):
     def __delitem__(self, index: Any) -> None:
         if isinstance(index, slice):
             self._refuse()
-        active_tracer().symbols.require_index(index := _as_number(index), self.length())
+        active_tracer().shape_env.require_index(index := _as_number(index), self.length())
         self._become(Primitive.SEQUENCE_ERASE, (self.node, index), self.typed)
 
     def clear(self) -> None:
@@ -234,7 +234,7 @@ class TracedList(VaryingList):
 
     def copy(self) -> "TracedList":
         duplicate = TracedList(self.tracer, self.node, self.kinds)
-        entangle(duplicate.memory, self.memory)
+        mark_may_alias(duplicate.storage, self.storage)
         return duplicate
 
     def length(self) -> Any:
@@ -244,7 +244,7 @@ class TracedList(VaryingList):
             return self.node.meta["length"]
         tracer, key = self.tracer, (Primitive.SEQUENCE_LENGTH, self.node)
         return tracer.results(
-            tracer.once(key, lambda: tracer.primitive(key[0], key[1:], tracer.symbols.new_size(None)))
+            tracer.once(key, lambda: tracer.primitive(key[0], key[1:], tracer.shape_env.new_size(None)))
         )
 
     def joined(self, dim: int, stack: bool) -> Tensor:
@@ -252,9 +252,9 @@ class TracedList(VaryingList):
         typed = self._element_type()
         shape = list(typed.shape)
         if stack:
-            shape.insert(dim := dim % (len(shape) + 1), self.tracer.symbols.unwrap(self.length()))
+            shape.insert(dim := dim % (len(shape) + 1), self.tracer.shape_env.unwrap(self.length()))
         else:
-            shape[dim := dim % len(shape)] = self.tracer.symbols.new_size(None)
+            shape[dim := dim % len(shape)] = self.tracer.shape_env.new_size(None)
         typed = TensorType.contiguous(typed.dtype, shape)
         return self.tracer.results(
             self.tracer.primitive(Primitive.SEQUENCE_JOIN, (self.node, dim, stack), typed)
@@ -267,7 +267,7 @@ class TracedList(VaryingList):
             return torch.empty(0)
         if None in typed.shape:
             return self.joined(0, stack=True)
-        shape = [self.tracer.symbols.wrap(size) for size in typed.shape]
+        shape = [self.tracer.shape_env.wrap(size) for size in typed.shape]
         padded.append(typed.number() if typed.number else torch.zeros(shape, dtype=typed.dtype))
         return padded.joined(0, stack=True).narrow(0, 0, self.length())
 
@@ -280,7 +280,7 @@ class TracedList(VaryingList):
         element = self.tracer.results(
             self.tracer.primitive(Primitive.SEQUENCE_AT, (self.node, _as_number(index)), self._element_type())
         )
-        entangle(element.window.memory, self.memory)
+        mark_may_alias(element.storage_view.storage, self.storage)
         return element.item() if self.typed.number else element
 
     def _add(self, primitive: Primitive, place: tuple[Any, ...], item: Any) -> None:
@@ -289,19 +289,19 @@ class TracedList(VaryingList):
         if number is not None:
             item = self.tracer.record(aten.scalar_tensor.default, (item,), {"dtype": DTYPE_OF_KIND[number]})
         if not isinstance(item, Tensor):
-            raise Mismatch(f"a list of varying length that holds a {type(item).__name__}")
-        window = self.tracer.traced(item).window
-        typed = join_sequences(self.typed, SequenceType(window.type.dtype, window.type.shape, number=number))
+            raise JoinError(f"a list of varying length that holds a {type(item).__name__}")
+        view = self.tracer.traced(item).storage_view
+        typed = join_sequences(self.typed, SequenceType(view.type.dtype, view.type.shape, number=number))
         self._become(primitive, (self.node, *place, item), typed)
-        window.memory.maybe_shared[self.memory] = self.memory.maybe_shared[window.memory] = None
+        view.storage.may_alias[self.storage] = self.storage.may_alias[view.storage] = None
 
     def _become(self, primitive: Primitive, args: Sequence[Any], typed: SequenceType) -> None:
-        self.tracer.overwrite(self.memory, self.tracer.primitive(primitive, args, typed))
+        self.tracer.overwrite(self.storage, self.tracer.primitive(primitive, args, typed))
 
     def _element_type(self) -> TensorType:
         if self.typed.is_empty:
             raise as_in_eager(IndexError("the list is empty"))
-        shape = [self.tracer.symbols.new_size(None) if n is None else n for n in self.typed.shape]
+        shape = [self.tracer.shape_env.new_size(None) if n is None else n for n in self.typed.shape]
         return TensorType.contiguous(self.typed.dtype, shape)
 
 

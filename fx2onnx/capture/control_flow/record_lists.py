@@ -5,16 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from fx2onnx.capture.control_flow.lists import A_TUPLE, Mismatch, TracedList, VaryingList
+from fx2onnx.capture.control_flow.lists import A_TUPLE, DynamicList, JoinError, TracedList
 from fx2onnx.capture.tracer.scalars import NUMBER_TYPES
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.equality import same_value
-from fx2onnx.core.pytree import OPENERS, Container, leaves, map_leaves
+from fx2onnx.core.pytree import PYTREE_REGISTRY, Container, leaves, map_leaves
 
 _VARIABLE = (Tensor, *NUMBER_TYPES)
 
 
-class TracedRecords(VaryingList):
+class TracedRecords(DynamicList):
     """`columns` is shaped like one record, with a `TracedList` in the place of each tensor and number."""
 
     def __init__(self, columns: Any) -> None:
@@ -56,7 +56,7 @@ class TracedRecords(VaryingList):
         return self._map(lambda column: column.at(index))
 
     def columns_of(self, other: "TracedRecords") -> list[TracedList]:
-        """The other's lists, in the order of this one's. Raises `Mismatch` if the records differ."""
+        """The other's lists, in the order of this one's. Raises `JoinError` if the records differ."""
         return [column for _, column in self._paired(other.columns)]
 
     def with_lists(self, lists: Sequence[TracedList]) -> "TracedRecords":
@@ -64,7 +64,7 @@ class TracedRecords(VaryingList):
         columns = iter(lists)
         return TracedRecords(self._map(lambda _: next(columns)))
 
-    def transposed(self) -> Iterator[VaryingList]:
+    def transposed(self) -> Iterator[DynamicList]:
         """As `zip(*self)`."""
         if not isinstance(self.columns, (tuple, list)) or not all(map(_has_columns, self.columns)):
             self._refuse()
@@ -83,19 +83,21 @@ class TracedRecords(VaryingList):
         pairs = list(zip(columns.values(), fields.values()))
         constants = (pair for pair in pairs if not isinstance(pair[0], TracedList))
         if list(columns) != list(fields) or not all(same_value(*pair) for pair in constants):
-            raise Mismatch("a list whose items differ in structure")
+            raise JoinError("a list whose items differ in structure")
         return [pair for pair in pairs if isinstance(pair[0], TracedList)]
 
 
-OPENERS[TracedRecords] = lambda records: Container({0: records.columns}, lambda parts: TracedRecords(*parts))
+PYTREE_REGISTRY[TracedRecords] = lambda records: Container(
+    {0: records.columns}, lambda parts: TracedRecords(*parts)
+)
 
 
 def can_vary(items: Sequence[Any]) -> bool:
-    """Whether a list with these items can become a `VaryingList`."""
+    """Whether a list with these items can become a `DynamicList`."""
     return all(any(isinstance(leaf, _VARIABLE) for _, leaf in leaves(item)) for item in items)
 
 
-def varying_list(tracer: Tracer, items: Sequence[Any], sample: Any) -> VaryingList:
+def varying_list(tracer: Tracer, items: Sequence[Any], sample: Any) -> DynamicList:
     """A list that holds `items`, and will hold the like of `sample`."""
     if isinstance(sample, _VARIABLE):
         return TracedList.of(tracer, items)

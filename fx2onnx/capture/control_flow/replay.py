@@ -9,7 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from fx2onnx.capture.environment.locations import Author, author_of, shipped_name
+from fx2onnx.capture.environment.locations import FrameKind, frame_kind_of, relative_path
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.errors import InputError, Location
 from fx2onnx.core.signature import Call, Dimension
@@ -39,13 +39,13 @@ def replay(module: fx.GraphModule) -> Callable[..., Any]:
 
 def _location_of(node: fx.Node) -> Location | None:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [f for f in frames if author_of(f[0]) is Author.USER] or frames
+    frames = [f for f in frames if frame_kind_of(f[0]) is FrameKind.USER] or frames
     if not frames:
         return None
     name, kind = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("", ""))
     path, line = frames[-1]
     return Location(
-        name, getattr(kind, "__name__", kind).rpartition(".")[2], shipped_name(path), int(line), path
+        name, getattr(kind, "__name__", kind).rpartition(".")[2], relative_path(path), int(line), path
     )
 
 

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 
 from fx2onnx.capture.environment import interrupts
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.environment.monitoring import reporting_to
 from fx2onnx.capture.environment.patches import exclusive
 from fx2onnx.capture.environment.snapshot import Snapshot
@@ -44,7 +44,7 @@ def copied(value: Any) -> Any:
 
 
 @contextmanager
-def left_as_found(model: Callable[..., Any]) -> Iterator[None]:
+def preserving_state(model: Callable[..., Any]) -> Iterator[None]:
     """Runs the model within: its weights, buffers and Python state are put back afterwards."""
     with exclusive(), interrupts.held(), _restoring(model):
         yield
@@ -52,7 +52,7 @@ def left_as_found(model: Callable[..., Any]) -> Iterator[None]:
 
 @contextmanager
 def _restoring(model: Callable[..., Any]) -> Iterator[None]:
-    members = Members(model)
+    members = ModuleState(model)
     snapshot = Snapshot([*members.modules, model])
     saving = _SavingParameters()
     dense = (t for t in members.tensors.values() if t.layout == torch.strided and not t.is_meta)

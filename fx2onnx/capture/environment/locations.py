@@ -27,10 +27,10 @@ _ALGEBRA = tuple(os.path.dirname(module.__file__) + os.sep for module in (sympy,
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
-class Author(enum.Enum):
+class FrameKind(enum.Enum):
     USER = enum.auto()  # the model, and any library but torch
     TORCH = enum.auto()  # the Python of torch's own layers and functions
-    PLUMBING = enum.auto()  # dispatch, symbolic arithmetic, and fx2onnx
+    INTERNAL = enum.auto()  # dispatch, symbolic arithmetic, and fx2onnx
 
 
 def is_ours(filename: str) -> bool:
@@ -42,18 +42,18 @@ def is_installed(filename: str) -> bool:
 
 
 @functools.cache
-def author_of(filename: str) -> Author:
+def frame_kind_of(filename: str) -> FrameKind:
     if filename.startswith(_TORCH):
         is_model = filename.startswith(_MODEL_FOLDERS) or filename == _TORCH + "functional.py"
         is_call_path = filename.endswith(os.path.join("modules", "module.py"))
-        return Author.TORCH if is_model and not is_call_path else Author.PLUMBING
+        return FrameKind.TORCH if is_model and not is_call_path else FrameKind.INTERNAL
     is_standard = filename.startswith(_STANDARD_LIBRARY) and not is_installed(filename)
     is_internal = is_standard or is_ours(filename) or filename.startswith(("<frozen", *_ALGEBRA))
-    return Author.PLUMBING if is_internal else Author.USER
+    return FrameKind.INTERNAL if is_internal else FrameKind.USER
 
 
 @functools.cache
-def shipped_name(filename: str) -> str:
+def relative_path(filename: str) -> str:
     """A file's path from its top package down, which is the same on every machine."""
     if filename.startswith("<"):  # generated code, often with a serial number in its name
         return "<generated>"
@@ -66,12 +66,12 @@ def shipped_name(filename: str) -> str:
 
 def is_models(frame: FrameType) -> bool:
     """Whether the frame runs the model's own code, a library's, or that of one of torch's layers."""
-    return author_of(frame.f_code.co_filename) is not Author.PLUMBING
+    return frame_kind_of(frame.f_code.co_filename) is not FrameKind.INTERNAL
 
 
 def is_users(frame: FrameType) -> bool:
     """Whether the frame runs the model's own code, or that of a library other than torch."""
-    return author_of(frame.f_code.co_filename) is Author.USER
+    return frame_kind_of(frame.f_code.co_filename) is FrameKind.USER
 
 
 def codes_within(code: CodeType) -> Iterator[CodeType]:
@@ -121,7 +121,7 @@ class Locator:
         """The model's frames, innermost first."""
         frame: FrameType | None = sys._getframe(1) if self._entry else None
         while frame is not None and frame is not self._entry:
-            if author_of(frame.f_code.co_filename) is not Author.PLUMBING:
+            if frame_kind_of(frame.f_code.co_filename) is not FrameKind.INTERNAL:
                 yield frame
             frame = frame.f_back
 
@@ -147,7 +147,7 @@ class Locator:
             )
             path = code.co_filename if code else ""
             self._locations[module, code, number] = Location(
-                name, kind, path and shipped_name(path), number, path
+                name, kind, path and relative_path(path), number, path
             )
         return self._locations[module, code, number]
 

@@ -20,7 +20,7 @@ class Weight:
     is_baked_in: bool = False  # the model's Python saw its value
 
 
-class Members:
+class ModuleState:
     """The modules and tensors of a model. For a function, those of the modules that it refers to."""
 
     def __init__(self, model: Callable[..., Any]) -> None:

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from fx2onnx.capture.environment.locations import Author, author_of, is_users
+from fx2onnx.capture.environment.locations import FrameKind, frame_kind_of, is_users
 from fx2onnx.capture.environment.signals import Abort
 from fx2onnx.core.errors import Problem
 
@@ -54,7 +54,7 @@ def reporting_to(listener: Listener) -> Iterator[None]:
 def _report_call(frame: FrameType) -> bool:
     """Tells the listeners. Returns False if they have no interest in the frame's code."""
     code = frame.f_code
-    is_models = author_of(code.co_filename) is Author.USER
+    is_models = frame_kind_of(code.co_filename) is FrameKind.USER
     is_notable = code.co_name in _CONTEXT_MANAGEMENT or code.co_filename == random.__file__
     if is_notable and _is_called_by_the_model(frame):
         for listener in _listeners:
@@ -73,7 +73,7 @@ def _is_called_by_the_model(frame: FrameType) -> bool:
 
 
 def _report_exception(frame: FrameType, error: BaseException) -> None:
-    if frame.f_code.co_exceptiontable and author_of(frame.f_code.co_filename) is Author.USER:
+    if frame.f_code.co_exceptiontable and frame_kind_of(frame.f_code.co_filename) is FrameKind.USER:
         for listener in _listeners:
             listener.on_exception(frame, error)
 

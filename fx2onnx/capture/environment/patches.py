@@ -25,7 +25,7 @@ def exclusive() -> Iterator[None]:
 
 
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Sets an attribute for the length of the block. A class need not have had it."""
     is_new = isinstance(owner, type) and name not in vars(owner)
     original = None if is_new else vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
@@ -52,7 +52,7 @@ def without_garbage_collection() -> Iterator[None]:
 @contextmanager
 def quiet_shape_functions() -> Iterator[None]:
     """Fake tensors log a traceback for each failure, also those that we provoke and recover from."""
-    with interrupts.held(), replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
+    with interrupts.held(), patched(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
         yield
 
 
@@ -69,6 +69,6 @@ def exporting() -> Iterator[None]:
         stack.enter_context(quiet_shape_functions())
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # also for the bodies of torch.cond
         stack.enter_context(_compiling_state_context())
-        stack.enter_context(replaced(nn.RNNBase, "get_expected_hidden_size", _expected_hidden_size))
-        stack.enter_context(replaced(onnx_flags, "_is_onnx_exporting", True))
+        stack.enter_context(patched(nn.RNNBase, "get_expected_hidden_size", _expected_hidden_size))
+        stack.enter_context(patched(onnx_flags, "_is_onnx_exporting", True))
         yield

@@ -20,11 +20,11 @@ class Signal(BaseException):
         note_raised(self)
 
 
-class Retrace(Signal):
+class Restart(Signal):
     """Something was learnt that the trace should have known from its start."""
 
 
-class NeedsAutograd(Retrace):
+class NeedsAutograd(Restart):
     """The model differentiates. Autograd is otherwise off, as it takes operators like `linear` apart."""
 
 
@@ -65,7 +65,7 @@ def is_trace_void() -> bool:
 def rethrowing() -> Iterator[None]:
     """Ends in the first exception that was noted within, even if the model or a library has caught it.
 
-    A `Retrace` goes before the others, since the next trace may not meet them.
+    A `Restart` goes before the others, since the next trace may not meet them.
     """
     if swallowed := _raised.get(None):
         raise swallowed[0]
@@ -79,4 +79,4 @@ def rethrowing() -> Iterator[None]:
     finally:
         _raised.reset(token)
     if raised:
-        raise next((error for error in raised if isinstance(error, Retrace)), raised[0])
+        raise next((error for error in raised if isinstance(error, Restart)), raised[0])

@@ -14,7 +14,7 @@ from typing import Any
 
 from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.holders import Content, Holder
-from fx2onnx.capture.environment.locations import Author, author_of, is_installed
+from fx2onnx.capture.environment.locations import FrameKind, frame_kind_of, is_installed
 from fx2onnx.capture.environment.monitoring import Listener
 from fx2onnx.capture.environment.reachability import (
     ATOMS,
@@ -172,7 +172,7 @@ class Snapshot(Listener):
     def _take_in_namespace(self, value: type | ModuleType) -> list[tuple[Any, str, Owner]]:
         if isinstance(value, type):
             filename = getattr(sys.modules.get(value.__module__), "__dict__", {}).get("__file__") or ""
-            if is_native_class(value) or author_of(filename) is not Author.USER:
+            if is_native_class(value) or frame_kind_of(filename) is not FrameKind.USER:
                 return []
             space = self._new_namespace(value, filename)
             # Python and torch call these without the model's naming them.
@@ -197,7 +197,7 @@ class Snapshot(Listener):
 
     def _new_namespace(self, target: Any, filename: str) -> holders.Namespace:
         space = holders.Namespace(target)
-        is_library = is_installed(filename) or author_of(filename) is not Author.USER
+        is_library = is_installed(filename) or frame_kind_of(filename) is not FrameKind.USER
         space.owner = Owner.LIBRARY if is_library else Owner.GLOBAL
         self.holders.append(space)
         return space

@@ -8,7 +8,7 @@ from torch.export import Dim
 from torch.export.dynamic_shapes import _DimHint, _DimHintType
 
 from fx2onnx.core.errors import InputError, brief
-from fx2onnx.core.pytree import Path, describe_path, leaves, open_container
+from fx2onnx.core.pytree import Path, describe_path, flatten_one_level, leaves
 from fx2onnx.core.signature import Dimension, Input, Parameters
 
 # For each tensor its dynamic axes, and for each variable number no axes. A nameless dimension is named later.
@@ -78,7 +78,7 @@ def _walk(spec: Any, value: Any, path: Path) -> Iterator[tuple[Path, dict[int, D
         return
     if isinstance(value, torch.Tensor):
         yield path, _axes(spec, value, path)
-    elif (container := open_container(value)) is not None:
+    elif (container := flatten_one_level(value)) is not None:
         spec = container.spread(spec) if container.spread else spec
         for key, part in _matched(spec, container.items, path):
             yield from _walk(part, container.items[key], (*path, key))
@@ -92,7 +92,7 @@ def _walk(spec: Any, value: Any, path: Path) -> Iterator[tuple[Path, dict[int, D
 
 
 def _matched(spec: Any, items: Mapping[Any, Any], path: Path) -> Iterator[tuple[Any, Any]]:
-    parts = container.items if (container := open_container(spec)) else None
+    parts = container.items if (container := flatten_one_level(spec)) else None
     if parts is not None and isinstance(spec, (tuple, list)) and len(parts) == len(items):
         return zip(items, parts.values())
     if parts is not None and not isinstance(spec, (tuple, list)) and parts.keys() <= items.keys():

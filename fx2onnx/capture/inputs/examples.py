@@ -10,7 +10,7 @@ import torch
 from fx2onnx.capture.inputs.dynamic_shapes import Declared, declare_axes
 from fx2onnx.core.equality import Frozen, same_value
 from fx2onnx.core.errors import InputError, brief
-from fx2onnx.core.pytree import Path, describe_path, open_container
+from fx2onnx.core.pytree import Path, describe_path, flatten_one_level
 from fx2onnx.core.signature import Dimension, Input, name_of
 
 
@@ -61,8 +61,8 @@ def _inputs(values: list[Any], path: Path, declared: Declared) -> Iterator[tuple
         _require_alike(elements, path)
         containers = frozenset(list if isinstance(value, list) else tuple for value in values)
         yield entry("sequence", elements[0], containers=containers)
-    elif (container := open_container(first)) is not None:
-        others = [open_container(value) for value in values]
+    elif (container := flatten_one_level(first)) is not None:
+        others = [flatten_one_level(value) for value in values]
         is_alike = all(type(value) is type(first) for value in values) or isinstance(first, (list, tuple))
         if not is_alike or any(o is None or o.items.keys() != container.items.keys() for o in others):
             _refuse(path, "in structure")

@@ -12,8 +12,8 @@ from torch._dynamo import OptimizedModule
 from torch.export import ExportedProgram
 
 from fx2onnx.capture.control_flow.replay import dimensions_of, example_of, replay
-from fx2onnx.capture.environment.eager import copied, left_as_found
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.eager import copied, preserving_state
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.inputs.dynamic_shapes import Declared, declared_by_shapes
 from fx2onnx.capture.inputs.examples import find_inputs
 from fx2onnx.core.errors import InputError
@@ -62,18 +62,18 @@ class Source:
         return (replay(self.model) if is_plain_graph else self.model)(*call.args, **call.kwargs)  # type: ignore[arg-type]
 
     def rejection_of_example(self) -> Exception | None:
-        if any(tensor.is_meta for tensor in Members(self.model).tensors.values()):
+        if any(tensor.is_meta for tensor in ModuleState(self.model).tensors.values()):
             return None
         try:
             args, kwargs = copied(self.calls[0])
-            with left_as_found(self.model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            with preserving_state(self.model), torch.no_grad(), torch.random.fork_rng(devices=[]):
                 self.model(*args, **kwargs)
         except Exception as error:
             return error
         return None
 
     def is_training(self) -> bool:
-        modules = () if self.exported_program else Members(self.model).modules
+        modules = () if self.exported_program else ModuleState(self.model).modules
         return any(module.training for module in modules)
 
     def _further_call(self, example: Any, first: Call) -> Call:

@@ -13,10 +13,10 @@ import torch
 from torch import fx, nn
 from torch._ops import OpOverload
 
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.provenance.definitions import noting_definitions
 from fx2onnx.capture.shapes.input_sizes import InputSizes
-from fx2onnx.capture.tracer.dispatch import composites_for
+from fx2onnx.capture.tracer.dispatch import decompositions_for
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.fx_graph import last_node, nodes_after
 from fx2onnx.core.op_schemas import bind
@@ -39,12 +39,12 @@ class ModuleOutput:
     tensors: dict[Path, fx.Node]
 
 
-class Journal:
+class CallLog:
     """Tells of the last attempt at a trace, also if that failed."""
 
     tracer: Tracer
     sizes: InputSizes
-    members: Members
+    members: ModuleState
 
     def __init__(self, is_watched: Callable[[str], bool] = lambda module: False) -> None:
         self._is_watched = is_watched
@@ -52,7 +52,7 @@ class Journal:
         self.module_outputs: list[ModuleOutput] = []
 
     @contextmanager
-    def following(self, tracer: Tracer, sizes: InputSizes, members: Members) -> Iterator[None]:
+    def following(self, tracer: Tracer, sizes: InputSizes, members: ModuleState) -> Iterator[None]:
         self.tracer, self.sizes, self.members, self.module_outputs = tracer, sizes, members, []
         with watching(members, self._is_watched, self._note_output):
             yield
@@ -76,7 +76,7 @@ class Journal:
             self._is_in_a_call = False
         nodes = nodes_after(last, graph)
         is_expanded = any(node.meta.get("within") is op for node in nodes)
-        composite = next(iter(composites_for(op, args, kwargs)), None) if is_expanded else None
+        composite = next(iter(decompositions_for(op, args, kwargs)), None) if is_expanded else None
         call = OperatorCall(op, arguments, tuple(map(self._peek, flattened(result))), composite)
         for node in nodes:
             node.meta["call"] = call
@@ -86,9 +86,9 @@ class Journal:
         """As `Tracer.argument`, but records no view anew, so that the graph is that of a plain export."""
         if not isinstance(arg, torch.Tensor):
             return self.tracer.argument(arg)
-        window = self.tracer.traced(arg).window
-        present = window.memory.node
-        return present if window.parent is None and isinstance(present, fx.Node) else window.node
+        view = self.tracer.traced(arg).storage_view
+        present = view.storage.node
+        return present if view.parent is None and isinstance(present, fx.Node) else view.node
 
     def _note_output(self, module: str, tensors: dict[Path, torch.Tensor]) -> None:
         with torch._C.DisableTorchFunction():
@@ -98,7 +98,9 @@ class Journal:
 
 @contextmanager
 def watching(
-    members: Members, is_watched: Callable[[str], bool], note: Callable[[str, dict[Path, torch.Tensor]], None]
+    members: ModuleState,
+    is_watched: Callable[[str], bool],
+    note: Callable[[str, dict[Path, torch.Tensor]], None],
 ) -> Iterator[None]:
     """Tells `note` of the tensors that these modules return, after the model's own hooks."""
 

@@ -50,8 +50,8 @@ class Elementary:
     """Calling it gives a node's steps, or None if it has none. Alike calls share one answer."""
 
     def __init__(self, tracer: Tracer) -> None:
-        self._symbols = tracer.symbols
-        self._decompose = Decomposer(tracer.symbols, tracer.infer, noting_definitions(_route))
+        self._shape_env = tracer.shape_env
+        self._decompose = Decomposer(tracer.shape_env, tracer.infer, noting_definitions(_route))
         self._known: dict[tuple[Any, ...], Steps | None] = {}
         self._under_way: list[OpOverload] = []
 
@@ -60,7 +60,7 @@ class Elementary:
         if not isinstance(op, OpOverload) or op.is_view or op in _ELEMENTARY or op in self._under_way:
             return None
         kwargs = {name: map_nested(_type_of, arg) for name, arg in node.kwargs.items()}
-        key = call_key(self._symbols, op, map_nested(_type_of, node.args), kwargs)
+        key = call_key(self._shape_env, op, map_nested(_type_of, node.args), kwargs)
         if key not in self._known:
             self._under_way.append(op)
             try:
@@ -120,7 +120,7 @@ def copy_steps(steps: Steps, tensors: list[fx.Node], graph: fx.Graph) -> dict[fx
 def _route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Our `native_batch_norm` for inference leads back to `batch_norm`, so PyTorch's is taken."""
     if op is aten.native_batch_norm.default and not bind(op, args, kwargs)["training"]:
-        with tracer.listening():
+        with tracer.reentered():
             return decompositions_of(op)[-1](*args, **kwargs)
     return route(tracer, op, args, kwargs)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import fx
 
-from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.core.pytree import map_nested
 from fx2onnx.core.symbolic import Symbolic
 from fx2onnx.core.types import TensorType
@@ -17,8 +17,8 @@ class Unknown(Exception):
 class ExampleSizes:
     """Calling it turns nodes into their types, and each symbol into its number. Lists become tuples."""
 
-    def __init__(self, symbols: Symbols) -> None:
-        self._symbols = symbols
+    def __init__(self, shape_env: TracingShapeEnv) -> None:
+        self._shape_env = shape_env
         self._numbers: dict[Symbolic, Any] = {}
 
     def __call__(self, value: Any) -> Any:
@@ -32,7 +32,7 @@ class ExampleSizes:
         if not isinstance(value, Symbolic):
             return value
         if value not in self._numbers:
-            self._numbers[value] = self._symbols.hint(self._symbols.replace(value.expr))
+            self._numbers[value] = self._shape_env.hint(self._shape_env.replace(value.expr))
         if self._numbers[value] is None:
             raise Unknown
         return self._numbers[value]

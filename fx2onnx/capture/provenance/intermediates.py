@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tag, fx
 
-from fx2onnx.capture.provenance.call_log import Journal
+from fx2onnx.capture.provenance.call_log import CallLog
 from fx2onnx.capture.provenance.elementary import Elementary, copy_steps, tensors_of
 from fx2onnx.capture.provenance.operations import TracedOperation, operations_of
 from fx2onnx.core.errors import InputError, Problem
@@ -58,22 +58,22 @@ def choices_of(option: Sequence[str] | Mapping[str, str]) -> list[Choice]:
     return [Choice(text) for text in option]
 
 
-def journal_for(choices: Sequence[Choice]) -> Journal | None:
+def call_log_for(choices: Sequence[Choice]) -> CallLog | None:
     of_outputs = [choice for choice in choices if not choice.is_of_steps]
-    return Journal(lambda module: any(c.concerns(module) for c in of_outputs)) if choices else None
+    return CallLog(lambda module: any(c.concerns(module) for c in of_outputs)) if choices else None
 
 
-def add_intermediates(journal: Journal, choices: Sequence[Choice]) -> list[Intermediate]:
-    graph = journal.tracer.graph
-    returned = [(output.module, output.tensors) for output in journal.module_outputs]
+def add_intermediates(call_log: CallLog, choices: Sequence[Choice]) -> list[Intermediate]:
+    graph = call_log.tracer.graph
+    returned = [(output.module, output.tensors) for output in call_log.module_outputs]
     candidates = {value: _Candidate(node) for value, node in name_module_outputs(returned)}
-    candidates |= _steps(journal, [choice for choice in choices if choice.is_of_steps])
+    candidates |= _steps(call_log, [choice for choice in choices if choice.is_of_steps])
 
     chosen: dict[str, str] = {}
     for choice in choices:
         values = [value for value in candidates if choice.selects(value)]
         if not values:
-            raise _nothing_matches(choice, journal, list(candidates))
+            raise _nothing_matches(choice, call_log, list(candidates))
         if choice.name is not None and choice.text in values:
             values = [choice.text]
         if choice.name is not None and len(values) > 1:
@@ -105,10 +105,10 @@ def _pattern(text: str) -> str:
     return re.escape(text).replace(r"\*", "[^.:]*")
 
 
-def _steps(journal: Journal, choices: Sequence[Choice]) -> dict[str, _Candidate]:
+def _steps(call_log: CallLog, choices: Sequence[Choice]) -> dict[str, _Candidate]:
     found = {}
-    elementary = Elementary(journal.tracer)
-    for operation in operations_of(journal, elementary, lambda name: any(c.concerns(name) for c in choices)):
+    elementary = Elementary(call_log.tracer)
+    for operation in operations_of(call_log, elementary, lambda name: any(c.concerns(name) for c in choices)):
         decomposed = operation if operation.decomposition else None
         named = {name: _Candidate(node, decomposed) for node, name in operation.steps.items()}
         named |= {name: _Candidate(node) for node, name in operation.named_results().items()}
@@ -146,8 +146,8 @@ def _in_main_graph(
     return copies[operation][node]
 
 
-def _nothing_matches(choice: Choice, journal: Journal, values: list[str]) -> InputError:
-    modules = [name for name in journal.members.modules.values() if name]
+def _nothing_matches(choice: Choice, call_log: CallLog, values: list[str]) -> InputError:
+    modules = [name for name in call_log.members.modules.values() if name]
     own = [value for value in values if choice.concerns(re.split(r"[:#\[]", value)[0])]
     what = f"The intermediate {choice.text!r} is no value of the model"
     if own or not any(map(choice.concerns, modules)):

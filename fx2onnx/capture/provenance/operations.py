@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from fx2onnx.capture.provenance.call_log import Journal, OperatorCall
+from fx2onnx.capture.provenance.call_log import CallLog, OperatorCall
 from fx2onnx.capture.provenance.elementary import Elementary, Steps
 from fx2onnx.core.errors import Location
 from fx2onnx.core.fx_graph import bodies_of
@@ -65,10 +65,10 @@ class TracedOperation:
 
 
 def operations_of(
-    journal: Journal, elementary: Elementary, is_wanted: Callable[[str], bool] = lambda module: True
+    call_log: CallLog, elementary: Elementary, is_wanted: Callable[[str], bool] = lambda module: True
 ) -> list[TracedOperation]:
     """The operations of the wanted modules, in order. Names are unique within a module."""
-    operations = [o for o in _grouped(journal.tracer.scopes[0].graph, ()) if is_wanted(o.location.module)]
+    operations = [o for o in _grouped(call_log.tracer.scopes[0].graph, ()) if is_wanted(o.location.module)]
     uses: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for operation in operations:
         _name(operation, elementary, uses[operation.location.module])

@@ -14,9 +14,9 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import Max
 
-from fx2onnx.capture.shapes.meta_guards import Exploration
-from fx2onnx.capture.shapes.meta_registry import SHAPE_RULES, broadcast, has_one_formula, is_pointwise
-from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.shapes.meta_guards import GuardSensitivity
+from fx2onnx.capture.shapes.meta_registry import META_FUNCTIONS, broadcast, is_guard_free, is_pointwise
+from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.core.pytree import flattened, map_nested
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic, expr_of, from_expr
 from fx2onnx.core.types import TensorType
@@ -41,12 +41,12 @@ def sizes_in(types: Any) -> set[sympy.Basic]:
 
 
 def call_key(
-    symbols: Symbols, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    shape_env: TracingShapeEnv, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
     """Equal for calls that behave alike. 1, 1.0 and True differ, as do branches that know other facts."""
     given = list(flattened((args, tuple(kwargs.values()))))
     numbers = [repr(x) for x in given if isinstance(x, (bool, float))]
-    facts = _facts_on(symbols, given) if len(symbols.facts.maps) > 1 else []
+    facts = _facts_on(shape_env, given) if len(shape_env.facts.maps) > 1 else []
     return op, args, *kwargs.items(), *numbers, *facts, torch.get_default_dtype()
 
 
@@ -55,14 +55,14 @@ def _symbols_in(arguments: Iterable[Any]) -> set[sympy.Symbol]:
     return {symbol for n in parts if isinstance(n, Symbolic) for symbol in n.expr.free_symbols}
 
 
-def _facts_on(symbols: Symbols, arguments: list[Any]) -> list[Any]:
+def _facts_on(shape_env: TracingShapeEnv, arguments: list[Any]) -> list[Any]:
     """What the enclosing branches know of the arguments' symbols."""
-    own = {s for symbol in _symbols_in(arguments) for s in symbols.replace(symbol).free_symbols}
+    own = {s for symbol in _symbols_in(arguments) for s in shape_env.replace(symbol).free_symbols}
     if not own:
         return []
-    facts = [fact for scope in symbols.facts.maps[:-1] for fact in scope.items()]
+    facts = [fact for scope in shape_env.facts.maps[:-1] for fact in scope.items()]
     relevant = (
-        f for f in facts if isinstance(f[0], sympy.Basic) and symbols.replace(f[0]).free_symbols <= own
+        f for f in facts if isinstance(f[0], sympy.Basic) and shape_env.replace(f[0]).free_symbols <= own
     )
     return ["in a branch", *relevant]  # where the example's sizes may not hold
 
@@ -70,9 +70,9 @@ def _facts_on(symbols: Symbols, arguments: list[Any]) -> list[Any]:
 class Inference:
     """Runs torch's shape functions on fake tensors. Layers that repeat cost a dictionary lookup each."""
 
-    def __init__(self, symbols: Symbols) -> None:
-        self._symbols = symbols
-        self._mode = FakeTensorMode(shape_env=symbols, allow_non_fake_inputs=True, static_shapes=False)
+    def __init__(self, shape_env: TracingShapeEnv) -> None:
+        self._shape_env = shape_env
+        self._mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=False)
         self._mode.cache_enabled = False  # it is slower than a miss when sizes are symbolic
         self._known: dict[tuple[Any, ...], Inferred] = {}
         self._earlier: dict[Any, Inferred] = {}
@@ -81,27 +81,27 @@ class Inference:
 
     def __call__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
         """Tensors in the arguments are given as their types, and symbolic numbers as `Symbolic`."""
-        key = call_key(self._symbols, op, args, kwargs)
+        key = call_key(self._shape_env, op, args, kwargs)
         inferred = self._known.get(key)
         if inferred is None:
             inferred = self._recall_or_infer(key, op, args, kwargs)
             if not inferred.depends_on_data:
                 self._known[key] = inferred
         for condition in inferred.requirements:
-            self._symbols.listener.learn(condition)
+            self._shape_env.guard_handler.refine(condition)
         for condition in inferred.assumptions:
-            self._symbols.listener.assume(condition)
+            self._shape_env.guard_handler.assume_with_check(condition)
         return inferred
 
     def share(self, earlier: dict[Any, Inferred]) -> None:
         """Reuses, and adds to, what other traces inferred. Only the inputs may have symbols yet."""
-        self._earlier, self._inputs = earlier, frozenset(self._symbols.hints.items())
+        self._earlier, self._inputs = earlier, frozenset(self._shape_env.hints.items())
 
     def _recall_or_infer(
         self, key: Any, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Inferred:
-        symbols = self._symbols
-        key = key, self._inputs, *symbols.substitutions.items(), *symbols.facts.maps[-1].items()
+        shape_env = self._shape_env
+        key = key, self._inputs, *shape_env.substitutions.items(), *shape_env.facts.maps[-1].items()
         if key not in self._earlier:
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 inferred = self._infer(op, args, kwargs)
@@ -113,16 +113,16 @@ class Inference:
         return self._earlier[key]
 
     def _infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
-        symbols = self._symbols
-        drawn = symbols.unbacked_symint_counter
+        shape_env = self._shape_env
+        drawn = shape_env.unbacked_symint_counter
         sizes = sizes_in((args, tuple(kwargs.values())))
-        exploration = Exploration(symbols, lambda: self._run(op, args, kwargs), sizes)
+        exploration = GuardSensitivity(shape_env, lambda: self._run(op, args, kwargs), sizes)
         inferred, inquiry = exploration.result, exploration.inquiry
-        depends_on_data = symbols.unbacked_symint_counter != drawn
-        symbols.pending_fresh_unbacked_symbols.clear()
+        depends_on_data = shape_env.unbacked_symint_counter != drawn
+        shape_env.pending_fresh_unbacked_symbols.clear()
 
         result, assumptions = inferred.result, list(inquiry.assumptions)
-        if not depends_on_data and not has_one_formula(op):
+        if not depends_on_data and not is_guard_free(op):
             for condition, other in exploration.alternatives():
                 # It followed from our answer, since the operator also runs without it.
                 inquiry.requirements = [c for c in inquiry.requirements if c != condition]
@@ -148,13 +148,13 @@ class Inference:
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, TensorType)]
-        if is_pointwise(op) and op not in SHAPE_RULES and _are_dynamic_and_contiguous(tensors):
+        if is_pointwise(op) and op not in META_FUNCTIONS and _are_dynamic_and_contiguous(tensors):
             return self._run_pointwise(op, args, kwargs, tensors)
         self._mode.epoch += 1  # a fake stands for every tensor of its type, so it must remember no data
         with self._mode, enable_python_dispatcher():
             fakes = [self._fake(arg, is_first=index == 0) for index, arg in enumerate(args)]
             named = {name: self._fake(arg, is_first=False) for name, arg in kwargs.items()}
-            result = SHAPE_RULES.get(op, op)(*fakes, **named)
+            result = META_FUNCTIONS.get(op, op)(*fakes, **named)
         first = fakes[0] if fakes and isinstance(fakes[0], torch.Tensor) else None
         results = [item for item in flattened(result) if isinstance(item, torch.Tensor)]
         is_view = first is not None and any(torch._C._is_alias_of(first, tensor) for tensor in results)  # type: ignore[attr-defined]
@@ -173,8 +173,8 @@ class Inference:
             )
 
         sample = self(op, tuple(map(shrunk, args)), {name: shrunk(arg) for name, arg in kwargs.items()})
-        sizes = broadcast(*([self._symbols.wrap(size) for size in typed.shape] for typed in tensors))
-        shape = [self._symbols.unwrap(size) for size in sizes]
+        sizes = broadcast(*([self._shape_env.wrap(size) for size in typed.shape] for typed in tensors))
+        shape = [self._shape_env.unwrap(size) for size in sizes]
         return replace(
             sample, result=map_nested(lambda typed: TensorType.contiguous(typed.dtype, shape), sample.result)
         )
@@ -183,16 +183,16 @@ class Inference:
         if isinstance(arg, tuple):
             return [self._fake(item, is_first=False) for item in arg]
         if not isinstance(arg, TensorType):
-            return CPU if isinstance(arg, torch.device) else self._symbols.wrap(arg)
+            return CPU if isinstance(arg, torch.device) else self._shape_env.wrap(arg)
         if (arg, is_first) not in self._fakes:
-            shape, strides = ([self._symbols.wrap(n) for n in sizes] for sizes in (arg.shape, arg.strides))
+            shape, strides = ([self._shape_env.wrap(n) for n in sizes] for sizes in (arg.shape, arg.strides))
             with no_dispatch(), no_python_dispatcher():  # dispatching the call would take thrice as long
                 meta = torch.empty_strided(shape, strides, dtype=arg.dtype, device="meta")
             self._fakes[arg, is_first] = FakeTensor(self._mode, meta, CPU)
         return self._fakes[arg, is_first]
 
     def _type_of(self, result: Any) -> Any:
-        unwrap = self._symbols.unwrap
+        unwrap = self._shape_env.unwrap
         if isinstance(result, torch.Tensor):
             if result.layout != torch.strided:
                 raise NotImplementedError(f"ONNX has no {result.layout} tensors; use dense ones")
@@ -206,7 +206,7 @@ class Inference:
             return tuple(map(self._either, result, other))
         if not isinstance(result, TensorType) or result.shape == other.shape:
             return result
-        new_size, hint = self._symbols.new_size, self._symbols.hint
+        new_size, hint = self._shape_env.new_size, self._shape_env.hint
         shape = [a if a == b else new_size(hint(expr_of(a))) for a, b in zip(result.shape, other.shape)]
         return TensorType.contiguous(result.dtype, shape)
 
@@ -216,7 +216,7 @@ class Inference:
         chosen = (
             from_expr(simpler.get(n.expr, n.expr)) if isinstance(n, Symbolic) else n for n in typed.shape
         )
-        shape = tuple(map(self._symbols.abbreviate, chosen))
+        shape = tuple(map(self._shape_env.name_subexpression, chosen))
         if typed.is_contiguous:
             return TensorType.contiguous(typed.dtype, shape)
         changes = {old.expr: expr_of(new) for old, new in zip(typed.shape, shape) if old != new}  # type: ignore[union-attr]

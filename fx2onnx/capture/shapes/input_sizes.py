@@ -10,7 +10,7 @@ from sympy.logic.boolalg import Boolean
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.core.errors import InputError
 from fx2onnx.core.signature import Dimension, Input
 from fx2onnx.core.symbolic import Size, Symbolic, from_expr
@@ -24,12 +24,12 @@ class InputSize:
 
 
 class InputSizes:
-    def __init__(self, symbols: Symbols, static: Collection[str]) -> None:
-        self._symbols, self._static = symbols, static
+    def __init__(self, shape_env: TracingShapeEnv, static: Collection[str]) -> None:
+        self._shape_env, self._static = shape_env, static
         self._named: dict[str, sympy.Symbol] = {}
         self.sizes: dict[sympy.Symbol, InputSize] = {}
         self.numbers: dict[sympy.Symbol, str] = {}  # the scalar inputs
-        self._final: dict[sympy.Basic, Any] = {}
+        self._resolved: dict[sympy.Basic, Any] = {}
 
     def shape_of(self, name: str, example: torch.Tensor, dimensions: dict[int, Dimension]) -> list[Size]:
         shape: list[Size] = list(example.shape)
@@ -37,13 +37,13 @@ class InputSizes:
             if dimension.name in self._static:
                 continue
             if dimension.name not in self._named:
-                symbol = self._named[dimension.name] = self._symbols.new_size(example.shape[axis]).expr
+                symbol = self._named[dimension.name] = self._shape_env.new_size(example.shape[axis]).expr
                 self.sizes[symbol] = InputSize(dimension)
             symbol = self._named[dimension.name]
-            if self._symbols.hints[symbol] != shape[axis]:
+            if self._shape_env.hints[symbol] != shape[axis]:
                 raise InputError(
                     f"The dimension {dimension.name!r} is {shape[axis]} in {name}, "
-                    f"but {self._symbols.hints[symbol]} in {self.sizes[symbol].axes[0][0]}. "
+                    f"but {self._shape_env.hints[symbol]} in {self.sizes[symbol].axes[0][0]}. "
                     "Give different sizes different names."
                 )
             if not (dimension.declared and self.sizes[symbol].axes):
@@ -56,11 +56,11 @@ class InputSizes:
         order = list(self.sizes)
         kept, merged = sorted((a, b), key=lambda s: (not self.sizes[s].dimension.declared, order.index(s)))
         self.sizes[kept].axes += self.sizes[merged].axes
-        self._symbols.substitute(merged, Symbolic(kept))
+        self._shape_env.substitute(merged, Symbolic(kept))
 
     def required_name(self, symbol: sympy.Symbol) -> str | None:
         """The name under which the user asked for this symbol to stay variable, if they did."""
-        sharing = (size.dimension for s, size in self.sizes.items() if self._symbols.replace(s) == symbol)
+        sharing = (size.dimension for s, size in self.sizes.items() if self._shape_env.replace(s) == symbol)
         return self.numbers.get(symbol) or next((d.name for d in sharing if d.required), None)
 
     def decided_by_declared_ranges(self, condition: Boolean) -> bool | None:
@@ -71,38 +71,40 @@ class InputSizes:
             for symbol in condition.free_symbols
             if (size := self.sizes.get(symbol))
         }
-        bounds = self._symbols.bounds(condition, ranges)
+        bounds = self._shape_env.bounds(condition, ranges)
         return bool(bounds.lower) if bounds.is_singleton() else None
 
     def optional_names(self, expr: sympy.Basic) -> set[str]:
         """The dimensions in a final expression, if the model is free to fix them all."""
         originals = {
-            final.expr: s for s, final in self._final.items() if s.is_Symbol and isinstance(final, Symbolic)
+            resolved.expr: s
+            for s, resolved in self._resolved.items()
+            if s.is_Symbol and isinstance(resolved, Symbolic)
         }
-        roots = self._symbols.roots(expr.xreplace(originals))
+        roots = self._shape_env.roots(expr.xreplace(originals))
         if not all(root in self.sizes and self.required_name(root) is None for root in roots):
             return set()
-        return {size.dimension.name for s, size in self.sizes.items() if self._symbols.replace(s) in roots}
+        return {size.dimension.name for s, size in self.sizes.items() if self._shape_env.replace(s) in roots}
 
-    def spelt(self, expr: sympy.Basic) -> sympy.Basic:
+    def with_user_names(self, expr: sympy.Basic) -> sympy.Basic:
         """The expression as it now stands, in the user's names."""
-        expr = self._symbols.replace(expr)
+        expr = self._shape_env.replace(expr)
         return expr.xreplace({symbol: self._renamed(symbol) for symbol in expr.free_symbols})
 
-    def final(self, number: Any) -> Any:
+    def resolved(self, number: Any) -> Any:
         """What a traced number is in the graph. For use once the trace is over."""
         if not isinstance(number, Symbolic):
             return number
-        if number.expr not in self._final:
-            self._final[number.expr] = from_expr(self.spelt(number.expr))
-            for symbol in self._symbols.replace(number.expr).free_symbols:
-                self._final[symbol] = Symbolic(self._renamed(symbol))
-        return self._final[number.expr]
+        if number.expr not in self._resolved:
+            self._resolved[number.expr] = from_expr(self.with_user_names(number.expr))
+            for symbol in self._shape_env.replace(number.expr).free_symbols:
+                self._resolved[symbol] = Symbolic(self._renamed(symbol))
+        return self._resolved[number.expr]
 
     def update(self, entry: Input) -> None:
         """Drops the dimensions that the model fixed, and renames those that it found equal to another."""
         for axis, dimension in list(entry.dimensions.items()) if entry.kind != "sequence" else ():
-            symbol = self._symbols.replace(self._named.get(dimension.name, sympy.Integer(0)))
+            symbol = self._shape_env.replace(self._named.get(dimension.name, sympy.Integer(0)))
             if symbol.is_Integer:
                 del entry.dimensions[axis]
             else:
@@ -116,5 +118,5 @@ class InputSizes:
         if not symbol.is_integer:
             return sympy.Symbol(name, real=True)
         return sympy.Symbol(
-            name, integer=True, nonnegative=self._symbols.var_to_range[symbol].lower >= 0 or None
+            name, integer=True, nonnegative=self._shape_env.var_to_range[symbol].lower >= 0 or None
         )

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.core.op_schemas import Operators, overloads_of
 
 aten = torch.ops.aten
 
-SHAPE_RULES: dict[OpOverload, Callable[..., Any]] = {}
+META_FUNCTIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 # Their results' sizes have one formula, whatever their shape functions ask along the way.
 _ONE_FORMULA = frozenset(
@@ -30,16 +30,16 @@ _ONE_FORMULA = frozenset(
 LARGEST_SIZE = 2**62
 
 
-def infers(*operators: Operators) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def register_meta(*operators: Operators) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        SHAPE_RULES.update(dict.fromkeys(overloads_of(*operators), rule))
+        META_FUNCTIONS.update(dict.fromkeys(overloads_of(*operators), rule))
         return rule
 
     return register
 
 
-def has_one_formula(op: OpOverload) -> bool:
-    return op in SHAPE_RULES or op in _ONE_FORMULA or is_pointwise(op)
+def is_guard_free(op: OpOverload) -> bool:
+    return op in META_FUNCTIONS or op in _ONE_FORMULA or is_pointwise(op)
 
 
 def is_pointwise(op: OpOverload) -> bool:
@@ -63,18 +63,18 @@ def broadcast(*shapes: Sequence[Any]) -> list[Any]:
     return result
 
 
-def symbols_of(fake: Tensor) -> Symbols:
+def shape_env_of(fake: Tensor) -> TracingShapeEnv:
     return fake.fake_mode.shape_env  # type: ignore[attr-defined]
 
 
 def data_dependent_size(fake: Tensor) -> torch.SymInt:
     """A size that the contents of the arguments decide."""
-    size = symbols_of(fake).create_unbacked_symint()
-    symbols_of(fake).constrain_symbol_range(size.node.expr, 0, LARGEST_SIZE)
+    size = shape_env_of(fake).create_unbacked_symint()
+    shape_env_of(fake).constrain_symbol_range(size.node.expr, 0, LARGEST_SIZE)
     return size
 
 
-@infers(aten.scaled_dot_product_attention.default)
+@register_meta(aten.scaled_dot_product_attention.default)
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -88,14 +88,14 @@ def _attention(
     return query.new_empty([*batch, *query.shape[-kept:-1], value.shape[-1]])
 
 
-@infers(aten._grouped_mm.default)
+@register_meta(aten._grouped_mm.default)
 def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
     """Torch's own has the limits of its GPU kernel."""
     groups = () if a.ndim != b.ndim else (a.shape[0] if offs is None else offs.shape[0],)
     return a.new_empty([*groups, a.shape[-2], b.shape[-1]])
 
 
-@infers(aten.rand.generator, aten.randn.generator)
+@register_meta(aten.rand.generator, aten.randn.generator)
 def _samples(size: Any, *, generator: Any, **options: Any) -> Tensor:
     """Unlike the overloads without a generator, torch's own take plain sizes only."""
     return aten.empty.memory_format(size, **options)

@@ -109,8 +109,8 @@ def _to_int(function: Any) -> _Method:
     def method(a: "NumberNode") -> "NumberNode":
         if a.pytype is not float:
             return _promoted(a)
-        a.symbols.raises_if(is_nan(a.expr), ValueError, "cannot convert float NaN to integer")
-        a.symbols.raises_if(is_infinite(a.expr), OverflowError, "cannot convert float infinity to integer")
+        a.shape_env.raises_if(is_nan(a.expr), ValueError, "cannot convert float NaN to integer")
+        a.shape_env.raises_if(is_infinite(a.expr), OverflowError, "cannot convert float infinity to integer")
         if not a.usually_fits(a.expr):
             a.assert_fits(a.expr)
         return a.of(function(a.expr))
@@ -143,16 +143,14 @@ def _product(a: "NumberNode", b: "NumberNode") -> SymNode:
 class NumberNode(SymNode):
     """Python and C++ both do their arithmetic through these methods."""
 
-    @property
-    def symbols(self) -> Any:
-        return self.shape_env
+    shape_env: Any
 
     def of(self, expr: sympy.Basic) -> "NumberNode":
         """The node for another expression of the same trace."""
-        symbols: Any = self.shape_env
+        shape_env: Any = self.shape_env
         if isinstance(expr, opaque.FloatValued):
-            expr = symbols.abbreviate_float(expr)
-        return symbols.wrap(Symbolic(expr)).node
+            expr = shape_env.name_float_subexpression(expr)
+        return shape_env.wrap(Symbolic(expr)).node
 
     def wrap_int(self, num: int) -> "NumberNode":
         return _adopted(super().wrap_int(num))
@@ -183,7 +181,7 @@ class NumberNode(SymNode):
         if {self.pytype, other.pytype} != {int, float}:
             return rounded
         whole, real = (self, other) if self.is_int() else (other, self)
-        analysis = self.symbols.range_analysis()
+        analysis = self.shape_env.range_analysis()
         magnitude = min(analysis.of_float(as_float(node.expr)).magnitude for node in (self, other))
         is_size = whole.expr.is_Symbol and whole.expr.is_nonnegative
         if is_size or magnitude < _LARGEST_EXACT_INT or abs(whole.constant or 0) >= INT64_LIMIT:
@@ -213,10 +211,10 @@ class NumberNode(SymNode):
 
     def sym_ite(self, if_true: SymNode, if_false: SymNode) -> "NumberNode":
         test, a, b = self.expr, if_true.expr, if_false.expr
-        if (known := self.symbols.known(test)) is not None:
+        if (known := self.shape_env.known(test)) is not None:
             return self.of(a if known else b)
         return self.of(
-            (test & a) | (~test & b) if if_true.is_bool() else self.symbols.choice(test, a, b).expr
+            (test & a) | (~test & b) if if_true.is_bool() else self.shape_env.choice(test, a, b).expr
         )
 
     def bool_(self) -> bool:
@@ -262,26 +260,26 @@ class NumberNode(SymNode):
 
     def _divisor(self, node: SymNode) -> sympy.Expr:
         divisor = _promoted(node).expr
-        self.symbols.raises_if(is_zero(divisor), ZeroDivisionError, "division by zero")
+        self.shape_env.raises_if(is_zero(divisor), ZeroDivisionError, "division by zero")
         return divisor
 
     # Powers
 
     def float_pow(self, other: SymNode, is_math_pow: bool = False) -> "NumberNode":
         """`**`, or `math.pow`, which raises ValueError where `**` divides by zero or is complex."""
-        symbols, a, b = self.symbols, as_float(self.expr), as_float(other.expr)
+        shape_env, a, b = self.shape_env, as_float(self.expr), as_float(other.expr)
         are_finite = is_finite(a) & is_finite(b)
         is_pole = is_zero(a) & float_comparison(operator.lt, b, _ZERO) & is_finite(b)
         is_complex = float_comparison(operator.lt, a, _ZERO) & ~is_whole(b) & are_finite
         if is_math_pow:
-            symbols.raises_if(is_pole | is_complex, ValueError, "math domain error")
+            shape_env.raises_if(is_pole | is_complex, ValueError, "math domain error")
         else:
-            symbols.raises_if(is_pole, ZeroDivisionError, "0.0 cannot be raised to a negative power")
-            symbols.runtime_assert(~is_complex, "A power is a complex number")
+            shape_env.raises_if(is_pole, ZeroDivisionError, "0.0 cannot be raised to a negative power")
+            shape_env.assert_representable(~is_complex, "A power is a complex number")
         power = float_operation(opaque.FloatPow, a, b)
         if not (b.is_Float and -0.5 <= b <= 1):  # such a power of a finite float is finite
             overflows = is_infinite(power) & are_finite & ~is_zero(a)
-            symbols.raises_if(overflows, OverflowError, "Numerical result out of range")
+            shape_env.raises_if(overflows, OverflowError, "Numerical result out of range")
         return self.of(power)
 
     def pow_by_natural(self, other: SymNode) -> "NumberNode":
@@ -302,14 +300,14 @@ class NumberNode(SymNode):
     def rshift(self, other: SymNode) -> "NumberNode":
         a, count = self._shift_operands(other)
         shifted = self.of(functions.FloorDiv(a, opaque.IntPow(2, functions.Min(count, 62))))
-        if self.symbols.known(count < 63):
+        if self.shape_env.known(count < 63):
             return shifted
         sign = self.of(a < 0).sym_ite(self.wrap_int(-1), self.wrap_int(0))
         return self.of(count < 63).sym_ite(shifted, sign)
 
     def _shift_operands(self, other: SymNode) -> tuple[sympy.Expr, sympy.Expr]:
         a, count = _int_operands(self, other)
-        self.symbols.raises_if(count < 0, ValueError, "negative shift count")
+        self.shape_env.raises_if(count < 0, ValueError, "negative shift count")
         return a, count
 
     def math_function(self, name: str) -> "NumberNode":
@@ -317,25 +315,25 @@ class NumberNode(SymNode):
         a = self.sym_float().expr
         result = opaque.MATH_FUNCTIONS[name](a)
         if name in ("exp", "sinh", "cosh"):
-            self.symbols.raises_if(is_infinite(result) & is_finite(a), OverflowError, "math range error")
+            self.shape_env.raises_if(is_infinite(result) & is_finite(a), OverflowError, "math range error")
         else:
-            self.symbols.raises_if(_is_outside_domain(name, a), ValueError, "math domain error")
+            self.shape_env.raises_if(_is_outside_domain(name, a), ValueError, "math domain error")
         return self.of(result)
 
     # Ranges
 
     def is_nonnegative(self, expr: sympy.Expr) -> bool:
-        return bool(expr.is_nonnegative or self.symbols.bounds(expr).lower >= 0)
+        return bool(expr.is_nonnegative or self.shape_env.bounds(expr).lower >= 0)
 
     def usually_fits(self, value: sympy.Expr) -> bool:
         """Whether a float is within int64 at all usual values of the ints that it is made of."""
-        usual = dict.fromkeys(value.free_symbols - self.symbols.definitions.keys(), _USUAL_INTS)
-        return self.symbols.range_analysis(usual).of_float(value).magnitude < INT64_LIMIT
+        usual = dict.fromkeys(value.free_symbols - self.shape_env.definitions.keys(), _USUAL_INTS)
+        return self.shape_env.range_analysis(usual).of_float(value).magnitude < INT64_LIMIT
 
     def assert_fits(self, estimate: sympy.Expr) -> None:
         """Makes the graph fail where an int, of which this is the value as a float, would wrap around."""
         fits = float_comparison(operator.lt, opaque.FloatAbs(estimate), constant(INT64_LIMIT))
-        self.symbols.runtime_assert(fits, "An int has more than 64 bits")
+        self.shape_env.assert_representable(fits, "An int has more than 64 bits")
 
 
 def _is_outside_domain(name: str, a: sympy.Expr) -> Boolean:

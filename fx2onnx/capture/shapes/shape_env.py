@@ -37,25 +37,25 @@ _MOST_FUNCTIONS_IN_A_SIZE = 2
 _MOST_TERMS_IN_A_FLOAT = 24
 
 
-class Listener(Protocol):
-    def truth(self, condition: Boolean, default: bool | None) -> bool:
+class GuardHandler(Protocol):
+    def guard_bool(self, condition: Boolean, default: bool | None) -> bool:
         """Someone branches on a condition. If they gave a `default`, that answer is right at every size."""
 
-    def value(self, expr: sympy.Expr) -> Any:
+    def guard_int(self, expr: sympy.Expr) -> Any:
         """Someone needs a plain number."""
 
-    def require(self, condition: Boolean) -> bool:
+    def expect_true(self, condition: Boolean) -> bool:
         """Eager raises unless the condition holds. Returning False makes it raise now."""
 
-    def learn(self, condition: Boolean) -> None:
+    def refine(self, condition: Boolean) -> None:
         """An operator that was just recorded needs the condition, in eager as in the graph."""
 
-    def assume(self, condition: Boolean, reason: str = "") -> None:
+    def assume_with_check(self, condition: Boolean, reason: str = "") -> None:
         """What was just recorded is right only where the condition holds."""
 
 
-class Symbols(ShapeEnv):
-    listener: Listener
+class TracingShapeEnv(ShapeEnv):
+    guard_handler: GuardHandler
 
     def __init__(self) -> None:
         # The first setting sends every `torch._check` to `guard_or_defer_runtime_assert`.
@@ -89,7 +89,7 @@ class Symbols(ShapeEnv):
         self._declare(symbol, None if hint is None else int(hint), ValueRanges(0, 1))
         return Symbolic(sympy.Eq(symbol, 1))
 
-    def abbreviate(self, size: Any) -> Any:
+    def name_subexpression(self, size: Any) -> Any:
         """A symbol for a size that has grown intricate, so that a deep network's sizes stay small."""
         if (
             not isinstance(size, Symbolic)
@@ -100,7 +100,7 @@ class Symbols(ShapeEnv):
         self.var_to_range[symbol.expr] &= ValueRanges(0, int_oo)
         return symbol
 
-    def abbreviate_float(self, expr: sympy.Expr) -> sympy.Expr:
+    def name_float_subexpression(self, expr: sympy.Expr) -> sympy.Expr:
         """A symbol for a long float expression. Nothing simplifies those, and sympy walks them as trees."""
         terms = itertools.islice(sympy.preorder_traversal(expr), _MOST_TERMS_IN_A_FLOAT, None)
         return expr if next(terms, None) is None else self.define(expr, [expr]).expr
@@ -123,7 +123,7 @@ class Symbols(ShapeEnv):
         """A symbol for `if_true if condition else if_false`, of two ints or two floats."""
         return self.define(opaque.Select(condition, if_true, if_false), (if_true, if_false))
 
-    def at_hand(self) -> Callable[[sympy.Basic], bool]:
+    def in_scope(self) -> Callable[[sympy.Basic], bool]:
         """A test for whether an expression is made only of symbols that exist now."""
         count = len(self.var_to_range)
 
@@ -272,7 +272,7 @@ class Symbols(ShapeEnv):
             is_outside = (position >= count) | (position < -count)
         self.raises_if(is_outside, IndexError, "index out of range")
 
-    def runtime_assert(self, condition: Boolean, otherwise: str) -> None:
+    def assert_representable(self, condition: Boolean, otherwise: str) -> None:
         """Makes the graph fail where only Python has a result. `otherwise` says what that is."""
         known = self.known(condition)
         if known is False or (self.is_sure_of(condition) and not self.hint(condition)):
@@ -280,7 +280,7 @@ class Symbols(ShapeEnv):
                 f"{otherwise}, which ONNX cannot hold. Keep to numbers for which {label(condition)}."
             )
         # Only the listener to the model's own code records checks. Shape functions compute sizes, which fit.
-        if known is None and (check := getattr(self.listener, "check", None)):
+        if known is None and (check := getattr(self.guard_handler, "check", None)):
             check(condition)
 
     def substitute(self, symbol: sympy.Symbol, replacement: Number) -> None:
@@ -303,12 +303,12 @@ class Symbols(ShapeEnv):
         return seen - self.definitions.keys() - self.substitutions.keys()
 
     @contextmanager
-    def heard_by(self, listener: Listener) -> Iterator[None]:
-        outer, self.listener = self.listener, listener
+    def handling_guards(self, handler: GuardHandler) -> Iterator[None]:
+        outer, self.guard_handler = self.guard_handler, handler
         try:
             yield
         finally:
-            self.listener = outer
+            self.guard_handler = outer
 
     # ShapeEnv's side. Its own methods are typed as the caches that wrap them.
 
@@ -327,12 +327,12 @@ class Symbols(ShapeEnv):
         if (known := self.known(orig_expr)) is not None:
             return known
         if Symbolic(orig_expr).kind is bool:
-            return self.listener.truth(orig_expr, fallback_value)
-        return self.listener.value(orig_expr)
+            return self.guard_handler.guard_bool(orig_expr, fallback_value)
+        return self.guard_handler.guard_int(orig_expr)
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
         known = self.known(orig_expr)
-        return self.listener.require(orig_expr) if known is None else known
+        return self.guard_handler.expect_true(orig_expr) if known is None else known
 
     def _maybe_evaluate_static(self, expr: Any, *, compute_hint: bool = False, **kwargs: Any) -> Any:
         return opaque.constant(self.hint(expr) if compute_hint else self.known(expr))

@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 
 from fx2onnx.capture.shapes import layouts
 from fx2onnx.capture.shapes.meta_registry import is_pointwise
-from fx2onnx.capture.tracer.tensors import AliasLink, Traced, Window
+from fx2onnx.capture.tracer.tensors import AliasLink, Traced, View
 from fx2onnx.core.op_schemas import bind, overloads_of
 from fx2onnx.core.pytree import flattened
 from fx2onnx.core.symbolic import is_static
@@ -55,16 +55,16 @@ _KERNEL_LAYOUT = re.compile(
 )
 
 
-def has_known_layout(op: OpOverload, kwargs: dict[str, Any], inputs: Sequence[Window]) -> bool:
+def has_known_layout(op: OpOverload, kwargs: dict[str, Any], inputs: Sequence[View]) -> bool:
     """Whether the strides that were inferred for an operator's new tensors are eager's."""
     if _has_kernel_layout(op):
         return False
-    if all(x.memory.is_layout_known and x.type.is_contiguous for x in inputs):
+    if all(x.storage.is_layout_known and x.type.is_contiguous for x in inputs):
         return True
     if op in _FIXED_LAYOUT or kwargs.get("memory_format") not in (None, torch.preserve_format):
         return True
     is_followed = op in _FOLLOWED_LAYOUT or (is_pointwise(op) and op not in _ODD_POINTWISE)
-    return is_followed and all(x.memory.is_layout_known for x in inputs)
+    return is_followed and all(x.storage.is_layout_known for x in inputs)
 
 
 @functools.cache
@@ -72,20 +72,20 @@ def _has_kernel_layout(op: OpOverload) -> bool:
     return op.namespace != "aten" or _KERNEL_LAYOUT.match(op._opname) is not None
 
 
-def forget_layouts(results: Any, inputs: Sequence[Window]) -> None:
+def forget_layouts(results: Any, inputs: Sequence[View]) -> None:
     """Marks the layouts of the new tensors among an operator's results as unknown."""
     for result in flattened(results):
-        if not isinstance(result, Traced) or any(result.window.memory is x.memory for x in inputs):
+        if not isinstance(result, Traced) or any(result.storage_view.storage is x.storage for x in inputs):
             continue
-        if sum(size != 1 for size in result.window.type.shape) > 1:
-            result.window.memory.is_layout_known = False
+        if sum(size != 1 for size in result.storage_view.type.shape) > 1:
+            result.storage_view.storage.is_layout_known = False
 
 
 def type_if_sometimes_copied(
-    op: OpOverload, source: Window, args: Sequence[Any], kwargs: dict[str, Any], result: TensorType
+    op: OpOverload, source: View, args: Sequence[Any], kwargs: dict[str, Any], result: TensorType
 ) -> TensorType | None:
     """The type of the copy that one of `COPY_IF_NEEDED` may make, or None if its inference always holds."""
-    typed, is_known = source.type, source.memory.is_layout_known
+    typed, is_known = source.type, source.storage.is_layout_known
     if is_known and is_static(*typed.shape, *typed.strides):
         return None
     if op is aten.sum_to_size.default:
@@ -117,7 +117,7 @@ def is_copy_layout_known(op: OpOverload) -> bool:
 def shared_when(link: AliasLink) -> Boolean | None:
     """The condition under which the two ends of a link are one memory in eager, or None if it is unknown."""
     source = link.source.type
-    if not link.source.memory.is_layout_known:
+    if not link.source.storage.is_layout_known:
         return None
     if link.op in (aten.reshape.default, aten.flatten.using_ints):
         return layouts.viewable_when(source, link.type.shape)

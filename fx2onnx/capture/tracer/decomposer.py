@@ -14,8 +14,8 @@ from fx2onnx.capture.environment.locations import Locator
 from fx2onnx.capture.environment.patches import quiet_shape_functions
 from fx2onnx.capture.environment.signals import Abort
 from fx2onnx.capture.shapes.inference import Inference, call_key, sizes_in
-from fx2onnx.capture.shapes.meta_guards import Exploration, Inquiry
-from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.shapes.meta_guards import GuardSensitivity, MetaGuardHandler
+from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.capture.tracer.torch_decompositions import decompositions_of
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Refusal, brief
@@ -31,18 +31,18 @@ class Decomposition:
     assumptions: tuple[Boolean, ...]  # the graph is right only where these hold
 
 
-class _SizesAreSettled(Inquiry):
+class _SizesAreSettled(MetaGuardHandler):
     """Once the model is traced, it is too late to make a size static."""
 
-    def value(self, expr: sympy.Expr) -> Any:
+    def guard_int(self, expr: sympy.Expr) -> Any:
         raise NeedsStaticSize(expr)
 
 
 class Decomposer:
     """Decompositions are cached by operator and argument types."""
 
-    def __init__(self, symbols: Symbols, infer: Inference, route: Callable[..., Any]) -> None:
-        self._symbols, self._infer, self._route = symbols, infer, route
+    def __init__(self, shape_env: TracingShapeEnv, infer: Inference, route: Callable[..., Any]) -> None:
+        self._shape_env, self._infer, self._route = shape_env, infer, route
         self._known: dict[tuple[Any, ...], Decomposition] = {}
 
     def __call__(self, node: fx.Node) -> Decomposition | None:
@@ -52,11 +52,14 @@ class Decomposer:
             return None
         args = map_nested(_type_of, node.args)
         kwargs = {name: map_nested(_type_of, arg) for name, arg in node.kwargs.items()}
-        key = call_key(self._symbols, op, args, kwargs)
+        key = call_key(self._shape_env, op, args, kwargs)
         refusals: list[Refusal] = []
         for function in () if key in self._known else decompositions_of(op):
             try:
-                with quiet_shape_functions(), self._symbols.heard_by(_SizesAreSettled(self._symbols)):
+                with (
+                    quiet_shape_functions(),
+                    self._shape_env.handling_guards(_SizesAreSettled(self._shape_env)),
+                ):
                     self._known[key] = self._explore(op, function, args, kwargs)
                 break
             except Refusal as refusal:
@@ -70,7 +73,9 @@ class Decomposer:
     ) -> Decomposition:
         sizes = sizes_in((args, tuple(kwargs.values())))
         try:
-            exploration = Exploration(self._symbols, lambda: self._trace(op, function, args, kwargs), sizes)
+            exploration = GuardSensitivity(
+                self._shape_env, lambda: self._trace(op, function, args, kwargs), sizes
+            )
         except Refusal:
             raise
         except Exception as error:
@@ -88,14 +93,14 @@ class Decomposer:
     def _trace(
         self, op: OpOverload, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> fx.Graph:
-        tracer = Tracer(self._symbols, self._infer, Locator({}), self._route)
+        tracer = Tracer(self._shape_env, self._infer, Locator({}), self._route)
 
         def stand_in(arg: Any) -> Any:
             if isinstance(arg, tuple):
                 return [stand_in(item) for item in arg]
             if isinstance(arg, TensorType):
                 return tracer.results(tracer.placeholder("x", arg))
-            return self._symbols.wrap(arg)
+            return self._shape_env.wrap(arg)
 
         try:
             with tracer.tracing(), torch._C.DisableTorchFunction():

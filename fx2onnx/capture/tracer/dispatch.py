@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from fx2onnx.capture.shapes.meta_guards import Inquiry
+from fx2onnx.capture.shapes.meta_guards import MetaGuardHandler
 from fx2onnx.capture.tracer import aliasing, functionalize, scalars
-from fx2onnx.capture.tracer.registry import COMPLEX_COMPOSITES, COMPOSITES
-from fx2onnx.capture.tracer.torch_decompositions import decomposition_of
+from fx2onnx.capture.tracer.registry import COMPLEX_DECOMPOSITIONS, DECOMPOSITIONS
+from fx2onnx.capture.tracer.torch_decompositions import torch_decomposition_of
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Refusal
 from fx2onnx.core.op_schemas import overloads_of, writes
@@ -19,10 +19,10 @@ aten = torch.ops.aten
 
 
 def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if op in _ANSWERS:
-        return _ANSWERS[op](tracer, *args, **kwargs)
+    if op in _TRACE_TIME_HANDLERS:
+        return _TRACE_TIME_HANDLERS[op](tracer, *args, **kwargs)
     refusal = None
-    for composite in composites_for(op, args, kwargs):
+    for composite in decompositions_for(op, args, kwargs):
         try:
             if (result := _expand(tracer, op, composite, args, kwargs)) is not NotImplemented:
                 return result
@@ -32,7 +32,7 @@ def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str,
         return tracer.record(op, args, kwargs, refusal)
     if (result := functionalize.apply_in_place(tracer, op, args, kwargs)) is not NotImplemented:
         return result
-    if (decomposition := decomposition_of(op)) is None:
+    if (decomposition := torch_decomposition_of(op)) is None:
         what = f"{op} writes to its arguments, and has no functional form."
         tracer.abort(what, "Use an operator that returns its result.")
     return _expand_with_checks(tracer, op, decomposition, args, kwargs)
@@ -40,13 +40,15 @@ def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str,
 
 def is_handled_while_tracing(op: OpOverload) -> bool:
     """Whether the tracer deals with the operator itself, so that it needs no lowering or composite."""
-    return op in _ANSWERS or op in _VIEWS_OF_SEVERAL or op.overloadpacket in _SIZE_QUERIES
+    return op in _TRACE_TIME_HANDLERS or op in _VIEWS_OF_SEVERAL or op.overloadpacket in _SIZE_QUERIES
 
 
-def composites_for(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Callable[..., Any]]:
-    found = [COMPOSITES[op]] if op in COMPOSITES else []
-    if op in COMPLEX_COMPOSITES and has_complex(args, kwargs):
-        found.insert(0, COMPLEX_COMPOSITES[op])
+def decompositions_for(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Callable[..., Any]]:
+    found = [DECOMPOSITIONS[op]] if op in DECOMPOSITIONS else []
+    if op in COMPLEX_DECOMPOSITIONS and has_complex(args, kwargs):
+        found.insert(0, COMPLEX_DECOMPOSITIONS[op])
     if op in _VIEWS_OF_SEVERAL:
         found.append(op.decompose)
     return found
@@ -64,16 +66,16 @@ def _is_complex(arg: Any) -> bool:
 def _expand(
     tracer: Tracer, op: OpOverload, composite: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    tracer.expanding.append(op)
+    tracer.decomposing.append(op)
     try:
-        with tracer.listening():
+        with tracer.reentered():
             result = composite(*args, **kwargs)
     finally:
-        tracer.expanding.pop()
-    if result is not NotImplemented and not tracer.expanding and op not in _KEEP_LAYOUTS:
+        tracer.decomposing.pop()
+    if result is not NotImplemented and not tracer.decomposing and op not in _KEEP_LAYOUTS:
         # A composite has the values of eager's kernel, but not always its strides.
         tensors = (x for x in flattened((args, tuple(kwargs.values()))) if isinstance(x, torch.Tensor))
-        inputs = [tracer.traced(x).window for x in tensors]
+        inputs = [tracer.traced(x).storage_view for x in tensors]
         if has_complex(args, kwargs) or not aliasing.has_known_layout(op, kwargs, inputs):
             aliasing.forget_layouts(result, inputs)
     return result
@@ -83,13 +85,13 @@ def _expand_with_checks(
     tracer: Tracer, op: OpOverload, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """A decomposition that writes cannot be run again to see which answers mattered, so all are checked."""
-    symbols, inquiry = tracer.symbols, Inquiry(tracer.symbols)
-    with symbols.heard_by(inquiry):
+    shape_env, inquiry = tracer.shape_env, MetaGuardHandler(tracer.shape_env)
+    with shape_env.handling_guards(inquiry):
         result = _expand(tracer, op, function, args, kwargs)
     for condition in inquiry.requirements:
-        symbols.listener.learn(condition)
+        shape_env.guard_handler.refine(condition)
     for condition in (*inquiry.assumptions, *(c if answer else ~c for c, answer in inquiry.answers.items())):
-        symbols.listener.assume(condition)
+        shape_env.guard_handler.assume_with_check(condition)
     return result
 
 
@@ -124,7 +126,7 @@ _IGNORED = (
     *(aten._assert_async, aten._assert_scalar, aten._assert_tensor_metadata, aten._linalg_check_errors),
     *(aten.sym_constrain_range, aten.sym_constrain_range_for_size, aten._print, aten.record_stream.default),
 )
-_ANSWERS: dict[OpOverload, Callable[..., Any]] = {
+_TRACE_TIME_HANDLERS: dict[OpOverload, Callable[..., Any]] = {
     **dict.fromkeys(overloads_of(*_IGNORED), lambda *args, **kwargs: None),
     **dict.fromkeys(overloads_of(aten.item, aten._local_scalar_dense), scalars.item),
     aten.lift_fresh.default: _new_tensor,

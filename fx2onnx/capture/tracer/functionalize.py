@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx2onnx.capture.environment.signals import Abort
 from fx2onnx.capture.tracer.aliasing import shared_when
-from fx2onnx.capture.tracer.tensors import AliasLink, Clouded, Memory, Traced, ViewStep, Window
+from fx2onnx.capture.tracer.tensors import AliasLink, MaybeClobbered, Storage, Traced, View, ViewOp
 from fx2onnx.capture.tracer.tracer import Tracer, unknown_layout
 from fx2onnx.core.op_schemas import arguments_of, bind, overloads_of
 from fx2onnx.core.pytree import flattened
@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Returns NotImplemented if the operator has no functional twin."""
-    twin = functional_twin(op)
+    twin = functional_variant(op)
     if twin is None:
         return NotImplemented
     given = bind(op, args, kwargs)
@@ -38,7 +38,7 @@ def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: 
     if tracer.has_autograd and any(_is_outer(tracer, x) for x in flattened(targets) if x is not None):
         tracer.cut_gradients(args)  # autograd takes the write for one that every path makes
 
-    with tracer.listening():
+    with tracer.reentered():
         # The twin may lack a default that the operator has.
         results = twin(*(given[a.name] for a in arguments_of(op) if not a.is_keyword), **options)
         if torch.Tag.inplace_view in op.tags:
@@ -49,10 +49,10 @@ def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: 
         for argument, target, update in zip(written, targets, updates):
             for tensor, value in zip(flattened(target), flattened(update)):
                 if argument.is_out and _is_resized(tracer, tensor, value):
-                    old = tracer.traced(tensor).window
+                    old = tracer.traced(tensor).storage_view
                     rebind(tracer, tensor, value.to(tensor.dtype, copy=True))
                     if 0 not in old.type.shape:  # eager may have reused that memory
-                        _overwrite(tracer, old.memory, Clouded(tracer.locator.here()))
+                        _overwrite(tracer, old.storage, MaybeClobbered(tracer.locator.here()))
                 elif tensor is not None:
                     write(tracer, tensor, value)
     returned = returned or targets[: len(op._schema.returns)]
@@ -61,102 +61,102 @@ def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: 
 
 def _is_resized(tracer: Tracer, out: Tensor, value: Tensor) -> bool:
     """Whether an `out` argument certainly has another shape than the result, which eager then gives it."""
-    old, new = (tracer.traced(x).window.type.shape for x in (out, value))
+    old, new = (tracer.traced(x).storage_view.type.shape for x in (out, value))
     differs = any(m != n and is_static(m, n) for m, n in zip(old, new))
     return old == (0,) or len(old) != len(new) or differs
 
 
 def write(tracer: Tracer, target: Tensor, value: Tensor) -> None:
     """Makes `value` the target's content. The tracer must be the current dispatch mode."""
-    window = tracer.traced(target).window
+    view = tracer.traced(target).storage_view
     if not torch.can_cast(value.dtype, target.dtype):
         raise RuntimeError(
             f"result type {value.dtype} can't be cast to the desired output type {target.dtype}"
         )
     value = value.to(target.dtype)
-    if tracer.traced(value).window.type.shape != window.type.shape:
+    if tracer.traced(value).storage_view.type.shape != view.type.shape:
         value = value.expand(target.shape)
 
-    written = _write_through_links(tracer, window, value, None)
-    for memory in _maybe_clobbered(written):
-        _overwrite(tracer, memory, Clouded(tracer.locator.here()))
+    written = _write_through_links(tracer, view, value, None)
+    for storage in _maybe_clobbered(written):
+        _overwrite(tracer, storage, MaybeClobbered(tracer.locator.here()))
 
 
 def _write_through_links(
-    tracer: Tracer, window: Window, value: Tensor, came_by: AliasLink | None
-) -> dict[Memory, list[AliasLink]]:
+    tracer: Tracer, view: View, value: Tensor, came_by: AliasLink | None
+) -> dict[Storage, list[AliasLink]]:
     """Writes to a window, and under its condition to the other end of each link. The links form a tree.
 
     Returns each memory that was written, with those of its links that could not be followed.
     """
-    _store(tracer, window, value)
-    memory = window.memory
-    written: dict[Memory, list[AliasLink]] = {memory: []}
-    memory.links = [link for link in memory.links if link.copy() is not None]
-    for link in list(memory.links):
+    _store(tracer, view, value)
+    storage = view.storage
+    written: dict[Storage, list[AliasLink]] = {storage: []}
+    storage.links = [link for link in storage.links if link.copy() is not None]
+    for link in list(storage.links):
         if link is came_by or (copy := link.copy()) is None:
             continue
         condition = shared_when(link)
         if condition is sympy.false:
             continue
-        is_readable = all(isinstance(end.node, fx.Node) for end in (copy, link.source.memory))
+        is_readable = all(isinstance(end.node, fx.Node) for end in (copy, link.source.storage))
         if condition is None or not is_readable or not tracer.is_in_scope(link.graph):
-            written[memory].append(link)
+            written[storage].append(link)
             continue
-        whole = Window(tracer.present(copy), copy)
+        whole = View(tracer.present(copy), copy)
         whole.type = link.type
-        ends = (whole, link.source) if memory is copy else (link.source, whole)
+        ends = (whole, link.source) if storage is copy else (link.source, whole)
         new, old = (Traced(tracer, end) for end in ends)
-        is_shared = aten.scalar_tensor(tracer.symbols.wrap(from_expr(condition)), dtype=torch.bool)
+        is_shared = aten.scalar_tensor(tracer.shape_env.wrap(from_expr(condition)), dtype=torch.bool)
         content = torch.where(is_shared, new.reshape(old.shape), old)
-        written |= _write_through_links(tracer, old.window, content, link)
+        written |= _write_through_links(tracer, old.storage_view, content, link)
     return written
 
 
-def _maybe_clobbered(written: dict[Memory, list[AliasLink]]) -> list[Memory]:
+def _maybe_clobbered(written: dict[Storage, list[AliasLink]]) -> list[Storage]:
     """The memory that a write may or may not have reached."""
     origin = next(iter(written))
-    found: dict[Memory, None] = {}
-    waiting = [(other, False) for memory in written for other in memory.maybe_shared]
-    waiting += [(link.other_end(memory), True) for memory, links in written.items() for link in links]  # type: ignore[misc]
+    found: dict[Storage, None] = {}
+    waiting = [(other, False) for storage in written for other in storage.may_alias]
+    waiting += [(link.other_end(storage), True) for storage, links in written.items() for link in links]  # type: ignore[misc]
     seen = set()
     while waiting:
-        memory, is_by_link = step = waiting.pop()
-        if memory is None or memory is origin or step in seen or (is_by_link and memory in written):
+        storage, is_by_link = step = waiting.pop()
+        if storage is None or storage is origin or step in seen or (is_by_link and storage in written):
             continue
         seen.add(step)
-        found[memory] = None
-        links = (link for link in memory.links if shared_when(link) is not sympy.false)
-        waiting += [(link.other_end(memory), True) for link in links]  # type: ignore[misc]
+        found[storage] = None
+        links = (link for link in storage.links if shared_when(link) is not sympy.false)
+        waiting += [(link.other_end(storage), True) for link in links]  # type: ignore[misc]
         if is_by_link:  # otherwise, those that share with both are in the list already
-            waiting += [(other, False) for other in memory.maybe_shared]
+            waiting += [(other, False) for other in storage.may_alias]
     return list(found)
 
 
-def _overwrite(tracer: Tracer, memory: Memory, node: fx.Node | Clouded) -> None:
+def _overwrite(tracer: Tracer, storage: Storage, node: fx.Node | MaybeClobbered) -> None:
     # A copy that the other branch made is not there on this path, and that branch's results may hold it.
-    if all(tracer.is_in_scope(link.graph) for link in memory.links if link.copy() is memory):
-        tracer.numpy.before_write(memory, node)
-        tracer.overwrite(memory, node)
+    if all(tracer.is_in_scope(link.graph) for link in storage.links if link.copy() is storage):
+        tracer.numpy.before_write(storage, node)
+        tracer.overwrite(storage, node)
 
 
 def _is_outer(tracer: Tracer, x: Tensor) -> bool:
     """Whether the tensor's memory comes from outside the present branch or loop."""
-    return tracer.traced(x).window.memory.depth < len(tracer.scopes)
+    return tracer.traced(x).storage_view.storage.depth < len(tracer.scopes)
 
 
-def _store(tracer: Tracer, window: Window, value: Tensor) -> None:
+def _store(tracer: Tracer, view: View, value: Tensor) -> None:
     """Scatters a view's new content into its memory."""
     refreshed = []
-    while window.parent is not None and window.step is not None:
-        refreshed.append((window, tracer.argument(value)))
-        scatter = _SCATTERS.get(window.step.op, _scatter_by_position)
-        value = scatter(Traced(tracer, window.parent), value, window.step)
-        window = window.parent
-    memory = window.memory
-    _overwrite(tracer, memory, tracer.argument(value))
-    for view, node in refreshed:
-        view.node, view.seen = node, memory.node
+    while view.parent is not None and view.step is not None:
+        refreshed.append((view, tracer.argument(value)))
+        scatter = _SCATTERS.get(view.step.op, _scatter_by_position)
+        value = scatter(Traced(tracer, view.parent), value, view.step)
+        view = view.parent
+    storage = view.storage
+    _overwrite(tracer, storage, tracer.argument(value))
+    for ancestor, node in refreshed:
+        ancestor.node, ancestor.seen = node, storage.node
 
 
 def rebind(tracer: Tracer, target: Tensor, source: Tensor) -> Tensor:
@@ -166,10 +166,10 @@ def rebind(tracer: Tracer, target: Tensor, source: Tensor) -> Tensor:
             "A weight, or a tensor from outside a branch or loop, has its shape or storage changed in place.",
             "Assign the result to a variable instead, as in `x = x.unsqueeze(0)`.",
         )
-    window = tracer.traced(source).window
+    view = tracer.traced(source).storage_view
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        target.data = Traced(tracer, window)
-    target.window = window
+        target.data = Traced(tracer, view)
+    target.storage_view = view
     return target
 
 
@@ -178,11 +178,11 @@ def as_strided(
 ) -> Tensor:
     """Strides count in the memory under x, so the view is taken from that memory, laid out flat."""
     base, _ = _derivation(tracer, x)
-    if (memory := base.window.memory) in tracer.guessed_strides:
-        tracer.guessed_strides[memory] = None  # strides made from the tensor's own suit any layout
-    elif not memory.is_layout_known:
+    if (storage := base.storage_view.storage) in tracer.guessed_strides:
+        tracer.guessed_strides[storage] = None  # strides made from the tensor's own suit any layout
+    elif not storage.is_layout_known:
         raise Abort(unknown_layout("as_strided", tracer.locator.here()))
-    typed, guess = base.window.type, tracer.symbols.guess
+    typed, guess = base.storage_view.type, tracer.shape_env.guess
     distances = [n if isinstance(n, int) else guess(n.expr) for n in typed.strides]
     order = sorted(range(len(distances)), key=lambda axis: -distances[axis])
     shape, strides = (tuple(part[axis] for axis in order) for part in (typed.shape, typed.strides))
@@ -190,7 +190,7 @@ def as_strided(
         tracer.abort(
             "as_strided reads memory whose layout has gaps.", "Call `.contiguous()` on the tensor first."
         )
-    with tracer.listening():
+    with tracer.reentered():
         flat = base.permute(order).view(-1)
     offset = storage_offset(tracer, x) if offset is None else offset
     return tracer.record(aten.as_strided.default, (flat, size, stride, offset), {})
@@ -201,26 +201,26 @@ def storage_offset(tracer: Tracer, x: Tensor) -> Any:
     base, steps = _derivation(tracer, x)
     if all(step.op in _KEEP_THE_START for step in steps):
         return 0
-    with tracer.listening():
+    with tracer.reentered():
         positions = torch.arange(base.numel()).as_strided(base.shape, base.stride(), 0)
         return functools.reduce(_take_view, steps, positions).reshape(-1)[0].item()
 
 
-def _derivation(tracer: Tracer, x: Tensor) -> tuple[Traced, list[ViewStep]]:
+def _derivation(tracer: Tracer, x: Tensor) -> tuple[Traced, list[ViewOp]]:
     """The tensor that owns x's memory, and the views that lead from it to x."""
-    steps: list[ViewStep] = []
-    window = tracer.traced(x).window
-    while window.parent is not None and window.step is not None:
+    steps: list[ViewOp] = []
+    view = tracer.traced(x).storage_view
+    while view.parent is not None and view.step is not None:
         # A `view` whose strides could not be worked out was given dense ones, which count from itself.
-        if window.step.op in _VIEWS and window.type.is_contiguous and not window.parent.type.is_contiguous:
+        if view.step.op in _VIEWS and view.type.is_contiguous and not view.parent.type.is_contiguous:
             break
-        steps.insert(0, window.step)
-        window = window.parent
-    return Traced(tracer, window), steps
+        steps.insert(0, view.step)
+        view = view.parent
+    return Traced(tracer, view), steps
 
 
 @functools.cache
-def functional_twin(op: OpOverload) -> OpOverload | None:
+def functional_variant(op: OpOverload) -> OpOverload | None:
     def outline(candidate: OpOverload) -> list[tuple[str, bool]]:
         shown = (a for a in arguments_of(candidate) if not a.is_out and a.name not in _FACTORY_OPTIONS)
         return [(a.type, a.is_keyword) for a in shown]
@@ -238,24 +238,24 @@ _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 # How a view's new content goes back into its parent: (parent, content, step) -> the parent's new content.
 
 
-def _take_view(parent: Tensor, step: ViewStep) -> Tensor:
+def _take_view(parent: Tensor, step: ViewOp) -> Tensor:
     view = step.op(parent, *step.args, **step.kwargs)
     return view if step.piece is None else view[step.piece]
 
 
-def _scatter_by_position(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
+def _scatter_by_position(parent: Tensor, content: Tensor, step: ViewOp) -> Tensor:
     """Works for any view: take the same view of the elements' positions, and scatter to those."""
     positions = _take_view(torch.arange(parent.numel()).view(parent.shape), step)
     return parent.reshape(-1).scatter(0, positions.reshape(-1), content.reshape(-1)).view(parent.shape)
 
 
-def _scatter_narrow(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
+def _scatter_narrow(parent: Tensor, content: Tensor, step: ViewOp) -> Tensor:
     dim, start, length = step.args
     start = start if statically_known_true(start >= 0) else start % torch.sym_max(parent.shape[dim], 1)
     return aten.slice_scatter(parent, content, dim, start, start + length)
 
 
-def _scatter_piece(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
+def _scatter_piece(parent: Tensor, content: Tensor, step: ViewOp) -> Tensor:
     dim = bind(step.op, (parent, *step.args), step.kwargs)["dim"]
     if step.op is aten.unbind.int:
         return aten.select_scatter(parent, content, dim, step.piece)
@@ -263,7 +263,7 @@ def _scatter_piece(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
     return aten.slice_scatter(parent, content, dim, start, start + content.shape[dim])
 
 
-def _unpermute(parent: Tensor, content: Tensor, step: ViewStep) -> Tensor:
+def _unpermute(parent: Tensor, content: Tensor, step: ViewOp) -> Tensor:
     order = [axis % parent.ndim for axis in step.args[0]]
     return content.permute([order.index(axis) for axis in range(parent.ndim)])
 
@@ -280,7 +280,7 @@ _SPLITS = list(
     overloads_of(aten.split, aten.split_with_sizes, aten.chunk, aten.tensor_split.sections, aten.unbind.int)
 )
 _KEEP_THE_START = {*_RESHAPES, *_OWN_INVERSES, aten.permute.default, aten.expand.default}
-_SCATTERS: dict[OpOverload, Callable[[Tensor, Tensor, ViewStep], Tensor]] = {
+_SCATTERS: dict[OpOverload, Callable[[Tensor, Tensor, ViewOp], Tensor]] = {
     **dict.fromkeys(_RESHAPES, lambda parent, content, step: content.reshape(parent.shape)),
     **dict.fromkeys(_OWN_INVERSES, lambda parent, content, step: _take_view(content, step)),
     **dict.fromkeys(_SPLITS, _scatter_piece),

@@ -86,7 +86,7 @@ def _must_vary(numbers: Any) -> bool:
     if not all(isinstance(number, _INTS) for number in numbers):
         return False
     exprs = [number.node.expr for number in numbers if type(number) is torch.SymInt]
-    listener: Any = active_tracer().symbols.listener
+    listener: Any = active_tracer().shape_env.guard_handler
     return bool(exprs) and not listener.may_be_fixed(sympy.Tuple(*exprs))
 
 

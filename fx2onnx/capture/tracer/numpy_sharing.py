@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
-from fx2onnx.capture.environment.patches import replaced
+from fx2onnx.capture.environment.patches import patched
 from fx2onnx.capture.environment.signals import Abort
 from fx2onnx.capture.tracer.constants import is_constant, value_of
-from fx2onnx.capture.tracer.tensors import Clouded, Memory, Traced
+from fx2onnx.capture.tracer.tensors import MaybeClobbered, Storage, Traced
 from fx2onnx.core.errors import Location, Problem
 
 if TYPE_CHECKING:
@@ -40,8 +40,8 @@ class NumpySharing:
 
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer = tracer
-        self.borrowed: dict[Memory, _Borrowed] = {}
-        self._lent: dict[Memory, list[weakref.ref[np.ndarray]]] = {}
+        self.borrowed: dict[Storage, _Borrowed] = {}
+        self._lent: dict[Storage, list[weakref.ref[np.ndarray]]] = {}
 
     def from_numpy(self, array: np.ndarray, convert: Callable[[np.ndarray], Tensor]) -> Traced:
         """A traced tensor on the array's memory. `convert` is torch's own `from_numpy`."""
@@ -55,36 +55,36 @@ class NumpySharing:
         with _untraced():
             seen = tensor.clone()
             traced = self._tracer.literal(seen)
-        traced.window.memory.is_layout_known = tensor.is_contiguous()
-        self.borrowed[traced.window.memory] = _Borrowed(tensor, array, seen)
+        traced.storage_view.storage.is_layout_known = tensor.is_contiguous()
+        self.borrowed[traced.storage_view.storage] = _Borrowed(tensor, array, seen)
         return traced
 
-    def lend(self, memory: Memory, array: np.ndarray) -> None:
+    def lend(self, storage: Storage, array: np.ndarray) -> None:
         """Notes that `Tensor.numpy` gave out this array. Its views keep it alive."""
-        self._lent.setdefault(memory, []).append(weakref.ref(array))
+        self._lent.setdefault(storage, []).append(weakref.ref(array))
 
-    def before_read(self, memory: Memory) -> None:
+    def before_read(self, storage: Storage) -> None:
         """Takes over what NumPy has written to borrowed memory since it was last read."""
-        borrowed, tracer = self.borrowed[memory], self._tracer
+        borrowed, tracer = self.borrowed[storage], self._tracer
         with _untraced():
             if _same_bits(borrowed.tensor, borrowed.seen):
                 return
-            if memory.depth < len(tracer.scopes):
+            if storage.depth < len(tracer.scopes):
                 tracer.abort("An array under a tensor is changed in a branch or a loop.", _REMEDY)
             borrowed.seen = borrowed.tensor.clone()
-            memory.node = tracer.literal(borrowed.seen).window.node
+            storage.node = tracer.literal(borrowed.seen).storage_view.node
 
-    def before_write(self, memory: Memory, node: fx.Node | Clouded) -> None:
+    def before_write(self, storage: Storage, node: fx.Node | MaybeClobbered) -> None:
         """Passes a write on to the array that shares the memory."""
         tracer = self._tracer
-        if any(array() is not None for array in self._lent.get(memory, ())):
+        if any(array() is not None for array in self._lent.get(storage, ())):
             tracer.abort(
                 "A tensor is written in place while a NumPy array shares its memory.",
                 "Take the array with `.numpy().copy()`.",
             )
-        if (borrowed := self.borrowed.get(memory)) is None:
+        if (borrowed := self.borrowed.get(storage)) is None:
             return
-        is_foldable = isinstance(node, fx.Node) and is_constant(node) and memory.depth == len(tracer.scopes)
+        is_foldable = isinstance(node, fx.Node) and is_constant(node) and storage.depth == len(tracer.scopes)
         if is_foldable and borrowed.array is not None and borrowed.array.flags.writeable:
             with _untraced():
                 borrowed.original = borrowed.seen if borrowed.original is None else borrowed.original
@@ -103,7 +103,7 @@ class NumpySharing:
             return self.from_numpy(array, convert) if is_traced else convert(array)
 
         try:
-            with replaced(torch, "from_numpy", from_numpy):
+            with patched(torch, "from_numpy", from_numpy):
                 yield
         finally:
             written = [b for b in self.borrowed.values() if b.original is not None]

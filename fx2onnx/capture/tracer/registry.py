@@ -9,13 +9,13 @@ from fx2onnx.core.op_schemas import Operators, overloads_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-COMPOSITES: dict[OpOverload, Callable[..., Any]] = {}
-COMPLEX_COMPOSITES: dict[OpOverload, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+COMPLEX_DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 
-def expands(*operators: Operators, complex: bool = False) -> Callable[[F], F]:
+def register_decomposition(*operators: Operators, complex: bool = False) -> Callable[[F], F]:
     """Registers an operator's definition in PyTorch. With `complex`, only for complex arguments."""
-    table = COMPLEX_COMPOSITES if complex else COMPOSITES
+    table = COMPLEX_DECOMPOSITIONS if complex else DECOMPOSITIONS
 
     def register(composite: F) -> F:
         for op in overloads_of(*operators):

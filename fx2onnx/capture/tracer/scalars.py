@@ -27,25 +27,25 @@ def item(tracer: Tracer, x: Tensor) -> Any:
     if is_constant(node):
         return value_of(node).item()
     if x.ndim:
-        is_not_one = expr_of(tracer.symbols.unwrap(x.numel() != 1))
-        tracer.symbols.raises_if(
+        is_not_one = expr_of(tracer.shape_env.unwrap(x.numel() != 1))
+        tracer.shape_env.raises_if(
             is_not_one, RuntimeError, "only a Tensor of one element can be converted to Scalar"
         )
     if x.is_complex():
         tracer.abort("A complex tensor is turned into a Python number.", "Keep it a tensor.")
     number = node.args[0] if node.target is aten.scalar_tensor.default else None
     if isinstance(number, Symbolic) and x.dtype == DTYPE_OF_KIND[number.kind]:
-        return tracer.symbols.wrap(number)
+        return tracer.shape_env.wrap(number)
     kind = bool if x.dtype == torch.bool else float if x.is_floating_point() else int
     op = aten.item.default
     return tracer.results(
-        tracer.once((op, node), lambda: tracer.node(op, (node,), {}, tracer.symbols.new_number(kind)))
+        tracer.once((op, node), lambda: tracer.node(op, (node,), {}, tracer.shape_env.new_number(kind)))
     )
 
 
 def truth_of(tracer: Tracer, x: Tensor) -> Any:
     """What `bool(x)` gives, as a `SymBool` unless it is known."""
-    with tracer.listening():
+    with tracer.reentered():
         return item(tracer, x if x.dtype == torch.bool else x != 0)
 
 
@@ -54,7 +54,7 @@ def equal(tracer: Tracer, a: Tensor, b: Tensor) -> Any:
     matches = [m == n for m, n in zip(a.shape, b.shape)]
     if a.ndim != b.ndim or any(match is False for match in matches):
         return False
-    with tracer.listening():
+    with tracer.reentered():
         for axis, match in enumerate(matches):
             if match is not True:
                 shared = torch.sym_min(a.shape[axis], b.shape[axis])

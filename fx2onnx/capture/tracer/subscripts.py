@@ -32,8 +32,8 @@ def _prepared(x: Tensor, index: Any) -> tuple[Tensor, Any]:
         size = x.shape[axis] if type(part) in (int, torch.SymInt) and axis < x.ndim else None
         symbol: Any = next((n for n in (part, size) if type(n) is torch.SymInt), None)
         if symbol is not None:
-            if size is not None and hasattr(symbols := symbol.node.shape_env, "require_index"):
-                symbols.require_index(part, size)
+            if size is not None and hasattr(shape_env := symbol.node.shape_env, "require_index"):
+                shape_env.require_index(part, size)
             x = x.select(axis, part)
         else:
             rest.append(part)

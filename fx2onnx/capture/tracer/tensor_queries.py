@@ -11,7 +11,7 @@ from torch import Tensor
 from fx2onnx.capture.environment.signals import Abort
 from fx2onnx.capture.shapes import layouts
 from fx2onnx.capture.tracer.functionalize import storage_offset
-from fx2onnx.capture.tracer.tensors import Memory, Traced
+from fx2onnx.capture.tracer.tensors import Storage, Traced
 from fx2onnx.capture.tracer.tracer import Tracer, unknown_layout
 from fx2onnx.core.op_schemas import overloads_of
 from fx2onnx.core.symbolic import Size, equal, expr_of, from_expr, is_static
@@ -22,11 +22,11 @@ _ADDRESS_SPACE = 1 << 48  # of each traced tensor's memory. Real addresses lie i
 
 
 def _is_same_size(tracer: Tracer, input: Tensor, other: Tensor) -> Any:
-    return _are_equal(tracer, *([tracer.symbols.unwrap(n) for n in x.shape] for x in (input, other)))
+    return _are_equal(tracer, *([tracer.shape_env.unwrap(n) for n in x.shape] for x in (input, other)))
 
 
 def _are_equal(tracer: Tracer, a: Sequence[Size], b: Sequence[Size]) -> Any:
-    return tracer.symbols.wrap(from_expr(layouts.same_sizes_when(a, b)))
+    return tracer.shape_env.wrap(from_expr(layouts.same_sizes_when(a, b)))
 
 
 def _is_contiguous(
@@ -34,42 +34,42 @@ def _is_contiguous(
 ) -> Any:
     if not isinstance(x, Traced):
         return NotImplemented
-    typed = x.window.type
+    typed = x.storage_view.type
     if (order := layouts.order_of_format(memory_format, len(typed.shape))) is None:
         return False
     _require_known_layout(tracer, x, "is_contiguous()")
     condition = layouts.contiguous_when(layouts.permuted(typed, order))
     if memory_format not in (torch.channels_last, torch.channels_last_3d):
         condition = sympy.Or(condition, *(expr_of(equal(size, 0)) for size in typed.shape))
-    return tracer.symbols.wrap(from_expr(condition))
+    return tracer.shape_env.wrap(from_expr(condition))
 
 
 def _stride(tracer: Tracer, x: Tensor, dim: int | None = None) -> Any:
     """The strides of an unknown layout are good for `as_strided` alone. The trace's end checks for that."""
     if not isinstance(x, Traced):
         return NotImplemented
-    memory, shape = x.window.memory, x.window.type.shape
+    storage, shape = x.storage_view.storage, x.storage_view.type.shape
     # Where `contiguous` returns its argument, an axis of size 1 keeps whatever stride it had.
-    may_be_kept = _may_be_a_view(memory) and not is_static(*(shape if dim is None else [shape[dim]]))
-    if may_be_kept or not memory.is_layout_known:
-        tracer.guessed_strides[memory] = tracer.locator.here()
+    may_be_kept = _may_be_a_view(storage) and not is_static(*(shape if dim is None else [shape[dim]]))
+    if may_be_kept or not storage.is_layout_known:
+        tracer.guessed_strides[storage] = tracer.locator.here()
     return NotImplemented
 
 
-def _may_be_a_view(memory: Memory) -> bool:
-    return any(link.copy() is memory for link in memory.links)
+def _may_be_a_view(storage: Storage) -> bool:
+    return any(link.copy() is storage for link in storage.links)
 
 
 def _dim_order(tracer: Tracer, x: Tensor, **options: Any) -> Any:
     if isinstance(x, Traced):
         _require_known_layout(tracer, x, "dim_order()")
-        if not is_static(*x.window.type.shape) and not x.window.type.is_contiguous:
+        if not is_static(*x.storage_view.type.shape) and not x.storage_view.type.is_contiguous:
             raise Abort(unknown_layout("dim_order()", tracer.locator.here()))
     return NotImplemented
 
 
 def _require_known_layout(tracer: Tracer, x: Traced, question: str) -> None:
-    if not x.window.memory.is_layout_known:
+    if not x.storage_view.storage.is_layout_known:
         raise Abort(unknown_layout(question, tracer.locator.here()))
 
 
@@ -77,17 +77,18 @@ def _data_ptr(tracer: Tracer, x: Tensor) -> Any:
     """An address that is equal for two tensors when eager's is."""
     if not isinstance(x, Traced):
         return NotImplemented
-    memory = x.window.memory
-    if memory.maybe_shared or _may_be_a_view(memory):
+    storage = x.storage_view.storage
+    if storage.may_alias or _may_be_a_view(storage):
         tracer.abort(
             "The model asks where a tensor is stored, and it shares memory with another in some runs only.",
             "Pass a flag that tells whether the two are the same, or `.clone()` the tensor.",
         )
     real = next(
-        (n.meta["weight"].tensor for n, w in tracer.weights.values() if w.window.memory is memory), None
+        (n.meta["weight"].tensor for n, w in tracer.weights.values() if w.storage_view.storage is storage),
+        None,
     )
     made_up = _ADDRESS_SPACE * (len(tracer.addresses) + 1)
-    start = tracer.addresses.setdefault(memory, made_up if real is None else real.data_ptr())
+    start = tracer.addresses.setdefault(storage, made_up if real is None else real.data_ptr())
     offset = storage_offset(tracer, x)
     if not (isinstance(offset, int) and offset == 0):
         _require_known_layout(tracer, x, "data_ptr()")
@@ -99,10 +100,14 @@ def _is_set_to(tracer: Tracer, x: Tensor, tensor: Tensor) -> Any:
         return True
     a, b = tracer.traced(x), tracer.traced(tensor)
     places = [
-        [tracer.symbols.unwrap(_data_ptr(tracer, t)), *t.window.type.shape, *t.window.type.strides]
+        [
+            tracer.shape_env.unwrap(_data_ptr(tracer, t)),
+            *t.storage_view.type.shape,
+            *t.storage_view.type.strides,
+        ]
         for t in (a, b)
     ]
-    if a.window.memory is not b.window.memory:
+    if a.storage_view.storage is not b.storage_view.storage:
         return False
     _require_known_layout(tracer, a, "is_set_to()")
     return _are_equal(tracer, *places)

@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Clouded:
+class MaybeClobbered:
     """In place of a node: a write at `location` may or may not have reached this memory."""
 
     location: Location
 
 
-class ViewStep(NamedTuple):
+class ViewOp(NamedTuple):
     """How a view is taken from its parent: `op(parent, *args, **kwargs)[piece]`."""
 
     op: OpOverload
@@ -34,15 +34,15 @@ class ViewStep(NamedTuple):
     piece: int | None
 
 
-class Memory:
+class Storage:
     """What one tensor and all its views share. `node` is that tensor's present value."""
 
-    __slots__ = ("__weakref__", "depth", "is_layout_known", "links", "maybe_shared", "node")
+    __slots__ = ("__weakref__", "depth", "is_layout_known", "links", "may_alias", "node")
 
     def __init__(self, node: fx.Node, depth: int) -> None:
-        self.node: fx.Node | Clouded = node
+        self.node: fx.Node | MaybeClobbered = node
         self.depth = depth  # of the branches and loops that it was made in
-        self.maybe_shared: dict[Memory, None] = {}  # memory that it is the same as on some paths only
+        self.may_alias: dict[Storage, None] = {}  # memory that it is the same as on some paths only
         self.links: list[AliasLink] = []
         self.is_layout_known = True  # whether its windows' strides are eager's
 
@@ -52,40 +52,40 @@ class AliasLink:
 
     __slots__ = ("copy", "graph", "op", "source", "type")
 
-    def __init__(self, op: OpOverload, source: "Window", copy: "Window") -> None:
+    def __init__(self, op: OpOverload, source: "View", copy: "View") -> None:
         self.op, self.source, self.type, self.graph = op, source, copy.type, copy.node.graph
-        self.copy = weakref.ref(copy.memory)  # one that nothing holds any more need not follow the source
-        source.memory.links.append(self)
-        copy.memory.links.append(self)
+        self.copy = weakref.ref(copy.storage)  # one that nothing holds any more need not follow the source
+        source.storage.links.append(self)
+        copy.storage.links.append(self)
 
-    def other_end(self, memory: Memory) -> Memory | None:
-        return self.copy() if memory is self.source.memory else self.source.memory
+    def other_end(self, storage: Storage) -> Storage | None:
+        return self.copy() if storage is self.source.storage else self.source.storage
 
 
-def entangle(memory: Memory | None, *others: Memory | None) -> None:
+def mark_may_alias(storage: Storage | None, *others: Storage | None) -> None:
     """Notes that these are the same memory in some runs, so that a write to one clouds the rest."""
-    for other in {o: None for first in others if first for o in (first, *first.maybe_shared)}:
-        if memory is not None and other is not memory:
-            memory.maybe_shared[other] = other.maybe_shared[memory] = None
+    for other in {o: None for first in others if first for o in (first, *first.may_alias)}:
+        if storage is not None and other is not storage:
+            storage.may_alias[other] = other.may_alias[storage] = None
 
 
-class Window:
+class View:
     """A tensor's view of its memory. Its node is up to date while the memory's is still `seen`."""
 
-    __slots__ = ("memory", "node", "parent", "seen", "step", "type")
+    __slots__ = ("node", "parent", "seen", "step", "storage", "type")
 
     def __init__(
-        self, node: fx.Node, memory: Memory, parent: "Window | None" = None, step: ViewStep | None = None
+        self, node: fx.Node, storage: Storage, parent: "View | None" = None, step: ViewOp | None = None
     ) -> None:
         self.type: TensorType = node.meta["type"]
-        self.node, self.memory, self.seen = node, memory, memory.node
+        self.node, self.storage, self.seen = node, storage, storage.node
         self.parent, self.step = parent, step
 
 
 class Traced(torch.Tensor):
     """A tensor with symbolic sizes and no data. It always claims to be on the CPU."""
 
-    window: Window
+    storage_view: View
     tracer: "Tracer"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -94,11 +94,11 @@ class Traced(torch.Tensor):
     __getitem__, __setitem__ = subscripts.getitem, subscripts.setitem
 
     @staticmethod
-    def __new__(cls: type["Traced"], tracer: "Tracer", window: Window) -> "Traced":
-        wrap, typed = tracer.symbols.wrap, window.type
+    def __new__(cls: type["Traced"], tracer: "Tracer", view: View) -> "Traced":
+        wrap, typed = tracer.shape_env.wrap, view.type
         shape, strides = [wrap(n) for n in typed.shape], [wrap(n) for n in typed.strides]
         self = torch.Tensor._make_wrapper_subclass(cls, shape, strides, 0, dtype=typed.dtype, storage_size=0)
-        self.window, self.tracer = window, tracer
+        self.storage_view, self.tracer = view, tracer
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -111,13 +111,13 @@ class Traced(torch.Tensor):
         return op(*args, **kwargs)
 
     def outside_its_trace(self) -> torch.Tensor:
-        window = self.window
-        if window.seen is not window.memory.node or not is_constant(window.node):
+        view = self.storage_view
+        if view.seen is not view.storage.node or not is_constant(view.node):
             raise CaptureError(
                 "A tensor from an earlier trace was kept outside the model, or used from another thread. "
                 "Clear the cache that holds it, and keep such state in the model's attributes."
             )
-        return value_of(window.node)
+        return value_of(view.node)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"Traced({self.window.type})"
+        return f"Traced({self.storage_view.type})"

@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 
-def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+def torch_decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     return next(iter(decompositions_of(op)), None)
 
 

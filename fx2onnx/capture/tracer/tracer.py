@@ -17,12 +17,12 @@ from fx2onnx.capture.environment.locations import Locator
 from fx2onnx.capture.environment.module_state import Weight
 from fx2onnx.capture.environment.signals import Abort
 from fx2onnx.capture.shapes.inference import CPU, Inference
-from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.capture.tracer import aliasing
 from fx2onnx.capture.tracer.constants import is_constant, value_of
 from fx2onnx.capture.tracer.gradients import GradientCuts
 from fx2onnx.capture.tracer.numpy_sharing import NumpySharing
-from fx2onnx.capture.tracer.tensors import AliasLink, Clouded, Memory, Traced, ViewStep, Window
+from fx2onnx.capture.tracer.tensors import AliasLink, MaybeClobbered, Storage, Traced, View, ViewOp
 from fx2onnx.core.errors import Location, Problem, Refusal
 from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.pytree import flattened, map_nested
@@ -51,18 +51,20 @@ class Scope:
 
     graph: fx.Graph = field(default_factory=fx.Graph)
     facts: dict[Any, Any] = field(default_factory=dict)
-    written: dict[Memory, fx.Node | Clouded] = field(default_factory=dict)  # its last writes to outer memory
-    overwritten: dict[Memory, fx.Node | Clouded] = field(default_factory=dict)
+    written: dict[Storage, fx.Node | MaybeClobbered] = field(
+        default_factory=dict
+    )  # its last writes to outer memory
+    overwritten: dict[Storage, fx.Node | MaybeClobbered] = field(default_factory=dict)
     data_dependent_calls: dict[Any, fx.Node] = field(default_factory=dict)
-    undo_log: list[tuple[Memory, fx.Node | Clouded]] = field(default_factory=list)
+    undo_log: list[tuple[Storage, fx.Node | MaybeClobbered]] = field(default_factory=list)
 
 
 class Tracer(TorchDispatchMode):
     """Holds the graph being traced. Which operators are expanded or recorded is for `route` to decide."""
 
-    def __init__(self, symbols: Symbols, infer: Inference, locator: Locator, route: Any) -> None:
+    def __init__(self, shape_env: TracingShapeEnv, infer: Inference, locator: Locator, route: Any) -> None:
         super().__init__()
-        self.symbols, self.infer, self.locator, self._route = symbols, infer, locator, route
+        self.shape_env, self.infer, self.locator, self._route = shape_env, infer, locator, route
         self.scopes = [Scope()]
         self.operator_count = 0
         self.on_stored: Callable[[Any], None] = lambda item: None  # told of what goes into a varying list
@@ -71,13 +73,13 @@ class Tracer(TorchDispatchMode):
         self.weight_names: dict[tuple[Any, ...], str] = {}
         self.variable_weights: dict[str, TensorType] = {}  # state, which must not be taken for constant
         self.weights: dict[tuple[Any, ...], tuple[fx.Node, Traced]] = {}
-        self.expanding: list[OpOverload] = []  # the composites being run, outermost first
+        self.decomposing: list[OpOverload] = []  # the composites being run, outermost first
         self.numpy = NumpySharing(self)
         self.gradient_cuts = GradientCuts()
-        self.addresses: dict[Memory, int] = {}  # made up, for memory whose `data_ptr` was asked for
+        self.addresses: dict[Storage, int] = {}  # made up, for memory whose `data_ptr` was asked for
         # Where the strides of an unknown layout were asked for, and whether `as_strided` then took them back.
-        self.guessed_strides: dict[Memory, Location | None] = {}
-        self._by_storage: defaultdict[int, list[tuple[fx.Node, Memory]]] = defaultdict(list)
+        self.guessed_strides: dict[Storage, Location | None] = {}
+        self._by_storage: defaultdict[int, list[tuple[fx.Node, Storage]]] = defaultdict(list)
         self._twins: dict[int, tuple[torch.Tensor, Traced]] = {}
 
     @classmethod
@@ -105,7 +107,7 @@ class Tracer(TorchDispatchMode):
         finally:
             _active.reset(token)
 
-    def listening(self) -> AbstractContextManager[Any]:
+    def reentered(self) -> AbstractContextManager[Any]:
         """Within this, torch calls are traced, also while the tracer is handling one."""
         return nullcontext() if _get_current_dispatch_mode() is self else self
 
@@ -122,27 +124,27 @@ class Tracer(TorchDispatchMode):
                 "Nest them less deeply, or choose with torch.where or by indexing a tensor.",
             )
         self.scopes.append(scope)
-        self.symbols.facts = self.symbols.facts.new_child(scope.facts)
-        for memory, node in scope.written.items():
-            memory.node = node
+        self.shape_env.facts = self.shape_env.facts.new_child(scope.facts)
+        for storage, node in scope.written.items():
+            storage.node = node
         try:
             yield scope
         finally:
-            for memory, node in scope.overwritten.items():
-                memory.node = node
-            self.symbols.facts = self.symbols.facts.parents
+            for storage, node in scope.overwritten.items():
+                storage.node = node
+            self.shape_env.facts = self.shape_env.facts.parents
             self.scopes.pop()
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that takes back the writes and facts of this scope from here on. The nodes stay."""
         scope, start = self.scopes[-1], len(self.scopes[-1].undo_log)
-        tables: list[dict[Any, Any]] = [scope.written, scope.overwritten, self.symbols.facts.maps[0]]  # type: ignore[list-item]
+        tables: list[dict[Any, Any]] = [scope.written, scope.overwritten, self.shape_env.facts.maps[0]]  # type: ignore[list-item]
         saved = [table.copy() for table in tables]
 
         def undo() -> None:
             while len(scope.undo_log) > start:
-                memory, node = scope.undo_log.pop()
-                memory.node = node
+                storage, node = scope.undo_log.pop()
+                storage.node = node
             for table, content in zip(tables, saved):
                 table.clear()
                 table.update(content)
@@ -168,11 +170,11 @@ class Tracer(TorchDispatchMode):
     ) -> Any:
         """Records an operator that writes to nothing, and returns its traced results."""
         inputs: list[Any] = []
-        windows: list[Window] = []
+        windows: list[View] = []
 
         def as_input(arg: Any) -> Any:
             if isinstance(arg, torch.Tensor):
-                windows.append(self.traced(arg).window)
+                windows.append(self.traced(arg).storage_view)
             arg = self.argument(arg)
             inputs.append(arg)
             return arg
@@ -185,7 +187,9 @@ class Tracer(TorchDispatchMode):
         )
         typed, copy = inferred.result, None
         if op in aliasing.COPY_IF_NEEDED:
-            copy = aliasing.type_if_sometimes_copied(op, self.traced(args[0]).window, args, kwargs, typed)
+            copy = aliasing.type_if_sometimes_copied(
+                op, self.traced(args[0]).storage_view, args, kwargs, typed
+            )
         elif inferred.may_alias and isinstance(typed, TensorType):
             copy = TensorType.contiguous(typed.dtype, typed.shape)
         if inferred.is_identity and copy is None:
@@ -204,12 +208,12 @@ class Tracer(TorchDispatchMode):
                 lambda real: self.literal(real) if torch.is_tensor(real) else real, value_of(node)
             )
         if inferred.is_view and copy is None:
-            step = ViewStep(op, tuple(args[1:]), kwargs, None)
-            return self.results(node, self.traced(args[0]).window, step)
+            step = ViewOp(op, tuple(args[1:]), kwargs, None)
+            return self.results(node, self.traced(args[0]).storage_view, step)
         result = self.results(node)
         if copy is not None:
-            AliasLink(op, self.traced(args[0]).window, result.window)
-            result.window.memory.is_layout_known = aliasing.is_copy_layout_known(op)
+            AliasLink(op, self.traced(args[0]).storage_view, result.storage_view)
+            result.storage_view.storage.is_layout_known = aliasing.is_copy_layout_known(op)
         elif not aliasing.has_known_layout(op, kwargs, windows):
             aliasing.forget_layouts(result, windows)
         return result
@@ -231,8 +235,8 @@ class Tracer(TorchDispatchMode):
         name = name or (target._opname if isinstance(target, OpOverload) else str(target))
         node = self.graph.create_node("call_function", target, args, kwargs, name=name)
         node.meta = {"type": typed, "location": self.locator.here()}
-        if self.expanding:
-            node.meta["within"] = self.expanding[0]
+        if self.decomposing:
+            node.meta["within"] = self.decomposing[0]
         return node
 
     def placeholder(self, name: str, typed: Any) -> fx.Node:
@@ -245,63 +249,63 @@ class Tracer(TorchDispatchMode):
         item.meta["constant"] = is_constant(node)
         return item
 
-    def results(self, node: fx.Node, parent: Window | None = None, step: ViewStep | None = None) -> Any:
+    def results(self, node: fx.Node, parent: View | None = None, step: ViewOp | None = None) -> Any:
         """What the model sees of a node: tensors, symbolic numbers, or a list of them."""
         typed = node.meta["type"]
         if isinstance(typed, tuple):
             steps = [step and step._replace(piece=index) for index in range(len(typed))]
             return [self.results(self.item_of(node, index), parent, step) for index, step in enumerate(steps)]
         if not isinstance(typed, TensorType):
-            return self.symbols.wrap(typed)
-        memory = Memory(node, len(self.scopes)) if parent is None else parent.memory
-        return Traced(self, Window(node, memory, parent, step))
+            return self.shape_env.wrap(typed)
+        storage = Storage(node, len(self.scopes)) if parent is None else parent.storage
+        return Traced(self, View(node, storage, parent, step))
 
     # Reading and writing
 
     def argument(self, arg: Any) -> Any:
         """An argument as a node holds it."""
         if isinstance(arg, torch.Tensor):
-            return self.read(self.traced(arg).window)
+            return self.read(self.traced(arg).storage_view)
         if isinstance(arg, SYMBOLIC_TYPES):
-            return self.symbols.unwrap(arg)
+            return self.shape_env.unwrap(arg)
         return CPU if isinstance(arg, torch.device) else arg
 
-    def read(self, window: Window) -> fx.Node:
+    def read(self, view: View) -> fx.Node:
         """The window's present value. A view is taken anew if its memory has been written since."""
-        present = self.present(window.memory)
-        if window.parent is None or window.step is None:
+        present = self.present(view.storage)
+        if view.parent is None or view.step is None:
             return present
-        if window.seen is not present or not self.is_in_scope(window.node.graph):
-            op, args, kwargs, index = window.step
-            view = self.record(op, (Traced(self, window.parent), *args), kwargs)
-            window.node, window.seen = self.argument(view if index is None else view[index]), present
-        return window.node
+        if view.seen is not present or not self.is_in_scope(view.node.graph):
+            op, args, kwargs, index = view.step
+            taken = self.record(op, (Traced(self, view.parent), *args), kwargs)
+            view.node, view.seen = self.argument(taken if index is None else taken[index]), present
+        return view.node
 
-    def present(self, memory: Memory) -> fx.Node:
-        if memory in self.numpy.borrowed:
-            self.numpy.before_read(memory)
-        if isinstance(memory.node, Clouded):
+    def present(self, storage: Storage) -> fx.Node:
+        if storage in self.numpy.borrowed:
+            self.numpy.before_read(storage)
+        if isinstance(storage.node, MaybeClobbered):
             self.abort(
-                f"A tensor is read after the in-place write at {memory.node.location.source}, "
+                f"A tensor is read after the in-place write at {storage.node.location.source}, "
                 "which may or may not have changed it: the two share memory in some runs only.",
                 "Write `x = x + y` there instead of updating in place, or `.clone()` the tensor first.",
             )
-        if not self.is_in_scope(memory.node.graph):
-            made = memory.node.meta.get("location", Location()).source
+        if not self.is_in_scope(storage.node.graph):
+            made = storage.node.meta.get("location", Location()).source
             self.abort(
                 f"A tensor that was made inside a branch or a loop{f', at {made},' if made else ''} "
                 "is read outside it.",
                 "Pass it out through a local variable, not through a cache, a global or a callback.",
             )
-        return memory.node
+        return storage.node
 
-    def overwrite(self, memory: Memory, node: fx.Node | Clouded) -> None:
+    def overwrite(self, storage: Storage, node: fx.Node | MaybeClobbered) -> None:
         scope = self.scopes[-1]
-        scope.undo_log.append((memory, memory.node))
-        if memory.depth < len(self.scopes):
-            scope.overwritten.setdefault(memory, memory.node)
-            scope.written[memory] = node
-        memory.node = node
+        scope.undo_log.append((storage, storage.node))
+        if storage.depth < len(self.scopes):
+            scope.overwritten.setdefault(storage, storage.node)
+            scope.written[storage] = node
+        storage.node = node
 
     # Real tensors
 
@@ -339,23 +343,23 @@ class Tracer(TorchDispatchMode):
                 weight, typed or TensorType(tensor.dtype, tuple(tensor.shape), tensor.stride())
             )
             node.meta["constant"] &= typed is None
-            twin = Traced(self, Window(node, Memory(node, depth=1)))
-            self._link_overlapping(node, twin.window.memory)
+            twin = Traced(self, View(node, Storage(node, depth=1)))
+            self._link_overlapping(node, twin.storage_view.storage)
             self.weights[identity] = node, twin
         return self.weights[identity][1]
 
-    def _link_overlapping(self, node: fx.Node, memory: Memory) -> None:
+    def _link_overlapping(self, node: fx.Node, storage: Storage) -> None:
         """Real tensors that are different views of one storage cannot follow each other's writes."""
         tensor = node.meta["weight"].tensor
         neighbours = self._by_storage[tensor.untyped_storage()._cdata]
         for other_node, other in neighbours:
             if overlap(tensor, other_node.meta["weight"].tensor):
-                memory.maybe_shared[other] = other.maybe_shared[memory] = None
-                if isinstance(other.node, Clouded):
-                    memory.node = other.node
+                storage.may_alias[other] = other.may_alias[storage] = None
+                if isinstance(other.node, MaybeClobbered):
+                    storage.node = other.node
                 elif other.node is not other_node:
-                    memory.node = Clouded(other.node.meta.get("location", Location()))
-        neighbours.append((node, memory))
+                    storage.node = MaybeClobbered(other.node.meta.get("location", Location()))
+        neighbours.append((node, storage))
 
     def _attribute(self, weight: Weight, typed: TensorType) -> fx.Node:
         node = self.scopes[0].graph.create_node("get_attr", weight.name or "constant", name="weight")
@@ -363,7 +367,7 @@ class Tracer(TorchDispatchMode):
         return node
 
     def _type_of(self, arg: Any) -> Any:
-        return self.traced(arg).window.type if isinstance(arg, torch.Tensor) else self.argument(arg)
+        return self.traced(arg).storage_view.type if isinstance(arg, torch.Tensor) else self.argument(arg)
 
 
 def unknown_layout(question: str, location: Location) -> Problem:

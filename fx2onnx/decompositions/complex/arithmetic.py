@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.complex.parts import call, expands_each, is_complex, parts, promoted_dtype
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -28,21 +28,21 @@ def _promoted(*operands: Any) -> list[Tensor]:
     return [converted(operand) for operand in operands]
 
 
-@expands(aten.add.Tensor, aten.add.Scalar, prims.add, complex=True)
+@register_decomposition(aten.add.Tensor, aten.add.Scalar, prims.add, complex=True)
 def add(x: Any, y: Any, alpha: Any = 1) -> Tensor:
     x, y = _promoted(x, y)
     (a, b), (c, d) = parts(x), parts(y if alpha == 1 else y * alpha)
     return torch.complex(a + c, b + d)
 
 
-@expands(aten.sub.Tensor, aten.sub.Scalar, prims.sub, complex=True)
+@register_decomposition(aten.sub.Tensor, aten.sub.Scalar, prims.sub, complex=True)
 def sub(x: Any, y: Any, alpha: Any = 1) -> Tensor:
     x, y = _promoted(x, y)
     (a, b), (c, d) = parts(x), parts(y if alpha == 1 else y * alpha)
     return torch.complex(a - c, b - d)
 
 
-expands(aten.rsub, complex=True)(lambda x, y, alpha=1: sub(y, x, alpha))
+register_decomposition(aten.rsub, complex=True)(lambda x, y, alpha=1: sub(y, x, alpha))
 
 
 def _product(times: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
@@ -55,12 +55,12 @@ def _product(times: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) ->
     return torch.complex(times(a, c) - times(b, d), times(a, d) + times(b, c))
 
 
-@expands(aten.mul.Tensor, aten.mul.Scalar, prims.mul, complex=True)
+@register_decomposition(aten.mul.Tensor, aten.mul.Scalar, prims.mul, complex=True)
 def mul(x: Any, y: Any) -> Tensor:
     return _product(torch.mul, *_promoted(x, y))
 
 
-@expands(aten.div.Tensor, aten.div.Scalar, aten.true_divide, prims.div, complex=True)
+@register_decomposition(aten.div.Tensor, aten.div.Scalar, aten.true_divide, prims.div, complex=True)
 def div(x: Any, y: Any) -> Tensor:
     x, y = _promoted(x, y)
     if not y.is_complex():
@@ -72,26 +72,26 @@ def div(x: Any, y: Any) -> Tensor:
     return x * torch.complex(c, -d) / ((c * c + d * d) * scale)
 
 
-@expands(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, complex=True)
+@register_decomposition(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, complex=True)
 def matmul(x: Tensor, y: Tensor) -> Tensor:
     return _product(torch.matmul, x, y)
 
 
-expands(aten.vdot, complex=True)(lambda x, y: matmul(x.conj(), y))
+register_decomposition(aten.vdot, complex=True)(lambda x, y: matmul(x.conj(), y))
 
 
-@expands(aten.addmm.default, aten.baddbmm.default, aten.addmv, complex=True)
+@register_decomposition(aten.addmm.default, aten.baddbmm.default, aten.addmv, complex=True)
 def add_product(addend: Tensor, x: Tensor, y: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     product = x @ y if alpha == 1 else x @ y * alpha
     return product if beta == 0 else product.add(addend, alpha=beta)
 
 
-@expands(aten.addbmm, complex=True)
+@register_decomposition(aten.addbmm, complex=True)
 def add_products(addend: Tensor, x: Tensor, y: Tensor, **factors: Any) -> Tensor:
     return add_product(addend, x.transpose(0, 1).flatten(1), y.flatten(0, 1), **factors)
 
 
-@expands(aten.einsum, complex=True)
+@register_decomposition(aten.einsum, complex=True)
 def einsum(equation: str, operands: list[Tensor], path: Any = None) -> Tensor:
     if len(operands) == 2:
         return _product(functools.partial(torch.einsum, equation), *operands)
@@ -108,7 +108,9 @@ def convolution(op: OpOverload, given: dict[str, Any]) -> Tensor:
     return z if bias is None else z + bias.view(-1, *[1] * (weight.ndim - 2))
 
 
-@expands(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar, prims.pow, complex=True)
+@register_decomposition(
+    aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar, prims.pow, complex=True
+)
 def power(base: Any, exponent: Any) -> Tensor:
     dtype = promoted_dtype(base, exponent)
     if isinstance(exponent, (int, float)) and exponent in range(1, _LARGEST_POWER_MULTIPLIED_OUT + 1):
@@ -118,22 +120,24 @@ def power(base: Any, exponent: Any) -> Tensor:
     return torch.where(exponent == 0, 1, result)
 
 
-@expands(aten.eq.Tensor, aten.eq.Scalar, prims.eq, complex=True)
+@register_decomposition(aten.eq.Tensor, aten.eq.Scalar, prims.eq, complex=True)
 def equal(x: Any, y: Any) -> Tensor:
     (a, b), (c, d) = map(parts, _promoted(x, y))
     return (a == c) & (b == d)
 
 
-expands(aten.ne.Tensor, aten.ne.Scalar, prims.ne, complex=True)(lambda x, y: ~equal(x, y))
+register_decomposition(aten.ne.Tensor, aten.ne.Scalar, prims.ne, complex=True)(lambda x, y: ~equal(x, y))
 
 
-@expands(aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther, complex=True)
+@register_decomposition(
+    aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther, complex=True
+)
 def where(condition: Tensor, x: Any, y: Any) -> Tensor:
     (a, b), (c, d) = map(parts, _promoted(x, y))
     return torch.complex(torch.where(condition, a, c), torch.where(condition, b, d))
 
 
-expands(prims.where, complex=True)(where)
+register_decomposition(prims.where, complex=True)(where)
 
 
 @expands_each(
@@ -144,7 +148,7 @@ def on_truth(op: OpOverload, given: dict[str, Any]) -> Tensor:
     return call(op, {name: x != 0 if is_complex(x) else x for name, x in given.items()})
 
 
-@expands(aten.angle)
+@register_decomposition(aten.angle)
 def angle(z: Tensor) -> Tensor:
     if z.is_complex():
         return torch.atan2(*reversed(parts(z)))
@@ -260,4 +264,4 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 for _name, _function in _FUNCTIONS.items():
     _twins = [getattr(space, _name).default for space in (aten, prims) if hasattr(space, _name)]
-    expands(*_twins, complex=True)(_function)
+    register_decomposition(*_twins, complex=True)(_function)

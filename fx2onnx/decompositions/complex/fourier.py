@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx2onnx.capture.function_mode import overrides
-from fx2onnx.capture.shapes.meta_registry import infers
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.shapes.meta_registry import register_meta
+from fx2onnx.capture.tracer.registry import register_decomposition
 
 aten = torch.ops.aten
 Sizes = Sequence[Any] | None
@@ -24,16 +24,16 @@ def _with_size(x: Tensor, axis: int, size: Any) -> list[Any]:
     return [size if index == axis else own for index, own in enumerate(x.shape)]
 
 
-infers(aten._fft_c2c)(lambda z, *options: z.new_empty(z.shape))
+register_meta(aten._fft_c2c)(lambda z, *options: z.new_empty(z.shape))
 
 
-@infers(aten._fft_r2c)
+@register_meta(aten._fft_r2c)
 def _spectrum(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
     shape = _with_size(x, dims[-1], x.shape[dims[-1]] // 2 + 1) if onesided else x.shape
     return x.new_empty(shape, dtype=x.dtype.to_complex())
 
 
-@infers(aten._fft_c2r)
+@register_meta(aten._fft_c2r)
 def _signal(z: Tensor, dims: Sequence[int], normalization: int, length: Any) -> Tensor:
     return z.new_empty(_with_size(z, dims[-1], length), dtype=z.dtype.to_real())
 
@@ -95,7 +95,7 @@ def _register(name: str, transform: Callable[..., Tensor], forward: bool) -> Non
         return along_many(x, [size], [dim], norm)
 
     for suffix, composite in (("", along_one), ("2", along_two), ("n", along_many)):
-        expands(getattr(aten, f"fft_{name}{suffix}"))(composite)
+        register_decomposition(getattr(aten, f"fft_{name}{suffix}"))(composite)
 
 
 _to_half = functools.partial(_whole, onesided=True)
@@ -112,17 +112,17 @@ def _rolled_by_half(direction: int, x: Tensor, dims: Sizes = None) -> Tensor:
     return x.roll([direction * (x.shape[axis] // 2) for axis in axes], axes) if axes else x.clone()
 
 
-expands(aten.fft_fftshift)(functools.partial(_rolled_by_half, 1))
-expands(aten.fft_ifftshift)(functools.partial(_rolled_by_half, -1))
+register_decomposition(aten.fft_fftshift)(functools.partial(_rolled_by_half, 1))
+register_decomposition(aten.fft_ifftshift)(functools.partial(_rolled_by_half, -1))
 
 
-@expands(aten.fft_fftfreq)
+@register_decomposition(aten.fft_fftfreq)
 def fftfreq(n: Any, d: float = 1.0, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
     bins = torch.arange(n)
     return torch.where(bins < (n + 1) // 2, bins, bins - n).to(dtype or torch.get_default_dtype()) / (n * d)
 
 
-@expands(aten.fft_rfftfreq)
+@register_decomposition(aten.fft_rfftfreq)
 def rfftfreq(n: Any, d: float = 1.0, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
     return torch.arange(n // 2 + 1).to(dtype or torch.get_default_dtype()) / (n * d)
 
@@ -144,7 +144,7 @@ def _centred_window(x: Tensor, window: Tensor | None, length: int | None, n_fft:
     return window if length == n_fft else F.pad(window, [left, n_fft - length - left])
 
 
-@expands(aten.stft.default)
+@register_decomposition(aten.stft.default)
 def stft(
     x: Tensor,
     n_fft: int,
@@ -164,7 +164,7 @@ def stft(
     return z if (frames.is_complex() if return_complex is None else return_complex) else torch.view_as_real(z)
 
 
-@expands(aten.stft.center)
+@register_decomposition(aten.stft.center)
 def centred_stft(
     x: Tensor,
     n_fft: int,
@@ -190,7 +190,7 @@ def _overlapped(frames: Tensor, hop: int) -> Tensor:
     return total.flatten(-2)
 
 
-@expands(aten.istft)
+@register_decomposition(aten.istft)
 def istft(
     z: Tensor,
     n_fft: int,

@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fx2onnx.capture.shapes.meta_registry import infers
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.shapes.meta_registry import register_meta
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.op_schemas import Operators, bind, overloads_of
 
@@ -48,7 +48,7 @@ def expands_each(*operators: Operators) -> Callable[[Callable[..., Any]], Callab
             return composite(op, bind(op, args, kwargs))
 
         for op in overloads_of(*operators):
-            expands(op, complex=True)(functools.partial(expand, op))
+            register_decomposition(op, complex=True)(functools.partial(expand, op))
         return composite
 
     return register
@@ -63,7 +63,7 @@ def call(op: OpOverload, given: dict[str, Any]) -> Any:
 # Views
 
 
-@infers(aten.view_as_complex.default)
+@register_meta(aten.view_as_complex.default)
 def _view_as_complex(x: Tensor) -> Tensor:
     """Never refused for its strides, since composites view whatever they have computed."""
     torch._check(x.shape[-1] == 2, lambda: "Tensor must have a last dimension of size 2")
@@ -72,14 +72,18 @@ def _view_as_complex(x: Tensor) -> Tensor:
     return torch.view_as_complex(x.as_strided([*x.shape[:-1], 2], [*strides, 1], 0))
 
 
-expands(aten.real, prims.real, complex=True)(lambda z: torch.view_as_real(z).select(-1, 0))
-expands(aten.imag, prims.imag, complex=True)(lambda z: torch.view_as_real(z).select(-1, 1))
-expands(aten.conj, prims.conj, complex=True)(lambda z: aten._conj(z))
-expands(aten.conj_physical, prims.conj_physical, complex=True)(lambda z: aten._conj_physical(z))
-expands(aten.mH, aten.adjoint, aten.matrix_H, complex=True)(lambda z: (z.mT if z.ndim else z).conj())
+register_decomposition(aten.real, prims.real, complex=True)(lambda z: torch.view_as_real(z).select(-1, 0))
+register_decomposition(aten.imag, prims.imag, complex=True)(lambda z: torch.view_as_real(z).select(-1, 1))
+register_decomposition(aten.conj, prims.conj, complex=True)(lambda z: aten._conj(z))
+register_decomposition(aten.conj_physical, prims.conj_physical, complex=True)(
+    lambda z: aten._conj_physical(z)
+)
+register_decomposition(aten.mH, aten.adjoint, aten.matrix_H, complex=True)(
+    lambda z: (z.mT if z.ndim else z).conj()
+)
 
 
-@expands(aten.view.dtype, complex=True)
+@register_decomposition(aten.view.dtype, complex=True)
 def view_as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.is_complex():
         return x if dtype == x.dtype else torch.view_as_real(x).flatten(-2).view(dtype)
@@ -89,17 +93,17 @@ def view_as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 # Conversions
 
 
-@infers(aten.complex)
+@register_meta(aten.complex)
 def _complex(real: Tensor, imag: Tensor) -> Tensor:
     return real.new_empty((real + imag).shape, dtype=real.dtype.to_complex())
 
 
-@expands(aten.polar)
+@register_decomposition(aten.polar)
 def polar(length: Tensor, angle: Tensor) -> Tensor:
     return torch.complex(length * angle.cos(), length * angle.sin())
 
 
-@expands(aten._to_copy, prims.convert_element_type, complex=True)
+@register_decomposition(aten._to_copy, prims.convert_element_type, complex=True)
 def convert(x: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
     dtype = dtype or x.dtype
     if dtype == torch.bool:
@@ -111,12 +115,12 @@ def convert(x: Tensor, dtype: torch.dtype | None = None, **placement: Any) -> Te
     return torch.complex(*parts(x.to(dtype.to_real())))
 
 
-@expands(aten.to.dtype, complex=True)
+@register_decomposition(aten.to.dtype, complex=True)
 def to(x: Tensor, dtype: torch.dtype, non_blocking: bool = False, copy: bool = False, *layout: Any) -> Tensor:
     return x if dtype == x.dtype and not copy else convert(x, dtype)
 
 
-@expands(aten.copy.default, aten.fill.Tensor, complex=True)
+@register_decomposition(aten.copy.default, aten.fill.Tensor, complex=True)
 def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return convert(source, target.dtype).expand(target.shape)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.core.pytree import flattened, map_nested
 from fx2onnx.decompositions.complex.parts import call, expands_each, parts, promoted_dtype
 
@@ -73,24 +73,24 @@ def by_parts(op: OpOverload, given: dict[str, Any]) -> Tensor:
     return torch.complex(part(0), part(1)) if dtype.is_complex else part(0)
 
 
-@expands(aten.cat.default, complex=True)
+@register_decomposition(aten.cat.default, complex=True)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dtype, rank = promoted_dtype(*tensors), max(x.ndim for x in tensors)
     pairs = [torch.view_as_real(x.to(dtype)) for x in tensors if x.ndim == rank]  # any others are empty
     return torch.view_as_complex(torch.cat(pairs, dim % rank))
 
 
-@expands(aten.permute, complex=True)
+@register_decomposition(aten.permute, complex=True)
 def permute(z: Tensor, dims: Sequence[int]) -> Tensor:
     return torch.view_as_complex(torch.view_as_real(z).permute([*(axis % z.ndim for axis in dims), z.ndim]))
 
 
-@expands(aten.expand, complex=True)
+@register_decomposition(aten.expand, complex=True)
 def expand(z: Tensor, size: Sequence[Any], implicit: bool = False) -> Tensor:
     return torch.view_as_complex(torch.view_as_real(z).expand([*size, 2]))
 
 
-@expands(aten.index_add.default, complex=True)
+@register_decomposition(aten.index_add.default, complex=True)
 def index_add(z: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
     pairs = zip(parts(z), parts(source * alpha))
     return torch.complex(*(part.index_add(dim, index, addend) for part, addend in pairs))
@@ -102,7 +102,7 @@ def spread(op: OpOverload, given: dict[str, Any]) -> Tensor:
     return real + imag if op is aten.var.correction else torch.hypot(real, imag)
 
 
-@expands(aten.linalg_vector_norm, complex=True)
+@register_decomposition(aten.linalg_vector_norm, complex=True)
 def vector_norm(z: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
     return aten.linalg_vector_norm(z.to(dtype or z.dtype).abs(), *args)
 

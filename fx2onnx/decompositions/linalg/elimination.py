@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.shapes.meta_registry import infers
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.shapes.meta_registry import register_meta
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.linalg.matrices import (
     as_in_example,
     batched_like,
@@ -69,14 +69,14 @@ def _info(lu: Tensor) -> Tensor:
     return first_failure(diagonal(lu) == 0)
 
 
-@expands(aten.linalg_lu_factor_ex)
+@register_decomposition(aten.linalg_lu_factor_ex)
 def lu_factor_ex(a: Tensor, pivot: bool = True, check_errors: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     lu, pivots, _ = _factor(a, pivot)
     return lu, pivots, _info(lu)
 
 
-expands(aten.linalg_lu_factor)(lambda a, pivot=True: _factor(a, pivot)[:2])
-expands(aten._lu_with_info)(lambda a, pivot=True, check_errors=True: lu_factor_ex(a, pivot))
+register_decomposition(aten.linalg_lu_factor)(lambda a, pivot=True: _factor(a, pivot)[:2])
+register_decomposition(aten._lu_with_info)(lambda a, pivot=True, check_errors=True: lu_factor_ex(a, pivot))
 
 
 def _triangles(lu: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,13 +88,13 @@ def _permutation(order: Tensor, dtype: torch.dtype) -> Tensor:
     return (positions(order)[0] == order.mT).to(dtype)
 
 
-@expands(aten.linalg_lu)
+@register_decomposition(aten.linalg_lu)
 def lu(a: Tensor, pivot: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     packed, _, order = _factor(a, pivot)
     return _permutation(order, a.dtype) if pivot else a.new_empty(0), *_triangles(packed)
 
 
-@expands(aten.lu_unpack)
+@register_decomposition(aten.lu_unpack)
 def lu_unpack(
     lu: Tensor, pivots: Tensor, data: bool = True, unpack_pivots: bool = True
 ) -> tuple[Tensor, ...]:
@@ -102,7 +102,7 @@ def lu_unpack(
     return permutation, *(_triangles(lu) if data else (lu.new_empty(0), lu.new_empty(0)))
 
 
-@expands(aten.linalg_solve_triangular)
+@register_decomposition(aten.linalg_solve_triangular)
 def solve_triangular(
     a: Tensor, b: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
@@ -121,7 +121,7 @@ def solve_triangular(
     return iterate(n, substitute, batched_like(b, a))[0]
 
 
-@expands(aten.triangular_solve)
+@register_decomposition(aten.triangular_solve)
 def triangular_solve(
     b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -139,12 +139,12 @@ def _solve(lu: Tensor, order: Tensor, b: Tensor, left: bool = True, adjoint: boo
     return x.scatter(-2, order.expand(x.shape), x)
 
 
-@expands(aten.linalg_lu_solve)
+@register_decomposition(aten.linalg_lu_solve)
 def lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, left: bool = True, adjoint: bool = False) -> Tensor:
     return _solve(lu, _order_of(lu, pivots), b, left, adjoint)
 
 
-expands(aten.lu_solve)(lambda b, lu, pivots: lu_solve(lu, pivots, b))
+register_decomposition(aten.lu_solve)(lambda b, lu, pivots: lu_solve(lu, pivots, b))
 
 
 def holds_vectors(a: Tensor, b: Tensor) -> bool:
@@ -154,7 +154,7 @@ def holds_vectors(a: Tensor, b: Tensor) -> bool:
     return as_in_example(functools.reduce(operator.and_, (m == n for m, n in zip(a.shape, b.shape))))
 
 
-@expands(aten._linalg_solve_ex)
+@register_decomposition(aten._linalg_solve_ex)
 def solve_and_factor(
     a: Tensor, b: Tensor, left: bool = True, check_errors: bool = False
 ) -> tuple[Tensor, ...]:
@@ -167,26 +167,26 @@ def solve_and_factor(
     return x, lu, pivots, _info(lu)
 
 
-expands(aten.linalg_solve_ex)(lambda a, b, **options: solve_and_factor(a, b, **options)[::3])
-expands(aten.linalg_solve)(lambda a, b, **options: solve_and_factor(a, b, **options)[0])
+register_decomposition(aten.linalg_solve_ex)(lambda a, b, **options: solve_and_factor(a, b, **options)[::3])
+register_decomposition(aten.linalg_solve)(lambda a, b, **options: solve_and_factor(a, b, **options)[0])
 
 
-@expands(aten.linalg_inv_ex)
+@register_decomposition(aten.linalg_inv_ex)
 def inv_ex(a: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     lu, _, order = _factor(square(a))
     return _solve(lu, order, identity(a, *a.shape[-2:])), _info(lu)
 
 
-expands(aten.linalg_inv, aten.inverse)(lambda a: inv_ex(a)[0])
+register_decomposition(aten.linalg_inv, aten.inverse)(lambda a: inv_ex(a)[0])
 
 
-@expands(aten.linalg_tensorinv)
+@register_decomposition(aten.linalg_tensorinv)
 def tensorinv(a: Tensor, ind: int = 2) -> Tensor:
     n = math.prod(a.shape[ind:])
     return inv_ex(a.reshape(n, n))[0].reshape(*a.shape[ind:], *a.shape[:ind])
 
 
-@expands(aten.linalg_tensorsolve)
+@register_decomposition(aten.linalg_tensorsolve)
 def tensorsolve(a: Tensor, b: Tensor, dims: list[int] | None = None) -> Tensor:
     if dims:
         a = a.movedim(dims, list(range(-len(dims), 0)))
@@ -198,39 +198,39 @@ def _signed_product(factors: Tensor, pivots: Tensor) -> Tensor:
     return torch.where(pivots == torch.arange(pivots.shape[-1]) + 1, factors, -factors).prod(-1)
 
 
-@expands(aten._linalg_det)
+@register_decomposition(aten._linalg_det)
 def det_and_factor(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     lu, pivots, _ = _factor(square(a))
     return _signed_product(diagonal(lu), pivots), lu, pivots
 
 
-@expands(aten.linalg_det)
+@register_decomposition(aten.linalg_det)
 def det(a: Tensor) -> Any:
     """ONNX Runtime's Det takes only float32 matrices that are not empty."""
     n = square(a).shape[-1]
     return NotImplemented if a.dtype == torch.float32 and isinstance(n, int) and n else det_and_factor(a)[0]
 
 
-infers(aten.linalg_det)(lambda a: a.new_empty(a.shape[:-2]))
-expands(aten.det)(torch.linalg.det)
+register_meta(aten.linalg_det)(lambda a: a.new_empty(a.shape[:-2]))
+register_decomposition(aten.det)(torch.linalg.det)
 
 
-@expands(aten._linalg_slogdet)
+@register_decomposition(aten._linalg_slogdet)
 def slogdet_and_factor(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     lu, pivots, _ = _factor(square(a))
     return _signed_product(diagonal(lu).sgn(), pivots), diagonal(lu).abs().log().sum(-1), lu, pivots
 
 
-expands(aten.linalg_slogdet, aten.slogdet)(lambda a: slogdet_and_factor(a)[:2])
+register_decomposition(aten.linalg_slogdet, aten.slogdet)(lambda a: slogdet_and_factor(a)[:2])
 
 
-@expands(aten.logdet)
+@register_decomposition(aten.logdet)
 def logdet(a: Tensor) -> Tensor:
     sign, logarithm, *_ = slogdet_and_factor(a)
     return sign.log() + logarithm
 
 
-@expands(aten.linalg_cholesky_ex)
+@register_decomposition(aten.linalg_cholesky_ex)
 def cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     rows, columns = positions(square(a))
 
@@ -245,16 +245,16 @@ def cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> t
     return lower.mH if upper else lower, first_failure(~(diagonal(lower).real > 0))
 
 
-expands(aten.linalg_cholesky)(lambda a, upper=False: cholesky_ex(a, upper)[0])
+register_decomposition(aten.linalg_cholesky)(lambda a, upper=False: cholesky_ex(a, upper)[0])
 
 
-@expands(aten.cholesky_solve, aten._cholesky_solve_helper)
+@register_decomposition(aten.cholesky_solve, aten._cholesky_solve_helper)
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     lower = factor.mH if upper else factor
     return solve_triangular(lower.mH, solve_triangular(lower, b, upper=False), upper=True)
 
 
-@expands(aten.cholesky_inverse)
+@register_decomposition(aten.cholesky_inverse)
 def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
     root = solve_triangular(factor.mH if upper else factor, identity(factor, *factor.shape[-2:]), upper=False)
     return root.mH @ root

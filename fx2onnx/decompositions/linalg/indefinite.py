@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.linalg.matrices import (
     batched_like,
     column,
@@ -51,7 +51,7 @@ def _choose_pivot(rest: Tensor, k: Any) -> tuple[Tensor, Tensor]:
     return torch.where(stays, k, best), ~stays & (rival.gather(-1, best) < _GROWTH_BOUND * largest_of_rival)
 
 
-@expands(aten.linalg_ldl_factor_ex)
+@register_decomposition(aten.linalg_ldl_factor_ex)
 def ldl_factor_ex(a: Tensor, hermitian: bool = False, check_errors: bool = False) -> tuple[Tensor, ...]:
     n, (rows, columns) = square(a).shape[-1], positions(a)
 
@@ -83,10 +83,10 @@ def ldl_factor_ex(a: Tensor, hermitian: bool = False, check_errors: bool = False
     return packed, pivots.int(), first_failure((diagonal(packed) == 0) & (pivots > 0))
 
 
-expands(aten.linalg_ldl_factor)(lambda a, hermitian=False: ldl_factor_ex(a, hermitian)[:2])
+register_decomposition(aten.linalg_ldl_factor)(lambda a, hermitian=False: ldl_factor_ex(a, hermitian)[:2])
 
 
-@expands(aten.linalg_ldl_solve)
+@register_decomposition(aten.linalg_ldl_solve)
 def ldl_solve(packed: Tensor, pivots: Tensor, b: Tensor, hermitian: bool = False) -> Tensor:
     """Each exchange is carried into the earlier columns, which leaves one order of rows and a product."""
     (rows, columns), pivots = positions(packed), pivots.long().unsqueeze(-1)

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.control_flow.structured import Turn, condition_of, loop
+from fx2onnx.capture.control_flow.structured import Iteration, condition_of, loop
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.primitives import Primitive
 
@@ -29,9 +29,9 @@ def iterate(count: Any, step: Callable[..., Sequence[Tensor]], *state: Tensor) -
 def iterate_while(limit: Any, step: Callable[..., Sequence[Any]], *state: Tensor) -> Sequence[Tensor]:
     """As `iterate`, but a step returns whether to go on before the state."""
 
-    def turn(k: Any, *carried: Tensor) -> Turn:
-        goes_on, *results = step(k, *carried)
-        return Turn([new.expand(old.shape) for new, old in zip(results, carried)], goes_on=goes_on)
+    def turn(k: Any, *carried: Tensor) -> Iteration:
+        keep_going, *results = step(k, *carried)
+        return Iteration([new.expand(old.shape) for new, old in zip(results, carried)], keep_going=keep_going)
 
     return [x.clone() for x in loop(limit, [x.clone() for x in state], turn)[0]]
 
@@ -116,11 +116,11 @@ def as_in_example(condition: Any) -> bool:
     """Decides a condition on sizes that a result's rank depends on. The graph then checks it."""
     if isinstance(condition, bool):
         return condition
-    symbols, expr = active_tracer().symbols, condition.node.expr
-    if (known := symbols.known(expr)) is not None:
+    shape_env, expr = active_tracer().shape_env, condition.node.expr
+    if (known := shape_env.known(expr)) is not None:
         return known
-    holds = bool(symbols.guess(expr))
-    symbols.listener.assume(expr if holds else sympy.Not(expr))
+    holds = bool(shape_env.guess(expr))
+    shape_env.guard_handler.assume_with_check(expr if holds else sympy.Not(expr))
     return holds
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.linalg.matrices import (
     column,
     identity,
@@ -26,7 +26,7 @@ def _reflector(tail: Tensor, k: Any) -> Tensor:
     return torch.where(rows > k, tail, (rows == k).to(tail.dtype))
 
 
-@expands(aten.geqrf)
+@register_decomposition(aten.geqrf)
 @in_double
 def geqrf(a: Tensor) -> Any:
     rows, columns = positions(a)
@@ -48,7 +48,7 @@ def geqrf(a: Tensor) -> Any:
     return iterate(steps.shape[0], reflect, a, a.new_zeros(*a.shape[:-2], steps.shape[0]))
 
 
-@expands(aten.ormqr)
+@register_decomposition(aten.ormqr)
 def ormqr(
     packed: Tensor, scales: Tensor, other: Tensor, left: bool = True, transpose: bool = False
 ) -> Tensor:
@@ -64,12 +64,12 @@ def ormqr(
     return iterate(count, reflect, other)[0]
 
 
-@expands(aten.linalg_householder_product, aten.orgqr)
+@register_decomposition(aten.linalg_householder_product, aten.orgqr)
 def householder_product(packed: Tensor, scales: Tensor) -> Tensor:
     return ormqr(packed, scales, identity(packed, *packed.shape[-2:]))
 
 
-@expands(aten.linalg_qr)
+@register_decomposition(aten.linalg_qr)
 def qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     packed, scales = geqrf(a)
     width = a.shape[-2] if mode == "complete" else shorter_side(a)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fx2onnx.capture.function_mode import overrides
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.decompositions.linalg.matrices import identity, iterate, iterate_while, square
 from fx2onnx.decompositions.tensor.precision import in_double
@@ -19,7 +19,7 @@ _TAYLOR_TERMS = 18  # 1 / 19! is below float64's rounding
 _MOST_SQUARINGS = 1024
 
 
-@expands(aten.linalg_matrix_power, aten.matrix_power)
+@register_decomposition(aten.linalg_matrix_power, aten.matrix_power)
 def matrix_power(a: Tensor, n: int) -> Tensor:
     if n < 0:
         return matrix_power(torch.linalg.inv(a), -n)
@@ -29,7 +29,7 @@ def matrix_power(a: Tensor, n: int) -> Tensor:
     return half @ half @ a if n % 2 else half @ half
 
 
-@expands(aten.linalg_matrix_exp, aten.matrix_exp)
+@register_decomposition(aten.linalg_matrix_exp, aten.matrix_exp)
 @in_double
 def matrix_exp(a: Tensor) -> Tensor:
     """Halves each matrix until its norm is at most 1, sums Taylor's series, and squares as often."""
@@ -44,7 +44,7 @@ def matrix_exp(a: Tensor) -> Tensor:
     return iterate_while(_MOST_SQUARINGS, squaring, series)[0]
 
 
-@expands(aten.linalg_multi_dot, aten.chain_matmul)
+@register_decomposition(aten.linalg_multi_dot, aten.chain_matmul)
 def multi_dot(matrices: Sequence[Tensor]) -> Any:
     if len(matrices) == 1:
         return matrices[0].clone()
@@ -53,7 +53,7 @@ def multi_dot(matrices: Sequence[Tensor]) -> Any:
     return functools.reduce(torch.matmul, matrices)
 
 
-@expands(aten.linalg_cross)
+@register_decomposition(aten.linalg_cross)
 def cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
     def turned(x: Tensor, by: int) -> Tensor:
         torch._check(x.shape[dim] == 3, lambda: f"a cross product needs size 3 in dimension {dim}")
@@ -62,7 +62,7 @@ def cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
     return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)
 
 
-@expands(aten.cross.default)
+@register_decomposition(aten.cross.default)
 def cross_along_first_of_three(a: Tensor, b: Tensor, dim: int | None = None) -> Tensor:
     """By default along the first axis of size 3, which a dynamic axis is in some runs."""
     axes = [axis for axis, size in enumerate(a.shape) if not isinstance(size, int) or size == 3]
@@ -92,12 +92,12 @@ def _cross(tracer: Tracer, input: Tensor, other: Tensor, dim: int | None = None,
     return cross_along_first_of_three(input, other)
 
 
-@expands(aten.trace)
+@register_decomposition(aten.trace)
 def trace(a: Tensor) -> Tensor:
     return a.diagonal().sum()
 
 
-@expands(aten.kron)
+@register_decomposition(aten.kron)
 def kron(a: Tensor, b: Tensor) -> Tensor:
     rank = max(a.ndim, b.ndim)
     outer, inner = ([*[1] * (rank - x.ndim), *x.shape] for x in (a, b))
@@ -107,20 +107,20 @@ def kron(a: Tensor, b: Tensor) -> Tensor:
     return blocks.reshape([m * n for m, n in zip(outer, inner)])
 
 
-@expands(aten.linalg_vander)
+@register_decomposition(aten.linalg_vander)
 def increasing_powers(x: Tensor, N: Any = None) -> Tensor:
     x = x if x.ndim else x.unsqueeze(0)
     count = x.shape[-1] if N is None else N
     return torch.where(torch.arange(count) == 0, 1, x.unsqueeze(-1)).cumprod(-1)
 
 
-@expands(aten.vander)
+@register_decomposition(aten.vander)
 def vander(x: Tensor, count: Any = None, increasing: bool = False) -> Tensor:
     powers = increasing_powers(x, count)
     return powers if increasing else powers.flip(-1)
 
 
-@expands(aten.linalg_matrix_norm)
+@register_decomposition(aten.linalg_matrix_norm)
 def matrix_norm(
     a: Tensor, order: Any = "fro", dim: Sequence[int] = (-2, -1), keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
@@ -142,12 +142,14 @@ def matrix_norm(
     return norms.unsqueeze(first).unsqueeze(second) if keepdim else norms
 
 
-@expands(aten.linalg_norm)
+@register_decomposition(aten.linalg_norm)
 def norm(a: Tensor, order: Any = None, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     if order is not None and (a.ndim if dim is None else len(dim)) == 2:
         return matrix_norm(a, order, dim or (0, 1), keepdim, dtype)
     return torch.linalg.vector_norm(a, 2 if order is None else order, dim, keepdim, dtype=dtype)
 
 
-expands(aten.nuclear_norm.default)(lambda a, keepdim=False: matrix_norm(a, "nuc", keepdim=keepdim))
-expands(aten.nuclear_norm.dim)(lambda a, *options: matrix_norm(a, "nuc", *options))
+register_decomposition(aten.nuclear_norm.default)(
+    lambda a, keepdim=False: matrix_norm(a, "nuc", keepdim=keepdim)
+)
+register_decomposition(aten.nuclear_norm.dim)(lambda a, *options: matrix_norm(a, "nuc", *options))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.core.errors import Refusal
 from fx2onnx.decompositions.linalg.elimination import holds_vectors
 from fx2onnx.decompositions.linalg.matrices import (
@@ -74,7 +74,7 @@ def _columns_at(a: Tensor, order: Tensor) -> Tensor:
     return a.gather(-1, order.unsqueeze(-2).expand(a.shape))
 
 
-@expands(aten.linalg_eigh)
+@register_decomposition(aten.linalg_eigh)
 @in_double
 def eigh(a: Tensor, triangle: str = "L") -> tuple[Tensor, Tensor]:
     def step(partners: Tensor, a: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,16 +87,16 @@ def eigh(a: Tensor, triangle: str = "L") -> tuple[Tensor, Tensor]:
     return values * scale, _columns_at(vectors, order)
 
 
-@expands(aten._linalg_eigh)
+@register_decomposition(aten._linalg_eigh)
 def eigh_or_values(a: Tensor, triangle: str = "L", compute_v: bool = True) -> tuple[Tensor, Tensor]:
     values, vectors = eigh(a, triangle)
     return values, vectors if compute_v else a.new_empty(0)
 
 
-expands(aten.linalg_eigvalsh)(lambda *args: eigh(*args)[0])
+register_decomposition(aten.linalg_eigvalsh)(lambda *args: eigh(*args)[0])
 
 
-@expands(aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals)
+@register_decomposition(aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals)
 def eig(a: Tensor) -> None:
     raise Refusal(
         "ONNX has no general eigendecomposition. "
@@ -109,7 +109,7 @@ def _columns_are_coupled(w: Tensor) -> Tensor:
     return (w.mH @ w).abs() > _TOLERANCE * (lengths.mT * lengths)
 
 
-@expands(aten.linalg_svd)
+@register_decomposition(aten.linalg_svd)
 @in_double
 def svd(a: Tensor, full_matrices: bool = True, driver: str | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """Right for any shape, but cheaper with the shorter side last."""
@@ -135,16 +135,16 @@ def svd(a: Tensor, full_matrices: bool = True, driver: str | None = None) -> tup
     return torch.where(is_flipped, -u, u), values.narrow(-1, 0, k) * scale, vh
 
 
-expands(aten.linalg_svdvals)(lambda a, driver=None: svd(a, False)[1])
+register_decomposition(aten.linalg_svdvals)(lambda a, driver=None: svd(a, False)[1])
 
 
-@expands(aten._linalg_svd)
+@register_decomposition(aten._linalg_svd)
 def svd_or_values(a: Tensor, full_matrices: bool = False, compute_uv: bool = True, driver: Any = None) -> Any:
     u, values, vh = svd(a, full_matrices)
     return (u, values, vh) if compute_uv else (a.new_empty(0), values, a.new_empty(0))
 
 
-@expands(aten.svd)
+@register_decomposition(aten.svd)
 def legacy_svd(a: Tensor, some: bool = True, compute_uv: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     u, values, vh = svd(a, not (some and compute_uv))
     return (u, values, vh.mH) if compute_uv else (torch.zeros_like(u), values, torch.zeros_like(vh))
@@ -173,7 +173,7 @@ def _inverse_within(u: Tensor, values: Tensor, vh: Tensor, kept: Tensor) -> Tens
     return (vh.mH * torch.where(kept, 1 / values, 0).unsqueeze(-2)) @ u.mH
 
 
-@expands(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float)
+@register_decomposition(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float)
 def pinv(a: Tensor, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
     if hermitian:
         values, u = eigh(a)
@@ -183,22 +183,22 @@ def pinv(a: Tensor, atol: Any = None, rtol: Any = None, hermitian: bool = False)
     return _inverse_within(u, values, vh, _significant(a, values, atol, rtol))
 
 
-@expands(aten.linalg_pinv.default, aten.linalg_pinv.rcond_tensor, aten.pinverse)
+@register_decomposition(aten.linalg_pinv.default, aten.linalg_pinv.rcond_tensor, aten.pinverse)
 def pinv_by_rcond(a: Tensor, rcond: Any = 1e-15, hermitian: bool = False) -> Tensor:
     return pinv(a, 0.0, rcond, hermitian)
 
 
-@expands(aten.linalg_matrix_rank.atol_rtol_tensor, aten.linalg_matrix_rank.atol_rtol_float)
+@register_decomposition(aten.linalg_matrix_rank.atol_rtol_tensor, aten.linalg_matrix_rank.atol_rtol_float)
 def matrix_rank(a: Tensor, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
     return _significant(a, eigh(a)[0] if hermitian else svd(a, False)[1], atol, rtol).sum(-1)
 
 
-@expands(aten.linalg_matrix_rank.default, aten.linalg_matrix_rank.tol_tensor)
+@register_decomposition(aten.linalg_matrix_rank.default, aten.linalg_matrix_rank.tol_tensor)
 def matrix_rank_by_tol(a: Tensor, tol: Any, hermitian: bool = False) -> Tensor:
     return matrix_rank(a, tol, 0.0, hermitian)
 
 
-@expands(aten.linalg_lstsq)
+@register_decomposition(aten.linalg_lstsq)
 def lstsq(a: Tensor, b: Tensor, rcond: float | None = None, driver: str | None = None) -> tuple[Tensor, ...]:
     """Which of the results are empty depends on the driver, and on whether the system is overdetermined."""
     driver, is_vector = (driver or "gelsy").lower(), holds_vectors(a, b)
@@ -219,7 +219,7 @@ def lstsq(a: Tensor, b: Tensor, rcond: float | None = None, driver: str | None =
     return x.squeeze(-1) if is_vector else x, residuals, rank, singular_values
 
 
-@expands(aten.linalg_cond)
+@register_decomposition(aten.linalg_cond)
 def cond(a: Tensor, p: Any = None) -> Tensor:
     if p in (None, 2, -2):
         values = svd(a, False)[1]
@@ -243,4 +243,4 @@ def hermitian_root(a: Tensor) -> Tensor:
 
 for _name, _composite in (("linalg_polar", polar), ("linalg_matrix_sqrth", hermitian_root)):
     if hasattr(aten, _name):  # new in torch 2.14
-        expands(getattr(aten, _name))(_composite)
+        register_decomposition(getattr(aten, _name))(_composite)

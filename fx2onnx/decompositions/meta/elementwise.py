@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from fx2onnx.capture.shapes.meta_registry import infers
+from fx2onnx.capture.shapes.meta_registry import register_meta
 from fx2onnx.core.op_schemas import overloads_of
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 from fx2onnx.core.types import TensorType
@@ -37,7 +37,7 @@ def _fits_into(operand: Any, x: Tensor) -> bool:
 
 
 def _infer_quickly(op: OpOverload) -> None:
-    @infers(op)
+    @register_meta(op)
     def rule(*args: Any, **kwargs: Any) -> Any:
         operands = [*args, *kwargs.values()]
         for x in operands:

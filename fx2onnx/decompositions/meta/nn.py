@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.shapes.meta_registry import infers, symbols_of
-from fx2onnx.capture.shapes.shape_env import Symbols
+from fx2onnx.capture.shapes.meta_registry import register_meta, shape_env_of
+from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.core.conv_geometry import convolution_windows, per_axis
 from fx2onnx.core.pytree import map_nested
 from fx2onnx.core.symbolic import Size
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 def plain(numbers: Any) -> Any:
     """Torch's symbolic numbers as ours, in a shape or any other nest of them."""
-    return map_nested(Symbols.unwrap, numbers)
+    return map_nested(TracingShapeEnv.unwrap, numbers)
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -32,7 +32,7 @@ def new_images(x: Tensor, shape: Sequence[Size], *others: Tensor, dtype: torch.d
     if len(shape) == x.ndim and any(map(_is_channels_last, (x, *others))):
         batch, *spatial, channel = contiguous_strides([shape[0], *shape[2:], shape[1]])
         strides = (batch, channel, *spatial)
-    sizes, steps = map_nested(symbols_of(x).wrap, (shape, strides))
+    sizes, steps = map_nested(shape_env_of(x).wrap, (shape, strides))
     return torch.empty_strided(sizes, steps, dtype=dtype or x.dtype, device=x.device)
 
 
@@ -56,7 +56,7 @@ def _require_parameters(x: Tensor, features: Any, expected: Any, *parameters: Te
             raise RuntimeError(f"the input is {x.dtype}, but what it is multiplied by is {parameter.dtype}")
 
 
-@infers(aten.linear)
+@register_meta(aten.linear)
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.ndim != 2 or x.ndim == 0 or (bias is not None and plain(bias.shape) != plain(weight.shape[:1])):
         return aten.linear(x, weight, bias)
@@ -64,7 +64,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return x.new_empty([*x.shape[:-1], weight.shape[0]])
 
 
-@infers(aten.bilinear)
+@register_meta(aten.bilinear)
 def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     expected = (*a.shape[:-1], weight.shape[2], weight.shape[1])
     for size, wanted in zip((*b.shape, a.shape[-1]), expected, strict=True):
@@ -72,7 +72,7 @@ def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return a.new_empty([*a.shape[:-1], weight.shape[0]])
 
 
-@infers(aten.conv1d, aten.conv2d, aten.conv3d)
+@register_meta(aten.conv1d, aten.conv2d, aten.conv3d)
 def _conv(
     x: Tensor,
     weight: Tensor,
@@ -92,7 +92,7 @@ def _conv(
     return new_images(x, [*shape[: -rank - 1], channels, *sizes], weight)
 
 
-@infers(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+@register_meta(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 def _conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -114,7 +114,7 @@ def _conv_transpose(
     return new_images(x, [*shape[: -rank - 1], channels * plain(groups), *sizes], weight)
 
 
-@infers(aten.convolution, aten._convolution)
+@register_meta(aten.convolution, aten._convolution)
 def _convolution(
     x: Tensor,
     weight: Tensor,
@@ -139,18 +139,18 @@ def _per_channel_norm(x: Tensor, *parameters: Tensor | None) -> Tensor:
     return new_images(x, plain(x.shape))
 
 
-@infers(aten.batch_norm, aten.instance_norm)
+@register_meta(aten.batch_norm, aten.instance_norm)
 def _batch_norm(x: Tensor, *arguments: Any) -> Tensor:
     return _per_channel_norm(x, *arguments[:4])
 
 
-@infers(aten.group_norm)
+@register_meta(aten.group_norm)
 def _group_norm(x: Tensor, groups: int, *arguments: Any) -> Tensor:
     torch._check(x.shape[1] % groups == 0, lambda: f"{x.shape[1]} channels do not make {groups} groups")
     return _per_channel_norm(x, *arguments[:2])
 
 
-@infers(aten.layer_norm, aten.rms_norm)
+@register_meta(aten.layer_norm, aten.rms_norm)
 def _layer_norm(x: Tensor, shape: Sequence[Any], *arguments: Any) -> Tensor:
     parameters = [argument.shape for argument in arguments if isinstance(argument, Tensor)]
     for sizes in (x.shape[-len(shape) :], *parameters):
@@ -159,7 +159,7 @@ def _layer_norm(x: Tensor, shape: Sequence[Any], *arguments: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@infers(aten.matmul)
+@register_meta(aten.matmul)
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     batch = plain(a.shape[:-2])
     if min(a.ndim, b.ndim) < 2 or plain(b.shape[:-2]) not in (batch, ()):

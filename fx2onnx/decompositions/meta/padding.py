@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.shapes.meta_registry import infers
+from fx2onnx.capture.shapes.meta_registry import register_meta
 
 aten = torch.ops.aten
 
 _MODES = ("constant", "reflect", "replicate", "circular")
 
 
-@infers(aten.pad)
+@register_meta(aten.pad)
 def _pad(x: Tensor, amounts: Sequence[Any], mode: str = "constant", value: Any = None) -> Tensor:
     count, odd = divmod(len(amounts), 2)
     torch._check(
@@ -37,11 +37,11 @@ def _pad(x: Tensor, amounts: Sequence[Any], mode: str = "constant", value: Any =
     return x.new_empty(shape)
 
 
-infers(aten.constant_pad_nd)(lambda x, amounts, value=0: _pad(x, amounts))
-infers(aten._pad_circular)(functools.partial(_pad, mode="circular"))
-infers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(
+register_meta(aten.constant_pad_nd)(lambda x, amounts, value=0: _pad(x, amounts))
+register_meta(aten._pad_circular)(functools.partial(_pad, mode="circular"))
+register_meta(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(
     functools.partial(_pad, mode="reflect")
 )
-infers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(
+register_meta(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(
     functools.partial(_pad, mode="replicate")
 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fx2onnx.capture.shapes.meta_registry import LARGEST_SIZE, infers, symbols_of
+from fx2onnx.capture.shapes.meta_registry import LARGEST_SIZE, register_meta, shape_env_of
 from fx2onnx.core.symbolic import ceil_div, expr_of
 from fx2onnx.core.types import contiguous_strides
 
@@ -48,17 +48,17 @@ def _position(bound: Any, size: Any) -> Any:
     return _larger(bound + size, 0) if statically_known_true(bound < 0) else None
 
 
-@infers(aten.slice.Tensor)
+@register_meta(aten.slice.Tensor)
 def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
     torch._check(step > 0, lambda: "slice step must be positive")
     dim = _axis(x, dim)
     size, start, end = x.shape[dim], 0 if start is None else start, LARGEST_SIZE if end is None else end
     first, last = _position(start, size), _position(end, size)
     if first is None or last is None:
-        symbols = symbols_of(x)
-        hints = [symbols.hint(expr_of(symbols.unwrap(n))) for n in (size, start, end, step)]
-        length = symbols.wrap(
-            symbols.new_size(None if None in hints else len(range(hints[0])[slice(*hints[1:])]))
+        shape_env = shape_env_of(x)
+        hints = [shape_env.hint(expr_of(shape_env.unwrap(n))) for n in (size, start, end, step)]
+        length = shape_env.wrap(
+            shape_env.new_size(None if None in hints else len(range(hints[0])[slice(*hints[1:])]))
         )
     elif statically_known_true(start < 0) and last is size:
         length = (_smaller(-start, size) + step - 1) // step
@@ -70,14 +70,14 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: An
     return _resized(x, dim, length, step)
 
 
-@infers(aten.narrow.default)
+@register_meta(aten.narrow.default)
 def _narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     dim = _axis(x, dim)
     torch._check(start + length <= x.shape[dim], lambda: "start + length exceeds the dimension's size")
     return _resized(x, dim, length)
 
 
-@infers(aten.select.int)
+@register_meta(aten.select.int)
 def _select(x: Tensor, dim: int, index: Any) -> Tensor:
     dim = _axis(x, dim)
     in_range = (index >= -x.shape[dim]) & (index < x.shape[dim])
@@ -113,14 +113,14 @@ def _view_strides(x: Tensor, shape: Sequence[Any]) -> Sequence[Any] | None:
     return strides[::-1] if len(runs) < 2 or (len(runs) == 1 and covered == runs[0][0]) else None
 
 
-@infers(aten.reshape.default)
+@register_meta(aten.reshape.default)
 def _reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
     shape = _spelt_out(x, shape)
     strides = _view_strides(x, shape)
     return x.new_empty(shape) if strides is None else _strided(x, shape, strides)
 
 
-@infers(aten.flatten.using_ints)
+@register_meta(aten.flatten.using_ints)
 def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     if not x.ndim:
         return _reshape(x, [1])
@@ -130,16 +130,16 @@ def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return x if first == last else _reshape(x, [*x.shape[:first], merged, *x.shape[last + 1 :]])
 
 
-@infers(aten.view.default, aten._unsafe_view.default)
+@register_meta(aten.view.default, aten._unsafe_view.default)
 def _view(x: Tensor, shape: Sequence[Any]) -> Tensor:
     """Never refused for its strides: eager's kernels may have laid x out otherwise than its fake."""
     shape = _spelt_out(x, shape)
-    symbols = symbols_of(x)
-    dense = map(symbols.wrap, contiguous_strides([symbols.unwrap(size) for size in shape]))
+    shape_env = shape_env_of(x)
+    dense = map(shape_env.wrap, contiguous_strides([shape_env.unwrap(size) for size in shape]))
     return _strided(x, shape, _view_strides(x, shape) or list(dense))
 
 
-@infers(aten.unflatten.int)
+@register_meta(aten.unflatten.int)
 def _unflatten(x: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
     dim = _axis(x, dim)
     sizes = _spelt_out(x.new_empty([x.shape[dim]]), sizes)
@@ -151,7 +151,7 @@ def _unflatten(x: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
     )
 
 
-@infers(aten.unfold.default)
+@register_meta(aten.unfold.default)
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     torch._check(step > 0 and size >= 0, lambda: "the step must be positive, and the size not negative")
     if not x.ndim:
@@ -163,7 +163,7 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return _strided(x, [*starts.shape, size], [*starts.stride(), x.stride(dim)])
 
 
-@infers(aten.diagonal.default)
+@register_meta(aten.diagonal.default)
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     first, second = _axis(x, dim1), _axis(x, dim2)
     torch._check(first != second, lambda: "a diagonal needs two different dimensions")
@@ -173,7 +173,7 @@ def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tenso
     return _strided(x, [*(x.shape[axis] for axis in kept), length], strides)
 
 
-@infers(aten.as_strided.default)
+@register_meta(aten.as_strided.default)
 def _as_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None) -> Tensor:
     torch._check(len(size) == len(stride), lambda: "sizes and strides differ in number")
     return _strided(x, size, stride)
@@ -182,7 +182,7 @@ def _as_strided(x: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: A
 # Splitting. A graph has a fixed number of pieces, so that is as in the example, and checked at run time.
 
 
-@infers(aten.split_with_sizes, aten.unsafe_split_with_sizes)
+@register_meta(aten.split_with_sizes, aten.unsafe_split_with_sizes)
 def _pieces(x: Tensor, sizes: Sequence[Any], dim: int = 0) -> list[Tensor]:
     dim = _axis(x, dim)
     torch._check(sum(sizes) == x.shape[dim], lambda: f"sizes {list(sizes)} do not add up to {x.shape[dim]}")
@@ -191,7 +191,7 @@ def _pieces(x: Tensor, sizes: Sequence[Any], dim: int = 0) -> list[Tensor]:
     return [_resized(x, dim, size) for size in sizes]
 
 
-@infers(aten.split, aten.unsafe_split)
+@register_meta(aten.split, aten.unsafe_split)
 def _split(x: Tensor, size: Any, dim: int = 0) -> list[Tensor]:
     if isinstance(size, Sequence):
         return _pieces(x, size, dim)
@@ -205,14 +205,14 @@ def _split(x: Tensor, size: Any, dim: int = 0) -> list[Tensor]:
     return _even_pieces(x, dim, size, count)
 
 
-@infers(aten.chunk, aten.unsafe_chunk)
+@register_meta(aten.chunk, aten.unsafe_chunk)
 def _chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
     """There are fewer pieces than asked for where the last would be empty."""
     torch._check(chunks > 0, lambda: "the number of chunks must be positive")
-    symbols, total = symbols_of(x), x.shape[_axis(x, dim)]
+    shape_env, total = shape_env_of(x), x.shape[_axis(x, dim)]
     if chunks == 1 or statically_known_true(total % chunks == 0):
         return _even_pieces(x, dim, total // chunks, chunks)
-    size, example = ceil_div(total, chunks), symbols.hint(expr_of(symbols.unwrap(total)))
+    size, example = ceil_div(total, chunks), shape_env.hint(expr_of(shape_env.unwrap(total)))
     count = ceil_div(example, ceil_div(example, chunks)) if example else chunks
     if count < chunks:
         _assume(x, (total > size * (count - 1)) & (total <= size * count))
@@ -221,14 +221,14 @@ def _chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
     return _even_pieces(x, dim, size, int(count))
 
 
-@infers(aten.tensor_split.sections)
+@register_meta(aten.tensor_split.sections)
 def _sections(x: Tensor, sections: Any, dim: int = 0) -> list[Tensor]:
     torch._check(sections > 0, lambda: "the number of sections must be positive")
     dim, count = _axis(x, dim), int(sections)
     return [_resized(x, dim, ceil_div(x.shape[dim] - index, count)) for index in range(count)]
 
 
-@infers(aten.unbind.int)
+@register_meta(aten.unbind.int)
 def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     count = int(x.shape[_axis(x, dim)])
     return [_select(x, dim, 0)] * count if count else []
@@ -240,11 +240,11 @@ def _even_pieces(x: Tensor, dim: int, size: Any, count: int) -> list[Tensor]:
 
 
 def _as_in_example(x: Tensor, number: Any) -> int:
-    symbols = symbols_of(x)
-    hint = symbols.hint(expr_of(symbols.unwrap(number)))
+    shape_env = shape_env_of(x)
+    hint = shape_env.hint(expr_of(shape_env.unwrap(number)))
     return int(number) if hint is None else hint
 
 
 def _assume(x: Tensor, condition: Any) -> None:
     if not statically_known_true(condition):
-        symbols_of(x).listener.assume(condition.node.expr)
+        shape_env_of(x).guard_handler.assume_with_check(condition.node.expr)

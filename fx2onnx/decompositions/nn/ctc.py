@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fx2onnx.capture.tracer.python_data import tensor_of
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.linalg.matrices import iterate
 from fx2onnx.decompositions.nn.losses import MEAN, NONE
 
@@ -38,7 +38,7 @@ def _earlier(x: Tensor, by: int, fill: float) -> Tensor:
     return F.pad(x, [by, 0], value=fill).narrow(1, 0, x.shape[1])
 
 
-@expands(aten.ctc_loss)
+@register_decomposition(aten.ctc_loss)
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,

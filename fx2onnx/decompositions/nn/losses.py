@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fx2onnx.capture.function_mode import overrides
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 
 aten = torch.ops.aten
 
@@ -24,7 +24,7 @@ def _by_class(scores: Tensor) -> tuple[int, list[int]]:
     return axis, [-1, *[1] * (scores.ndim - 1 - axis)]
 
 
-@expands(aten.nll_loss, aten.nll_loss2d, aten.nll_loss_nd)
+@register_decomposition(aten.nll_loss, aten.nll_loss2d, aten.nll_loss_nd)
 def nll_loss(
     log_probs: Tensor,
     target: Tensor,
@@ -50,7 +50,7 @@ def nll_loss(
     return (losses.sum() / shares.sum() if reduction == MEAN else reduced(losses, reduction)).to(dtype)
 
 
-@expands(aten.cross_entropy_loss)
+@register_decomposition(aten.cross_entropy_loss)
 def cross_entropy(
     logits: Tensor,
     target: Tensor,
@@ -77,7 +77,7 @@ if hasattr(F, "linear_cross_entropy"):
         return NotImplemented if options is None else F.linear_cross_entropy(*args, **kwargs)
 
 
-@expands(aten.margin_ranking_loss)
+@register_decomposition(aten.margin_ranking_loss)
 def margin_ranking_loss(
     a: Tensor, b: Tensor, target: Tensor, margin: float = 0.0, reduction: int = MEAN
 ) -> Tensor:
@@ -85,14 +85,14 @@ def margin_ranking_loss(
     return reduced(losses.clamp(min=0), reduction)
 
 
-@expands(aten.hinge_embedding_loss)
+@register_decomposition(aten.hinge_embedding_loss)
 def hinge_embedding_loss(x: Tensor, target: Tensor, margin: float = 1.0, reduction: int = MEAN) -> Tensor:
     return reduced(
         torch.where(target != 1, (margin - x).clamp(min=0), 0) + torch.where(target != -1, x, 0), reduction
     )
 
 
-@expands(aten.multilabel_margin_loss)
+@register_decomposition(aten.multilabel_margin_loss)
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     """Each row of the target lists its classes, up to the first negative entry."""
     if not x.ndim:

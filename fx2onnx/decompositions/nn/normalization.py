@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fx2onnx.capture.function_mode import overrides
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import Tracer
 
 aten = torch.ops.aten
@@ -41,7 +41,7 @@ def _normalise_by_own_statistics(
     return y.to(x.dtype), mean.flatten().to(kept), inverse_deviation.flatten().to(kept)
 
 
-@expands(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+@register_decomposition(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
 def native_batch_norm(
     x: Tensor,
     weight: Maybe,
@@ -59,19 +59,19 @@ def native_batch_norm(
     return y, x.new_empty(0), x.new_empty(0)
 
 
-@expands(aten._native_batch_norm_legit.no_stats)
+@register_decomposition(aten._native_batch_norm_legit.no_stats)
 def native_batch_norm_without_statistics(x: Tensor, weight: Maybe, bias: Maybe, *options: Any) -> Any:
     return native_batch_norm(x, weight, bias, None, None, *options)
 
 
-@expands(aten._native_batch_norm_legit_no_training.default)
+@register_decomposition(aten._native_batch_norm_legit_no_training.default)
 def native_batch_norm_for_inference(
     x: Tensor, weight: Maybe, bias: Maybe, means: Tensor, variances: Tensor, momentum: float, eps: float
 ) -> Any:
     return native_batch_norm(x, weight, bias, means, variances, False, momentum, eps)
 
 
-@expands(aten._native_batch_norm_legit_functional.default)
+@register_decomposition(aten._native_batch_norm_legit_functional.default)
 def functional_batch_norm(
     x: Tensor, weight: Maybe, bias: Maybe, means: Tensor, variances: Tensor, *options: Any
 ) -> Any:
@@ -79,7 +79,7 @@ def functional_batch_norm(
     return *native_batch_norm(x, weight, bias, means, variances, *options), means, variances
 
 
-@expands(aten.batch_norm.default)
+@register_decomposition(aten.batch_norm.default)
 def batch_norm(
     x: Tensor,
     weight: Maybe,
@@ -109,7 +109,7 @@ def batch_norm_with_a_symbolic_momentum(
     return native_batch_norm(x, options["weight"], options["bias"], means, variances, *settings)[0]
 
 
-@expands(aten.instance_norm.default)
+@register_decomposition(aten.instance_norm.default)
 def instance_norm(
     x: Tensor,
     weight: Maybe,

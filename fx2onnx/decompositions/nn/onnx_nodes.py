@@ -3,8 +3,8 @@
 import torch
 import torch.onnx.ops
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 
 _ATTENTION = torch.ops.onnx.Attention.opset23
 
-expands(_ATTENTION)(torch.onnx.ops.aten_decompositions()[_ATTENTION])
+register_decomposition(_ATTENTION)(torch.onnx.ops.aten_decompositions()[_ATTENTION])

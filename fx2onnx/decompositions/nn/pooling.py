@@ -10,8 +10,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from fx2onnx.capture.function_mode import overrides, with_overrides_inside
-from fx2onnx.capture.shapes.meta_registry import infers
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.shapes.meta_registry import register_meta
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.conv_geometry import per_axis, pooling_windows
 from fx2onnx.core.op_schemas import arguments_of, bind
@@ -38,7 +38,7 @@ def _output_sizes(x: Tensor, rank: int, given: dict[str, Any]) -> Sequence[Size]
 
 
 def _infer_pooling(op: OpOverload, rank: int) -> None:
-    @infers(op)
+    @register_meta(op)
     def rule(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         shape = [*plain(x.shape[:-rank]), *_output_sizes(x, rank, bind(op, (x, *args), kwargs))]
         values = new_images(x, shape)
@@ -85,7 +85,7 @@ _infer_pooling(aten._adaptive_avg_pool2d.default, 2)
 _infer_pooling(aten._adaptive_avg_pool3d.default, 3)
 
 
-@infers(aten.max_unpool2d, aten.max_unpool3d)
+@register_meta(aten.max_unpool2d, aten.max_unpool3d)
 def _max_unpool(x: Tensor, indices: Tensor, sizes: Sequence[Any], *window: Any) -> Tensor:
     return new_images(x, plain((*x.shape[: -len(sizes)], *sizes)))
 
@@ -112,5 +112,5 @@ def fractional_max_pool(
     return values, positions.gather(-1, best[..., None])[..., 0]
 
 
-expands(aten.fractional_max_pool2d.default)(functools.partial(fractional_max_pool, 2))
-expands(aten.fractional_max_pool3d.default)(functools.partial(fractional_max_pool, 3))
+register_decomposition(aten.fractional_max_pool2d.default)(functools.partial(fractional_max_pool, 2))
+register_decomposition(aten.fractional_max_pool3d.default)(functools.partial(fractional_max_pool, 3))

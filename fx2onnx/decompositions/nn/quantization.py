@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fx2onnx.capture.shapes.meta_registry import infers
+from fx2onnx.capture.shapes.meta_registry import register_meta
 from fx2onnx.capture.tracer.constants import is_constant, value_of
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import active_tracer
 
 aten = torch.ops.aten
 
 
-@infers(
+@register_meta(
     *(aten.fake_quantize_per_tensor_affine, aten._fake_quantize_learnable_per_tensor_affine),
     *(aten.fake_quantize_per_channel_affine, aten._fake_quantize_learnable_per_channel_affine),
 )
@@ -22,7 +22,7 @@ def _fake_quantize(x: Tensor, *settings: Any) -> Tensor:
     return torch.empty_like(x)
 
 
-@infers(
+@register_meta(
     *(aten.fake_quantize_per_tensor_affine_cachemask, aten.fake_quantize_per_channel_affine_cachemask),
     aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams,
 )
@@ -30,7 +30,7 @@ def _fake_quantize_and_mask(x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
-@expands(aten.fused_moving_avg_obs_fake_quant.default)
+@register_decomposition(aten.fused_moving_avg_obs_fake_quant.default)
 def observe_and_fake_quantize(
     x: Tensor,
     is_observing: Tensor,

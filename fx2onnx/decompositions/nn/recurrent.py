@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from fx2onnx.capture.function_mode import overrides
-from fx2onnx.capture.shapes.meta_registry import data_dependent_size, infers
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.shapes.meta_registry import data_dependent_size, register_meta
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import Tracer, active_tracer
 
 aten = torch.ops.aten
@@ -23,25 +23,25 @@ def _results(x: Tensor, initial: Tensor | Sequence[Tensor], bidirectional: bool)
     return x.new_empty([*x.shape[:-1], features]), *(state.new_empty(state.shape) for state in states)
 
 
-@infers(*(network.input for network in _NETWORKS))
+@register_meta(*(network.input for network in _NETWORKS))
 def _on_padded(x: Tensor, initial: Any, *settings: Any) -> tuple[Tensor, ...]:
     *_, bidirectional, batch_first = settings
     y, *last = _results(x.transpose(0, 1) if batch_first else x, initial, bidirectional)
     return y.transpose(0, 1) if batch_first else y, *last
 
 
-@infers(*(network.data for network in _NETWORKS))
+@register_meta(*(network.data for network in _NETWORKS))
 def _on_packed(data: Tensor, batch_sizes: Tensor, initial: Any, *settings: Any) -> tuple[Tensor, ...]:
     return _results(data, initial, bidirectional=settings[-1])
 
 
-@infers(aten._pack_padded_sequence)
+@register_meta(aten._pack_padded_sequence)
 def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     torch._check(lengths.shape[0] == x.shape[0 if batch_first else 1], lambda: "each sequence needs a length")
     return x.new_empty([data_dependent_size(x), *x.shape[2:]]), lengths.new_empty([data_dependent_size(x)])
 
 
-@infers(aten._pad_packed_sequence)
+@register_meta(aten._pad_packed_sequence)
 def _pad(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: Any, total: Any
 ) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ def _with_known_batch(tracer: Tracer, x: Tensor, axis: int, batch_sizes: Tensor)
     if node.target is not operator.getitem or node.args[0].target is not aten._pack_padded_sequence.default:
         return x
     lengths = node.args[0].args[1]
-    return x.narrow(axis, 0, tracer.symbols.wrap(lengths.meta["type"].shape[0]))
+    return x.narrow(axis, 0, tracer.shape_env.wrap(lengths.meta["type"].shape[0]))
 
 
 @overrides(torch._pad_packed_sequence)
@@ -71,7 +71,7 @@ def _pad_packed(tracer: Tracer, data: Tensor, batch_sizes: Tensor, batch_first: 
 
 
 def _expand_packed(op: OpOverload) -> None:
-    @expands(op)
+    @register_decomposition(op)
     def network(data: Tensor, batch_sizes: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         tracer = active_tracer()
         y, *last = tracer.record(op, (data, batch_sizes, *arguments), {})

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from fx2onnx.capture.function_mode import overrides, with_overrides_inside
-from fx2onnx.capture.shapes.meta_registry import infers
+from fx2onnx.capture.shapes.meta_registry import register_meta
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.conv_geometry import per_axis
 from fx2onnx.core.op_schemas import bind, overloads_of
@@ -50,7 +50,7 @@ def _scaled(size: Size, scale: Any) -> Size:
 
 
 def _infer_interpolation(op: OpOverload) -> None:
-    @infers(op)
+    @register_meta(op)
     def rule(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         given, shape = bind(op, (x, *args), kwargs), plain(x.shape)
         scales = plain(given.get("scale_factors"))
@@ -90,7 +90,7 @@ def _interpolate(
     return tracer.record(operator.vec, (x, None, *corners, scales), {})
 
 
-@infers(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
+@register_meta(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
 def _grid_sample(x: Tensor, grid: Tensor, *options: Any) -> Tensor:
     if grid.ndim != x.ndim or grid.dtype != x.dtype:
         raise RuntimeError("the input and the grid must have the same dtype and number of dimensions")
@@ -99,7 +99,7 @@ def _grid_sample(x: Tensor, grid: Tensor, *options: Any) -> Tensor:
     return x.new_empty([*x.shape[:2], *grid.shape[1:-1]])
 
 
-@infers(aten.affine_grid_generator)
+@register_meta(aten.affine_grid_generator)
 def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool) -> Tensor:
     for actual, expected in zip(theta.shape, (size[0], len(size) - 2, len(size) - 1), strict=True):
         torch._check(actual == expected, lambda: f"matrices of shape {list(theta.shape)} do not fit {size}")

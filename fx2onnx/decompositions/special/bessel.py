@@ -9,7 +9,7 @@ import mpmath
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.special.series import Fit, special
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -125,4 +125,4 @@ _FUNCTIONS: dict[tuple[Any, ...], Callable[[Tensor], Tensor]] = {
     (aten.special_airy_ai,): _airy,
 }
 for _operators, _function in _FUNCTIONS.items():
-    expands(*_operators)(special(_function))
+    register_decomposition(*_operators)(special(_function))

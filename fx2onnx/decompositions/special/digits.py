@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.complex.parts import promoted_dtype
 from fx2onnx.decompositions.linalg.matrices import iterate_while
 from fx2onnx.decompositions.special.series import floating_dtype
@@ -31,20 +31,20 @@ def _exponent(x: Tensor) -> Tensor:
     return torch.where(nearest.isfinite(), torch.where(size >= 2.0**nearest, nearest + 1, nearest), 0)
 
 
-@expands(aten.frexp.Tensor, prims.frexp)
+@register_decomposition(aten.frexp.Tensor, prims.frexp)
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     exponent = _exponent(x.double())
     return _scaled(x.double(), -exponent).to(x.dtype), exponent.int()
 
 
-@expands(aten.ldexp.Tensor)
+@register_decomposition(aten.ldexp.Tensor)
 def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     if x.is_floating_point() and not (exponent.is_floating_point() or exponent.is_complex()):
         return _scaled(x.double(), exponent.double()).to(x.dtype)
     return x * 2.0 ** exponent.to(floating_dtype(x, exponent))
 
 
-@expands(aten.nextafter, prims.nextafter)
+@register_decomposition(aten.nextafter, prims.nextafter)
 def nextafter(x: Tensor, towards: Tensor) -> Tensor:
     dtype = promoted_dtype(x, towards)
     limits = torch.finfo(dtype)
@@ -60,7 +60,7 @@ def nextafter(x: Tensor, towards: Tensor) -> Tensor:
     return torch.where(x == towards, towards, torch.where(towards.isnan(), math.nan, moved)).to(dtype)
 
 
-@expands(aten.gcd, prims.gcd)
+@register_decomposition(aten.gcd, prims.gcd)
 def gcd(a: Tensor, b: Tensor) -> Tensor:
     def reduce(_: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         is_done = b == 0
@@ -71,7 +71,7 @@ def gcd(a: Tensor, b: Tensor) -> Tensor:
     return iterate_while(None, reduce, *(x.to(like.dtype).abs().expand(like.shape) for x in (a, b)))[0]
 
 
-@expands(aten.lcm)
+@register_decomposition(aten.lcm)
 def lcm(a: Tensor, b: Tensor) -> Tensor:
     divisor = gcd(a, b)
     return (a.div(torch.where(divisor == 0, 1, divisor), rounding_mode="trunc") * b).abs()

@@ -8,7 +8,7 @@ import mpmath
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.linalg.matrices import iterate_while
 from fx2onnx.decompositions.special.normal import log_ndtr
 from fx2onnx.decompositions.special.series import polynomial, special
@@ -79,12 +79,12 @@ def _zeta(s: Tensor, q: Tensor) -> Tensor:
     return torch.where(s == 1, math.inf, torch.where(s < 1, math.nan, result))
 
 
-expands(aten.lgamma, prims.lgamma)(special(_log_gamma))
-expands(aten.digamma, prims.digamma)(special(_digamma))
-expands(aten.special_zeta, prims.zeta)(special(_zeta))
+register_decomposition(aten.lgamma, prims.lgamma)(special(_log_gamma))
+register_decomposition(aten.digamma, prims.digamma)(special(_digamma))
+register_decomposition(aten.special_zeta, prims.zeta)(special(_zeta))
 
 
-@expands(aten.polygamma, aten.special_polygamma)
+@register_decomposition(aten.polygamma, aten.special_polygamma)
 def polygamma(n: int, x: Tensor) -> Tensor:
     def derivative(x: Tensor) -> Tensor:
         return _zeta(torch.scalar_tensor(n + 1, dtype=x.dtype), x) * float(
@@ -94,7 +94,7 @@ def polygamma(n: int, x: Tensor) -> Tensor:
     return special(derivative if n else _digamma)(x)
 
 
-@expands(aten.mvlgamma)
+@register_decomposition(aten.mvlgamma)
 def mvlgamma(x: Tensor, p: int) -> Tensor:
     def multivariate(x: Tensor) -> Tensor:
         terms = _log_gamma(x.unsqueeze(-1) - torch.arange(p, dtype=x.dtype) / 2)
@@ -128,5 +128,5 @@ def _incomplete_gamma(upper: bool, a: Tensor, x: Tensor) -> Tensor:
     return torch.where(is_defined, result, math.nan)
 
 
-expands(aten.igamma, prims.igamma)(special(functools.partial(_incomplete_gamma, False)))
-expands(aten.igammac, prims.igammac)(special(functools.partial(_incomplete_gamma, True)))
+register_decomposition(aten.igamma, prims.igamma)(special(functools.partial(_incomplete_gamma, False)))
+register_decomposition(aten.igammac, prims.igammac)(special(functools.partial(_incomplete_gamma, True)))

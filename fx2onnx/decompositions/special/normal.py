@@ -7,7 +7,7 @@ import mpmath
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.special.series import Fit, special
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -64,10 +64,10 @@ def _erfinv(y: Tensor, complement: Tensor) -> Tensor:
     return torch.where(depth < _CENTRAL_DEPTH, _CENTRAL(depth) * y, torch.where(y < 0, -tail, tail))
 
 
-expands(aten.erfc, prims.erfc)(special(_erfc))
-expands(aten.special_erfcx, prims.erfcx)(special(_erfcx))
-expands(aten.special_log_ndtr)(special(log_ndtr))
-expands(aten.erfinv, prims.erf_inv)(special(lambda y: _erfinv(y, (1 - y) * (1 + y))))
-expands(aten.special_ndtri, prims.ndtri)(
+register_decomposition(aten.erfc, prims.erfc)(special(_erfc))
+register_decomposition(aten.special_erfcx, prims.erfcx)(special(_erfcx))
+register_decomposition(aten.special_log_ndtr)(special(log_ndtr))
+register_decomposition(aten.erfinv, prims.erf_inv)(special(lambda y: _erfinv(y, (1 - y) * (1 + y))))
+register_decomposition(aten.special_ndtri, prims.ndtri)(
     special(lambda p: _erfinv(2 * p - 1, 4 * p * (1 - p)) * math.sqrt(2))
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.linalg.matrices import iterate_while
 from fx2onnx.decompositions.special.series import as_tensor, floating_dtype
 
@@ -45,7 +45,7 @@ def _chebyshev(slope: int, offset: int, is_shifted: bool, x: Any, n: Any) -> Ten
 for _kind, _line in {"t": (1, 0), "u": (2, 0), "v": (2, -1), "w": (2, 1)}.items():
     for _prefix in ("", "shifted_"):
         _operator = getattr(aten, f"special_{_prefix}chebyshev_polynomial_{_kind}")
-        expands(_operator)(functools.partial(_chebyshev, *_line, bool(_prefix)))
+        register_decomposition(_operator)(functools.partial(_chebyshev, *_line, bool(_prefix)))
 
 
 def _hermite(scale: int, x: Any, n: Any) -> Tensor:
@@ -60,11 +60,11 @@ def _hermite(scale: int, x: Any, n: Any) -> Tensor:
     return torch.where(overflows, math.nan, result)
 
 
-expands(aten.special_hermite_polynomial_h)(functools.partial(_hermite, 2))
-expands(aten.special_hermite_polynomial_he)(functools.partial(_hermite, 1))
+register_decomposition(aten.special_hermite_polynomial_h)(functools.partial(_hermite, 2))
+register_decomposition(aten.special_hermite_polynomial_he)(functools.partial(_hermite, 1))
 
 
-@expands(aten.special_laguerre_polynomial_l)
+@register_decomposition(aten.special_laguerre_polynomial_l)
 def laguerre(x: Any, n: Any) -> Tensor:
     return _evaluate(
         lambda x: 1 - x,
@@ -73,7 +73,7 @@ def laguerre(x: Any, n: Any) -> Tensor:
     )
 
 
-@expands(aten.special_legendre_polynomial_p)
+@register_decomposition(aten.special_legendre_polynomial_p)
 def legendre(x: Any, n: Any) -> Tensor:
     return _evaluate(
         lambda x: x,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 
 aten = torch.ops.aten
 
@@ -30,12 +30,12 @@ def _trapezoids(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
     return (before + after) * (dx if x is None else _steps(x, y, dim)) / 2
 
 
-@expands(aten.trapezoid, aten.trapz)
+@register_decomposition(aten.trapezoid, aten.trapz)
 def trapezoid(y: Tensor, x: Tensor | None = None, dx: Any = 1, dim: int = -1) -> Tensor:
     return _trapezoids(y, x, dx, dim).sum(dim)
 
 
-@expands(aten.cumulative_trapezoid)
+@register_decomposition(aten.cumulative_trapezoid)
 def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, dx: Any = 1, dim: int = -1) -> Tensor:
     return _trapezoids(y, x, dx, dim).cumsum(dim)
 
@@ -58,14 +58,14 @@ def _derivative(y: Tensor, spacing: Any, dim: int, edge_order: int) -> Tensor:
     return torch.cat([first, left + rises, last], dim)
 
 
-@expands(aten.gradient)
+@register_decomposition(aten.gradient)
 def gradient(y: Tensor, spacing: Any = None, dim: Any = None, edge_order: int = 1) -> list[Tensor]:
     dims = range(y.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     spacings = spacing if isinstance(spacing, Sequence) else [1 if spacing is None else spacing] * len(dims)
     return [_derivative(y, step, axis, edge_order) for step, axis in zip(spacings, dims, strict=True)]
 
 
-@expands(aten.diff.default)
+@register_decomposition(aten.diff.default)
 def diff(
     x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:

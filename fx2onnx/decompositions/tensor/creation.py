@@ -16,8 +16,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fx2onnx.capture.function_mode import overrides
-from fx2onnx.capture.shapes.meta_registry import infers
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.shapes.meta_registry import register_meta
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import Tracer, active_tracer
 from fx2onnx.core.op_schemas import overloads_of
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, ceil_div
@@ -38,7 +38,7 @@ def _creates(name: str) -> Callable[[Formula], Formula]:
 
         overrides(getattr(torch, name))(override)
         for op in overloads_of(getattr(aten, name)):
-            expands(op)(functools.partial(_create, op, formula))
+            register_decomposition(op)(functools.partial(_create, op, formula))
         return formula
 
     return register
@@ -114,14 +114,14 @@ def _arange(op: OpOverload, *bounds: Any, dtype: torch.dtype | None = None, **pl
 
 
 for _op in overloads_of(aten.arange):
-    infers(_op)(functools.partial(_arange, _op))
+    register_meta(_op)(functools.partial(_arange, _op))
 
 
 def _window(name: str, shape: Callable[..., Tensor]) -> None:
     """`shape` maps positions from 0 to 1, and any further arguments, to the window's heights."""
 
     @_creates(name)
-    def window(
+    def storage_view(
         window_length: Any, periodic: bool = True, *args: Any, dtype: Any = None, **kwargs: Any
     ) -> Tensor:
         length = _length(window_length)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 
 aten = torch.ops.aten
 
@@ -19,13 +19,13 @@ def _lengths(differences: Tensor, p: float) -> Tensor:
     return torch.linalg.vector_norm(differences, p, -1)
 
 
-@expands(aten._euclidean_dist)
+@register_decomposition(aten._euclidean_dist)
 def euclidean(a: Tensor, b: Tensor) -> Tensor:
     squares = (a * a).sum(-1, keepdim=True) + (b * b).sum(-1).unsqueeze(-2) - 2 * (a @ b.mT)
     return squares.clamp(min=0).sqrt()
 
 
-@expands(aten.cdist, aten._cdist_forward)
+@register_decomposition(aten.cdist, aten._cdist_forward)
 def cdist(a: Tensor, b: Tensor, p: float = 2.0, mode: int | None = None) -> Tensor:
     rows: list[Any] = [a.shape[-2], b.shape[-2]]
     if p == 2 and mode != _NEVER_MULTIPLY:
@@ -37,7 +37,7 @@ def cdist(a: Tensor, b: Tensor, p: float = 2.0, mode: int | None = None) -> Tens
     return _lengths(a.unsqueeze(-2) - b.unsqueeze(-3), p)
 
 
-@expands(aten.pdist, aten._pdist_forward)
+@register_decomposition(aten.pdist, aten._pdist_forward)
 def pdist(x: Tensor, p: float = 2.0) -> Tensor:
     n = x.shape[0]
     rows = torch.arange(n)

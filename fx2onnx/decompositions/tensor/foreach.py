@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 
 aten = torch.ops.aten
 
@@ -21,4 +21,4 @@ def _each(name: str, tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> 
 
 
 for _name in _NAMES.split():
-    expands(getattr(aten, f"_foreach_{_name}"))(functools.partial(_each, _name))
+    register_decomposition(getattr(aten, f"_foreach_{_name}"))(functools.partial(_each, _name))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 
 aten = torch.ops.aten
 Range = Sequence[float] | None
@@ -18,7 +18,7 @@ def _totals(bins: Tensor, weights: Tensor, count: Any) -> Tensor:
     return weights.new_zeros(count).scatter_add(0, bins, weights)
 
 
-@expands(aten.bincount)
+@register_decomposition(aten.bincount)
 def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
     bins = x.long()
     count: Any = torch.cat([bins + 1, bins.new_full([1], minlength)]).amax().item()
@@ -39,7 +39,7 @@ def _outer_edges(x: Tensor, given: Range, margin: float) -> tuple[Tensor, Tensor
     return torch.where(low == high, low - margin, low), torch.where(low == high, high + margin, high)
 
 
-@expands(aten.histc)
+@register_decomposition(aten.histc)
 def histc(x: Tensor, count: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
     x = x.flatten()
     low, high = _outer_edges(x, None if low == high else (low, high), margin=1)
@@ -60,7 +60,7 @@ def _coordinates(points: Tensor, count: int) -> Sequence[Tensor]:
     return [points.select(-1, axis).flatten() for axis in range(count)]
 
 
-@expands(aten._histogramdd_bin_edges)
+@register_decomposition(aten._histogramdd_bin_edges)
 def bin_edges(points: Tensor, counts: Sequence[int], range: Range = None, **weighting: Any) -> list[Tensor]:
     return [
         _even_edges(*_outer_edges(x, range and range[2 * axis : 2 * axis + 2], margin=0.5), count)
@@ -68,7 +68,7 @@ def bin_edges(points: Tensor, counts: Sequence[int], range: Range = None, **weig
     ]
 
 
-@expands(aten._histogramdd_from_bin_tensors)
+@register_decomposition(aten._histogramdd_from_bin_tensors)
 def count_between(
     points: Tensor, edges: Sequence[Tensor], weight: Tensor | None = None, density: bool = False
 ) -> Tensor:
@@ -85,14 +85,14 @@ def count_between(
     return totals / totals.sum() / volumes
 
 
-@expands(aten._histogramdd_from_bin_cts)
+@register_decomposition(aten._histogramdd_from_bin_cts)
 def count_in_even_bins(
     points: Tensor, counts: Sequence[int], range: Range = None, **weighting: Any
 ) -> Tensor:
     return count_between(points, bin_edges(points, counts, range), **weighting)
 
 
-@expands(aten.histogramdd)
+@register_decomposition(aten.histogramdd)
 def histogramdd(
     points: Tensor, bins: Any, range: Range = None, weight: Tensor | None = None, density: bool = False
 ) -> tuple[Tensor, list[Tensor]]:
@@ -101,7 +101,7 @@ def histogramdd(
     return count_between(points, edges, weight, density), edges
 
 
-@expands(aten.histogram)
+@register_decomposition(aten.histogram)
 def histogram(x: Tensor, bins: Any = 100, **options: Any) -> tuple[Tensor, Tensor]:
     totals, (edges,) = histogramdd(x.flatten().unsqueeze(-1), [bins], **options)
     return totals, edges.clone()

@@ -10,8 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from fx2onnx.capture.function_mode import overrides
-from fx2onnx.capture.shapes.meta_registry import data_dependent_size, infers
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.shapes.meta_registry import data_dependent_size, register_meta
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import Tracer
 
 aten = torch.ops.aten
@@ -42,26 +42,26 @@ def without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | 
     return plain
 
 
-@expands(aten.index.Tensor)
+@register_decomposition(aten.index.Tensor)
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     return aten.index(x, without_masks(x, indices)) if any(map(is_mask, indices)) else NotImplemented
 
 
-expands(aten._unsafe_index.Tensor)(lambda x, indices: aten.index(x, indices))
+register_decomposition(aten._unsafe_index.Tensor)(lambda x, indices: aten.index(x, indices))
 
 
 def clamped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [i if i is None else i.clamp(-size, size - 1) for i, size in zip(indices, x.shape)]
 
 
-@expands(aten._unsafe_masked_index)
+@register_decomposition(aten._unsafe_masked_index)
 def masked_index(x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], fill: Any) -> Tensor:
     if statically_known_true(x.numel() == 0):
         return x.new_full(_index(x, indices).shape, fill)
     return aten.index(x, clamped(x, indices)).masked_fill(~mask, fill)
 
 
-@infers(aten.index.Tensor)
+@register_meta(aten.index.Tensor)
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     torch._check_index(len(indices) <= x.ndim, lambda: f"too many indices for {x.ndim} dimensions")
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
@@ -75,32 +75,34 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return x.new_empty([*rest[:place], *points, *rest[place:]])
 
 
-@infers(aten.nonzero, aten.argwhere)
+@register_meta(aten.nonzero, aten.argwhere)
 def _nonzero(x: Tensor) -> Tensor:
     return x.new_empty([data_dependent_size(x), x.ndim], dtype=torch.int64)
 
 
-expands(aten.nonzero_numpy, aten.where.default)(lambda x: torch.atleast_1d(x).nonzero().unbind(1))
+register_decomposition(aten.nonzero_numpy, aten.where.default)(
+    lambda x: torch.atleast_1d(x).nonzero().unbind(1)
+)
 
 
-@expands(aten.nonzero_static)
+@register_decomposition(aten.nonzero_static)
 def nonzero_static(x: Tensor, *, size: Any, fill_value: int = -1) -> Tensor:
     filler = x.new_full([size, x.ndim], fill_value, dtype=torch.int64)
     return torch.cat([x.nonzero(), filler]).narrow(0, 0, size) if x.ndim else filler
 
 
-@expands(aten.masked_select)
+@register_decomposition(aten.masked_select)
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(torch.atleast_1d(x), mask)
     return aten.index(x, [mask])
 
 
-@expands(aten.take)
+@register_decomposition(aten.take)
 def take(x: Tensor, index: Tensor) -> Tensor:
     return aten.index(x.reshape(-1), [index])
 
 
-@expands(aten.take_along_dim)
+@register_decomposition(aten.take_along_dim)
 def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None or not x.ndim:
         return take(x, indices if dim is not None else indices.reshape(-1))
@@ -111,7 +113,7 @@ def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor
     return x.gather(dim, indices % length)  # eager wraps any index
 
 
-@expands(aten.one_hot)
+@register_decomposition(aten.one_hot)
 def one_hot(labels: Tensor, num_classes: Any = -1) -> Tensor:
     if isinstance(num_classes, int) and num_classes == -1:
         num_classes = labels.max().item() + 1
@@ -123,7 +125,7 @@ def _one_hot(tracer: Tracer, tensor: Tensor, num_classes: Any = -1) -> Any:
     return one_hot(tensor, num_classes) if isinstance(num_classes, torch.SymInt) else NotImplemented
 
 
-@expands(aten.combinations)
+@register_decomposition(aten.combinations)
 def combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
     """In torch 2.13, ATen's own definition fixes the length."""
     if x.ndim != 1 or r < 1:
@@ -144,13 +146,13 @@ def _segments(ends: Tensor, total: Any) -> Tensor:
     return marks.narrow(0, 0, total).cumsum(0, dtype=ends.dtype)
 
 
-@expands(aten.repeat_interleave.Tensor)
+@register_decomposition(aten.repeat_interleave.Tensor)
 def repeated_positions(repeats: Tensor, *, output_size: Any = None) -> Tensor:
     total = repeats.sum().item() if output_size is None else output_size
     return _segments(repeats.cumsum(0, dtype=repeats.dtype), torch.sym_max(total, 0))
 
 
-@expands(aten.repeat_interleave.self_int, aten.repeat_interleave.self_Tensor)
+@register_decomposition(aten.repeat_interleave.self_int, aten.repeat_interleave.self_Tensor)
 def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, *, output_size: Any = None) -> Tensor:
     x, dim = (x.reshape(-1), 0) if dim is None else (x, range(x.ndim)[dim])
     if isinstance(repeats, Tensor):
@@ -160,13 +162,13 @@ def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, *, output
     return copies.clone(memory_format=torch.contiguous_format).view(*before, x.shape[dim] * repeats, *after)
 
 
-@expands(aten._embedding_bag, aten._embedding_bag_forward_only)
+@register_decomposition(aten._embedding_bag, aten._embedding_bag_forward_only)
 def embedding_bag_kernel(*args: Any) -> tuple[Tensor, ...]:
     """To the kernels, a negative padding index means that there is none."""
     return embedding_bag(*args[:8], *(index for index in args[8:] if index >= 0))
 
 
-@expands(aten.embedding_bag)
+@register_decomposition(aten.embedding_bag)
 def embedding_bag(
     weight: Tensor,
     indices: Tensor,
@@ -201,7 +203,7 @@ def embedding_bag(
     return pooled.narrow(0, 0, count), bags.to(indices.dtype), sizes, torch.zeros_like(sizes)
 
 
-@expands(aten.embedding_renorm)
+@register_decomposition(aten.embedding_renorm)
 def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     rows = aten.index(weight, [indices.reshape(-1)])
     norms = torch.linalg.vector_norm(rows, norm_type, dim=1, keepdim=True)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fx2onnx.capture.shapes.meta_registry import infers
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.shapes.meta_registry import register_meta
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.tensor.indexing import check_mask, clamped, is_mask, without_masks
 
 aten = torch.ops.aten
 
 
-@expands(aten.index_put)
+@register_decomposition(aten.index_put)
 def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
     if not any(map(is_mask, indices)):
         return NotImplemented
@@ -30,7 +30,7 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
     return torch.where(chosen, x + values if accumulate else values, x)
 
 
-@expands(aten._index_put_impl, aten._unsafe_index_put)
+@register_decomposition(aten._index_put_impl, aten._unsafe_index_put)
 def unchecked_index_put(
     x: Tensor,
     indices: Sequence[Tensor | None],
@@ -41,19 +41,19 @@ def unchecked_index_put(
     return aten.index_put(x, indices, values, accumulate)
 
 
-@expands(aten._unsafe_masked_index_put_accumulate)
+@register_decomposition(aten._unsafe_masked_index_put_accumulate)
 def masked_accumulate(x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Tensor:
     if statically_known_true(x.numel() == 0):
         return x.clone()
     return aten.index_put(x, clamped(x, indices), values.masked_fill(~mask, 0), True)
 
 
-@infers(aten.slice_scatter, aten.select_scatter, aten.index_put)
+@register_meta(aten.slice_scatter, aten.select_scatter, aten.index_put)
 def _like_the_first(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return torch.empty_like(x)
 
 
-@expands(aten.masked_scatter)
+@register_decomposition(aten.masked_scatter)
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     # Each place takes the element whose number is how many are selected before it.
@@ -63,12 +63,12 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return torch.where(mask, aten.index(supply, [taken]), x)
 
 
-@expands(aten.put)
+@register_decomposition(aten.put)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     return aten.index_put(x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate).view(x.shape)
 
 
-@expands(aten.index_copy, aten.index_fill)
+@register_decomposition(aten.index_copy, aten.index_fill)
 def put_slices(x: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool = False) -> Tensor:
     source = source.to(x.dtype) if isinstance(source, Tensor) else x.new_full((), source)
     target = torch.atleast_1d(x)
@@ -76,13 +76,13 @@ def put_slices(x: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool
     return aten.index_put(target, indices, source, accumulate).view(x.shape)
 
 
-@expands(aten.index_add)
+@register_decomposition(aten.index_add)
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     is_plain = isinstance(alpha, int) and alpha == 1
     return put_slices(x, dim, index, source if is_plain else source * x.new_full((), alpha), accumulate=True)
 
 
-@expands(aten.index_reduce)
+@register_decomposition(aten.index_reduce)
 def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -92,7 +92,7 @@ def index_reduce(
     return x.scatter_reduce(dim, spread, source, reduce, include_self=include_self)
 
 
-@expands(aten.scatter_reduce)
+@register_decomposition(aten.scatter_reduce)
 def scatter_mean(
     x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
@@ -103,7 +103,7 @@ def scatter_mean(
     return sums / counts if x.is_floating_point() else sums // counts
 
 
-@expands(aten.fill_diagonal_.default)
+@register_decomposition(aten.fill_diagonal_.default)
 def fill_diagonal_(x: Tensor, value: Any, wrap: bool = False) -> Tensor:
     """With `wrap`, the diagonal of a tall matrix starts again after one row."""
     torch._check(x.ndim > 1, lambda: "dimensions must larger than 1")
@@ -116,7 +116,7 @@ def fill_diagonal_(x: Tensor, value: Any, wrap: bool = False) -> Tensor:
     return x.masked_fill_(on_diagonal, value)
 
 
-@expands(aten.diagonal_scatter)
+@register_decomposition(aten.diagonal_scatter)
 def diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     matrices = x.movedim((dim1, dim2), (-2, -1))
     steps = torch.arange(src.shape[-1])
@@ -125,7 +125,7 @@ def diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim
     return flat.view(matrices.shape).movedim((-2, -1), (dim1, dim2))
 
 
-@expands(aten.segment_reduce.default)
+@register_decomposition(aten.segment_reduce.default)
 def segment_reduce(
     data: Tensor,
     reduce: str,

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fx2onnx.capture.shapes.meta_registry import data_dependent_size, infers
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.shapes.meta_registry import data_dependent_size, register_meta
+from fx2onnx.capture.tracer.registry import register_decomposition
 
 aten = torch.ops.aten
 Pair = tuple[Tensor, Tensor]
@@ -41,7 +41,7 @@ def _middle(rows: Tensor, skips_nan: bool) -> Tensor:
     return middle if skips_nan else torch.where(count < rows.shape[-1], count, middle)
 
 
-@expands(aten.kthvalue.default)
+@register_decomposition(aten.kthvalue.default)
 def kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Pair:
     if x.ndim == 0:
         return torch.topk(x, k)
@@ -49,18 +49,18 @@ def kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Pair:
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 
-@expands(aten.median.dim)
+@register_decomposition(aten.median.dim)
 def median_along(x: Tensor, dim: int, keepdim: bool = False, skips_nan: bool = False) -> Pair:
     rows = _sorted_rows(x, dim)
     return _picked(x, dim, keepdim, rows, _middle(rows[0], skips_nan))
 
 
-@expands(aten.nanmedian.dim)
+@register_decomposition(aten.nanmedian.dim)
 def nanmedian_along(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
     return median_along(x, dim, keepdim, skips_nan=True)
 
 
-@expands(aten.median.default)
+@register_decomposition(aten.median.default)
 def median(x: Tensor, skips_nan: bool = False) -> Tensor:
     row = x.flatten().sort().values
     position = _middle(row, skips_nan)
@@ -69,12 +69,12 @@ def median(x: Tensor, skips_nan: bool = False) -> Tensor:
     return row.gather(0, position).squeeze(0)
 
 
-@expands(aten.nanmedian.default)
+@register_decomposition(aten.nanmedian.default)
 def nanmedian(x: Tensor) -> Tensor:
     return median(x, skips_nan=True)
 
 
-@expands(aten.mode.default)
+@register_decomposition(aten.mode.default)
 def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
     """The smallest of the most frequent values, where it occurs last."""
     values, indices = _sorted_rows(x, dim)
@@ -83,7 +83,7 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
     return _picked(x, dim, keepdim, (values, indices), (positions - run_starts).argmax(-1, keepdim=True))
 
 
-@expands(aten.quantile.default, aten.quantile.scalar)
+@register_decomposition(aten.quantile.default, aten.quantile.scalar)
 def quantile(
     x: Tensor,
     q: Any,
@@ -119,7 +119,7 @@ def quantile(
 _ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
 
 
-@expands(aten.nanquantile.default, aten.nanquantile.scalar)
+@register_decomposition(aten.nanquantile.default, aten.nanquantile.scalar)
 def nanquantile(*args: Any, **options: Any) -> Tensor:
     return quantile(*args, **options, skips_nan=True)
 
@@ -142,7 +142,7 @@ def _if_asked(result: Tensor, is_asked: bool) -> Tensor:
     return result if is_asked else result.new_empty(0)
 
 
-@expands(aten.unique_consecutive.default)
+@register_decomposition(aten.unique_consecutive.default)
 def unique_consecutive(
     x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -152,12 +152,12 @@ def unique_consecutive(
     return values, _if_asked(inverse.view(x.shape), return_inverse), _if_asked(counts, return_counts)
 
 
-@expands(aten.unique_dim_consecutive.default)
+@register_decomposition(aten.unique_dim_consecutive.default)
 def unique_dim_consecutive(x: Tensor, dim: int, *wanted: bool) -> tuple[Tensor, Tensor, Tensor]:
     return _runs(x, dim)
 
 
-@expands(aten._unique2.default)
+@register_decomposition(aten._unique2.default)
 def unique(
     x: Tensor, is_sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -168,12 +168,12 @@ def unique(
     return values, _if_asked(inverse, return_inverse), _if_asked(counts, return_counts)
 
 
-@expands(aten._unique.default)
+@register_decomposition(aten._unique.default)
 def unique_without_counts(x: Tensor, *options: bool) -> tuple[Tensor, ...]:
     return unique(x, *options)[:2]
 
 
-@infers(aten.unique_dim.default)
+@register_meta(aten.unique_dim.default)
 def _unique_dim(x: Tensor, dim: int, *wanted: bool) -> tuple[Tensor, ...]:
     shape: list[Any] = list(x.shape)
     length = shape[dim]
@@ -181,7 +181,7 @@ def _unique_dim(x: Tensor, dim: int, *wanted: bool) -> tuple[Tensor, ...]:
     return x.new_empty(shape), *(x.new_empty(n, dtype=torch.int64) for n in (length, shape[dim]))
 
 
-@expands(aten.isin)
+@register_decomposition(aten.isin)
 def isin(elements: Any, members: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     dtype = torch.result_type(elements, members)
     elements, members = (

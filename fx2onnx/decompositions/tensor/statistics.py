@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 
 aten = torch.ops.aten
 
@@ -21,14 +21,14 @@ def _covariances(x: Tensor, correction: int, fweights: Tensor | None, aweights: 
     return deviations @ (deviations * weights).mH / (total - spent).clamp(min=0)
 
 
-@expands(aten.cov)
+@register_decomposition(aten.cov)
 def cov(
     x: Tensor, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
 ) -> Tensor:
     return _covariances(x, correction, fweights, aweights).squeeze()
 
 
-@expands(aten.corrcoef)
+@register_decomposition(aten.corrcoef)
 def corrcoef(x: Tensor) -> Tensor:
     covariances = _covariances(x, 1, None, None)
     deviations = covariances.diagonal().real.sqrt()

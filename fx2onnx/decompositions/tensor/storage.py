@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx2onnx.capture.tracer.functionalize import rebind
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import active_tracer
 
 aten = torch.ops.aten
@@ -17,10 +17,10 @@ aten = torch.ops.aten
 
 def _memory_size(x: Tensor) -> Any:
     tracer = active_tracer()
-    window = tracer.traced(x).window
+    window = tracer.traced(x).storage_view
     while window.parent is not None:
         window = window.parent
-    return math.prod(map(tracer.symbols.wrap, window.type.shape))
+    return math.prod(map(tracer.shape_env.wrap, window.type.shape))
 
 
 def _require_all_its_memory(x: Tensor) -> None:
@@ -31,7 +31,7 @@ def _require_all_its_memory(x: Tensor) -> None:
         )
 
 
-@expands(aten.as_strided_scatter)
+@register_decomposition(aten.as_strided_scatter)
 def as_strided_scatter(
     x: Tensor, src: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None
 ) -> Tensor:
@@ -41,7 +41,7 @@ def as_strided_scatter(
     return result
 
 
-@expands(aten.resize_.default)
+@register_decomposition(aten.resize_.default)
 def resize_(x: Tensor, size: Sequence[Any], *, memory_format: torch.memory_format | None = None) -> Tensor:
     """What was in memory stays where it is. Memory that is added holds zeros."""
     tracer = active_tracer()
@@ -57,6 +57,10 @@ def resize_(x: Tensor, size: Sequence[Any], *, memory_format: torch.memory_forma
     return rebind(tracer, x, aten.constant_pad_nd(memory, [0, count - x.numel()]).view(size))
 
 
-expands(aten.resize_as_.default)(lambda x, other, **options: resize_(x, other.shape, **options))
-expands(aten.resize.default)(lambda x, size, **options: resize_(x.clone(), size, **options))
-expands(aten.resize_as.default)(lambda x, other, **options: resize_(x.clone(), other.shape, **options))
+register_decomposition(aten.resize_as_.default)(
+    lambda x, other, **options: resize_(x, other.shape, **options)
+)
+register_decomposition(aten.resize.default)(lambda x, size, **options: resize_(x.clone(), size, **options))
+register_decomposition(aten.resize_as.default)(
+    lambda x, other, **options: resize_(x.clone(), other.shape, **options)
+)

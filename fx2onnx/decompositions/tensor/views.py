@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.tracer.registry import expands
+from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.op_schemas import overloads_of
 from fx2onnx.core.symbolic import ceil_div
@@ -18,7 +18,7 @@ from fx2onnx.core.symbolic import ceil_div
 aten = torch.ops.aten
 
 
-@expands(aten.squeeze)
+@register_decomposition(aten.squeeze)
 def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Any:
     """A graph has one rank, so a dynamic size is taken to be 1, or not to be, as in the example."""
     dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
@@ -31,23 +31,23 @@ def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Any:
 def _is_one(size: Any) -> bool:
     if isinstance(size, int):
         return size == 1
-    symbols = active_tracer().symbols
+    shape_env = active_tracer().shape_env
     condition = sympy.Eq(size.node.expr, 1)
-    if (known := symbols.known(condition)) is not None:
+    if (known := shape_env.known(condition)) is not None:
         return known
-    if symbols.bounds(size.node.expr).upper <= 1:
+    if shape_env.bounds(size.node.expr).upper <= 1:
         return True  # if it is 0 instead, the view fails by itself
-    is_one = symbols.guess(condition)
-    symbols.listener.assume(condition if is_one else sympy.Not(condition))
+    is_one = shape_env.guess(condition)
+    shape_env.guard_handler.assume_with_check(condition if is_one else sympy.Not(condition))
     return is_one
 
 
-expands(aten.view_as)(lambda x, other: x.view(other.shape))
-expands(aten.reshape_as)(lambda x, other: x.reshape(other.shape))
-expands(aten.expand_as)(lambda x, other: x.expand(other.shape))
+register_decomposition(aten.view_as)(lambda x, other: x.view(other.shape))
+register_decomposition(aten.reshape_as)(lambda x, other: x.reshape(other.shape))
+register_decomposition(aten.expand_as)(lambda x, other: x.expand(other.shape))
 
 
-@expands(aten.einsum)
+@register_decomposition(aten.einsum)
 def einsum_view(equation: str, operands: Sequence[Tensor], path: Any = None) -> Any:
     """With one operand and nothing to sum, einsum returns a view: diagonals, permuted."""
     if len(operands) != 1:
@@ -72,18 +72,18 @@ def einsum_view(equation: str, operands: Sequence[Tensor], path: Any = None) -> 
     return x.permute([labels.index(label) for label in wanted])
 
 
-@expands(aten.cartesian_prod)
+@register_decomposition(aten.cartesian_prod)
 def product_of_one(tensors: Sequence[Tensor]) -> Any:
     """Eager returns a lone tensor itself."""
     return tensors[0] if len(tensors) == 1 and tensors[0].ndim == 1 else NotImplemented
 
 
-@expands(aten.narrow.Tensor)
+@register_decomposition(aten.narrow.Tensor)
 def narrow_from(x: Tensor, dim: int, start: Tensor, length: Any) -> Tensor:
     return aten.narrow.default(x, dim, start.item(), length)
 
 
-@expands(aten.tensor_split.indices, aten.tensor_split.tensor_indices_or_sections)
+@register_decomposition(aten.tensor_split.indices, aten.tensor_split.tensor_indices_or_sections)
 def split_at(x: Tensor, cuts: Any, dim: int = 0) -> Sequence[Tensor]:
     """The pieces are slices, which overlap if the cuts are out of order."""
     if isinstance(cuts, Tensor):
@@ -102,7 +102,7 @@ def _split_along(dim: int, x: Tensor, cuts: int | Sequence[int]) -> Sequence[Ten
 
 
 for _dim, _split in enumerate((aten.vsplit, aten.hsplit, aten.dsplit)):
-    expands(_split)(functools.partial(_split_along, _dim))
+    register_decomposition(_split)(functools.partial(_split_along, _dim))
 
 
 def _copy_of_view(view: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,10 +118,10 @@ _COPIED_VIEWS = (
 for _name in _COPIED_VIEWS.split():
     for _op in overloads_of(getattr(aten, f"{_name}_copy")):
         _view = getattr(getattr(aten, _name), _op._overloadname)
-        expands(_op)(functools.partial(_copy_of_view, _view))
+        register_decomposition(_op)(functools.partial(_copy_of_view, _view))
 
 
-@expands(aten._chunk_cat)
+@register_decomposition(aten._chunk_cat)
 def chunk_cat(tensors: Sequence[Tensor], dim: int, chunks: int) -> Tensor:
     dim %= tensors[0].ndim
 
@@ -133,20 +133,20 @@ def chunk_cat(tensors: Sequence[Tensor], dim: int, chunks: int) -> Tensor:
     return torch.cat(list(map(in_chunks, tensors)), dim + 1)
 
 
-@expands(aten.diag_embed)
+@register_decomposition(aten.diag_embed)
 def diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     side = x.shape[-1] + abs(offset)
     matrices = aten.diagonal_scatter(x.new_zeros([*x.shape[:-1], side, side]), x, offset, -2, -1)
     return matrices.movedim((-2, -1), (dim1, dim2))
 
 
-@expands(aten.diag)
+@register_decomposition(aten.diag)
 def diag(x: Tensor, diagonal: int = 0) -> Tensor:
     torch._check(x.ndim in (1, 2), lambda: "diag takes a vector or a matrix")
     return diag_embed(x, diagonal) if x.ndim == 1 else x.diagonal(diagonal).clone()
 
 
-@expands(aten.block_diag)
+@register_decomposition(aten.block_diag)
 def block_diag(tensors: Sequence[Tensor]) -> Tensor:
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
     blocks = [torch.atleast_2d(tensor).to(dtype) for tensor in tensors]
@@ -155,7 +155,7 @@ def block_diag(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(map(aten.constant_pad_nd, blocks, margins)))
 
 
-@expands(aten.pixel_shuffle)
+@register_decomposition(aten.pixel_shuffle)
 def pixel_shuffle(x: Tensor, factor: int) -> Any:
     if x.ndim == 4 and x.is_floating_point():
         return NotImplemented  # ONNX's DepthToSpace
@@ -165,7 +165,7 @@ def pixel_shuffle(x: Tensor, factor: int) -> Any:
     return cells.view(*batch, channels // factor**2, height * factor, width * factor)
 
 
-@expands(aten.pixel_unshuffle)
+@register_decomposition(aten.pixel_unshuffle)
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     *batch, channels, height, width = x.shape
     cells = x.reshape(*batch, channels, height // factor, factor, width // factor, factor)
@@ -173,13 +173,13 @@ def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     return cells.view(*batch, channels * factor**2, height // factor, width // factor)
 
 
-@expands(aten.channel_shuffle, aten.native_channel_shuffle)
+@register_decomposition(aten.channel_shuffle, aten.native_channel_shuffle)
 def channel_shuffle(x: Tensor, groups: Any) -> Tensor:
     grouped = x.unflatten(1, (groups, x.shape[1] // groups))
     return grouped.transpose(1, 2).clone(memory_format=torch.contiguous_format).view(x.shape)
 
 
-@expands(aten.im2col)
+@register_decomposition(aten.im2col)
 def im2col(x: Tensor, *geometry: Sequence[int]) -> Tensor:
     kernel, dilation, padding, stride = map(_pair, geometry)
     x = aten.constant_pad_nd(x, [padding[1], padding[1], padding[0], padding[0]])
@@ -188,7 +188,7 @@ def im2col(x: Tensor, *geometry: Sequence[int]) -> Tensor:
     return patches.flatten(-2).flatten(-4, -2)
 
 
-@expands(aten.col2im)
+@register_decomposition(aten.col2im)
 def col2im(x: Tensor, size: Sequence[Any], *geometry: Sequence[int]) -> Tensor:
     kernel, dilation, padding, stride = map(_pair, geometry)
     padded = [length + 2 * margin for length, margin in zip(_pair(size), padding)]

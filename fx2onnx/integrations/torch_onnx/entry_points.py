@@ -7,22 +7,22 @@ from typing import NamedTuple
 import torch
 
 
-class Entrance(NamedTuple):
+class EntryPoint(NamedTuple):
     module: ModuleType
     name: str
     dynamo: bool | None  # which exporter it is; None if the call says
 
 
-def entrances() -> list[Entrance]:
+def entrances() -> list[EntryPoint]:
     """A caller that did `from torch.onnx import export` earlier still passes through an inner one."""
     inner = "torch.onnx._internal"
     script_exporter = importlib.import_module(f"{inner}.torchscript_exporter.utils")
     return [
-        Entrance(torch.onnx, "export", None),
-        Entrance(importlib.import_module(f"{inner}.exporter._compat"), "export_compat", True),
-        Entrance(script_exporter, "export", False),
+        EntryPoint(torch.onnx, "export", None),
+        EntryPoint(importlib.import_module(f"{inner}.exporter._compat"), "export_compat", True),
+        EntryPoint(script_exporter, "export", False),
         # Until someone imports this module, `torch.onnx.utils` is the one above.
-        Entrance(_public_utilities(), "export", False),
+        EntryPoint(_public_utilities(), "export", False),
     ]
 
 

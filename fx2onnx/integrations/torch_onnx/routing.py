@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fx2onnx.api.export import export
-from fx2onnx.capture.environment.patches import replaced
+from fx2onnx.capture.environment.patches import patched
 from fx2onnx.core.errors import InputError
 from fx2onnx.extensions import registered
 from fx2onnx.integrations.torch_onnx.entry_points import entrances
@@ -46,7 +46,7 @@ def routing(options: dict[str, Any]) -> Iterator[Backend]:
     with _lock:
         if not _backends:
             for module, name, dynamo in entrances():
-                _patches.enter_context(replaced(module, name, _stand_in(getattr(module, name), dynamo)))
+                _patches.enter_context(patched(module, name, _stand_in(getattr(module, name), dynamo)))
         _backends.append(backend)
     try:
         yield backend

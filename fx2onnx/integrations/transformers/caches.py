@@ -9,8 +9,8 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 from transformers.utils import ModelOutput
 
 from fx2onnx.core.errors import InputError, Problem
-from fx2onnx.core.pytree import OPENERS, Container, NamedKey, leaves, open_container
-from fx2onnx.core.signature import RECONCILERS
+from fx2onnx.core.pytree import PYTREE_REGISTRY, Container, NamedKey, flatten_one_level, leaves
+from fx2onnx.core.signature import ARGUMENT_FIXUPS
 
 _LENGTH_AXIS = 2
 
@@ -163,7 +163,7 @@ def _length_in(entry: Any) -> Any:
 def _entries(spec: Any) -> Iterator[Mapping[int, Any] | None]:
     if spec is None:
         yield None
-    elif (container := open_container(spec)) is not None:
+    elif (container := flatten_one_level(spec)) is not None:
         parts = container.items
         if any(isinstance(part, (Mapping, tuple, list)) for part in parts.values()):
             yield from (entry for part in parts.values() for entry in _entries(part))
@@ -200,6 +200,6 @@ def _tokens_seen(layers: list[Any], arguments: Mapping[str, Any], has_encoder: b
     return mask.shape[1] - tokens.shape[1]
 
 
-OPENERS[Cache] = _open
-OPENERS[ModelOutput] = _open_output
-RECONCILERS.append(_reconcile)
+PYTREE_REGISTRY[Cache] = _open
+PYTREE_REGISTRY[ModelOutput] = _open_output
+ARGUMENT_FIXUPS.append(_reconcile)

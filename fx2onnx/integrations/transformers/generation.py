@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fx2onnx.api.program import Program
-from fx2onnx.capture.environment.eager import copied, left_as_found
+from fx2onnx.capture.environment.eager import copied, preserving_state
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.dtypes import to_torch_dtype
 from fx2onnx.core.errors import InputError, Problem, VerificationError
@@ -106,7 +106,7 @@ def verify_continuation(
     with closing(Session(graph)) as session:
         made = _generate(graph, session, feeds)
 
-    @left_as_found(model)
+    @preserving_state(model)
     def score() -> list[Tensor]:
         arguments = copy.deepcopy(copied(signature.arguments))  # the model grows this cache in place
         names, logits = signature.parameters.bind(source.calls[0]), []

@@ -11,7 +11,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.core.errors import InputError, Problem, WarningKind
 from fx2onnx.core.warning import warn
 from fx2onnx.integrations.huggingface.repository import Repository
@@ -81,7 +81,10 @@ def _on_meta_device(
     is_mixed = model._keep_in_fp32_modules or model._keep_in_fp32_modules_strict
     if is_converted or (is_mixed and request.torch_dtype != torch.float32):
         return None
-    members, folder = Members(model), repository.fetch(["model*.safetensors", "model.safetensors.index.json"])
+    members, folder = (
+        ModuleState(model),
+        repository.fetch(["model*.safetensors", "model.safetensors.index.json"]),
+    )
     with suppress(InputError):
         given = streamed_weights(members.tensors, read_checkpoint(folder)) | computed_buffers(members.modules)
         if given.keys() >= members.tensors.keys():

@@ -18,7 +18,7 @@ from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import Size, is_static
 from fx2onnx.passes.fusions.terms import either_way, inner_step, scalar_of, scaling_of
 from fx2onnx.passes.rewriter.driver import Rules
-from fx2onnx.passes.rewriter.matching import produced_by, result_of, source_of
+from fx2onnx.passes.rewriter.matching import first_input, produced_by, result_of
 
 rules = Rules()
 
@@ -48,7 +48,7 @@ def fuse_attention(g: Builder, node: ir.Node) -> Value | None:
         or attribute(softmax, "axis", -1) not in (-1, weights.rank - 1)
     ):
         return None
-    if (found := _steps_to(source_of(softmax), _MOST_STEPS)) is None:
+    if (found := _steps_to(first_input(softmax), _MOST_STEPS)) is None:
         return None
     product, steps = found
     (query, query_scale), (key, key_scale) = (
@@ -99,7 +99,7 @@ def _readings_of(node: ir.Node) -> list[_Step]:
     if node.op_type == "Add":
         return [_Step("add", scores, result, addend) for scores, addend in either_way(node)]
     if node.op_type != "Where":
-        return [_Step("reshape", source_of(node), result, result)]
+        return [_Step("reshape", first_input(node), result, result)]
     condition, a, b = inputs_of(node)
     if scalar_of(b) == -math.inf:
         return [_Step("keep where", a, result, condition)]
@@ -162,7 +162,7 @@ def _is_small_constant(addend: Value) -> bool:
 def _batch_and_heads(query: Value) -> tuple[Size, ...]:
     """Code that calls `bmm` has often just merged the two."""
     if query.rank == 3 and (reshape := produced_by(query, "Reshape")):
-        dims = source_of(reshape).dims
+        dims = first_input(reshape).dims
         if len(dims) == 4 and dims[2:] == query.dims[1:] and is_static(dims[1]):
             return dims[:2]
     return (*query.dims[:-2], 1, 1)[:2]

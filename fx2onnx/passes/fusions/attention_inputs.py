@@ -6,7 +6,7 @@ from fx2onnx.builder import Builder, Value, inputs_of
 from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.passes.fusions.repeated_heads import before_repeating
 from fx2onnx.passes.rewriter.driver import Rules, emit_like, replace_node
-from fx2onnx.passes.rewriter.matching import is_plain, is_used_once, operand, produced_by, result_of
+from fx2onnx.passes.rewriter.matching import is_rewritable, is_used_once, operand, produced_by, result_of
 
 rules = Rules()
 
@@ -53,7 +53,7 @@ def _appending(cache: Value, attention: ir.Node) -> ir.Node | None:
     if concat.graph is not attention.graph or is_used_once(cache) or attention.inputs.count(cache) > 1:
         return None
     for reader in _other_readers(cache, attention):
-        is_trim = reader.op_type == "Slice" and is_plain(reader) and reader.graph is attention.graph
+        is_trim = reader.op_type == "Slice" and is_rewritable(reader) and reader.graph is attention.graph
         if not is_trim or result_of(reader).use_count:
             return None
     return concat

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fx2onnx.builder import Builder, DType, Value, inputs_of
 from fx2onnx.passes.fusions.terms import either_way, inner_step, scalar_of, scaling_of
 from fx2onnx.passes.rewriter.driver import Rules
-from fx2onnx.passes.rewriter.matching import produced_by, result_of, source_of
+from fx2onnx.passes.rewriter.matching import first_input, produced_by, result_of
 
 rules = Rules()
 
@@ -36,7 +36,7 @@ def fuse_gelu(g: Builder, node: ir.Node) -> Value | None:
         curve = _curve_of(gate)
         if curve is None or x.typed != result_of(node).typed:
             continue
-        found, wanted = _polynomial(source_of(curve), x, _DEEPEST), _ARGUMENTS[curve.op_type]
+        found, wanted = _polynomial(first_input(curve), x, _DEEPEST), _ARGUMENTS[curve.op_type]
         if found is None or found.keys() != wanted.keys():
             continue
         if all(math.isclose(found[power], wanted[power], rel_tol=_ROUNDING) for power in wanted):

@@ -10,7 +10,7 @@ from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.fusions.terms import either_way, inner_step, scaling_of
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
-from fx2onnx.passes.rewriter.matching import produced_by, result_of, source_of
+from fx2onnx.passes.rewriter.matching import first_input, produced_by, result_of
 from fx2onnx.passes.simplify.layout import perm_of
 
 rules = Rules()
@@ -53,9 +53,11 @@ def zero_rows_of_joined_heads(g: Builder, node: ir.Node) -> Value | None:
     for heads_first, rows in either_way(node):
         transpose = inner_step(heads_first, "Transpose")
         reshape = (
-            inner_step(source_of(transpose), "Reshape") if transpose and perm_of(transpose) == _SWAP else None
+            inner_step(first_input(transpose), "Reshape")
+            if transpose and perm_of(transpose) == _SWAP
+            else None
         )
-        if reshape is None or not produced_by(y := source_of(reshape), "Attention") or y.rank != 3:
+        if reshape is None or not produced_by(y := first_input(reshape), "Attention") or y.rank != 3:
             continue
         if heads_first.dims != result_of(node).dims or rows.dims[-1:] != (1,):
             continue
@@ -93,7 +95,7 @@ def _tokens_first(g: Builder, x: Value, depth: int) -> Value | None:
     typed = _swapped_type(x)
     node = x.producer() if depth else None
     if node is not None and produced_by(x, "Transpose"):
-        return g.permute(source_of(node), [perm_of(node)[axis] for axis in _SWAP])
+        return g.permute(first_input(node), [perm_of(node)[axis] for axis in _SWAP])
     if node is not None and produced_by(x, "Split", "Gather") and (part := _part_of_projection(g, node, x)):
         return part
     if node is not None and inner_step(
@@ -134,7 +136,7 @@ def _part_of_projection(g: Builder, node: ir.Node, part: Value) -> Value | None:
     whole, *arguments = inputs_of(node)
     if (transpose := produced_by(whole, "Transpose")) is None:
         return None
-    x, perm, axis = source_of(transpose), perm_of(transpose), attribute(node, "axis", 0) % whole.rank
+    x, perm, axis = first_input(transpose), perm_of(transpose), attribute(node, "axis", 0) % whole.rank
     if node.op_type == "Split":
         types = [_swapped_type(result) for result in outputs_of(node)]
         swapped = g.permute(x, [perm[source] for source in _SWAP])

@@ -7,7 +7,7 @@ import numpy as np
 from fx2onnx.builder import Value, inputs_of, outputs_of
 from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import Size, is_static
-from fx2onnx.passes.rewriter.matching import ELEMENTWISE, integers, operand, produced_by, source_of
+from fx2onnx.passes.rewriter.matching import ELEMENTWISE, first_input, integers, operand, produced_by
 
 _DEEPEST = 12
 
@@ -19,12 +19,15 @@ class Pairs(NamedTuple):
 
 def member_of(value: Value) -> tuple[Pairs, int] | None:
     """Whose pairs the value is the first (0) or the second (1) members of."""
-    if (squeeze := produced_by(value, "Squeeze", "Reshape")) and source_of(squeeze).dims == (*value.dims, 1):
-        value = source_of(squeeze)
+    if (squeeze := produced_by(value, "Squeeze", "Reshape")) and first_input(squeeze).dims == (
+        *value.dims,
+        1,
+    ):
+        value = first_input(squeeze)
     node = produced_by(value, "Split", "Gather", "Slice")
     if node is None:
         return None
-    x = source_of(node)
+    x = first_input(node)
     if not is_static(x.dims[-1]) or x.dims[-1] % 2:
         return None
     if node.op_type == "Slice":
@@ -35,7 +38,7 @@ def member_of(value: Value) -> tuple[Pairs, int] | None:
     if attribute(node, "axis", 0) % x.rank != x.rank - 1:
         return None
     reshape = produced_by(x, "Reshape")
-    flat = source_of(reshape) if reshape and _is_paired(source_of(reshape).dims, x.dims) else None
+    flat = first_input(reshape) if reshape and _is_paired(first_input(reshape).dims, x.dims) else None
     if node.op_type == "Gather":
         index = inputs_of(node)[1]
         return (
@@ -51,9 +54,9 @@ def member_of(value: Value) -> tuple[Pairs, int] | None:
 def members_joined_in(value: Value) -> tuple[Value, Value, bool] | None:
     """The first members, the second members, and whether the value interleaves them."""
     reshape = produced_by(value, "Reshape")
-    if reshape and not _is_paired(value.dims, source_of(reshape).dims):
+    if reshape and not _is_paired(value.dims, first_input(reshape).dims):
         return None
-    concat = produced_by(source_of(reshape) if reshape else value, "Concat")
+    concat = produced_by(first_input(reshape) if reshape else value, "Concat")
     if concat is None or len(concat.inputs) != 2:
         return None
     first, second = inputs_of(concat)
@@ -78,10 +81,10 @@ def has_equal_members(table: Value, interleaved: bool, depth: int = _DEEPEST) ->
         return False
     if node.op_type in ELEMENTWISE:
         return all(has_equal_members(x, interleaved, depth - 1) for x in inputs_of(node))
-    x = source_of(node)
+    x = first_input(node)
     if node.op_type == "Reshape" and interleaved and _is_paired(table.dims, x.dims):
         expand = produced_by(x, "Expand")
-        return expand is not None and source_of(expand).dims[-1:] == (1,)
+        return expand is not None and first_input(expand).dims[-1:] == (1,)
     return _keeps_last_axis(table) and has_equal_members(x, interleaved, depth - 1)
 
 
@@ -89,8 +92,8 @@ def _keeps_last_axis(value: Value) -> bool:
     """Whether each row of a moved tensor is a whole row of its source."""
     node = value.producer()
     assert node is not None
-    last = source_of(node).rank - 1
-    if source_of(node).dims[-1:] != value.dims[-1:]:
+    last = first_input(node).rank - 1
+    if first_input(node).dims[-1:] != value.dims[-1:]:
         return False
     if node.op_type == "Gather":
         return attribute(node, "axis", 0) not in (-1, last)
@@ -105,4 +108,4 @@ def _is_paired(flat: tuple[Size, ...], paired: tuple[Size, ...]) -> bool:
 
 def _unstacked(part: Value) -> Value:
     node = produced_by(part, "Unsqueeze", "Reshape")
-    return source_of(node) if node and source_of(node).dims == part.dims[:-1] else part
+    return first_input(node) if node and first_input(node).dims == part.dims[:-1] else part

@@ -7,7 +7,7 @@ from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.fusions.terms import inner_step
 from fx2onnx.passes.rewriter.driver import Rules
-from fx2onnx.passes.rewriter.matching import integers, produced_by, result_of, source_of
+from fx2onnx.passes.rewriter.matching import first_input, integers, produced_by, result_of
 from fx2onnx.passes.simplify.layout import perm_of
 
 rules = Rules()
@@ -16,7 +16,7 @@ rules = Rules()
 def before_repeating(x: Value) -> Value | None:
     """The tensor whose heads, on the second of four axes, `x` repeats each in turn."""
     node = produced_by(x, "Gather", "Expand")
-    if node is None or x.rank != 4 or source_of(node).rank != 4:
+    if node is None or x.rank != 4 or first_input(node).rank != 4:
         return None
     source, argument = inputs_of(node)
     few, many = source.dims[1], x.dims[1]
@@ -39,7 +39,7 @@ def stack_grouped_heads(g: Builder, node: ir.Node) -> Value | None:
     transpose = inner_step(b, "Transpose")
     if transpose is not None and perm_of(transpose) != [0, 1, 3, 2]:
         return None
-    shared = before_repeating(b if transpose is None else source_of(transpose))
+    shared = before_repeating(b if transpose is None else first_input(transpose))
     if shared is None or a.rank != 4 or a.dims[:2] != b.dims[:2]:
         return None
     batch, heads, rows, columns = a.dims

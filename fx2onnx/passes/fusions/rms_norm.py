@@ -8,7 +8,7 @@ from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.fusions.terms import either_way, inner_step, scalar_of
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
-from fx2onnx.passes.rewriter.matching import integers, is_filled_with, operand, result_of, source_of
+from fx2onnx.passes.rewriter.matching import first_input, integers, is_filled_with, operand, result_of
 
 rules = Rules()
 
@@ -19,7 +19,7 @@ def fuse_rms_norm(g: Builder, node: ir.Node) -> Value | None:
     root = inner_step(divisor, "Sqrt")
     if root is None or x.dtype != DType.FLOAT or x.dims != result_of(node).dims:
         return None
-    for mean, addend in either_way(inner_step(source_of(root), "Add")):
+    for mean, addend in either_way(inner_step(first_input(root), "Add")):
         epsilon, count = scalar_of(addend), _last_axes_of_mean_square(mean, x)
         if epsilon is not None and count and is_static(*x.dims[-count:]) and 0 not in x.dims:
             ones = np.ones([int(size) for size in x.dims[-count:]], np.float32)
@@ -40,7 +40,7 @@ def scale_in_rms_norm(g: Builder, node: ir.Node) -> Value | None:
 def _last_axes_of_mean_square(mean: Value, x: Value) -> int:
     """Over how many of the last axes this is the mean square of `x`. 0 if it is something else."""
     reduction = inner_step(mean, "ReduceMean")
-    square = None if reduction is None else inner_step(source_of(reduction), "Pow", "Mul")
+    square = None if reduction is None else inner_step(first_input(reduction), "Pow", "Mul")
     if reduction is None or square is None or not attribute(reduction, "keepdims", 1):
         return 0
     base, other = inputs_of(square)

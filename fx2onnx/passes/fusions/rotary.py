@@ -12,7 +12,7 @@ from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.fusions.pairs import Pairs, has_equal_members, member_of, members_joined_in
 from fx2onnx.passes.fusions.terms import either_way, inner_step
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
-from fx2onnx.passes.rewriter.matching import is_used_once, produced_by, result_of, source_of
+from fx2onnx.passes.rewriter.matching import first_input, is_used_once, produced_by, result_of
 
 rules = Rules()
 
@@ -66,11 +66,11 @@ def fuse_rotation_of_members(g: Builder, node: ir.Node) -> Value | None:
 @rules.rewrites("Concat")
 def rotate_in_place(g: Builder, node: ir.Node) -> Value | None:
     """The operator can turn the first features and pass the rest on."""
-    rotary = inner_step(source_of(node), "RotaryEmbedding")
-    split = None if rotary is None else inner_step(source_of(rotary), "Split")
+    rotary = inner_step(first_input(node), "RotaryEmbedding")
+    split = None if rotary is None else inner_step(first_input(rotary), "Split")
     if rotary is None or split is None or attribute(rotary, "rotary_embedding_dim") or len(node.inputs) != 2:
         return None
-    x, turned = source_of(split), source_of(rotary)
+    x, turned = first_input(split), first_input(rotary)
     if x.rank != 4 or tuple(outputs_of(split)) != (turned, inputs_of(node)[1]):
         return None
     if attribute(split, "axis", 0) % 4 != 3 or attribute(node, "axis") % 4 != 3 or x.dims[3] % 2:
@@ -85,7 +85,7 @@ def _turned_by_a_quarter(value: Value) -> Pairs | None:
     joined = members_joined_in(value) if is_used_once(value) else None
     if joined is None or (negation := produced_by(joined[0], "Neg")) is None:
         return None
-    b, a = member_of(source_of(negation)), member_of(joined[1])
+    b, a = member_of(first_input(negation)), member_of(joined[1])
     return a[0] if a and a[1] == 0 and b == (a[0], 1) and a[0].interleaved == joined[2] else None
 
 
@@ -106,7 +106,7 @@ def _terms_of(total: Value) -> Iterator[_Term]:
 
 def _signed(value: Value) -> tuple[Value, int]:
     negation = produced_by(value, "Neg")
-    return (source_of(negation), -1) if negation else (value, 1)
+    return (first_input(negation), -1) if negation else (value, 1)
 
 
 def _first_members(g: Builder, table: Value, pairs: Pairs) -> Value:

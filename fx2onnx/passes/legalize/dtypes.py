@@ -12,7 +12,7 @@ from fx2onnx.core.errors import Location, Problem, UnsupportedError, WarningKind
 from fx2onnx.core.onnx_graph import attributes_of, nodes_of
 from fx2onnx.core.onnx_schemas import Schema, schema_of
 from fx2onnx.passes.rewriter.driver import Rules, emitting_before, replace_node
-from fx2onnx.passes.rewriter.matching import holds_exactly, is_plain, source_of
+from fx2onnx.passes.rewriter.matching import first_input, holds_exactly, is_rewritable
 from fx2onnx.passes.simplify.elementwise import merge_casts
 from fx2onnx.targets.onnxruntime import failing_dtypes, has_kernel, last_runnable_opset
 
@@ -52,7 +52,7 @@ class _Plan:
     loss: str  # what is computed less exactly, if anything
 
 
-def widen_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
+def legalize_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
     """Legalizes the model's dtypes, and returns the warnings.
 
     With `native`, only the standard is satisfied, and what it allows is left to the runtime.
@@ -64,7 +64,7 @@ def widen_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
     problems: dict[str, Problem] = {}
     unrunnable: dict[str, Problem] = {}
     for node in nodes_of(model.graph):
-        if node.op_type in _LEFT_ALONE or not is_plain(node):
+        if node.op_type in _LEFT_ALONE or not is_rewritable(node):
             continue
         schema = schema_of(node.op_type, g.opset)
         if not native and (opset := last_runnable_opset(schema)):
@@ -95,7 +95,7 @@ def widen_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
 @_exact_spellings.rewrites("Relu")
 def integer_relu_as_max(g: Builder, node: ir.Node) -> Value | None:
     """Relu has no kernel for the wide integers, and no float holds them."""
-    x = source_of(node)
+    x = first_input(node)
     return g.Max(x, 0) if x.dtype in (DType.INT64, DType.UINT64) else None
 
 

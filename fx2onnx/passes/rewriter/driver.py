@@ -12,8 +12,8 @@ from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of, outputs_
 from fx2onnx.builder.sizes import UnknownSize
 from fx2onnx.core.onnx_graph import attributes_of, nodes_inside, nodes_of
 from fx2onnx.core.symbolic import is_static
-from fx2onnx.passes.rewriter.matching import is_plain, is_used, known_from_inputs, result_of
-from fx2onnx.passes.rewriter.provenance import Outcome, announce, record
+from fx2onnx.passes.rewriter.matching import is_rewritable, is_used, known_from_inputs, result_of
+from fx2onnx.passes.rewriter.provenance import Outcome, notify, record
 
 # What replaces each of a node's outputs. None stands for one that nothing reads.
 Replacement: TypeAlias = Value | Sequence[Value | None]
@@ -49,7 +49,7 @@ class Rules:
         while queue:
             node = queue.popleft()
             waiting.remove(node)
-            if node.op_type not in self.by_root or node.graph is None or not is_plain(node):
+            if node.op_type not in self.by_root or node.graph is None or not is_rewritable(node):
                 continue
             if (change := self._rewrite(g, node)) is not None:
                 rule, touched = change
@@ -113,13 +113,13 @@ def replace_node(g: Builder, node: ir.Node, replacement: Replacement, rule: str)
         replace_value(g, old, new)
     record(g.model, remove_if_unused(g.emitted), rule, "unused")
     for emitted in g.emitted:
-        credit(emitted, rule)
+        tag_with_rule(emitted, rule)
     inside = nodes_inside(node)
     outcome, into = _outcome(next(filter(None, values), None), created)
     record(g.model, remove_if_unused([node]), rule, outcome, into)
     if outcome != "same as":
         record(g.model, inside, rule, "unused")
-    announce(g.model, rule, origin_of(node))
+    notify(g.model, rule, origin_of(node))
 
 
 def _outcome(heir: Value | None, created: Container[ir.Node]) -> tuple[Outcome, str]:
@@ -132,7 +132,7 @@ def _outcome(heir: Value | None, created: Container[ir.Node]) -> tuple[Outcome, 
     return "folded into" if producer in created else "same as", origin_of(producer).step
 
 
-def credit(node: ir.Node, rule: str) -> None:
+def tag_with_rule(node: ir.Node, rule: str) -> None:
     """Notes in the node's origin that the rule made or moved it."""
     origin = origin_of(node)
     if rule not in origin.passes:

@@ -32,7 +32,7 @@ _RANDOM = frozenset(
 _SIGNIFICANT_BITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT: 24, DType.DOUBLE: 53}
 
 
-def is_plain(node: ir.Node) -> bool:
+def is_rewritable(node: ir.Node) -> bool:
     """Whether rules may rewrite the node and look through it."""
     return not node.domain and CHECK not in node.meta
 
@@ -45,7 +45,7 @@ def is_pure(node: ir.Node) -> bool:
 def produced_by(value: Value | None, *op_types: str) -> ir.Node | None:
     """The node that makes the value, if it is one of these standard operators."""
     node = None if value is None else value.producer()
-    return node if node is not None and node.op_type in op_types and is_plain(node) else None
+    return node if node is not None and node.op_type in op_types and is_rewritable(node) else None
 
 
 def is_used(value: Value) -> bool:
@@ -61,7 +61,7 @@ def operand(node: ir.Node, index: int) -> Value | None:
     return inputs_of(node)[index] if index < len(node.inputs) else None
 
 
-def source_of(node: ir.Node) -> Value:
+def first_input(node: ir.Node) -> Value:
     return inputs_of(node)[0]
 
 

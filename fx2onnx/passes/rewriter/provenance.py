@@ -12,7 +12,7 @@ Outcome: TypeAlias = Literal["folded into", "same as", "folded into a constant",
 
 
 @dataclass(frozen=True)
-class Fate:
+class RemovalRecord:
     """The last thing that removed a node of a step. It tells the whole story once the step has none left."""
 
     step: str
@@ -24,7 +24,7 @@ class Fate:
         return f"{self.outcome} {self.into}".strip()
 
 
-def history_of(model: ir.Model) -> dict[str, Fate]:
+def history_of(model: ir.Model) -> dict[str, RemovalRecord]:
     return model.meta.setdefault("history", {})
 
 
@@ -33,10 +33,10 @@ def record(model: ir.Model, removed: Iterable[ir.Node], rule: str, outcome: Outc
     for node in removed:
         step = origin_of(node).step
         if step and step != into:
-            history[step] = Fate(step, rule, outcome, into)
+            history[step] = RemovalRecord(step, rule, outcome, into)
 
 
-def announce(model: ir.Model, rule: str, origin: Origin) -> None:
+def notify(model: ir.Model, rule: str, origin: Origin) -> None:
     """Tells whoever follows the passes that a change is complete, so that it can test the graph."""
     if (listener := model.meta.get("listener")) is not None:
         listener(rule, origin)

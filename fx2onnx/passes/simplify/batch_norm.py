@@ -14,12 +14,12 @@ from fx2onnx.core.onnx_graph import attribute, attributes_of
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
 from fx2onnx.passes.rewriter.matching import (
-    is_plain,
+    first_input,
+    is_rewritable,
     is_used_once,
     operand,
     produced_by,
     result_of,
-    source_of,
 )
 from fx2onnx.passes.simplify.constant_folding import lazy_weight
 
@@ -80,7 +80,7 @@ def flatten_before_product(g: Builder, node: ir.Node) -> Value | None:
     reshape = produced_by(flat, "Flatten", "Reshape")
     if reshape is None or flat.rank != 2 or not is_used_once(flat) or not _as_step(node):
         return None
-    tokens, bias = source_of(reshape), None
+    tokens, bias = first_input(reshape), None
     if (add := produced_by(tokens, "Add")) and is_used_once(tokens):
         tokens, bias = inputs_of(add)
     layer = produced_by(tokens, "MatMul")
@@ -111,7 +111,7 @@ def _in_float32(g: Builder, x: Value, nodes: Sequence[ir.Node]) -> Value:
 
 def _as_step(node: ir.Node) -> tuple[Value, _Step] | None:
     """What the node reads, and what it does to it."""
-    if node.op_type not in _STEPS or not is_plain(node):
+    if node.op_type not in _STEPS or not is_rewritable(node):
         return None
     x, *constants = inputs_of(node)
     if node.op_type == "BatchNormalization":

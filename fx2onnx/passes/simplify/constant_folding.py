@@ -13,12 +13,12 @@ from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.passes.rewriter.matching import (
     ELEMENTWISE,
-    is_plain,
+    first_input,
+    is_rewritable,
     is_used_once,
     known_from_inputs,
     produced_by,
     result_of,
-    source_of,
 )
 from fx2onnx.passes.simplify.evaluation import DEFAULTS_ONLY, EVALUATORS
 
@@ -97,13 +97,13 @@ def fold_widened_weights(g: Builder, node: ir.Node) -> Value | None:
 @literal_rules.rewrites("Shape", "Size")
 def fold_sizes(g: Builder, node: ir.Node) -> Value | None:
     """Static sizes are literals. A value that is only measured need not be computed."""
-    x = source_of(node)
+    x = first_input(node)
     dims = list(x.dims[attribute(node, "start") : attribute(node, "end")])
     if not is_static(*dims):
         # Inputs have to be measured, since that is how their sizes are learnt.
         producer = x.producer()
         is_only_measured = x.use_count == 1 and not x.is_graph_output()
-        if producer is None or not is_plain(producer) or producer.op_type == "OptionalGetElement":
+        if producer is None or not is_rewritable(producer) or producer.op_type == "OptionalGetElement":
             return None
         if not is_only_measured or not known_from_inputs(g, dims):
             return None
@@ -180,7 +180,7 @@ def _is_worth_storing(node: ir.Node, allowance: int) -> bool:
         readers = result_of(node).consumers()
         if all(reader.op_type in ELEMENTWISE for reader in readers):
             return False  # they can broadcast
-    if added <= allowance or (node.op_type.startswith("Reduce") and added < _bytes_of([source_of(node)])):
+    if added <= allowance or (node.op_type.startswith("Reduce") and added < _bytes_of([first_input(node)])):
         return True
     inputs = [value for value in dict.fromkeys(inputs_of(node)) if value is not None]
     if allowance == 0:
@@ -202,7 +202,7 @@ def _is_cut_into_parts(whole: Value) -> bool:
         others = [value for value in inputs_of(reader)[1:] if value is not None]
         if (
             reader.op_type not in ("Gather", "Slice")
-            or not is_plain(reader)
+            or not is_rewritable(reader)
             or any(v.literal is None for v in others)
         ):
             return False

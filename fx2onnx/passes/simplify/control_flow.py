@@ -10,13 +10,13 @@ from fx2onnx.core.onnx_graph import attribute, attributes_of, nodes_inside, subg
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.passes.rewriter.matching import (
-    is_plain,
+    first_input,
+    is_rewritable,
     is_used,
     is_used_once,
     known_from_inputs,
     produced_by,
     result_of,
-    source_of,
 )
 
 rules = Rules()
@@ -28,7 +28,7 @@ _MOST_KNOWN_ITEMS = 64
 
 @rules.rewrites("If")
 def inline_known_branch(g: Builder, node: ir.Node) -> Sequence[Value] | None:
-    condition = source_of(node).literal
+    condition = first_input(node).literal
     if condition is None:
         return None
     branch = attribute(node, "then_branch" if condition.item() else "else_branch")
@@ -61,7 +61,7 @@ def prune_if(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
 
 @rules.rewrites("If")
 def swap_negated_branches(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
-    negation = produced_by(source_of(node), "Not")
+    negation = produced_by(first_input(node), "Not")
     if negation is None:
         return None
     swapped = {"then_branch": attribute(node, "else_branch"), "else_branch": attribute(node, "then_branch")}
@@ -121,7 +121,7 @@ def stack_appended_list(g: Builder, node: ir.Node) -> Sequence[Value | None] | N
 
 @rules.rewrites("ConcatFromSequence")
 def restack(g: Builder, node: ir.Node) -> Value | None:
-    split = produced_by(source_of(node), "SplitToSequence")
+    split = produced_by(first_input(node), "SplitToSequence")
     if (
         split is None
         or len(split.inputs) > 1
@@ -129,7 +129,7 @@ def restack(g: Builder, node: ir.Node) -> Value | None:
         or not attribute(node, "new_axis")
     ):
         return None
-    return g.movedim(source_of(split), attribute(split, "axis", 0), attribute(node, "axis"))
+    return g.movedim(first_input(split), attribute(split, "axis", 0), attribute(node, "axis"))
 
 
 @rules.rewrites("SequenceInsert")
@@ -147,12 +147,12 @@ def _appended_list(g: Builder, loop: ir.Node, index: int) -> tuple[int, Sequence
     start = produced_by(inputs_of(loop)[_FIRST_CARRY_IN + index], "SequenceEmpty", "SequenceConstruct")
     carry, grown = inputs_of(body)[_FIRST_CARRY_IN + index], outputs_of(body)[_FIRST_CARRY_OUT + index]
     append = produced_by(grown, "SequenceInsert")
-    if start is None or append is None or len(append.inputs) != 2 or source_of(append) is not carry:
+    if start is None or append is None or len(append.inputs) != 2 or first_input(append) is not carry:
         return None
     if not is_used_once(carry) or grown.use_count or not final.use_count or final.is_graph_output():
         return None
     if not all(
-        r.op_type == "ConcatFromSequence" and is_plain(r) and attribute(r, "new_axis")
+        r.op_type == "ConcatFromSequence" and is_rewritable(r) and attribute(r, "new_axis")
         for r in final.consumers()
     ):
         return None
@@ -208,7 +208,7 @@ def _rebuilt(
 
 def _behind_identity(value: Value) -> Value:
     identity = produced_by(value, "Identity")
-    return value if identity is None else source_of(identity)
+    return value if identity is None else first_input(identity)
 
 
 def _is_checked(value: ir.Value) -> bool:

@@ -8,13 +8,13 @@ from fx2onnx.builder.shape_inference import broadcast_dims
 from fx2onnx.core.onnx_graph import attribute, attributes_of
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
 from fx2onnx.passes.rewriter.matching import (
+    first_input,
     integers,
     is_filled_with,
     is_used_once,
     operand,
     produced_by,
     result_of,
-    source_of,
 )
 from fx2onnx.passes.simplify.layout import perm_of
 
@@ -42,7 +42,7 @@ def pad_in_conv(g: Builder, node: ir.Node) -> Value | None:
         return None
     added = before[2:] + after[2:]
     pads = [a + b for a, b in zip(added, attribute(node, "pads", [0] * len(added)))]
-    return emit_like(g, node, source_of(pad), *parameters, pads=pads)
+    return emit_like(g, node, first_input(pad), *parameters, pads=pads)
 
 
 @rules.rewrites("Gemm", "MatMul")
@@ -53,7 +53,7 @@ def transpose_in_gemm(g: Builder, node: ir.Node) -> Value | None:
     for index, flag in enumerate(("transA", "transB")):
         transpose = produced_by(inputs[index], "Transpose")
         if transpose is not None and perm_of(transpose) == [1, 0]:
-            inputs[index], flags[flag] = source_of(transpose), int(not attribute(node, flag))
+            inputs[index], flags[flag] = first_input(transpose), int(not attribute(node, flag))
     return _gemm(g, node, inputs, **flags) if flags else None
 
 
@@ -86,7 +86,7 @@ def broadcast_in_matmul(g: Builder, node: ir.Node) -> Value | None:
         if (expand := produced_by(value, "Expand")) is None:
             continue
         inputs = list(inputs_of(node))
-        inputs[index] = small = source_of(expand)
+        inputs[index] = small = first_input(expand)
         if min(x.rank for x in inputs) < 2 or small.dims[-2:] != value.dims[-2:]:
             continue
         if tuple(broadcast_dims(*(x.dims[:-2] for x in inputs))) == result_of(node).dims[:-2]:

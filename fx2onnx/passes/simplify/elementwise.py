@@ -7,12 +7,12 @@ from fx2onnx.builder.shape_inference import broadcast_dims
 from fx2onnx.passes.rewriter.driver import Rules, can_be_output, emit_like
 from fx2onnx.passes.rewriter.matching import (
     ELEMENTWISE,
+    first_input,
     holds_exactly,
     is_filled_with,
     is_used_once,
     produced_by,
     result_of,
-    source_of,
 )
 
 rules = Rules()
@@ -30,18 +30,18 @@ _OPPOSITE = {
 
 @rules.rewrites("Identity")
 def drop_identity(g: Builder, node: ir.Node) -> Value | None:
-    x = source_of(node)
+    x = first_input(node)
     return x if can_be_output(x, g.graph) or not result_of(node).is_graph_output() else None
 
 
 @rules.rewrites("Cast")
 def merge_casts(g: Builder, node: ir.Node) -> Value | None:
     """A cast that loses nothing need not precede another."""
-    x, to = source_of(node), result_of(node).dtype
+    x, to = first_input(node), result_of(node).dtype
     if x.dtype == to:
         return x
     inner = produced_by(x, "Cast")
-    if inner is None or not holds_exactly(x.dtype, (origin := source_of(inner)).dtype):
+    if inner is None or not holds_exactly(x.dtype, (origin := first_input(inner)).dtype):
         return None
     # Out of range, an integer wraps around and a float does not.
     if (
@@ -72,8 +72,8 @@ def divide_by_root(g: Builder, node: ir.Node) -> Value | None:
     a, b = inputs_of(node)
     for x, factor in (a, b), (b, a):
         reciprocal = produced_by(factor, "Reciprocal")
-        if reciprocal and is_used_once(factor) and produced_by(source_of(reciprocal), "Sqrt"):
-            return g.Div(x, source_of(reciprocal), outputs=result_of(node).typed)
+        if reciprocal and is_used_once(factor) and produced_by(first_input(reciprocal), "Sqrt"):
+            return g.Div(x, first_input(reciprocal), outputs=result_of(node).typed)
     return None
 
 
@@ -88,15 +88,15 @@ def drop_decided_logic(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Not", "Neg")
 def drop_double_negation(g: Builder, node: ir.Node) -> Value | None:
-    inner = produced_by(source_of(node), node.op_type)
-    return source_of(inner) if inner else None
+    inner = produced_by(first_input(node), node.op_type)
+    return first_input(inner) if inner else None
 
 
 @rules.rewrites("Not")
 def invert_comparison(g: Builder, node: ir.Node) -> Value | None:
     """Only for integers: NaN fails a comparison and its opposite."""
-    inner = produced_by(source_of(node), *_OPPOSITE)
-    if inner is None or not is_used_once(source_of(node)) or not source_of(inner).dtype.is_integer():
+    inner = produced_by(first_input(node), *_OPPOSITE)
+    if inner is None or not is_used_once(first_input(node)) or not first_input(inner).dtype.is_integer():
         return None
     return g.op(_OPPOSITE[inner.op_type], *inputs_of(inner), outputs=result_of(node).typed)
 
@@ -110,7 +110,7 @@ def simplify_where(g: Builder, node: ir.Node) -> Value | None:
     if is_filled_with(condition, False):
         return _broadcast_like(g, node, b)
     if negation := produced_by(condition, "Not"):
-        return g.Where(source_of(negation), b, a, outputs=typed)
+        return g.Where(first_input(negation), b, a, outputs=typed)
     if typed.dtype == DType.BOOL and b.rank == 0 and is_filled_with(b, False):
         return g.And(condition, a, outputs=typed)
     if typed.dtype == DType.BOOL and a.rank == 0 and is_filled_with(a, True):
@@ -120,11 +120,11 @@ def simplify_where(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Expand")
 def merge_expands(g: Builder, node: ir.Node) -> Value | None:
-    x = source_of(node)
+    x = first_input(node)
     if x.dims == result_of(node).dims:
         return x
     inner = produced_by(x, "Expand")
-    return g.expand(source_of(inner), result_of(node).dims) if inner and is_used_once(x) else None
+    return g.expand(first_input(inner), result_of(node).dims) if inner and is_used_once(x) else None
 
 
 @rules.rewrites(*ELEMENTWISE)

@@ -12,13 +12,13 @@ from fx2onnx.core.symbolic import Size, is_static, product
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
 from fx2onnx.passes.rewriter.matching import (
     ELEMENTWISE,
+    first_input,
     integers,
     is_used_once,
     known_from_inputs,
     operand,
     produced_by,
     result_of,
-    source_of,
 )
 
 rules = Rules()
@@ -30,21 +30,21 @@ _MOST_INDICES = 256
 
 
 def perm_of(transpose: ir.Node) -> list[int]:
-    return list(attribute(transpose, "perm") or reversed(range(source_of(transpose).rank)))
+    return list(attribute(transpose, "perm") or reversed(range(first_input(transpose).rank)))
 
 
 @rules.rewrites("Transpose")
 def merge_transposes(g: Builder, node: ir.Node) -> Value | None:
     """Two permutations in a row are one, or none."""
-    x, perm = source_of(node), perm_of(node)
+    x, perm = first_input(node), perm_of(node)
     if inner := produced_by(x, "Transpose"):
-        return g.permute(source_of(inner), [perm_of(inner)[axis] for axis in perm])
+        return g.permute(first_input(inner), [perm_of(inner)[axis] for axis in perm])
     return x if perm == sorted(perm) else None
 
 
 @rules.rewrites("Transpose")
 def merge_transposes_around_elementwise(g: Builder, node: ir.Node) -> Value | None:
-    x = source_of(node)
+    x = first_input(node)
     between = produced_by(x, *ELEMENTWISE)
     if between is None or not is_used_once(x):
         return None
@@ -52,7 +52,7 @@ def merge_transposes_around_elementwise(g: Builder, node: ir.Node) -> Value | No
     inner = produced_by(tensors[0], "Transpose") if len(tensors) == 1 else None
     if inner is None or not is_used_once(tensors[0]):
         return None
-    moved = g.permute(source_of(inner), [perm_of(inner)[axis] for axis in perm_of(node)])
+    moved = g.permute(first_input(inner), [perm_of(inner)[axis] for axis in perm_of(node)])
     inputs = [moved if value.rank else value for value in inputs_of(between)]
     g.origin = origin_of(between)
     return emit_like(g, between, *inputs, outputs=result_of(node).typed)
@@ -60,7 +60,7 @@ def merge_transposes_around_elementwise(g: Builder, node: ir.Node) -> Value | No
 
 @rules.rewrites("Transpose")
 def reshape_if_only_units_move(g: Builder, node: ir.Node) -> Value | None:
-    x, dims = source_of(node), result_of(node).dims
+    x, dims = first_input(node), result_of(node).dims
     order = [axis for axis in perm_of(node) if x.dims[axis] != 1]
     if order != sorted(order) or constant_shape(x.dims, dims) is None or _may_misreport_sizes(x):
         return None
@@ -70,13 +70,13 @@ def reshape_if_only_units_move(g: Builder, node: ir.Node) -> Value | None:
 @rules.rewrites(*_RESHAPES)
 def merge_reshapes(g: Builder, node: ir.Node) -> Value | None:
     """Only the last of a run of reshapes matters."""
-    x, dims = source_of(node), result_of(node).dims
+    x, dims = first_input(node), result_of(node).dims
     if _may_misreport_sizes(x):
         return None
     if x.dims == dims:
         return x
     inner = produced_by(x, *_RESHAPES)
-    if inner is None or _may_misreport_sizes(origin := source_of(inner)):
+    if inner is None or _may_misreport_sizes(origin := first_input(inner)):
         return None
     if origin.dims == dims:
         return origin
@@ -94,7 +94,7 @@ def merge_reshapes(g: Builder, node: ir.Node) -> Value | None:
 @rules.rewrites("Split")
 def unbind_without_squeezes(g: Builder, node: ir.Node) -> list[Value] | None:
     """Attention permutes [..., 3, heads, size] and unbinds it. Splitting 3 * heads needs no Squeeze."""
-    permuted, parts = source_of(node), outputs_of(node)
+    permuted, parts = first_input(node), outputs_of(node)
     transpose, axis = produced_by(permuted, "Transpose"), attribute(node, "axis", 0) % permuted.rank
     if transpose is None or not is_used_once(permuted):
         return None
@@ -102,7 +102,7 @@ def unbind_without_squeezes(g: Builder, node: ir.Node) -> list[Value] | None:
         p.dims[axis] == 1 and is_used_once(p) and p.consumers()[0].op_type in _RESHAPES for p in parts
     ):
         return None
-    x, perm = source_of(transpose), perm_of(transpose)
+    x, perm = first_input(transpose), perm_of(transpose)
     unbound = perm.pop(axis)
     pair = x.dims[unbound : unbound + 2]
     if len(pair) < 2 or not is_static(*pair) or not (produced_by(x, "Reshape") and is_used_once(x)):
@@ -119,13 +119,13 @@ def unbind_without_squeezes(g: Builder, node: ir.Node) -> list[Value] | None:
 @final_rules.rewrites("Reshape")
 def repeat_by_gather(g: Builder, node: ir.Node) -> Value | None:
     """Repeating each item of an axis, as grouped attention does with three operators, is one Gather."""
-    expanded = source_of(node)
+    expanded = first_input(node)
     expand = produced_by(expanded, "Expand") if is_used_once(expanded) else None
-    unsqueeze = produced_by(source_of(expand), "Unsqueeze") if expand else None
+    unsqueeze = produced_by(first_input(expand), "Unsqueeze") if expand else None
     axes = integers(operand(unsqueeze, 1)) if unsqueeze else None
     if unsqueeze is None or axes is None or len(axes) != 1 or result_of(unsqueeze).rank != expanded.rank:
         return None
-    x, axis = source_of(unsqueeze), axes[0] % expanded.rank - 1
+    x, axis = first_input(unsqueeze), axes[0] % expanded.rank - 1
     # Gather copies a block at a time, which is slow along the last axis.
     if not 0 <= axis < x.rank - 1:
         return None

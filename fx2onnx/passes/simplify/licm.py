@@ -7,9 +7,9 @@ import onnx_ir as ir
 from fx2onnx.builder import Builder, inputs_of, origin_of
 from fx2onnx.core.onnx_graph import attribute, nodes_inside, nodes_of
 from fx2onnx.core.symbolic import Size, product
-from fx2onnx.passes.rewriter.driver import credit
-from fx2onnx.passes.rewriter.matching import ELEMENTWISE, integers, is_plain, is_pure, operand, result_of
-from fx2onnx.passes.rewriter.provenance import announce
+from fx2onnx.passes.rewriter.driver import tag_with_rule
+from fx2onnx.passes.rewriter.matching import ELEMENTWISE, integers, is_pure, is_rewritable, operand, result_of
+from fx2onnx.passes.rewriter.provenance import notify
 
 _NEVER_FAILING = frozenset(("Flatten", "Shape", "Size", "Softmax", "Transpose", "Trilu", "Unsqueeze"))
 
@@ -17,7 +17,7 @@ _NEVER_FAILING = frozenset(("Flatten", "Shape", "Size", "Softmax", "Transpose", 
 def hoist_invariants(g: Builder) -> None:
     # Inner loops come first, so that their work can leave the outer ones too.
     for loop in reversed(nodes_of(g.model.graph)):
-        if loop.op_type not in ("Loop", "Scan") or not is_plain(loop):
+        if loop.op_type not in ("Loop", "Scan") or not is_rewritable(loop):
             continue
         assert isinstance(loop.graph, ir.Graph)
         body, runs = attribute(loop, "body"), _certainly_runs(loop)
@@ -25,15 +25,15 @@ def hoist_invariants(g: Builder) -> None:
             if _is_invariant(node, body) and (runs or _cannot_fail(node)):
                 body.remove(node)
                 loop.graph.insert_before(loop, node)
-                credit(node, "hoist_invariants")
-                announce(g.model, "hoist_invariants", origin_of(node))
+                tag_with_rule(node, "hoist_invariants")
+                notify(g.model, "hoist_invariants", origin_of(node))
 
 
 def _is_invariant(node: ir.Node, body: ir.Graph) -> bool:
     reads = (value for reader in (node, *nodes_inside(node)) for value in reader.inputs if value)
     if any(value.graph is body for value in reads) or any(value.is_graph_output() for value in node.outputs):
         return False
-    return is_plain(node) and is_pure(node)
+    return is_rewritable(node) and is_pure(node)
 
 
 def _certainly_runs(loop: ir.Node) -> bool:

@@ -13,14 +13,14 @@ from fx2onnx.core.onnx_graph import attribute, nodes_of
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.rewriter.driver import Rules, emit_like, emitting_before, replace_node
 from fx2onnx.passes.rewriter.matching import (
+    first_input,
     integers,
     is_filled_with,
-    is_plain,
+    is_rewritable,
     is_used_once,
     operand,
     produced_by,
     result_of,
-    source_of,
 )
 
 rules = Rules()
@@ -39,7 +39,7 @@ def _cuts_of(node: ir.Node) -> dict[int, _Cut] | None:
     if any(value is not None and value.literal is None for value in inputs_of(node)[1:]):
         return None
     starts, ends, axes, steps = (integers(operand(node, index)) or [] for index in range(1, 5))
-    rank, count = source_of(node).rank, len(starts)
+    rank, count = first_input(node).rank, len(starts)
     cuts = map(_Cut, starts, ends, steps or [1] * count)
     return {axis % rank: cut for axis, cut in zip(axes or range(count), cuts)}
 
@@ -50,12 +50,12 @@ def _span_of(node: ir.Node) -> tuple[int, range] | None:
     if cuts is None or len(cuts) != 1:
         return None
     ((axis, cut),) = cuts.items()
-    size = source_of(node).dims[axis]
+    size = first_input(node).dims[axis]
     return (axis, range(size)[cut.start : cut.end]) if cut.step == 1 and is_static(size) else None
 
 
 def _axis_of(node: ir.Node) -> int:
-    return attribute(node, "axis", 0) % source_of(node).rank
+    return attribute(node, "axis", 0) % first_input(node).rank
 
 
 @rules.rewrites("Slice")
@@ -74,8 +74,8 @@ def drop_whole_slice(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Slice")
 def merge_slices(g: Builder, node: ir.Node) -> Value | None:
-    inner = produced_by(source_of(node), "Slice")
-    if inner is None or not is_used_once(source_of(node)):
+    inner = produced_by(first_input(node), "Slice")
+    if inner is None or not is_used_once(first_input(node)):
         return None
     first, second = _cuts_of(inner), _cuts_of(node)
     if first is None or second is None or first.keys() & second.keys():
@@ -83,7 +83,7 @@ def merge_slices(g: Builder, node: ir.Node) -> Value | None:
     axes, cuts = zip(*sorted((first | second).items()))
     starts, ends, steps = zip(*cuts)
     return g.Slice(
-        source_of(inner),
+        first_input(inner),
         starts,
         ends,
         axes,
@@ -95,7 +95,7 @@ def merge_slices(g: Builder, node: ir.Node) -> Value | None:
 @rules.rewrites("Slice")
 def slice_of_concat(g: Builder, node: ir.Node) -> Value | None:
     """A slice that is exactly one of the parts."""
-    concat = produced_by(source_of(node), "Concat")
+    concat = produced_by(first_input(node), "Concat")
     span = None if concat is None else _span_of(node)
     if concat is None or span is None or span[0] != _axis_of(concat):
         return None
@@ -160,26 +160,26 @@ def flatten_concat(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Concat")
 def concat_of_split(g: Builder, node: ir.Node) -> Value | None:
-    split = produced_by(source_of(node), "Split")
+    split = produced_by(first_input(node), "Split")
     if split is None or _axis_of(split) != _axis_of(node) or tuple(split.outputs) != tuple(node.inputs):
         return None
-    return source_of(split)
+    return first_input(split)
 
 
 @rules.rewrites("Split")
 def drop_single_split(g: Builder, node: ir.Node) -> Value | None:
-    return source_of(node) if len(node.outputs) == 1 else None
+    return first_input(node) if len(node.outputs) == 1 else None
 
 
 def join_slices(g: Builder) -> None:
     """Slices that share out an axis between them become one Split."""
     siblings: defaultdict[tuple[Value, int, object], dict[range, ir.Node]] = defaultdict(dict)
     for node in nodes_of(g.model.graph):
-        if node.op_type == "Slice" and is_plain(node) and (found := _span_of(node)) and found[1]:
-            siblings[source_of(node), found[0], node.graph].setdefault(found[1], node)
+        if node.op_type == "Slice" and is_rewritable(node) and (found := _span_of(node)) and found[1]:
+            siblings[first_input(node), found[0], node.graph].setdefault(found[1], node)
     for (_, axis, _), slices in siblings.items():
         spans, first = sorted(slices, key=lambda span: span.start), next(iter(slices.values()))
-        x = source_of(first)  # not the key's, which an earlier Split may have replaced
+        x = first_input(first)  # not the key's, which an earlier Split may have replaced
         covers = spans[0].start == 0 and spans[-1].stop == x.dims[axis]
         if len(spans) < 2 or not covers or any(a.stop != b.start for a, b in pairwise(spans)):
             continue
@@ -205,4 +205,9 @@ def _parts_of(concat: ir.Node) -> dict[range, Value]:
 
 def _is_nested(value: Value, axis: int) -> bool:
     reader = value.consumers()[0] if is_used_once(value) else None
-    return reader is not None and reader.op_type == "Concat" and is_plain(reader) and _axis_of(reader) == axis
+    return (
+        reader is not None
+        and reader.op_type == "Concat"
+        and is_rewritable(reader)
+        and _axis_of(reader) == axis
+    )

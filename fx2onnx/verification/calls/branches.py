@@ -14,8 +14,8 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.core.onnx_graph import attribute, subgraphs_of
-from fx2onnx.runtime.probe import Excerpt, Probe, RunFailure, nodes_between
-from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.runtime.probe import ExtractedSubgraph, Probe, RunFailure, nodes_between
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.diagnosis.records import location_of
 
 _MOST_SECONDS = 3.0
@@ -54,12 +54,12 @@ class Route:
     outcomes: tuple[bool, ...]  # of every condition, and of the comparisons that it is made of
 
 
-def has_arms(subject: Subject) -> bool:
+def has_arms(subject: GraphUnderTest) -> bool:
     return any(map(_has_bodies, subject.model.graph))
 
 
 class ArmProbe(Probe):
-    def __init__(self, subject: Subject, feeds: Mapping[str, Any]) -> None:
+    def __init__(self, subject: GraphUnderTest, feeds: Mapping[str, Any]) -> None:
         """Raises `RunFailure` if the runtime cannot load the graph."""
         self._subject = subject
         self._most_turns = ir.Value(name="most_turns", type=ir.TensorType(ir.DataType.INT64))
@@ -95,7 +95,7 @@ class ArmProbe(Probe):
         outcomes = tuple((counts > 0).tolist())
         return Route(frozenset(filter(None, itertools.compress(self._counted, outcomes))), outcomes)
 
-    def _prepare(self, excerpt: Excerpt) -> None:
+    def _prepare(self, excerpt: ExtractedSubgraph) -> None:
         graph = excerpt.model.graph
         graph.inputs.append(self._most_turns)
         excerpt.inputs["most_turns"] = self._most_turns
@@ -116,7 +116,7 @@ class _Counting:
 
     BRAKE = "runaway_brake"
 
-    def __init__(self, subject: Subject, excerpt: Excerpt, most_turns: ir.Value) -> None:
+    def __init__(self, subject: GraphUnderTest, excerpt: ExtractedSubgraph, most_turns: ir.Value) -> None:
         self._lineages, self._excerpt, self._most_turns = subject.lineages, excerpt, most_turns
         self._serial = itertools.count()
 

@@ -19,7 +19,7 @@ _NEARBY = 16
 
 class Conditions:
     def __init__(self, captured: Captured) -> None:
-        self._numbers, spelt = Numbers(captured), captured.sizes.spelt
+        self._numbers, spelt = Numbers(captured), captured.sizes.with_user_names
         nodes = list(with_inner_nodes(captured.graph.nodes))
         asked: Any = [node.args[0] for node in nodes if node.target in (Primitive.BRANCH, Primitive.CHECK)]
         tests = [spelt(test.expr) for test in asked if isinstance(test, Symbolic)]

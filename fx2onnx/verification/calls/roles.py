@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.core.onnx_graph import attribute, nodes_of, subgraphs_of
-from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 
 Owners = dict[ir.Graph | None, ir.Node]  # the node that each body belongs to
 
@@ -42,7 +42,7 @@ class Role:
     sets_sizes: bool = False  # so large values would take much memory
 
 
-def roles_in(subject: Subject) -> dict[str, Role]:
+def roles_in(subject: GraphUnderTest) -> dict[str, Role]:
     """By the name that our export gives the input."""
     owners: Owners = {body: node for node in nodes_of(subject.model.graph) for body in subgraphs_of(node)}
     return {name: _role_of(value, owners) for name, value in subject.inputs.items()}

@@ -10,7 +10,7 @@ import torch
 from fx2onnx.core.pytree import Path, leaves, map_leaves
 from fx2onnx.core.signature import Call, Input
 from fx2onnx.verification.calls.conditions import Conditions
-from fx2onnx.verification.compare.reference import Original
+from fx2onnx.verification.compare.reference import ReferenceModel
 from fx2onnx.verification.compare.variation import resized
 
 Sizes = dict[str, int]  # of the dynamic dimensions and the integer inputs, by name
@@ -25,7 +25,7 @@ _MOST_GROWTH = 8  # of an example that is large already
 class OtherSizes:
     """Variations on the first example."""
 
-    def __init__(self, original: Original, *, trusts_names: bool = True) -> None:
+    def __init__(self, original: ReferenceModel, *, trusts_names: bool = True) -> None:
         """With `trusts_names`, dimensions that the user named apart must work apart."""
         self._parameters, self._first = original.signature.parameters, original.source.calls[0]
         self._conditions = Conditions(original.conversion.captured) if original.conversion else None

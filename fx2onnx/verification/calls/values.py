@@ -10,7 +10,7 @@ import torch
 from fx2onnx.core.pytree import leaves, map_leaves
 from fx2onnx.core.signature import Call, Input
 from fx2onnx.verification.calls.roles import Role
-from fx2onnx.verification.compare.reference import Original
+from fx2onnx.verification.compare.reference import ReferenceModel
 
 Change = Callable[[torch.Tensor], torch.Tensor]  # of a tensor in float64 or complex128
 
@@ -29,7 +29,7 @@ class Variant:
 
 
 class OtherValues:
-    def __init__(self, original: Original, roles: Mapping[str, Role]) -> None:
+    def __init__(self, original: ReferenceModel, roles: Mapping[str, Role]) -> None:
         self._signature, self._roles = original.signature, roles
         self._first = original.source.calls[0]
 

@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from fx2onnx.core.pytree import flattened
 from fx2onnx.verification.compare.comparison import Tolerance, describe_difference, tensors_of
-from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.reference import Rejection
-from fx2onnx.verification.compare.trial import Trial
+from fx2onnx.verification.compare.trial import TestCall
 from fx2onnx.verification.compare.variation import nudged_leaves, nudging_layers
 
 _RUNS = 12
@@ -21,7 +21,7 @@ _UNSTABLE_RANKINGS = re.compile("topk|(arg)?sort|kthvalue|(nan)?median|mode")
 _MAY_DROP_NAN = re.compile("relu|pool|max|min|clamp|clip|hardtanh|sort|topk|median")
 
 
-def is_undetermined(trial: Trial, subject: Subject, wrong: Sequence[int]) -> bool:
+def is_undetermined(trial: TestCall, subject: GraphUnderTest, wrong: Sequence[int]) -> bool:
     """`wrong` are the positions of the outputs that differ, and none if the graph failed."""
     hazards = _Hazards()
     try:
@@ -32,7 +32,7 @@ def is_undetermined(trial: Trial, subject: Subject, wrong: Sequence[int]) -> boo
         return True
 
 
-def _is_unstable(trial: Trial, subject: Subject, positions: Sequence[int]) -> bool:
+def _is_unstable(trial: TestCall, subject: GraphUnderTest, positions: Sequence[int]) -> bool:
     """Whether rounding errors move one of these outputs beyond its tolerance, as they do at a threshold."""
     original, generator = trial.original, torch.Generator().manual_seed(0)
     with nudging_layers(original.source.model, generator):

@@ -15,7 +15,7 @@ _CHOOSING_OPERATORS = ("ArgMax", "ArgMin", "TopK")
 
 
 @dataclass(frozen=True)
-class Subject:
+class GraphUnderTest:
     model: ir.Model
     inputs: dict[str, ir.Value]  # by the name that our export gives the input
     outputs: dict[int, ir.Value]  # by the position that our export gives the output

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import torch
 
-from fx2onnx.capture.environment.eager import copied, left_as_found
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.eager import copied, preserving_state
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.pytree import leaves
 from fx2onnx.core.signature import Call, Signature, name_of
@@ -35,7 +35,7 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Original:
+class ReferenceModel:
     """The model in PyTorch. It has no conversion if we cannot export it, though another exporter did."""
 
     source: Source
@@ -76,7 +76,7 @@ class Original:
         supervisor, vectors = Supervisor(self.most_calls), self._vectors_for(call)
         with (
             self._graph_weights(),
-            left_as_found(model),
+            preserving_state(model),
             torch.no_grad(),
             warnings.catch_warnings(action="ignore"),
         ):
@@ -86,7 +86,7 @@ class Original:
                 except (Exception, Overrun) as error:
                     raise Rejection from error
             result = copied(result)
-            tensors = Members(model).tensors if updates else {}
+            tensors = ModuleState(model).tensors if updates else {}
             state = copied([tensors.get(update.name) for update in updates])
 
         found = dict(leaves(result, is_leaf=set(captured.result_paths if captured else ()).__contains__))
@@ -105,7 +105,7 @@ class Original:
     def _graph_weights(self) -> Iterator[None]:
         """Lends the model the weights that were put into the graph in place of its own."""
         weights = self.conversion.replacements if self.conversion else {}
-        tensors = Members(self.source.model).tensors if weights else {}
+        tensors = ModuleState(self.source.model).tensors if weights else {}
         with ExitStack() as stack:
             for name, weight in weights.items():
                 if isinstance(weight, torch.Tensor) and (own := tensors.get(name)) is not None:

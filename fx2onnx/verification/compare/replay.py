@@ -40,7 +40,7 @@ class Replay:
     def __init__(self, conversion: Conversion) -> None:
         self.conversion = conversion
         self.values: dict[fx.Node, Any] = {}  # in a loop, those of the latest turn
-        self._final, self._numbers = conversion.captured.sizes.final, Numbers(conversion.captured)
+        self._final, self._numbers = conversion.captured.sizes.resolved, Numbers(conversion.captured)
         self._replacements = conversion.replacements
         self._symbols: dict[str, Any] = {}
 

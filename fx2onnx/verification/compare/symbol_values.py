@@ -10,10 +10,10 @@ from fx2onnx.core.symbolic import Symbolic, from_expr
 
 
 class Numbers:
-    """Expressions are in the user's names, as `InputSizes.spelt` gives them."""
+    """Expressions are in the user's names, as `InputSizes.with_user_names` gives them."""
 
     def __init__(self, captured: Captured) -> None:
-        spelt = captured.sizes.spelt
+        spelt = captured.sizes.with_user_names
         self.definitions = {spelt(symbol): spelt(expr) for symbol, expr in captured.definitions.items()}
 
     def value_of(self, expr: sympy.Basic, known: Mapping[str, Any]) -> Any:

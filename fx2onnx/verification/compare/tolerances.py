@@ -40,7 +40,7 @@ _MOST_ACCUMULATION = 8
 
 
 @dataclass(frozen=True)
-class Lineage:
+class ErrorBudget:
     is_random: bool = False
     coarsest_tolerance: float = 0.0  # of the narrowest floating type on the way
     depth: int = 0
@@ -57,21 +57,21 @@ class Lineages:
     def __init__(self, graph: ir.Graph) -> None:
         self._main = graph
         self._input_sizes = {size for value in graph.inputs for size in value.shape or ()}
-        self._known: dict[ir.Value, Lineage] = {}
+        self._known: dict[ir.Value, ErrorBudget] = {}
         self._visit(graph)
 
-    def __getitem__(self, value: ir.Value) -> Lineage:
-        own = Lineage(coarsest_tolerance=tolerance_of(value.dtype))
+    def __getitem__(self, value: ir.Value) -> ErrorBudget:
+        own = ErrorBudget(coarsest_tolerance=tolerance_of(value.dtype))
         return _merged([own, self._known.get(value, own)])
 
-    def _visit(self, graph: ir.Graph) -> list[Lineage]:
+    def _visit(self, graph: ir.Graph) -> list[ErrorBudget]:
         fed = (value for value in graph.inputs if value.const_value is None)
-        self._known.update(dict.fromkeys(fed, Lineage(reads_data=True)))
+        self._known.update(dict.fromkeys(fed, ErrorBudget(reads_data=True)))
         for node in graph:
             if node.op_type in ("Shape", "Size") and self._has_fixed_shape(node.inputs[0]):
                 continue
             is_hidden = decides(node) and (graph is not self._main or "Quantize" in node.op_type)
-            sources = [Lineage(_draws(node), tolerance_of(_cast_to(node)), 0, is_hidden)]
+            sources = [ErrorBudget(_draws(node), tolerance_of(_cast_to(node)), 0, is_hidden)]
             sources += (self[value] for value in node.inputs if value is not None)
             sources += (lineage for body in subgraphs_of(node) for lineage in self._visit(body))
             merged = _merged(sources)
@@ -105,10 +105,10 @@ def _draws(node: ir.Node) -> bool:
     return node.op_type in _RANDOM_OPERATORS or (node.op_type == "Dropout" and len(node.inputs) > 2)
 
 
-def _merged(lineages: Iterable[Lineage]) -> Lineage:
+def _merged(lineages: Iterable[ErrorBudget]) -> ErrorBudget:
     is_random, tolerance, depth, is_hidden, reads_data = False, 0.0, 0, False, False
     for lineage in lineages:
         is_random, is_hidden = is_random or lineage.is_random, is_hidden or lineage.has_hidden_decisions
         tolerance, depth = max(tolerance, lineage.coarsest_tolerance), max(depth, lineage.depth)
         reads_data = reads_data or lineage.reads_data
-    return Lineage(is_random, tolerance, depth, is_hidden, reads_data)
+    return ErrorBudget(is_random, tolerance, depth, is_hidden, reads_data)

@@ -19,12 +19,12 @@ from fx2onnx.verification.compare.comparison import (
     largest_error,
     tensors_of,
 )
-from fx2onnx.verification.compare.graph_under_test import Subject
-from fx2onnx.verification.compare.reference import Original, Reference, Rejection
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
+from fx2onnx.verification.compare.reference import Reference, ReferenceModel, Rejection
 from fx2onnx.verification.compare.replay import Replay
 from fx2onnx.verification.compare.signs import has_free_signs
 from fx2onnx.verification.compare.ties import FollowingReplay
-from fx2onnx.verification.compare.tolerances import Lineage
+from fx2onnx.verification.compare.tolerances import ErrorBudget
 
 # Past this many times the tolerance, the user should hear of an error even if it is only rounding.
 _ERROR_OF_A_SATURATED_GATE = 1e-6  # the runtime's sigmoid and tanh round their tails to 0 and 1
@@ -40,7 +40,7 @@ class Strictness:
     excuses_any_noise: bool = False
     least_rtol: float = 0.0
 
-    def tolerance_for(self, lineage: Lineage) -> Tolerance:
+    def tolerance_for(self, lineage: ErrorBudget) -> Tolerance:
         rtol = max(lineage.tolerance, self.least_rtol) if self.rtol is None else self.rtol
         if (self.rtol, self.atol) != (None, None):
             return Tolerance(rtol, self.atol, most_noise=0)
@@ -64,8 +64,8 @@ class Verdict:
     largest_error: float = 0.0
 
 
-class Trial:
-    def __init__(self, original: Original, call: Call) -> None:
+class TestCall:
+    def __init__(self, original: ReferenceModel, call: Call) -> None:
         """Raises `Rejection` if the model has no answer."""
         self.original, self.call, stopwatch = original, call, Stopwatch()
         self.reference = original.run(call)
@@ -76,7 +76,7 @@ class Trial:
         return self.original.signature.feeds(self.call)
 
     def judge(
-        self, subject: Subject, results: Known, strictness: Strictness, decisions: Callable[[], Known]
+        self, subject: GraphUnderTest, results: Known, strictness: Strictness, decisions: Callable[[], Known]
     ) -> Verdict:
         """`decisions` gives the values `subject.around_decisions`, and is called only if they matter."""
         verdict = self._compare(subject, results, self.reference.outputs, strictness)
@@ -89,7 +89,7 @@ class Trial:
                 return second
         return verdict
 
-    def accepts(self, subject: Subject, results: Known | None = None) -> bool:
+    def accepts(self, subject: GraphUnderTest, results: Known | None = None) -> bool:
         """Whether the graph is free of faults, leaving aside rounding and the runtime's optimiser."""
         wanted = [*subject.outputs.values(), *subject.around_decisions]
         try:
@@ -98,7 +98,7 @@ class Trial:
             return False
         return not self.judge(subject, seen, LENIENT, lambda: seen).faults
 
-    def where_the_trace_differs(self, subject: Subject, traced: list[Any]) -> list[int]:
+    def where_the_trace_differs(self, subject: GraphUnderTest, traced: list[Any]) -> list[int]:
         """The outputs for which the traced graph, run in PyTorch, is not eager. `subject` sets tolerances."""
         results = {value: traced[index] for index, value in subject.outputs.items()}
         return list(self._compare(subject, results, self.reference.outputs, LENIENT).faults)
@@ -120,7 +120,7 @@ class Trial:
     def _nudged(self) -> list[Reference]:
         return self.original.run_nudged(self.call)
 
-    def _follow(self, subject: Subject, decisions: Callable[[], Known]) -> list[Any] | None:
+    def _follow(self, subject: GraphUnderTest, decisions: Callable[[], Known]) -> list[Any] | None:
         """What PyTorch gives if it settles near-ties as the graph did. That takes a faithful trace."""
         if (conversion := self.original.conversion) is None:
             return None
@@ -134,7 +134,7 @@ class Trial:
             return None
 
     def _compare(
-        self, subject: Subject, results: Known, outputs: list[Any], strictness: Strictness
+        self, subject: GraphUnderTest, results: Known, outputs: list[Any], strictness: Strictness
     ) -> Verdict:
         verdict, sizes = Verdict(), subject.named_sizes(self.feeds)
         for index, value in subject.outputs.items():

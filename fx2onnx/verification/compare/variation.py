@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fx2onnx.capture.environment.module_state import Members
+from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.core.pytree import map_leaves
 
 NUDGES = 4  # runs that it takes to see how far rounding moves a result
@@ -44,7 +44,7 @@ def nudged_leaves(value: Any, generator: torch.Generator) -> Any:
 def nudging_layers(model: Any, generator: torch.Generator) -> Iterator[None]:
     """Within this, a rounding error is added to the result of each layer."""
     with ExitStack() as hooks:
-        for module in Members(model).modules:
+        for module in ModuleState(model).modules:
             # What a layer without weights returns may be its input, which the model goes on to write to.
             if next(module.parameters(recurse=False), None) is not None:
                 hooks.enter_context(

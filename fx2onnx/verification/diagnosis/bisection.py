@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fx2onnx.core.fx_graph import with_inner_nodes
 from fx2onnx.extensions.registry import name_of_function
 from fx2onnx.pipeline.stages import Conversion
-from fx2onnx.verification.compare.trial import Trial
+from fx2onnx.verification.compare.trial import TestCall
 from fx2onnx.verification.diagnosis.divergence import first_parting
 from fx2onnx.verification.diagnosis.records import Diagnosis, Evidence, Finding, location_of, operator_of
 from fx2onnx.verification.diagnosis.versions import Rewrite, Version, Versions
@@ -14,7 +14,7 @@ from fx2onnx.verification.diagnosis.versions import Rewrite, Version, Versions
 _OUR_REMEDY = "Please report this. Until it is mended, export with optimize=False."
 
 
-def blame_a_pass(trial: Trial, conversion: Conversion, rewrites: list[Rewrite]) -> Finding | None:
+def blame_a_pass(trial: TestCall, conversion: Conversion, rewrites: list[Rewrite]) -> Finding | None:
     """For an export that is wrong, though each of its lowerings is right."""
     versions, added = Versions(conversion), conversion.options.extensions.passes
 
@@ -53,7 +53,7 @@ def first_wrong(last: int, is_right: Callable[[int], bool]) -> int:
 
 
 def _between(
-    good: Version[str], bad: Version[str], trial: Trial, name: str, explanation: str, remedy: str
+    good: Version[str], bad: Version[str], trial: TestCall, name: str, explanation: str, remedy: str
 ) -> Finding:
     parting = first_parting(good, bad, trial.feeds)
     if parting is None or (node := parting.good.producer()) is None:
@@ -63,7 +63,7 @@ def _between(
     return Finding(diagnosis, explanation, remedy, parting.difference, lambda: evidence)
 
 
-def _evidence(versions: Versions, count: int, trial: Trial) -> Evidence | None:
+def _evidence(versions: Versions, count: int, trial: TestCall) -> Evidence | None:
     bad = versions.after(count)
     parting = first_parting(versions.after(count - 1), bad, trial.feeds)
     return parting.evidence(bad, parting.bad, trial.feeds) if parting else None

@@ -12,7 +12,7 @@ from fx2onnx.verification.diagnosis.versions import Version
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     good: ir.Value
     bad: ir.Value
     difference: str
@@ -26,7 +26,7 @@ class Parting:
         return Evidence(version.subject.model, known, value, self.expected, self.rtol)
 
 
-def first_parting(good: Version[str], bad: Version[str], feeds: dict[str, Any]) -> Parting | None:
+def first_parting(good: Version[str], bad: Version[str], feeds: dict[str, Any]) -> Divergence | None:
     """None also if either cannot be run."""
     keys = [key for key in bad.values if key in good.values]
     try:
@@ -44,6 +44,6 @@ def first_parting(good: Version[str], bad: Version[str], feeds: dict[str, Any]) 
         if not lineage.is_random and (
             difference := describe_difference(seen[after], right[before], Tolerance(rtol))
         ):
-            return Parting(before, after, difference, right[before], agreed, rtol)
+            return Divergence(before, after, difference, right[before], agreed, rtol)
         agreed[key] = seen[after]
     return None

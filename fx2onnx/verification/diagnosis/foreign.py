@@ -10,20 +10,20 @@ from torch import fx
 from fx2onnx.core.errors import brief
 from fx2onnx.core.fx_graph import ancestors_of
 from fx2onnx.runtime.probe import RunFailure, as_tensor
-from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.diagnosis.records import Diagnosis, Finding, Mismatch, location_of
 from fx2onnx.verification.diagnosis.steps import Steps, diagnosis_at
-from fx2onnx.verification.diagnosis.value_matching import Pool
+from fx2onnx.verification.diagnosis.value_matching import ValueIndex
 
 _WEIGHTS_REMEDY = "Compare with the weights that the graph was exported from, or export again."
 _ROUNDED_TO_HALF = 1e-2
 
 
-def is_as_we_export(subject: Subject, exported: Subject) -> bool:
+def is_as_we_export(subject: GraphUnderTest, exported: GraphUnderTest) -> bool:
     return _is_built_alike(subject, exported) and next(_differing_constants(subject, exported), None) is None
 
 
-def blame_the_weights(mismatch: Mismatch, exported: Subject) -> Finding | None:
+def blame_the_weights(mismatch: Mismatch, exported: GraphUnderTest) -> Finding | None:
     """For a graph that differs from ours in its weights alone."""
     if not _is_built_alike(mismatch.subject, exported):
         return None
@@ -70,7 +70,7 @@ def _absent_weight(step: fx.Node, model: ir.Model, values: dict[fx.Node, Any]) -
         tensor, name = values[node], node.meta["weight"].name
         alike = [as_tensor(t) for t in stored if t.size == tensor.numel() and t.dtype.is_floating_point()]
         # Exporters transpose and reshape weights, so the order of the elements does not count.
-        pool = Pool(
+        pool = ValueIndex(
             (t.flatten().sort()[0], 0 if t.dtype == tensor.dtype else _ROUNDED_TO_HALF) for t in alike
         )
         if name and alike and not pool.holds(tensor.flatten().sort()[0]):
@@ -78,7 +78,7 @@ def _absent_weight(step: fx.Node, model: ir.Model, values: dict[fx.Node, Any]) -
     return None
 
 
-def _is_built_alike(subject: Subject, exported: Subject) -> bool:
+def _is_built_alike(subject: GraphUnderTest, exported: GraphUnderTest) -> bool:
     return _outline(subject.model.graph) == _outline(exported.model.graph)
 
 
@@ -102,7 +102,9 @@ def _attributes(node: ir.Node) -> dict[str, bytes]:
     return {a.name: ir.serde.serialize_attribute(a).SerializeToString() for a in plain}
 
 
-def _differing_constants(subject: Subject, exported: Subject) -> Iterator[tuple[ir.Node, ir.Value]]:
+def _differing_constants(
+    subject: GraphUnderTest, exported: GraphUnderTest
+) -> Iterator[tuple[ir.Node, ir.Value]]:
     """Of two graphs that are built alike: our constants that the other lacks, each with its first reader."""
     compared = set()
     for theirs, ours in zip(subject.model.graph.all_nodes(), exported.model.graph.all_nodes()):

@@ -11,8 +11,8 @@ from fx2onnx.builder import origin_of
 from fx2onnx.builder.emitter import MODULE_KEY, SOURCE_KEY
 from fx2onnx.core.errors import Location, Problem
 from fx2onnx.runtime.probe import Known
-from fx2onnx.verification.compare.graph_under_test import Subject
-from fx2onnx.verification.compare.trial import Strictness, Trial
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
+from fx2onnx.verification.compare.trial import Strictness, TestCall
 
 Cause: TypeAlias = Literal[
     "capture", "lowering", "pass", "runtime", "rounding", "weights", "graph", "unknown"
@@ -31,8 +31,8 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Mismatch:
-    trial: Trial
-    subject: Subject
+    trial: TestCall
+    subject: GraphUnderTest
     outputs: list[int]  # the positions of those that are wrong
     strictness: Strictness
     is_like_rounding: bool  # rounding errors move PyTorch's own result as far

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.core.errors import InputError, Problem
-from fx2onnx.runtime.probe import Excerpt
+from fx2onnx.runtime.probe import ExtractedSubgraph
 from fx2onnx.serialization import check_destination, save_model
 from fx2onnx.serialization.atomic import replacing
 from fx2onnx.verification.compare.comparison import Tolerance, tensors_of
@@ -67,7 +67,7 @@ def _whole_graph(mismatch: Mismatch) -> Evidence:
 
 
 def _write(paths: list[Path], finding: Finding, evidence: Evidence) -> None:
-    excerpt = Excerpt(evidence.model, evidence.known, [evidence.value])
+    excerpt = ExtractedSubgraph(evidence.model, evidence.known, [evidence.value])
     _widen_ports(excerpt.model.graph)
     arrays = {name: _array(evidence.known[value], value) for name, value in excerpt.inputs.items()}
     expected = _array(evidence.expected, evidence.value)

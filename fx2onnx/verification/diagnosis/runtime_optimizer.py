@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from fx2onnx.runtime.session import CPU_PROVIDER, Session, import_onnxruntime, session_settings
-from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.diagnosis.divergence import first_parting
 from fx2onnx.verification.diagnosis.records import Diagnosis, Finding, Mismatch, location_of
 from fx2onnx.verification.diagnosis.versions import Version
@@ -43,7 +43,7 @@ def blame_the_optimizer(mismatch: Mismatch) -> Finding:
     )
 
 
-def _optimized(subject: Subject, level: str, path: str) -> Subject:
+def _optimized(subject: GraphUnderTest, level: str, path: str) -> GraphUnderTest:
     def start(model_path: str | bytes) -> Any:
         ort = import_onnxruntime()
         settings = session_settings()
@@ -57,7 +57,7 @@ def _optimized(subject: Subject, level: str, path: str) -> Subject:
     Session(subject.model, start).close()
     model = ir.load(path)
     named = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
-    return Subject(
+    return GraphUnderTest(
         model,
         {name: named[value.name] for name, value in subject.inputs.items()},
         {index: named[value.name] for index, value in subject.outputs.items()},

@@ -21,7 +21,7 @@ from fx2onnx.verification.compare.replay import Replay
 from fx2onnx.verification.compare.tolerances import tolerance_of
 from fx2onnx.verification.diagnosis.records import Cause, Diagnosis, Evidence, Finding, Mismatch, operator_of
 from fx2onnx.verification.diagnosis.stepwise import StepwiseCheck, WrongStep
-from fx2onnx.verification.diagnosis.value_matching import Pool, Recording, first_unmatched
+from fx2onnx.verification.diagnosis.value_matching import Recording, ValueIndex, first_unmatched
 from fx2onnx.verification.diagnosis.versions import Version
 
 
@@ -43,7 +43,7 @@ class Steps:
         subject = self._mismatch.subject
         seen = evaluate(subject.model, subject.given(self._trial.feeds), visible_values(subject.model.graph))
         own = {value: subject.lineages[value].coarsest_tolerance for value in seen}
-        pool = Pool((tensor, own[value] if rtol is None else rtol) for value, tensor in seen.items())
+        pool = ValueIndex((tensor, own[value] if rtol is None else rtol) for value, tensor in seen.items())
         return first_unmatched(self._wrong, self.values, pool)
 
     def blame_the_capture(self) -> Finding | None:
@@ -58,7 +58,7 @@ class Steps:
             return None
         if wrong:
             trial.original.run_eagerly(trial.call, recording := Recording())
-            pool = Pool((tensor, _tolerance_of(tensor)) for tensor in recording.tensors)
+            pool = ValueIndex((tensor, _tolerance_of(tensor)) for tensor in recording.tensors)
             step = first_unmatched([self._outputs[index] for index in wrong], self.values, pool)
         return Finding(
             diagnosis_at(step, "capture"),
@@ -149,10 +149,10 @@ def _call_of(step: fx.Node, conversion: Conversion) -> str:
         if isinstance(arg, tuple | list):
             return f"[{', '.join(map(shown, arg))}]"
         if not isinstance(arg, fx.Node):
-            return repr(conversion.captured.sizes.final(arg))
+            return repr(conversion.captured.sizes.resolved(arg))
         typed = arg.meta["type"]
         if isinstance(typed, TensorType):
-            typed = replace(typed, shape=tuple(map(conversion.captured.sizes.final, typed.shape)))
+            typed = replace(typed, shape=tuple(map(conversion.captured.sizes.resolved, typed.shape)))
         return str(typed)
 
     arguments = [*map(shown, step.args), *(f"{name}={shown(arg)}" for name, arg in step.kwargs.items())]

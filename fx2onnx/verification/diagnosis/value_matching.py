@@ -16,7 +16,7 @@ from fx2onnx.verification.compare.comparison import Tolerance, describe_differen
 _ROUGHLY = 0.02
 
 
-class Pool:
+class ValueIndex:
     """Tensors, among which to look for another's like."""
 
     def __init__(self, values: Iterable[tuple[Any, float]]) -> None:
@@ -56,7 +56,9 @@ class Recording(TorchFunctionMode):
         return result
 
 
-def first_unmatched(wrong: Iterable[fx.Node], values: Mapping[fx.Node, Any], pool: Pool) -> fx.Node | None:
+def first_unmatched(
+    wrong: Iterable[fx.Node], values: Mapping[fx.Node, Any], pool: ValueIndex
+) -> fx.Node | None:
     """The step at which the way to the `wrong` outputs leaves the values in the pool for good.
 
     A value may also be missing because it was fused away, but then a later one is there.

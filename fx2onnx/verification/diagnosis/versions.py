@@ -15,7 +15,7 @@ from fx2onnx.builder.fragments import unseal_fragments
 from fx2onnx.core.fx_graph import with_inner_nodes
 from fx2onnx.pipeline.stages import Conversion
 from fx2onnx.runtime.probe import visible_values
-from fx2onnx.verification.compare.graph_under_test import Subject
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -24,11 +24,11 @@ Key = TypeVar("Key", bound=Hashable)
 class Version(Generic[Key]):
     """A graph that can be run, and its values by a key that they have in other versions too."""
 
-    subject: Subject
+    subject: GraphUnderTest
     values: dict[Key, ir.Value]
 
     @classmethod
-    def by_name(cls: type["Version[Any]"], subject: Subject) -> "Version[Any]":
+    def by_name(cls: type["Version[Any]"], subject: GraphUnderTest) -> "Version[Any]":
         return cls(subject, {value.name: value for value in visible_values(subject.model.graph)})
 
 
@@ -61,7 +61,7 @@ class Versions:
         conversion = self._with_user_passes(user_passes)
         model, interpreter = conversion.interpret()
         model.meta["listener"] = lambda rule, origin: rewrites.append(Rewrite(rule, origin))
-        return Version.by_name(Subject.of(conversion.finish(model, interpreter))), rewrites
+        return Version.by_name(GraphUnderTest.of(conversion.finish(model, interpreter))), rewrites
 
     def after(self, rewrites: int) -> Version[str]:
         """With the first so many rewrites, of which there must be as many."""
@@ -93,13 +93,13 @@ class Versions:
             if (producer := value.producer()) is not None:
                 readers[key] = ir.Node("", "Identity", [value], outputs=[Value(value.typed)])
                 producer.append(readers[key])
-        passes.widen_dtypes(model, self._conversion.options.native_dtypes)
+        passes.legalize_dtypes(model, self._conversion.options.native_dtypes)
         unseal_fragments(model)
         heirs = {key: readers[key].inputs[0] if key in readers else value for key, value in values.items()}
         for reader in readers.values():
             assert reader.graph is not None
             reader.graph.remove(reader, safe=True)
-        return Version(Subject.of(model), heirs)  # type: ignore[arg-type]
+        return Version(GraphUnderTest.of(model), heirs)  # type: ignore[arg-type]
 
 
 def _is_alive(value: Value) -> bool:

@@ -13,11 +13,11 @@ from fx2onnx.capture.autograph.paths.growing import take_changes, with_varying_l
 from fx2onnx.capture.autograph.paths.pairing import UNSET, Changes, Pairing, Pending, as_graph_value
 from fx2onnx.capture.autograph.paths.paths import Barrier, Escalate, Joined, Lost, Paths, active_paths
 from fx2onnx.capture.autograph.source.jumps import RESULT, RETURNED
-from fx2onnx.capture.control_flow.lists import Mismatch, VaryingList
+from fx2onnx.capture.control_flow.lists import DynamicList, JoinError
 from fx2onnx.capture.control_flow.structured import Branch, condition_of
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.monitoring import suspended
-from fx2onnx.capture.environment.signals import Retrace
+from fx2onnx.capture.environment.signals import Restart
 from fx2onnx.capture.environment.snapshot import Snapshot
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic
 
@@ -38,7 +38,7 @@ def condition_in(test: Any) -> bool | Symbolic:
     kind = type(test)
     if kind is bool or (paths := active_paths.get(None)) is None:
         return bool(test)
-    if issubclass(kind, VaryingList):
+    if issubclass(kind, DynamicList):
         return condition_in(test.length())
     is_traced = kind in SYMBOLIC_TYPES or issubclass(kind, Tensor)
     return condition_of(paths.tracer, test) if is_traced else bool(test)
@@ -69,7 +69,7 @@ def _merged(
 ) -> tuple[bool | None, Any]:
     """(None, the merged result). Or, if one arm only raises, which arm is left to be run."""
     sites, problem_of = paths.sites, paths.unmerged()
-    has_example = paths.tracer.symbols.usual_answer(condition.expr) is not None
+    has_example = paths.tracer.shape_env.usual_answer(condition.expr) is not None
 
     def escalate(reason: str) -> NoReturn:
         sites.fork(site, problem_of(reason))
@@ -83,7 +83,7 @@ def _merged(
     with paths.attempting(site, can_give_up=has_example):
         try:
             return None, with_varying_lists(paths, [*blocks, *arms], merge)
-        except Mismatch as mismatch:
+        except JoinError as mismatch:
             escalate(str(mismatch))
         except ArmRaises as raising:
             failure, kind = condition if raising.taken else ~condition, type(raising.error)
@@ -121,7 +121,7 @@ class Merger:
         self._paths, self._site, self._branch = paths, site, branch
         self._snapshot, self._escalate = snapshot, escalate
         self._variables = variables_of(snapshot, site, blocks)
-        self._is_outer = paths.tracer.symbols.at_hand()
+        self._is_outer = paths.tracer.shape_env.in_scope()
 
     def run(self, arms: tuple[Block, Block], lists_may_hold_numbers: bool) -> Any:
         paths = self._paths
@@ -174,7 +174,7 @@ class Merger:
             if name in sites.tails[site]:
                 escalate(reason)
             sites.tails[site].add(name)
-            raise Retrace
+            raise Restart
 
         return duplicate_tail if site.role == "if" else escalate
 
@@ -230,7 +230,7 @@ class _ArmPairing(Pairing):
             first = as_graph_value(tracer, a, b, self._is_outer)
         with self._branch.arm(False):
             second = as_graph_value(tracer, b, a, self._is_outer)
-        self._branch.form_of(first, second)
+        self._branch.abstract_value_of(first, second)
         return first, second
 
     def pair_other(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
@@ -277,4 +277,4 @@ def among(site: Site, index: Any, count: int, option: Callable[[int], Any]) -> A
 
 
 def _is_view(value: Any) -> bool:
-    return getattr(getattr(value, "window", None), "parent", None) is not None
+    return getattr(getattr(value, "storage_view", None), "parent", None) is not None

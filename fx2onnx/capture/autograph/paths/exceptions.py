@@ -13,7 +13,7 @@ import torch
 from torch.nn.modules import module
 
 from fx2onnx.capture.autograph.source import syntax
-from fx2onnx.capture.environment.locations import Author, author_of, is_ours
+from fx2onnx.capture.environment.locations import FrameKind, frame_kind_of, is_ours
 from fx2onnx.capture.environment.signals import as_in_eager
 from fx2onnx.capture.tracer.tracer import active_tracer
 
@@ -56,7 +56,7 @@ def is_raised_in_eager(error: BaseException) -> bool:
     is_internal = is_ours(code.co_filename) or str(frames[-1].f_globals.get("__name__")).startswith(
         ("torch", "sympy")
     )
-    return author_of(code.co_filename) is not Author.PLUMBING or not is_internal
+    return frame_kind_of(code.co_filename) is not FrameKind.INTERNAL or not is_internal
 
 
 def stands_for_python(code: CodeType) -> bool:
@@ -80,7 +80,7 @@ def is_deliberate(error: BaseException) -> bool:
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    if last is None or author_of(last.tb_frame.f_code.co_filename) is Author.PLUMBING:
+    if last is None or frame_kind_of(last.tb_frame.f_code.co_filename) is FrameKind.INTERNAL:
         return False
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
@@ -95,7 +95,7 @@ def missing_variable(error: BaseException) -> str | None:
 def _without_message(kind: Any) -> type[Exception]:
     def text(error: Exception) -> str:
         frame = sys._getframe(1)
-        if author_of(frame.f_code.co_filename) is Author.USER and syntax.keeps_text(frame):
+        if frame_kind_of(frame.f_code.co_filename) is FrameKind.USER and syntax.keeps_text(frame):
             active_tracer().abort(
                 "The model reads the message of an exception that is raised on some inputs only.",
                 "Test for the condition itself, with an `if`.",

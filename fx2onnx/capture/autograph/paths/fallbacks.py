@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
-from fx2onnx.capture.environment.signals import Retrace
+from fx2onnx.capture.environment.signals import Restart
 from fx2onnx.core.errors import Location, Problem
 
 
@@ -57,11 +57,11 @@ class Sites:
 
     def fork(self, site: Site, problem: Problem) -> NoReturn:
         self.forked[site] = problem
-        raise Retrace
+        raise Restart
 
     def pass_over(self, site: Site, origin: Site) -> NoReturn:
         self.passed_over[site] = origin
-        raise Retrace
+        raise Restart
 
     def give_up(self, origin: Site, problem: Problem) -> NoReturn:
         if origin not in self.forked and self.suspects.get(origin):
@@ -71,4 +71,4 @@ class Sites:
         for marks in (self.exploring, self.passed_over):
             for site in [site for site, served in marks.items() if served == origin]:
                 del marks[site]
-        raise Retrace
+        raise Restart

@@ -25,7 +25,7 @@ from fx2onnx.capture.autograph.paths.paths import (
     Undecided,
     active_paths,
 )
-from fx2onnx.capture.control_flow.lists import Mismatch
+from fx2onnx.capture.control_flow.lists import JoinError
 from fx2onnx.capture.control_flow.structured import Branch
 from fx2onnx.capture.environment.holders import modes
 from fx2onnx.capture.environment.monitoring import reporting_to, suspended
@@ -94,7 +94,7 @@ class _Fork:
         """(None, the result), or the first question that has no answer, with all before it undone."""
         paths, tracer = self._paths, self._paths.tracer
         region = Region(self._site, sys._getframe(), len(tracer.scopes), list(answers))
-        start, lost, warnings = last_node(tracer.graph), dict(paths.lost), len(paths.questions.warnings)
+        start, lost, warnings = last_node(tracer.graph), dict(paths.lost), len(paths.guards.warnings)
         snapshot, undo = Snapshot(self._roots, modes()), tracer.checkpoint()
         try:
             with reporting_to(snapshot), paths.inside(region):
@@ -103,19 +103,19 @@ class _Fork:
             question = undecided.question
         self._undo(question, snapshot, undo, nodes_after(start, tracer.graph))
         paths.lost, self._width = lost, max(self._width, region.width)
-        del paths.questions.warnings[warnings:]
+        del paths.guards.warnings[warnings:]
         return question, None
 
     def _undo(
         self, question: Question, snapshot: Snapshot, undo: Callable[[], None], nodes: list[fx.Node]
     ) -> None:
-        sites, symbols = self._paths.sites, self._paths.tracer.symbols
+        sites, shape_env = self._paths.sites, self._paths.tracer.shape_env
         # A replay would draw anew, and take the side of the first draw.
-        if symbols.hint(question.condition) is None and any(map(_is_random, with_inner_nodes(nodes))):
+        if shape_env.hint(question.condition) is None and any(map(_is_random, with_inner_nodes(nodes))):
             sites.give_up(question.origin, question.problem)
         try:
             take_changes(snapshot)
-        except Mismatch:
+        except JoinError:
             sites.pass_over(self._site, question.origin)
         undo()
         for check in (node for node in nodes if node.target is Primitive.CHECK):
@@ -136,12 +136,12 @@ class _Fork:
             return lambda: self.explore([*answers, Answer(question.position, truth)])
 
         paths.has_forked = True
-        has_example = paths.tracer.symbols.usual_answer(question.condition) is not None
+        has_example = paths.tracer.shape_env.usual_answer(question.condition) is not None
         with paths.attempting(question.origin, can_give_up=has_example):
             try:
                 branch = _Replayed(paths.tracer, Symbolic(question.condition))
                 return self._join(branch, (arm(True), arm(False)), escalate)
-            except Mismatch as mismatch:
+            except JoinError as mismatch:
                 escalate(str(mismatch))
             except ListGrows as growth:
                 if is_watched_further_out(paths, growth):

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 from fx2onnx.capture.autograph.paths.pairing import ListGrows
 from fx2onnx.capture.autograph.paths.paths import Paths
-from fx2onnx.capture.control_flow.lists import Elsewhere, Mismatch
+from fx2onnx.capture.control_flow.lists import JoinError, OpaqueElements
 from fx2onnx.capture.control_flow.record_lists import varying_list
 from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.monitoring import reporting_to
-from fx2onnx.capture.environment.signals import Retrace
+from fx2onnx.capture.environment.signals import Restart
 from fx2onnx.capture.environment.snapshot import Snapshot, can_restore
 
 T = TypeVar("T")
@@ -20,18 +20,18 @@ T = TypeVar("T")
 @contextmanager
 def watching(paths: Paths, roots: Sequence[Any]) -> Iterator[Snapshot]:
     """A snapshot of what the roots can change. If the block fails, that is put back."""
-    snapshot, warnings = Snapshot(roots, holders.modes()), len(paths.questions.warnings)
+    snapshot, warnings = Snapshot(roots, holders.modes()), len(paths.guards.warnings)
     try:
         with reporting_to(snapshot):
             yield snapshot
     except BaseException:
         snapshot.restore()
-        del paths.questions.warnings[warnings:]
+        del paths.guards.warnings[warnings:]
         raise
 
 
 def take_changes(snapshot: Snapshot) -> dict[Holder, Content]:
-    """What has changed, which is then put back. Raises `Mismatch` if any of it cannot be."""
+    """What has changed, which is then put back. Raises `JoinError` if any of it cannot be."""
     changes = snapshot.restore()
     for holder in changes:
         if not can_restore(holder):
@@ -41,12 +41,12 @@ def take_changes(snapshot: Snapshot) -> dict[Holder, Content]:
     return changes
 
 
-class Irreversible(Mismatch):
+class Irreversible(JoinError):
     """The state is no longer what it was, so nothing more may be traced from it."""
 
 
 def with_varying_lists(paths: Paths, blocks: Sequence[Any], trace: Callable[[Snapshot], T]) -> T:
-    """Calls `trace`, again after each list that it finds growing has been made a `VaryingList`."""
+    """Calls `trace`, again after each list that it finds growing has been made a `DynamicList`."""
     while True:
         try:
             with watching(paths, blocks) as snapshot:
@@ -79,8 +79,8 @@ def _replace(paths: Paths, growth: ListGrows, blocks: Sequence[Any], snapshot: S
     if is_local or here in paths.sites.shared_lists or any(id(items) in scan.fixed for scan in scans):
         for holder, content in owners.items():
             holder.write(content)
-        raise Mismatch("a list that also has another name has other items")
-    items[:] = [Elsewhere()]
+        raise JoinError("a list that also has another name has other items")
+    items[:] = [OpaqueElements()]
     paths.replaced_lists.append((items, here))
 
 
@@ -94,4 +94,4 @@ def retrace_if_a_list_was_shared(paths: Paths) -> None:
     held = state.fixed.union(*(map(id, values) for values in contents))
     if shared := {place for items, place in older if id(items) in held}:
         paths.sites.shared_lists |= shared
-        raise Retrace
+        raise Restart

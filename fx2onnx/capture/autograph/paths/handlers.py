@@ -16,7 +16,14 @@ from typing import Any
 
 import torch
 
-from fx2onnx.capture.environment.locations import Author, Locator, author_of, is_models, is_ours, is_users
+from fx2onnx.capture.environment.locations import (
+    FrameKind,
+    Locator,
+    frame_kind_of,
+    is_models,
+    is_ours,
+    is_users,
+)
 from fx2onnx.capture.environment.monitoring import Listener
 
 OPERATOR_ERRORS = (torch.linalg.LinAlgError, IndexError, ValueError)  # the first is a RuntimeError
@@ -104,9 +111,9 @@ def _may_swallow(manager: Any) -> bool:
     if isinstance(manager, contextlib.suppress):
         return True
     if inspect.isgenerator(generator := getattr(manager, "__dict__", {}).get("gen")):
-        return author_of(generator.gi_code.co_filename) is Author.USER
+        return frame_kind_of(generator.gi_code.co_filename) is FrameKind.USER
     code = getattr(getattr(type(manager), "__exit__", None), "__code__", None)
-    return code is not None and author_of(code.co_filename) is Author.USER and _may_return_true(code)
+    return code is not None and frame_kind_of(code.co_filename) is FrameKind.USER and _may_return_true(code)
 
 
 def _swallows(manager: Any, raised: type[BaseException] | None) -> bool:

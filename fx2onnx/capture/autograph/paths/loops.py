@@ -18,12 +18,12 @@ from fx2onnx.capture.autograph.paths.forking import region
 from fx2onnx.capture.autograph.paths.growing import Irreversible, take_changes, watching, with_varying_lists
 from fx2onnx.capture.autograph.paths.pairing import MISSING, Changes, Pairing, as_graph_value
 from fx2onnx.capture.autograph.paths.paths import Barrier, Joined, Lost, Paths, active_paths
-from fx2onnx.capture.control_flow.join import JOINABLE, form_of, join
-from fx2onnx.capture.control_flow.lists import Mismatch
-from fx2onnx.capture.control_flow.structured import Turn, loop
+from fx2onnx.capture.control_flow.join import JOINABLE, abstract_value_of, join
+from fx2onnx.capture.control_flow.lists import JoinError
+from fx2onnx.capture.control_flow.structured import Iteration, loop
 from fx2onnx.capture.environment.holders import Holder
 from fx2onnx.capture.environment.monitoring import resumed, suspended
-from fx2onnx.capture.environment.signals import Abort, Retrace
+from fx2onnx.capture.environment.signals import Abort, Restart
 from fx2onnx.capture.environment.snapshot import Snapshot
 from fx2onnx.capture.tracer.tracer import active_tracer
 
@@ -48,15 +48,15 @@ def trace_loop(
     paths = active_paths.get()
     problem_of = paths.unmerged()
 
-    def from_iteration(first: int, goes_on: Any, older: Snapshot | None) -> None:
+    def from_iteration(first: int, keep_going: Any, older: Snapshot | None) -> None:
         rest, here = None if count is None else count - first, site.as_(f"from {first}")
         if here not in paths.sites.peeled:
             try:
                 with suspended():
                     return _record(
-                        paths, here, rest, goes_on, lambda index: body(index + first), blocks, older
+                        paths, here, rest, keep_going, lambda index: body(index + first), blocks, older
                     )
-            except Mismatch as mismatch:
+            except JoinError as mismatch:
                 if first == _MOST_PEELED or isinstance(mismatch, Irreversible):
                     raise Abort(problem_of(str(mismatch))) from None
         if first == _MOST_PEELED:
@@ -66,8 +66,8 @@ def trace_loop(
             with watching(paths, blocks) as snapshot:
                 from_iteration(first + 1, body(first), snapshot)
 
-        runs = condition_in(goes_on) & (True if rest is None else condition_in(rest > 0))
-        return choose(here, paths.tracer.symbols.wrap(runs), peeled, lambda: None, blocks)
+        runs = condition_in(keep_going) & (True if rest is None else condition_in(rest > 0))
+        return choose(here, paths.tracer.shape_env.wrap(runs), peeled, lambda: None, blocks)
 
     with paths.attempting(site, can_give_up=can_unroll):
         from_iteration(0, starts, None)
@@ -96,7 +96,7 @@ class _LoopPairing(Pairing):
     def check_leaf(self, a: Any, b: Any) -> tuple[Any, Any]:
         if isinstance(a, JOINABLE) and isinstance(b, JOINABLE):
             tracer = active_tracer()
-            join(tracer, form_of(tracer, a), form_of(tracer, b))
+            join(tracer, abstract_value_of(tracer, a), abstract_value_of(tracer, b))
         return a, b
 
     def may_lose(self, variable: Holder, before: Any) -> bool:
@@ -117,9 +117,9 @@ class _Carrier:
             made,
         )
         self._variables = variables_of(snapshot, site, blocks)
-        self._is_outer = paths.tracer.symbols.at_hand()
+        self._is_outer = paths.tracer.shape_env.in_scope()
         self._problem_of = paths.unmerged()
-        self._warnings, self._lost = len(paths.questions.warnings), dict(paths.lost)
+        self._warnings, self._lost = len(paths.guards.warnings), dict(paths.lost)
         self._plan: Pairing = _LoopPairing(snapshot, ({}, {}), set())
 
     def run(self, count: Any, starts: Any, body: Body) -> None:
@@ -140,11 +140,11 @@ class _Carrier:
             for name in self._plan.lost:
                 self._paths.lost[name] = Lost(f"`{name}` is undefined if the loop does not run", self._peel)
             return
-        raise Mismatch("the state has ever other forms")
+        raise JoinError("the state has ever other forms")
 
-    def _turn(self, body: Body, index: Any, carries: Sequence[Any]) -> Turn:
+    def _turn(self, body: Body, index: Any, carries: Sequence[Any]) -> Iteration:
         paths, tracer = self._paths, self._paths.tracer
-        del paths.questions.warnings[self._warnings :]
+        del paths.guards.warnings[self._warnings :]
         self._fill(carries)
         try:
             with paths.inside(Barrier(self._site, is_loop=True)), resumed():
@@ -153,8 +153,8 @@ class _Carrier:
             is_undefined = (name := exceptions.missing_variable(error)) is not None and name not in paths.lost
             if is_undefined or paths.is_raised_in_eager(error):
                 take_changes(self._snapshot)
-                raise Mismatch(f"{type(error).__name__} is raised or not") from None
-            if not isinstance(error, Mismatch):
+                raise JoinError(f"{type(error).__name__} is raised or not") from None
+            if not isinstance(error, JoinError):
                 paths.recover(error)
             raise
         sides: tuple[Changes, Changes] = {}, take_changes(self._snapshot)
@@ -164,7 +164,9 @@ class _Carrier:
         is_settled, self._plan = plan.layout == self._plan.layout, plan
         if not is_settled:
             raise _MoreToCarry
-        return Turn([as_graph_value(tracer, b, a, self._is_outer) for a, b in plan.leaves], goes_on=step)
+        return Iteration(
+            [as_graph_value(tracer, b, a, self._is_outer) for a, b in plan.leaves], keep_going=step
+        )
 
     def _fill(self, carries: Sequence[Any]) -> None:
         self._plan.write(carries)
@@ -176,11 +178,11 @@ class _Carrier:
 
     def _peel(self, reason: str) -> NoReturn:
         self._paths.sites.peeled.add(self._site)
-        raise Retrace
+        raise Restart
 
     def _refuse(self, reason: str) -> NoReturn:
         raise Abort(self._problem_of(reason))
 
 
 def _truth(value: Any) -> Any:
-    return active_tracer().symbols.wrap(condition_in(value))
+    return active_tracer().shape_env.wrap(condition_in(value))

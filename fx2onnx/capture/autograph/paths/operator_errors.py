@@ -39,7 +39,7 @@ def raise_as_eager_would(paths: Paths, op: OpOverload, args: Sequence[Any], kwar
     rule = rule or (_elementwise if torch.Tag.pointwise in op.tags else _unlisted)
     try:
         for condition, kind in list(rule(op, bind(op, args, kwargs))):
-            paths.raise_if(expr_of(tracer.symbols.unwrap(condition)), kind)
+            paths.raise_if(expr_of(tracer.shape_env.unwrap(condition)), kind)
     except _Unknown:
         what = (
             f"The model catches the errors of {op._opname}, and the graph cannot tell when eager raises one."
@@ -56,13 +56,13 @@ def _raise_if_always_failing(tracer: Tracer, op: OpOverload, args: Sequence[Any]
         if not isinstance(number, Symbolic):
             return number
         numbers.append(number)
-        known = tracer.symbols.known(number.expr)
-        return tracer.symbols.guess(number.expr) if known is None else known
+        known = tracer.shape_env.known(number.expr)
+        return tracer.shape_env.guess(number.expr) if known is None else known
 
     def real(arg: Any) -> Any:
         if not isinstance(arg, Tensor):
-            return plain(tracer.symbols.unwrap(arg))
-        typed = tracer.traced(arg).window.type
+            return plain(tracer.shape_env.unwrap(arg))
+        typed = tracer.traced(arg).storage_view.type
         shape, strides = ([plain(n) for n in part] for part in (typed.shape, typed.strides))
         extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
         return torch.ones(extent, dtype=typed.dtype).as_strided(shape, strides)
@@ -74,8 +74,8 @@ def _raise_if_always_failing(tracer: Tracer, op: OpOverload, args: Sequence[Any]
         if not numbers:
             raise as_in_eager(error) from None
         # The sizes that were tried may not be any that lead here.
-        facts = [(c, holds) for c, holds in tracer.symbols.facts.items() if isinstance(holds, bool)]
-        if all(bool(tracer.symbols.guess(c)) == holds for c, holds in facts):
+        facts = [(c, holds) for c, holds in tracer.shape_env.facts.items() if isinstance(holds, bool)]
+        if all(bool(tracer.shape_env.guess(c)) == holds for c, holds in facts):
             raise exceptions.simulated(type(error)) from None
 
 
@@ -109,7 +109,7 @@ def _creation(op: OpOverload, given: Arguments) -> Failures:
 
 def _select(op: OpOverload, given: Arguments) -> Failures:
     if given["self"].ndim:
-        active_tracer().symbols.require_index(given["index"], given["self"].shape[given["dim"]])
+        active_tracer().shape_env.require_index(given["index"], given["self"].shape[given["dim"]])
     return iter(())
 
 
@@ -125,14 +125,14 @@ def _extreme(op: OpOverload, given: Arguments) -> Failures:
 
 def _reshape(op: OpOverload, given: Arguments) -> Failures:
     x, shape = given["self"], given.get("size", given.get("shape"))
-    window = active_tracer().traced(x).window
-    is_dense = window.type.is_contiguous and window.memory.is_layout_known
+    view = active_tracer().traced(x).storage_view
+    is_dense = view.type.is_contiguous and view.storage.is_layout_known
     if shape is None or (op._opname == "view" and not is_dense):
-        yield from _of_fixed_sizes(op, given) if window.memory.is_layout_known else _unlisted(op, given)
+        yield from _of_fixed_sizes(op, given) if view.storage.is_layout_known else _unlisted(op, given)
         return
     stated = [size for size in shape if type(size) is not int or size != -1]
     if any(
-        active_tracer().symbols.bounds(size.node.expr).lower < 0 for size in stated if type(size) is not int
+        active_tracer().shape_env.bounds(size.node.expr).lower < 0 for size in stated if type(size) is not int
     ):
         raise _Unknown
     count = math.prod(stated)
@@ -176,8 +176,8 @@ def _masking(op: OpOverload, given: Arguments) -> Failures:
 
 def _of_fixed_sizes(op: OpOverload, given: Arguments, batch_axes: int = 0) -> Failures:
     tracer = active_tracer()
-    sizes = [size for x in _tensors(given) for size in tracer.traced(x).window.type.shape][batch_axes:]
-    if not is_static(*sizes, *map(tracer.symbols.unwrap, flattened(tuple(given.values())))):
+    sizes = [size for x in _tensors(given) for size in tracer.traced(x).storage_view.type.shape][batch_axes:]
+    if not is_static(*sizes, *map(tracer.shape_env.unwrap, flattened(tuple(given.values())))):
         raise _Unknown
     return iter(())
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.source.jumps import RESULT
-from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, Mismatch, TracedList, VaryingList
+from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, DynamicList, JoinError, TracedList
 from fx2onnx.capture.control_flow.record_lists import TracedRecords, can_vary
 from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.holders import Content, Holder
@@ -44,14 +44,14 @@ MISSING = _Marker("undefined")
 
 
 class ListGrows(BaseException):
-    """A Python list changes length on some paths, so it must be a `VaryingList` before they part."""
+    """A Python list changes length on some paths, so it must be a `DynamicList` before they part."""
 
     def __init__(self, items: list[Any], sample: Any) -> None:
         self.items, self.sample = items, sample
 
 
 class Pairing:
-    """The match of two states, each given as its changes since a snapshot. Raises `Mismatch` if none exists.
+    """The match of two states, each given as its changes since a snapshot. Raises `JoinError` if none exists.
 
     `replaceable` holds the ids of older objects that have no name but the one being paired.
     """
@@ -71,12 +71,12 @@ class Pairing:
         self._writes: list[tuple[Holder, dict[Any, Pending]]] = []
 
     def check_leaf(self, a: Any, b: Any) -> tuple[Any, Any]:
-        """The pair as the graph takes it. Raises `Mismatch` if its forms cannot be joined."""
+        """The pair as the graph takes it. Raises `JoinError` if its forms cannot be joined."""
         raise NotImplementedError
 
     def pair_other(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
         """Matches values of no kind that is listed here."""
-        raise Mismatch(f"either {describe(a)} or {describe(b)}")
+        raise JoinError(f"either {describe(a)} or {describe(b)}")
 
     def may_lose(self, variable: Holder, before: Any) -> bool:
         """Whether a variable that cannot be matched may be left undefined."""
@@ -90,7 +90,7 @@ class Pairing:
                 continue
             first, second = (side.get(holder, holder.before) for side in self._sides)
             if isinstance(holder, holders.State) or not can_restore(holder):
-                raise Mismatch(f"{holder.describe(0)} has been changed or not")
+                raise JoinError(f"{holder.describe(0)} has been changed or not")
             self.replaceable.discard(id(holder.target))
             if isinstance(holder, holders.Variable):
                 self._pair_variable(holder, first.get(0, MISSING), second.get(0, MISSING))
@@ -112,8 +112,8 @@ class Pairing:
     def named(self, name: str, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
         try:
             return self.pair(a, b, path)
-        except Mismatch as mismatch:
-            raise Mismatch(f"{name} is {mismatch}") from None
+        except JoinError as mismatch:
+            raise JoinError(f"{name} is {mismatch}") from None
 
     def pair(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
         if same_value(a, b):
@@ -154,19 +154,19 @@ class Pairing:
         if all(value is UNSET or value is before for value in (a, b)):
             return
         lists: tuple[list[Any], ...] = self.leaves, self.layout, self.objects, self.rebuilt, self._writes
-        lengths, replaced = list(map(len, lists)), set(self._replaced)
+        lengths, patched = list(map(len, lists)), set(self._replaced)
         tables = dict(self._partners[0]), dict(self._partners[1]), dict(self._known)
         try:
             name = "the returned value" if holder.name == RESULT else holder.describe(0)
             is_undefined = all(value is UNSET or value is MISSING for value in (a, b))
             pending = (lambda joined: MISSING) if is_undefined else self.named(name, a, b, (holder,))
-        except Mismatch as mismatch:
+        except JoinError as mismatch:
             if not self.may_lose(holder, before):
                 earlier = active_paths.get().lost.get(holder.name) if b is MISSING else None
-                raise Mismatch(earlier.reason if earlier else str(mismatch)) from None
+                raise JoinError(earlier.reason if earlier else str(mismatch)) from None
             for items, length in zip(lists, lengths):
                 del items[length:]
-            self._partners, self._known, self._replaced = tables[:2], tables[2], replaced
+            self._partners, self._known, self._replaced = tables[:2], tables[2], patched
             self.lost[holder.name], pending = str(mismatch), lambda joined: MISSING
         self._writes.append((holder, {0: pending}))
 
@@ -177,16 +177,16 @@ class Pairing:
         for key in [key for key in first | second if key not in first or key not in second]:
             is_named = not isinstance(holder, holders.Elements)
             what = "there or not" if is_named else "there or not, as a Python list has other items"
-            raise Mismatch(f"{holder.describe(key)} is {what}")
+            raise JoinError(f"{holder.describe(key)} is {what}")
         is_alike = all(map(same_value, first, second if holder.is_ordered else map(keys.get, first)))
         if not is_alike:
-            raise Mismatch(f"{holder.describe(None)} has another place or key")
+            raise JoinError(f"{holder.describe(None)} has another place or key")
         return {key: self.named(holder.describe(key), first[key], second[key], (*path, key)) for key in first}
 
     def _pair_tensors(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
         for side, tensor in enumerate((a, b)):
             if tensor is not UNSET and self._own_attributes(side, tensor):
-                raise Mismatch("one of two tensors with attributes of their own")
+                raise JoinError("one of two tensors with attributes of their own")
         pending = self.leaf(a, b, path)
         self.rebuilt.append((pending, a, b))
         return pending
@@ -214,14 +214,14 @@ class Pairing:
             return lambda joined: target
         settings = [[getattr(x, "maxlen" if isinstance(x, deque) else "", None), _factory(x)] for x in both]
         if not same_value(tuple(settings[0]), tuple(settings[-1])):
-            raise Mismatch(f"one of two {type(target).__name__}s with other settings")
+            raise JoinError(f"one of two {type(target).__name__}s with other settings")
         self.objects.append((path[0] if path else None, target))
         for position, holder in enumerate(holders_of(target)):
             first, second = (self._content(side, value, position) for side, value in enumerate((a, b)))
             first = dict.fromkeys(second, UNSET) if a is UNSET else first
             second = dict.fromkeys(first, UNSET) if b is UNSET else second
             if list(first) != list(second) and type(target) in (list, dict):
-                raise Mismatch(f"either {describe(a)} or {describe(b)}")
+                raise JoinError(f"either {describe(a)} or {describe(b)}")
             self._writes.append((holder, self._pair_contents(holder, first, second, (*path, position))))
         return lambda joined: target
 
@@ -229,7 +229,7 @@ class Pairing:
         return any(not self._snapshot.has_seen(x) for x in both) and all(map(self._is_replaceable, both))
 
     def _is_replaceable(self, value: Any) -> bool:
-        is_tuple = type(value) is tuple or (isinstance(value, VaryingList) and value.kinds == A_TUPLE)
+        is_tuple = type(value) is tuple or (isinstance(value, DynamicList) and value.kinds == A_TUPLE)
         return (
             value is UNSET or is_tuple or id(value) in self.replaceable or not self._snapshot.has_seen(value)
         )
@@ -237,13 +237,13 @@ class Pairing:
     def _claim(self, a: Any, b: Any) -> bool:
         """Makes two mutable objects each other's only partner. Returns whether they were already."""
         if not (self._is_replaceable(a) and self._is_replaceable(b)):
-            raise Mismatch(f"either {describe(a)} or {describe(b)} that may have another name")
+            raise JoinError(f"either {describe(a)} or {describe(b)} that may have another name")
         was_known = False
         for partners, own, other in zip(self._partners, (a, b), (b, a)):
             if own is not UNSET and type(own) is not tuple:
                 was_known = id(own) in partners
                 if partners.setdefault(id(own), other) is not other:
-                    raise Mismatch(f"{describe(own)} that has another name or not")
+                    raise JoinError(f"{describe(own)} that has another name or not")
         return was_known
 
     def _content(self, side: int, value: Any, position: int) -> Content:
@@ -271,17 +271,17 @@ def as_graph_value(tracer: Tracer, value: Any, other: Any, is_outer: Callable[[A
     if isinstance(other, (list, tuple)):
         return TracedList.of(tracer, [], getattr(other, "kinds", frozenset([type(other)])))
     if isinstance(other, Tensor):
-        sizes = tracer.traced(other).window.type.shape
+        sizes = tracer.traced(other).storage_view.type.shape
         return torch.zeros(
-            [tracer.symbols.wrap(n) if is_outer(expr_of(n)) else 0 for n in sizes], dtype=other.dtype
+            [tracer.shape_env.wrap(n) if is_outer(expr_of(n)) else 0 for n in sizes], dtype=other.dtype
         )
-    return other if is_outer(expr_of(tracer.symbols.unwrap(other))) else kind_of(other)()
+    return other if is_outer(expr_of(tracer.shape_env.unwrap(other))) else kind_of(other)()
 
 
 def describe(value: Any) -> str:
     if isinstance(value, _Marker):
         return value.text
-    if isinstance(value, VaryingList):
+    if isinstance(value, DynamicList):
         return repr(value)
     if type(value) in SYMBOLIC_TYPES:
         return f"a Python {kind_of(value).__name__}"

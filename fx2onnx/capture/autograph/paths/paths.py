@@ -18,14 +18,14 @@ from fx2onnx.capture.autograph.paths.promotion import Widened
 from fx2onnx.capture.autograph.source import syntax
 from fx2onnx.capture.environment.locations import Locator, is_models
 from fx2onnx.capture.environment.monitoring import Listener, resumed
-from fx2onnx.capture.environment.signals import Abort, Exhausted, Retrace, Signal, note_raised, rethrowing
+from fx2onnx.capture.environment.signals import Abort, Exhausted, Restart, Signal, note_raised, rethrowing
 from fx2onnx.capture.environment.snapshot import Snapshot
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Location, Problem, Refusal, brief
 
 if TYPE_CHECKING:
-    from fx2onnx.capture.autograph.converter import PythonFlow
-    from fx2onnx.capture.autograph.guards import Questions
+    from fx2onnx.capture.autograph.converter import Autograph
+    from fx2onnx.capture.autograph.guards import UserGuardHandler
 
 # Learns that a merge was too hasty, given why, and starts the trace again. Or refuses.
 Escalate = Callable[[str], NoReturn]
@@ -99,8 +99,8 @@ class Paths(Listener):
     """The state of one trace's control flow."""
 
     tracer: Tracer
-    questions: "Questions"
-    flow: "PythonFlow"
+    guards: "UserGuardHandler"
+    flow: "Autograph"
     sites: Sites
     model_state: Snapshot
     handlers: Handlers
@@ -148,12 +148,12 @@ class Paths(Listener):
 
     def decide(self, origin: Site, condition: Boolean, problem: Problem, width: int = 0) -> bool:
         """The condition's truth on the path being traced. The other path is traced too, if it can be."""
-        if (answer := self.questions.settled(condition)) is not None:
+        if (answer := self.guards.settled(condition)) is not None:
             return answer
         if (failure := self.sites.given_up.get(origin)) is not None:
-            return self.questions.as_in_example(condition, failure)
-        if self.questions.is_better_fixed(condition):
-            return self.questions.as_in_example(condition, problem)
+            return self.guards.as_in_example(condition, failure)
+        if self.guards.is_better_fixed(condition):
+            return self.guards.as_in_example(condition, problem)
         region = self._exploring_region(origin, problem)
         region.width = max(region.width, width)
         position = tuple((id(f.f_code), syntax.span_of(f)) for f in _frames_up_to(region.frame))
@@ -163,7 +163,7 @@ class Paths(Listener):
         if answer_given.position != position:  # the model's Python is not deterministic
             self.sites.give_up(origin, problem)
         holding = condition if answer_given.truth else sympy.Not(condition)
-        (self.questions.check if answer_given.is_checked else self.tracer.symbols.note)(holding)
+        (self.guards.check if answer_given.is_checked else self.tracer.shape_env.note)(holding)
         return answer_given.truth
 
     def _exploring_region(self, origin: Site, problem: Problem) -> Region:
@@ -183,7 +183,7 @@ class Paths(Listener):
             if not is_in_reach:
                 break
             self.sites.exploring[construct.site] = origin
-            raise Retrace
+            raise Restart
         return self.sites.give_up(origin, problem)
 
     def note_joined(self, joined: Joined) -> None:
@@ -193,8 +193,8 @@ class Paths(Listener):
 
     def raise_if(self, condition: Boolean, kind: type[Exception]) -> None:
         """Eager raises here under this condition. That matters if the model would catch it."""
-        known = self.tracer.symbols.implied(condition)
-        is_models_own = self.tracer.symbols.listener is self.questions and not self.tracer.expanding
+        known = self.tracer.shape_env.implied(condition)
+        is_models_own = self.tracer.shape_env.guard_handler is self.guards and not self.tracer.decomposing
         if known is False or not is_models_own or not self.handlers.would_catch(kind):
             return
         what = f"{kind.__name__} is raised here on some inputs only, and the model catches it."
@@ -209,18 +209,18 @@ class Paths(Listener):
         """
         if not self.may_rule_out(failure, raised):
             return False
-        symbols, condition = self.tracer.symbols, sympy.Not(failure)
-        self.questions.learn(condition)
-        condition = symbols.replace(condition)
-        is_checked = symbols.hint(condition) is not None if is_checked is None else is_checked
-        if symbols.known(condition) is None:
-            (self.questions.check if is_checked else symbols.note)(condition)
+        shape_env, condition = self.tracer.shape_env, sympy.Not(failure)
+        self.guards.refine(condition)
+        condition = shape_env.replace(condition)
+        is_checked = shape_env.hint(condition) is not None if is_checked is None else is_checked
+        if shape_env.known(condition) is None:
+            (self.guards.check if is_checked else shape_env.note)(condition)
         return True
 
     def may_rule_out(self, failure: Boolean, raised: Any) -> bool:
-        symbols = self.tracer.symbols
+        shape_env = self.tracer.shape_env
         return not (
-            (symbols.is_sure_of(failure) and symbols.hint(failure)) or self.handlers.would_catch(raised)
+            (shape_env.is_sure_of(failure) and shape_env.hint(failure)) or self.handlers.would_catch(raised)
         )
 
     def is_raised_in_eager(self, error: BaseException) -> bool:
@@ -245,7 +245,7 @@ class Paths(Listener):
         suspects = [site for site in self.merged if site not in self.sites.suspects]
         if suspects and len(self.sites.suspects) < _MOST_SUSPECTS:
             self.sites.suspects[suspects[-1]] = True
-            raise Retrace
+            raise Restart
 
     @contextmanager
     def attempting(self, site: Site, can_give_up: bool) -> Iterator[None]:

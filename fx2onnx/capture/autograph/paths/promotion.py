@@ -17,10 +17,10 @@ from torch._ops import OpOverload
 
 from fx2onnx.capture.autograph.paths.fallbacks import Sites
 from fx2onnx.capture.autograph.paths.handlers import Handlers
-from fx2onnx.capture.environment.patches import replaced
-from fx2onnx.capture.environment.signals import Retrace
+from fx2onnx.capture.environment.patches import patched
+from fx2onnx.capture.environment.signals import Restart
 from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, kind_of
-from fx2onnx.capture.tracer.tensors import Clouded, Traced
+from fx2onnx.capture.tracer.tensors import MaybeClobbered, Traced
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core import opaque
 from fx2onnx.core.op_schemas import writes
@@ -51,7 +51,7 @@ class Widened:
     def __init__(self, tracer: Tracer, sites: Sites, handlers: Handlers) -> None:
         self._tracer, self._sites, self._handlers = tracer, sites, handlers
         self._tensors: dict[int, tuple[Tensor, type]] = {}
-        self._symbols: set[sympy.Basic] = set()
+        self._shape_env: set[sympy.Basic] = set()
 
     def can_join(self, a: Any, b: Any) -> bool:
         """Whether one of the two is a number that the other's type holds."""
@@ -82,16 +82,16 @@ class Widened:
         elif kind is int and kind_of(joined) is float and self._kind_of(joined) is None:
             if type(joined) is not torch.SymFloat or not joined.node.expr.is_Symbol:  # as for 1 and 1.0
                 self._keep_apart()
-            self._symbols.add(joined.node.expr)
+            self._shape_env.add(joined.node.expr)
 
     def observe(self, value: Any) -> None:
         """The value's type is about to matter."""
-        if (self._tensors or self._symbols) and self._kind_of(value) is not None:
+        if (self._tensors or self._shape_env) and self._kind_of(value) is not None:
             self._keep_apart()
 
     def follow(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """Checks an operator that the model called, and notes its result if that may be a number too."""
-        if not (self._tensors or self._symbols):
+        if not (self._tensors or self._shape_env):
             return
         given = list(flattened((args, tuple(kwargs.values()))))
         kinds = {id(arg): kind for arg in given if (kind := self._kind_of(arg)) is not None}
@@ -122,12 +122,12 @@ class Widened:
     @contextmanager
     def followed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(replaced(self._tracer, "on_stored", self.observe))
+            stack.enter_context(patched(self._tracer, "on_stored", self.observe))
             stack.enter_context(
-                replaced(torch, "is_tensor", functools.partial(self._is_tensor, torch.is_tensor))
+                patched(torch, "is_tensor", functools.partial(self._is_tensor, torch.is_tensor))
             )
             for name in _AUGMENTED:
-                stack.enter_context(replaced(Traced, f"__i{name}__", self._augmented(name)))
+                stack.enter_context(patched(Traced, f"__i{name}__", self._augmented(name)))
             yield
 
     def _is_tensor(self, original: Callable[[Any], bool], obj: Any) -> bool:
@@ -142,30 +142,30 @@ class Widened:
         def method(target: Any, other: Any) -> Any:
             if id(target) not in self._tensors:
                 return in_place(target, other)
-            result, memory = plain(target, other), target.window.memory
+            result, storage = plain(target, other), target.storage_view.storage
             if (result.dtype, result.ndim) != (target.dtype, 0):
                 self._keep_apart()
-            for shared in (memory, *memory.maybe_shared):
-                self._tracer.overwrite(shared, Clouded(self._tracer.locator.here()))
+            for shared in (storage, *storage.may_alias):
+                self._tracer.overwrite(shared, MaybeClobbered(self._tracer.locator.here()))
             return result
 
         return method
 
     def _kind_of(self, value: Any) -> type | None:
         if type(value) is torch.SymFloat:
-            return int if self._symbols and self._may_be_int(value.node.expr) else None
+            return int if self._shape_env and self._may_be_int(value.node.expr) else None
         return self._tensors[id(value)][1] if id(value) in self._tensors else None
 
     def _may_be_int(self, expr: sympy.Basic) -> bool:
         if expr.is_Symbol:
-            definition = self._tracer.symbols.definitions.get(expr)
-            return expr in self._symbols or (definition is not None and self._may_be_int(definition))
+            definition = self._tracer.shape_env.definitions.get(expr)
+            return expr in self._shape_env or (definition is not None and self._may_be_int(definition))
         is_open = opaque.kind_of_expr(expr) is float and not isinstance(expr, opaque.FloatDiv)
         return is_open and any(map(self._may_be_int, expr.args))
 
     def _keep_apart(self) -> NoReturn:
         self._sites.keeps_types_apart = True
-        raise Retrace
+        raise Restart
 
 
 def _promote_alike(tensors: list[Tensor], wide: Any, number: Any) -> bool:

@@ -19,7 +19,7 @@ from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic, expr_of, from_expr
 
 
 def is_symbolic(number: Any) -> bool:
-    return type(number) in SYMBOLIC_TYPES and isinstance(active_tracer().symbols.unwrap(number), Symbolic)
+    return type(number) in SYMBOLIC_TYPES and isinstance(active_tracer().shape_env.unwrap(number), Symbolic)
 
 
 def number_in(value: Any) -> Any:
@@ -41,7 +41,7 @@ def _extreme(a: Any, b: Any, beats: str, of_one_kind: Callable[..., NumberNode])
     first, second = _node(a), _node(b)
     is_beaten = second.compare(beats, first)
     if first.pytype is not second.pytype:
-        known = first.symbols.known(is_beaten.expr)
+        known = first.shape_env.known(is_beaten.expr)
         return NotImplemented if known is None else b if known else a
     return _number(is_beaten.sym_ite(second, first) if first.is_bool() else of_one_kind(first, second))
 
@@ -51,14 +51,16 @@ def bit_length(number: Any) -> Any:
 
 
 def _node(number: Any) -> NumberNode:
-    symbols = active_tracer().symbols
+    shape_env = active_tracer().shape_env
     if type(number) in SYMBOLIC_TYPES:
-        return symbols.wrap(Symbolic(number.node.expr)).node
-    return symbols.wrap(Symbolic(expr_of(kind_of(number)(number)))).node
+        return shape_env.wrap(Symbolic(number.node.expr)).node
+    return shape_env.wrap(Symbolic(expr_of(kind_of(number)(number)))).node
 
 
 def _number(result: NumberNode | sympy.Basic) -> Any:
-    return active_tracer().symbols.wrap(from_expr(result.expr if isinstance(result, NumberNode) else result))
+    return active_tracer().shape_env.wrap(
+        from_expr(result.expr if isinstance(result, NumberNode) else result)
+    )
 
 
 def _int_expr(node: NumberNode) -> sympy.Expr:
@@ -77,7 +79,7 @@ def _version(original: Callable[..., Any], compute: Callable[..., Any], *counts:
         if not all(isinstance(number, NUMBER_TYPES) for number in numbers):
             return NotImplemented
         if not any(map(is_symbolic, numbers)):
-            return original(*map(active_tracer().symbols.unwrap, numbers))
+            return original(*map(active_tracer().shape_env.unwrap, numbers))
         return _number(compute(*map(_node, numbers)))
 
     return version
@@ -93,7 +95,7 @@ def _log(x: NumberNode, base: NumberNode | None = None) -> NumberNode:
 
 
 def _isqrt(x: NumberNode) -> sympy.Expr:
-    x.symbols.raises_if(_int_expr(x) < 0, ValueError, "isqrt() argument must be nonnegative")
+    x.shape_env.raises_if(_int_expr(x) < 0, ValueError, "isqrt() argument must be nonnegative")
     return opaque.IntSqrt(_int_expr(x))
 
 
@@ -113,7 +115,7 @@ def _lcm(*nodes: NumberNode) -> NumberNode:
 def _fmod(a: NumberNode, b: NumberNode) -> sympy.Expr:
     x, y = a.sym_float().expr, b.sym_float().expr
     is_undefined = (is_infinite(x) | is_zero(y)) & ~is_nan(x) & ~is_nan(y)
-    a.symbols.raises_if(is_undefined, ValueError, "math domain error")
+    a.shape_env.raises_if(is_undefined, ValueError, "math domain error")
     return opaque.Fmod(x, y)
 
 
@@ -123,7 +125,7 @@ def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
         return NotImplemented
     x, y, relative, absolute = (_node(number).sym_float() for number in numbers)
     is_negative = relative.lt(x.wrap_float(0.0)).or_(absolute.lt(x.wrap_float(0.0)))
-    x.symbols.raises_if(is_negative.expr, ValueError, "tolerances must be non-negative")
+    x.shape_env.raises_if(is_negative.expr, ValueError, "tolerances must be non-negative")
     gap, allowed = y.sub(x).abs(), (relative.mul(y).abs(), relative.mul(x).abs(), absolute)
     is_near = sympy.Or(*(gap.le(most).expr for most in allowed))
     return _number(x.eq(y).expr | (is_finite(x.expr) & is_finite(y.expr) & is_near))

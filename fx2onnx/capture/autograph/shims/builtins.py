@@ -16,17 +16,17 @@ from fx2onnx.capture.autograph.shims.arithmetic import ARITHMETIC, is_symbolic, 
 from fx2onnx.capture.autograph.shims.iteration import ITERABLES, Rows, rows_of
 from fx2onnx.capture.autograph.shims.unguarded import IDENTITY
 from fx2onnx.capture.control_flow.join import memory_of
-from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, TracedList, VaryingList
+from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, DynamicList, TracedList
 from fx2onnx.capture.control_flow.record_lists import TracedRecords
 from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, kind_of
-from fx2onnx.capture.tracer.tensors import Traced, entangle
+from fx2onnx.capture.tracer.tensors import Traced, mark_may_alias
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.symbolic import Symbolic, expr_of
 
 
 def truth(value: Any = False) -> Any:
     condition = condition_in(value.length if type(value) is Rows else value)
-    return active_tracer().symbols.wrap(condition) if isinstance(condition, Symbolic) else condition
+    return active_tracer().shape_env.wrap(condition) if isinstance(condition, Symbolic) else condition
 
 
 def not_(value: Any) -> Any:
@@ -49,7 +49,11 @@ def is_(a: Any, b: Any) -> Any:
         if may_be_one:
             joined.escalate(IDENTITY)
     is_joined = id(a) in paths.joined or id(b) in paths.joined
-    if not is_joined and type(a) is type(b) is Traced and b.window.memory in a.window.memory.maybe_shared:
+    if (
+        not is_joined
+        and type(a) is type(b) is Traced
+        and b.storage_view.storage in a.storage_view.storage.may_alias
+    ):
         paths.tracer.abort(f"Here {IDENTITY}.", "Keep a flag that tells which it is.")
     return False
 
@@ -98,15 +102,15 @@ def extreme(site: Site, builtin: Any, *values: Any) -> Any:
 
 def _extreme_row(builtin: Any, column: Any, rows: Rows) -> Any:
     tracer = active_tracer()
-    is_empty = expr_of(tracer.symbols.unwrap(rows.length == 0))
-    tracer.symbols.raises_if(is_empty, ValueError, f"{builtin.__name__}() arg is an empty sequence")
+    is_empty = expr_of(tracer.shape_env.unwrap(rows.length == 0))
+    tracer.shape_env.raises_if(is_empty, ValueError, f"{builtin.__name__}() arg is an empty sequence")
     stack = column.stacked() if isinstance(column, TracedList) else column
     if stack.is_floating_point():  # NaN beats nothing, and nothing beats it
         rest = stack.masked_fill(stack.isnan(), -math.inf if builtin is max else math.inf)
         best = torch.where(stack[0].isnan(), stack[0], rest.amax(0) if builtin is max else rest.amin(0))
     else:
         best = stack.amax(0) if builtin is max else stack.amin(0)
-    entangle(memory_of(tracer, best), memory_of(tracer, column))
+    mark_may_alias(memory_of(tracer, best), memory_of(tracer, column))
     return best.item() if isinstance(column, TracedList) and column.typed.number else best
 
 
@@ -128,7 +132,7 @@ def sum_(site: Site, items: Any, start: Any = 0) -> Any:
 
 
 def _collection(kinds: frozenset[type], items: Any = ()) -> Any:
-    if isinstance(items, VaryingList):
+    if isinstance(items, DynamicList):
         return items.as_a(kinds)
     return items if isinstance(items, Rows) else NotImplemented
 

@@ -17,7 +17,7 @@ from fx2onnx.capture.autograph.shims import dicts
 from fx2onnx.capture.autograph.shims.arithmetic import bit_length, is_symbolic
 from fx2onnx.capture.autograph.shims.builtins import REPLACEMENTS, extreme, sum_
 from fx2onnx.capture.autograph.shims.iteration import ITERATORS, RowIterator, Rows, Unshared, row_of, rows_of
-from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, TracedList, VaryingList
+from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, DynamicList, TracedList
 from fx2onnx.capture.control_flow.record_lists import varying_list
 from fx2onnx.capture.tracer.python_data import legacy_tensor
 from fx2onnx.capture.tracer.tracer import active_tracer
@@ -111,9 +111,9 @@ def _reduce(site: Site, function: Callable[[Any, Any], Any], items: Any, *initia
     if (rows := rows_of(items)) is None:
         return NotImplemented
     if not initial:
-        symbols = active_tracer().symbols
-        is_empty = expr_of(symbols.unwrap(rows.length == 0))
-        symbols.raises_if(is_empty, TypeError, "reduce() of empty iterable with no initial value")
+        shape_env = active_tracer().shape_env
+        is_empty = expr_of(shape_env.unwrap(rows.length == 0))
+        shape_env.raises_if(is_empty, TypeError, "reduce() of empty iterable with no initial value")
     skipped, total = (0, initial[0]) if initial else (1, rows.at(0))
 
     def turn(index: Any) -> bool:
@@ -182,7 +182,7 @@ def _tolist(x: Tensor) -> Any:
     return NotImplemented if rows is None else Rows(rows.length, lambda index: rows.at(index).tolist())
 
 
-def _collected(rows: Rows, kinds: frozenset[type]) -> VaryingList:
+def _collected(rows: Rows, kinds: frozenset[type]) -> DynamicList:
     items = varying_list(active_tracer(), [], rows.at(0))
     items.kinds = kinds
     items.append_each(rows.length, rows.at)

@@ -51,7 +51,7 @@ def look_up(site: Site, table: dict[Any, Any], key: Any) -> Any:
     is_there = condition_in(has(table, key))
     if isinstance(is_there, Symbolic):
         is_required = active_paths.get().rule_out((~is_there).expr, KeyError, is_checked=True)
-        is_there = is_required or bool(active_tracer().symbols.wrap(is_there))
+        is_there = is_required or bool(active_tracer().shape_env.wrap(is_there))
     if not is_there:
         raise KeyError(key)
     return _value_among(site, table, _candidates(table, key))

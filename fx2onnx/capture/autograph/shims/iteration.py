@@ -12,7 +12,7 @@ from torch import Tensor
 from fx2onnx.capture.autograph.paths.branches import condition_in
 from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.shims.arithmetic import is_symbolic, number_in
-from fx2onnx.capture.control_flow.lists import A_TUPLE, VaryingList
+from fx2onnx.capture.control_flow.lists import A_TUPLE, DynamicList
 from fx2onnx.capture.environment.signals import as_in_eager
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.symbolic import Symbolic, expr_of
@@ -44,7 +44,7 @@ class Rows:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return self.kind(self)[index] if self.kind is not range else list(self)[index]
-        active_tracer().symbols.require_index(index := number_in(index), self.length)
+        active_tracer().shape_env.require_index(index := number_in(index), self.length)
         return self.at(index + self.length if isinstance(index, int) and index < 0 else index % self.length)
 
     def __eq__(self, other: object) -> bool:
@@ -90,7 +90,7 @@ class Unshared:
 def rows_of(items: Any) -> Rows | None:
     """None unless the number of items is known only at run time."""
     kind = type(items)
-    if issubclass(kind, VaryingList):
+    if issubclass(kind, DynamicList):
         items = Rows(items.length(), items.at, None if items.kinds == A_TUPLE else items.length)
     elif issubclass(kind, Tensor) and items.ndim:
         items = Rows(items.shape[0], functools.partial(row_of, items, 0))
@@ -120,8 +120,8 @@ def _range(*bounds: Any) -> Any:
     if not all(isinstance(bound, (int, torch.SymInt, torch.SymBool)) for bound in bounds):
         raise TypeError("'float' object cannot be interpreted as an integer")
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    symbols = active_tracer().symbols
-    symbols.raises_if(expr_of(symbols.unwrap(step == 0)), ValueError, "range() arg 3 must not be zero")
+    shape_env = active_tracer().shape_env
+    shape_env.raises_if(expr_of(shape_env.unwrap(step == 0)), ValueError, "range() arg 3 must not be zero")
     length = stop - start if isinstance(step, int) and step == 1 else -((start - stop) // step)
     return Rows(torch.sym_max(length, 0), lambda index: start + index * step, kind=range)
 
@@ -136,14 +136,14 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
     found = [rows_of(items) for items in iterables]
     if all(rows is None for rows in found):
         return NotImplemented
-    if not all(isinstance(x, (Tensor, Rows, VaryingList)) for x in iterables):
+    if not all(isinstance(x, (Tensor, Rows, DynamicList)) for x in iterables):
         is_finite = any(isinstance(x, Sized) for x, rows in zip(iterables, found) if rows is None)
         return _zip_with_objects(iterables, found) if is_finite and not strict else NotImplemented
     parts = [Rows(len(x), x.__getitem__) if rows is None else rows for x, rows in zip(iterables, found)]
-    symbols = active_tracer().symbols
+    shape_env = active_tracer().shape_env
     for part in parts[1:] if strict else ():
-        differs = expr_of(symbols.unwrap(part.length != parts[0].length))
-        symbols.raises_if(differs, ValueError, "zip() arguments differ in length")
+        differs = expr_of(shape_env.unwrap(part.length != parts[0].length))
+        shape_env.raises_if(differs, ValueError, "zip() arguments differ in length")
 
     def length() -> Any:
         return functools.reduce(torch.sym_min, (part.present_length() for part in parts))
@@ -153,13 +153,13 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
 
 def _zip_with_objects(iterables: tuple[Any, ...], found: list[Rows | None]) -> Iterator[tuple[Any, ...]]:
     """A Loop cannot go through layers or the like, so this goes through those while the rows last."""
-    symbols = active_tracer().symbols
+    shape_env = active_tracer().shape_env
     for index, objects in enumerate(zip(*(x for x, rows in zip(iterables, found) if rows is None))):
         for rows in (rows for rows in found if rows is not None):
             lasts = condition_in(rows.present_length() > index)
-            if isinstance(lasts, Symbolic) and symbols.hint(lasts.expr) is None:
-                symbols.listener.assume(lasts.expr, "`zip` would stop early.")
-            elif not symbols.wrap(lasts):
+            if isinstance(lasts, Symbolic) and shape_env.hint(lasts.expr) is None:
+                shape_env.guard_handler.assume_with_check(lasts.expr, "`zip` would stop early.")
+            elif not shape_env.wrap(lasts):
                 return
         others = iter(objects)
         yield tuple(next(others) if rows is None else rows.at(index) for rows in found)
@@ -170,7 +170,7 @@ def _reversed(items: Any) -> Any:
         return NotImplemented
 
     def length() -> Any:
-        unwrap = active_tracer().symbols.unwrap
+        unwrap = active_tracer().shape_env.unwrap
         if unwrap(rows.present_length()) != unwrap(rows.length):
             active_tracer().abort(
                 "A list is changed while it is gone through backwards.", "Go through a copy."

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from fx2onnx.capture.autograph.paths.chosen import Chosen, observe
 from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.shims.iteration import Rows
-from fx2onnx.capture.control_flow.lists import VaryingList
+from fx2onnx.capture.control_flow.lists import DynamicList
 from fx2onnx.capture.environment.holders import SHADOWED_BUILT_INS
 from fx2onnx.capture.environment.locations import is_users
 from fx2onnx.capture.environment.monitoring import Listener
-from fx2onnx.capture.environment.patches import replaced
+from fx2onnx.capture.environment.patches import patched
 from fx2onnx.capture.tracer.scalars import kind_of
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.capture.tracer.tracer import active_tracer
@@ -47,7 +47,7 @@ class Disguises(Listener):
         with ExitStack() as stack:
             stack.callback(self._remove_shadows)
             for kind in SYMBOLIC_TYPES:
-                stack.enter_context(replaced(kind, "__getattr__", _attribute_of_a_number))
+                stack.enter_context(patched(kind, "__getattr__", _attribute_of_a_number))
             for proxy in (*SYMBOLIC_TYPES, Traced):
                 stack.enter_context(_with_class_property(proxy))
             yield
@@ -62,9 +62,9 @@ def _isinstance(value: Any, kind: Any) -> bool:
     actual = type(value)
     if actual is Traced:
         _observe(value)
-    if actual not in _PROXIES and not issubclass(actual, VaryingList):
+    if actual not in _PROXIES and not issubclass(actual, DynamicList):
         return isinstance(value, kind)
-    if issubclass(actual, VaryingList):
+    if issubclass(actual, DynamicList):
         return _only({isinstance(possible(), kind) for possible in value.kinds})
     return issubclass(_type_of(value), kind) or isinstance(value, kind)
 
@@ -87,7 +87,7 @@ def _type_of(value: Any) -> type:
     _observe(value)
     if actual in SYMBOLIC_TYPES:
         return kind_of(value)
-    if issubclass(actual, VaryingList):
+    if issubclass(actual, DynamicList):
         return _only(value.kinds)
     if actual is Chosen:
         observe(value)

@@ -17,7 +17,7 @@ from fx2onnx.capture.autograph.paths.paths import Paths, active_paths
 from fx2onnx.capture.autograph.source import syntax
 from fx2onnx.capture.environment.locations import codes_within, is_installed, is_users
 from fx2onnx.capture.environment.monitoring import Listener
-from fx2onnx.capture.environment.patches import replaced
+from fx2onnx.capture.environment.patches import patched
 from fx2onnx.capture.environment.signals import Abort
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.core.errors import Problem, WarningKind
@@ -62,7 +62,7 @@ class BlindSpots(Listener):
         with ExitStack() as stack:
             for (owner, name), report in reports.items():
                 method = _any_format if name == "__format__" else getattr(owner, name)
-                stack.enter_context(replaced(owner, name, _reporting(method, report)))
+                stack.enter_context(patched(owner, name, _reporting(method, report)))
             yield
 
     def misled_frames(self) -> list[FrameType]:
@@ -103,7 +103,7 @@ class BlindSpots(Listener):
     def _on_new_flag(self, flag: Any, caller: FrameType) -> None:
         if (
             is_users(frame := self._asking_frame())
-            and self._paths.tracer.symbols.listener is self._paths.questions
+            and self._paths.tracer.shape_env.guard_handler is self._paths.guards
         ):
             self._making_flags.add(frame.f_code)
 
@@ -114,14 +114,12 @@ class BlindSpots(Listener):
 
     def _on_text(self, proxy: Any, caller: FrameType) -> None:
         tracer, is_tensor = self._paths.tracer, type(proxy) is Traced
-        varies = is_tensor or isinstance(tracer.symbols.unwrap(proxy), Symbolic)
+        varies = is_tensor or isinstance(tracer.shape_env.unwrap(proxy), Symbolic)
         if varies and is_users(caller) and syntax.keeps_text(caller):
             what = "A tensor" if is_tensor else "A number that varies"
             what += " is made into text, which holds a symbol's name and not its digits."
             remedy = "That does no harm in a message or a cache's key. Otherwise use the number itself."
-            self._paths.questions.warnings.append(
-                Problem(what, tracer.locator.here(), remedy, WarningKind.TEXT)
-            )
+            self._paths.guards.warnings.append(Problem(what, tracer.locator.here(), remedy, WarningKind.TEXT))
 
 
 def _any_format(proxy: Any, specification: str) -> str:

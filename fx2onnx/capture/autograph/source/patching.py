@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType, FunctionType
 
 from fx2onnx.capture.environment.locations import codes_within
-from fx2onnx.capture.environment.patches import replaced
+from fx2onnx.capture.environment.patches import patched
 
 
 class Patches:
@@ -35,7 +35,7 @@ class Patches:
         with ExitStack() as stack:
             for function in self._functions:
                 if (code := self._patched(function.__code__)) is not function.__code__:
-                    stack.enter_context(replaced(function, "__code__", code))
+                    stack.enter_context(patched(function, "__code__", code))
             yield
 
     def _patched(self, code: CodeType) -> CodeType:
@@ -46,8 +46,8 @@ class Patches:
         is_same = all(new is old for new, old in zip(constants, code.co_consts))
         if is_same:
             return code
-        self._originals[patched := code.replace(co_consts=tuple(constants))] = code
-        return patched
+        self._originals[updated := code.replace(co_consts=tuple(constants))] = code
+        return updated
 
     def _find_functions(self) -> None:
         # Code does not know its functions. A finished frame knows one, even if the collector is frozen.
