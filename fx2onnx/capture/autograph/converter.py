@@ -121,8 +121,9 @@ class Autograph:
     def rewrite_innermost(self, frames: Iterable[FrameType]) -> None:
         """Starts again if one of these frames of the user's can be rewritten."""
         stack = list(frames)
-        if any(self._rewrite(frame, stack) for frame in stack if is_users(frame)):
-            raise Restart
+        for frame in filter(is_users, stack):
+            if self._rewrite(frame, stack):
+                raise Restart(f"rewrote {frame.f_code.co_qualname}, so that paths can fork in it")
 
     def rewrite_after(self, error: BaseException) -> None:
         """Starts again if a function turned down a proxy without asking, and its caller can be rewritten."""
@@ -133,8 +134,8 @@ class Autograph:
         """Starts again if the trace was misled in a way that shows only once it is over."""
         retrace_if_a_list_was_shared(self.paths)
         frames = blind_spots.misled_frames()
-        if any([self._rewrite(frame, frames) for frame in frames]):  # noqa: C419 - all at once
-            raise Restart
+        if names := [frame.f_code.co_qualname for frame in frames if self._rewrite(frame, frames)]:
+            raise Restart(f"rewrote {', '.join(names)}, for an unguarded use of a proxy")
         for frame in frames:
             if not self._patches.covers(frame.f_code):
                 blind_spots.keep_proxies_from(frame)
@@ -142,7 +143,7 @@ class Autograph:
     def _retrace_rewriting(self, stack: list[FrameType]) -> str:
         frame = next((frame for frame in stack if not _asks_for_its_caller(frame.f_code)), None)
         if frame is not None and self._rewrite(frame, stack):
-            raise Restart
+            raise Restart(f"rewrote {frame.f_code.co_qualname}, which needs the value of a symbol")
         return (frame and self._obstacles.get(frame.f_code)) or "Python needs a plain value here"
 
     def _rewrite(self, frame: FrameType, stack: list[FrameType]) -> bool:

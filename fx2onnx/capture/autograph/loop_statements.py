@@ -100,7 +100,7 @@ def _for_rows(paths: Paths, site: Site, stops: Block, rows: Rows, body: Body) ->
             return not_(stops()) & (index + 1 < rows.present_length())
         if shape_env.unwrap(rows.present_length()) != shape_env.unwrap(rows.length):
             paths.sites.live.add(site)
-            raise Restart
+            raise Restart(f"the loop at {site} changes the list that it iterates over")
         return not_(stops())
 
     starts = not_(stops()) & (rows.length > 0) if is_live else not_(stops())

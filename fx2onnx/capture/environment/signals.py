@@ -21,11 +21,18 @@ class Signal(BaseException):
 
 
 class Restart(Signal):
-    """Something was learnt that the trace should have known from its start."""
+    """Ends a trace that has learnt something it should have known from its start, so that another begins."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class NeedsAutograd(Restart):
     """The model differentiates. Autograd is otherwise off, as it takes operators like `linear` apart."""
+
+    def __init__(self) -> None:
+        super().__init__("the model uses autograd")
 
 
 class Abort(Signal):

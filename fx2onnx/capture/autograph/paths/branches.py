@@ -174,7 +174,7 @@ class Merger:
             if name in sites.tails[site]:
                 escalate(reason)
             sites.tails[site].add(name)
-            raise Restart
+            raise Restart(f"`{name}` cannot be merged at {site}, so its uses move into the branches")
 
         return duplicate_tail if site.role == "if" else escalate
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
+from fx2onnx.capture.environment.locations import relative_path
 from fx2onnx.capture.environment.signals import Restart
 from fx2onnx.core.errors import Location, Problem
 
@@ -19,6 +20,9 @@ class Site:
     # dicts have no other name.
     dying: frozenset[str] = field(default=frozenset(), compare=False)
     unaliased: frozenset[str] = field(default=frozenset(), compare=False)
+
+    def __str__(self) -> str:
+        return f"{relative_path(self.file)}:{self.span[0]}" if self.span else "the model's call"
 
     def as_(self, role: str) -> "Site":
         return replace(self, role=f"{self.role}.{role}")
@@ -57,11 +61,11 @@ class Sites:
 
     def fork(self, site: Site, problem: Problem) -> NoReturn:
         self.forked[site] = problem
-        raise Restart
+        raise Restart(f"the branches at {site} cannot be merged")
 
     def pass_over(self, site: Site, origin: Site) -> NoReturn:
         self.passed_over[site] = origin
-        raise Restart
+        raise Restart(f"the region at {site} is too small for the condition at {origin}")
 
     def give_up(self, origin: Site, problem: Problem) -> NoReturn:
         if origin not in self.forked and self.suspects.get(origin):
@@ -71,4 +75,4 @@ class Sites:
         for marks in (self.exploring, self.passed_over):
             for site in [site for site, served in marks.items() if served == origin]:
                 del marks[site]
-        raise Restart
+        raise Restart(f"gave up on {origin}: {problem.what}")

@@ -94,4 +94,5 @@ def retrace_if_a_list_was_shared(paths: Paths) -> None:
     held = state.fixed.union(*(map(id, values) for values in contents))
     if shared := {place for items, place in older if id(items) in held}:
         paths.sites.shared_lists |= shared
-        raise Restart
+        places = ", ".join(sorted(place.source for place in shared))
+        raise Restart(f"the list that grows at {places} has another name")

@@ -178,7 +178,7 @@ class _Carrier:
 
     def _peel(self, reason: str) -> NoReturn:
         self._paths.sites.peeled.add(self._site)
-        raise Restart
+        raise Restart(f"the loop at {self._site} needs an iteration peeled: {reason}")
 
     def _refuse(self, reason: str) -> NoReturn:
         raise Abort(self._problem_of(reason))

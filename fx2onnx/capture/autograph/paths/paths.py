@@ -183,7 +183,7 @@ class Paths(Listener):
             if not is_in_reach:
                 break
             self.sites.exploring[construct.site] = origin
-            raise Restart
+            raise Restart(f"paths fork in the region at {construct.site}, for the condition at {origin}")
         return self.sites.give_up(origin, problem)
 
     def note_joined(self, joined: Joined) -> None:
@@ -245,7 +245,7 @@ class Paths(Listener):
         suspects = [site for site in self.merged if site not in self.sites.suspects]
         if suspects and len(self.sites.suspects) < _MOST_SUSPECTS:
             self.sites.suspects[suspects[-1]] = True
-            raise Restart
+            raise Restart(f"the merge at {suspects[-1]} may have caused a later failure")
 
     @contextmanager
     def attempting(self, site: Site, can_give_up: bool) -> Iterator[None]:

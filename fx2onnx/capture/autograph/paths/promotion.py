@@ -165,7 +165,8 @@ class Widened:
 
     def _keep_apart(self) -> NoReturn:
         self._sites.keeps_types_apart = True
-        raise Restart
+        line = self._tracer.locator.here().source
+        raise Restart(f"the type of a promoted number matters at {line}")
 
 
 def _promote_alike(tensors: list[Tensor], wide: Any, number: Any) -> bool:
