@@ -12,6 +12,7 @@ from fx2onnx.core.errors import (
     UnsupportedError,
     VerificationError,
 )
+from fx2onnx.core.plugins import register_plugin as _register_plugin
 from fx2onnx.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ __all__ = [
     "export_pretrained",
     "torch_onnx_backend",
 ]
+
+_register_plugin("fx2onnx.integrations.transformers.plugin", once_imported="transformers.cache_utils")
 
 # Loaded on first use, so that `fx2onnx --help` does not wait for torch.
 _HOME_OF = {

@@ -9,7 +9,7 @@ import torch
 from fx2onnx.core.errors import ExportError, InputError, Problem
 from fx2onnx.core.tensors import identity_of
 from fx2onnx.interpreter.weights import has_data, is_copied
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
 
 _MOST_BYTES_HASHED = 1 << 16
 _WORDS_PER_SUM = 251  # a prime, so that the sums do not fall in step with a weight's rows

@@ -18,7 +18,7 @@ _MOST_BYTES_WITH_CONTROL_FLOW = 2 << 30
 def check_by_default(program: Program) -> Problem | None:
     """Raises VerificationError on a mismatch. Returns a warning if a check is due and cannot be made."""
     conversion, graph = program.conversion, program.model.graph
-    if not conversion.captured.has_converted_python or conversion.has_warning(*_KNOWN_DIFFERENCES):
+    if not conversion.captured.has_converted_python or conversion.warnings.has(*_KNOWN_DIFFERENCES):
         return None
     arguments = [leaf for _, leaf in leaves(conversion.source.calls) if isinstance(leaf, torch.Tensor)]
     tensors = [*ModuleState(conversion.source.model).tensors.values(), *arguments]
@@ -38,7 +38,7 @@ def check_by_default(program: Program) -> Problem | None:
     from fx2onnx.verification import CannotLoad, verify_unasked
 
     try:
-        verify_unasked(program, is_on_cpu=all(tensor.is_cpu for tensor in tensors))
+        verify_unasked(program.model, conversion, is_on_cpu=all(tensor.is_cpu for tensor in tensors))
     except CannotLoad as error:
         return _unverified(error.problems[0].what, "If it is meant for another runtime, pass verify=False.")
     return None

@@ -13,6 +13,7 @@ from fx2onnx.pipeline.options import Options
 from fx2onnx.pipeline.preparation import prepare, weights_to_stream
 from fx2onnx.pipeline.stages import convert
 from fx2onnx.serialization import check_destination
+from fx2onnx.targets import target_named
 
 
 def export(
@@ -72,11 +73,10 @@ def export(
         dynamic_shapes=dynamic_shapes,
         dynamic_axes=dynamic_axes or {},
         opset_version=opset_version,
-        target=target,
+        target=target_named(target, native_dtypes),
         optimize=optimize,
         extensions=registered(custom_translation_table),
         state_as_inputs=state_as_inputs,
-        native_dtypes=native_dtypes,
         intermediates=intermediates,
     )
     source, options = prepare(model, args, kwargs, examples, options)
@@ -85,15 +85,13 @@ def export(
         check_destination(f)
 
     with interrupts.guarded():
-        program = convert(
-            source, options, streamed, lambda conversion: Program(conversion.to_onnx(), conversion)
-        )
+        program = Program(*convert(source, options, streamed))
         for problem in program.conversion.warnings:
             warn(problem, stacklevel=2)
         if verify:
             program.verify()
         elif verify is None and (unverified := check_by_default(program)):
-            program.conversion.add_warnings(unverified)
+            program.conversion.warnings.add(unverified)
             warn(unverified, stacklevel=2)
         if f is not None:
             interrupts.deliver()

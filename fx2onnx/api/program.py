@@ -20,8 +20,8 @@ from fx2onnx.api.values import values_of_steps, with_outputs
 from fx2onnx.api.weights import replacements_from, with_open_weights
 from fx2onnx.core.errors import InputError, SaveError, VerificationError, brief
 from fx2onnx.core.signature import Call
-from fx2onnx.integrations.transformers import verify_generation
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
+from fx2onnx.pipeline.stages import build
 from fx2onnx.runtime.session import Session, run_reference, start_session
 from fx2onnx.serialization import save_model
 
@@ -128,9 +128,9 @@ class Program(torch.onnx.ONNXProgram):
         from fx2onnx.verification import verify
 
         self._checksums.require_unchanged(VerificationError)
-        report = verify(self, examples=examples, rtol=rtol, atol=atol, reproducer=reproducer)
-        tokens = verify_generation(self.model, self.conversion.source, self.conversion.signature)
-        return replace(report, tokens_checked=tokens)
+        return verify(
+            self.model, self.conversion, examples=examples, rtol=rtol, atol=atol, reproducer=reproducer
+        )
 
     # Saving
 
@@ -185,7 +185,7 @@ class Program(torch.onnx.ONNXProgram):
         """Replaces weights, by their names in the model's state dict. What was folded is folded anew."""
         if not (given := replacements_from(state_dict, self.conversion)):
             return
-        conversion = rebuilding.changed(self.conversion, weights={**self.conversion.weights, **given})
+        conversion = self.conversion.with_weights({**self.conversion.weights, **given})
         self._checksums.require_rebuildable(given)
         rebuilding.take_weights(self.model, self.conversion, conversion, given)
         self._checksums.replace(given)
@@ -196,7 +196,7 @@ class Program(torch.onnx.ONNXProgram):
         """Runs the passes of fx2onnx, unless the export did."""
         if not self.conversion.options.optimize:
             options = replace(self.conversion.options, optimize=True)
-            conversion = rebuilding.changed(self.conversion, options=options)
+            conversion = replace(self.conversion, options=options)
             self.model, self.conversion = self._rebuilt(conversion), conversion
             self.release()
 
@@ -212,7 +212,7 @@ class Program(torch.onnx.ONNXProgram):
         """What another conversion gives, with the names and notes that the user has given this model."""
         self._checksums.require_rebuildable({})
         rebuilding.require_unedited(self.model, self.conversion)
-        rebuilt = torch.onnx.ONNXProgram(conversion.to_onnx(), None)
+        rebuilt = torch.onnx.ONNXProgram(build(conversion), None)
         for mapping in self._renamed_axes:
             rebuilt.rename_axes(mapping)
         rebuilding.copy_labels(self.model, rebuilt.model)

@@ -1,26 +1,13 @@
 """Builds a program's model again from its trace, without losing what the user has done to it since."""
 
-import copy
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
 from fx2onnx.core.errors import InputError, Problem
-from fx2onnx.pipeline.stages import Conversion
-
-
-def changed(conversion: Conversion, **changes: Any) -> Conversion:
-    """A copy with other `weights` or `options`."""
-    result = copy.copy(conversion)
-    vars(result).update(changes)
-    result.signature = replace(conversion.signature)
-    result.signature.state = [
-        replace(state, initial=given) if (given := result.weights.get(state.name)) is not None else state  # type: ignore[arg-type]
-        for state in conversion.signature.state
-    ]
-    return result
+from fx2onnx.pipeline.conversion import Conversion
+from fx2onnx.pipeline.stages import build
 
 
 def has_folded_weights(model: ir.Model) -> bool:
@@ -28,15 +15,15 @@ def has_folded_weights(model: ir.Model) -> bool:
 
 
 def require_unedited(model: ir.Model, conversion: Conversion) -> None:
-    if _outline(model) != _outline(conversion.to_onnx()):
+    if _outline(model) != _outline(build(conversion)):
         what = "This needs the graph to be built again, which would lose the edits made to program.model"
         raise InputError.of(Problem(what, None, "Make them afterwards, or with fx2onnx.extend.add_pass."))
 
 
 def take_weights(model: ir.Model, old: Conversion, new: Conversion, given: Collection[str]) -> None:
     """Gives the model the weights that `new` builds. Its nodes stay, and so do any edits to them."""
-    present, rebuilt = model.graph.initializers, new.to_onnx()
-    if _outline(rebuilt) != _outline(model) and _outline(rebuilt) != _outline(old.to_onnx()):
+    present, rebuilt = model.graph.initializers, build(new)
+    if _outline(rebuilt) != _outline(model) and _outline(rebuilt) != _outline(build(old)):
         what = "The graph's nodes were chosen for the values of its weights, and do not fit the new ones"
         raise InputError.of(Problem(what, None, "Load the weights into the model, and export again."))
     weights = rebuilt.graph.initializers

@@ -11,7 +11,7 @@ from fx2onnx.builder import origin_of
 from fx2onnx.core.errors import InputError, brief
 from fx2onnx.core.types import TensorType
 from fx2onnx.passes.rewriter.provenance import history_of
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
 
 
 def with_outputs(model: ir.Model, names: Sequence[str]) -> ir.Model:

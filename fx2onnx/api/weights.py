@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Mapping
 import onnx_ir as ir
 import torch
 
-from fx2onnx.api.rebuilding import changed, has_folded_weights
+from fx2onnx.api.rebuilding import has_folded_weights
 from fx2onnx.capture.environment.module_state import ModuleState, Weight
 from fx2onnx.core.errors import ExportWarning, InputError, Problem, WarningKind, brief
 from fx2onnx.core.tensors import identity_of
 from fx2onnx.core.warning import warn
 from fx2onnx.interpreter.weights import stored_form
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
 
 
 class _SkippedWeights(ExportWarning, torch.onnx.errors.OnnxExporterWarning):
@@ -69,7 +69,7 @@ def with_open_weights(
     """A copy of the model whose initializers, if any, are just the weights that can be replaced."""
     tensors = {name: w.tensor for name, w in traced_weights(conversion).items() if not w.is_baked_in}
     if has_folded_weights(model):
-        opened = rebuild(changed(conversion, weights=dict.fromkeys(tensors)))
+        opened = rebuild(conversion.with_weights(dict.fromkeys(tensors)))
         graph = opened.graph
         weights = [value for value in graph.inputs if "name" in value.meta and value.uses()]
         own_inputs = [value for value in graph.inputs if "name" not in value.meta]

@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from fx2onnx.builder.emitter import Emitter
+from fx2onnx.builder.emitter import Emitter, Origin
 from fx2onnx.builder.sizes import CHECK
 from fx2onnx.builder.values import Operand, Type, Value, outputs_of
 from fx2onnx.core.dtypes import DType
+from fx2onnx.core.errors import Problem
 from fx2onnx.core.symbolic import Number, Size, Symbolic, is_static, product
+from fx2onnx.targets import PORTABLE, Target, target_named
 
 END = 2**63 - 1  # a slice bound past the end of any axis
 _MOST_ELEMENTS_SPELT_OUT = 64
@@ -19,9 +21,12 @@ _MOST_ELEMENTS_SPELT_OUT = 64
 class Builder(Emitter):
     """Capitalised methods are ONNX operators. The others emit as little as they can, or nothing."""
 
-    def __init__(self, model: ir.Model, target: str = "portable") -> None:
+    def __init__(self, model: ir.Model, target: Target | str = PORTABLE) -> None:
         super().__init__(model)
-        self.target = target
+        self.target = target_named(target) if isinstance(target, str) else target
+        self.warnings: list[Problem] = []
+        # Called with a rule's name after each rewrite, when the graph is whole and can be tested.
+        self.on_rewrite: Callable[[str, Origin], None] = lambda rule, origin: None
         self.results: Sequence[Type] = ()  # what the trace says that the operator being lowered returns
         self._checks: list[Value] = []
 

@@ -44,8 +44,9 @@ def emit_fragment(
     return [ours[value] for value in fragment.outputs]
 
 
-def unseal_fragments(model: ir.Model) -> None:
-    """Call this once the passes are done."""
+def inline_opaque_subgraphs(g: Builder) -> None:
+    """Replaces each opaque node by the nodes that it holds. No pass may run after this."""
+    model = g.model
     if model.opset_imports.pop(_SEALED, None) is None:
         return
     for sealed in [node for node in model.graph.all_nodes() if node.domain == _SEALED]:

@@ -1,4 +1,4 @@
-"""One trace of a model, repeated only when it shows that something must be traced otherwise."""
+"""One trace of a model, from its example calls to a functional aten graph."""
 
 import sys
 from collections.abc import Sequence
@@ -42,13 +42,6 @@ from fx2onnx.core.signature import Dimension, Signature
 from fx2onnx.core.tensors import identity_of
 from fx2onnx.core.types import TensorType
 
-_MOST_TRACES = 256
-_TOO_MANY_TRACES = Problem(
-    f"The model's branches and loops were not resolved in {_MOST_TRACES} traces.",
-    None,
-    "Give each variable one structure, dtype and rank on every path.",
-)
-
 
 @dataclass
 class Captured:
@@ -66,15 +59,30 @@ class Captured:
     intermediates: list[Intermediate] = field(default_factory=list)
 
 
+class NeedsStaticSizes(Restart):
+    """A lowering needs dimensions to be static that the user left us free to specialize."""
+
+    def __init__(self, names: set[str]) -> None:
+        super().__init__(f"an operator needs {', '.join(sorted(names))} to be static")
+        self.names = names
+
+
 @dataclass
 class RetraceHints:
-    """What earlier attempts taught."""
+    """Facts from earlier traces that change the next one."""
 
     static_dimensions: set[str] = field(default_factory=set)
     state: dict[str, set[int]] = field(default_factory=dict)  # updated tensors, and their axes that grow
     has_autograd: bool = False
-    inferred: dict[Any, Inferred] = field(default_factory=dict)
-    flow: Autograph = field(default_factory=Autograph)
+    inferred: dict[Any, Inferred] = field(default_factory=dict)  # the results of meta functions
+    autograph: Autograph = field(default_factory=Autograph)  # rewritten functions, and branches' fallbacks
+
+    def add(self, restart: Restart) -> None:
+        """Takes in what a restart asks for. The others have updated these hints before they were raised."""
+        if isinstance(restart, NeedsAutograd):
+            self.has_autograd = True
+        elif isinstance(restart, NeedsStaticSizes):
+            self.static_dimensions |= restart.names
 
 
 def capture(
@@ -85,31 +93,27 @@ def capture(
     custom: CustomOperators,
     call_log: CallLog | None = None,
 ) -> Captured:
+    """Traces the model once. Raises `Restart` if it must be traced again, with what `hints` then holds."""
     members = ModuleState(source.model)
-    for _ in range(_MOST_TRACES):
-        attempt = _Attempt(source, signature, members, hints, state_as_inputs, custom, call_log)
-        try:
-            with (
-                exclusive(),
-                interrupts.held(),
-                call_log.following(attempt.tracer, attempt.sizes, members) if call_log else nullcontext(),
-            ):
-                return attempt.run()
-        except Restart as retrace:
-            hints.has_autograd |= isinstance(retrace, NeedsAutograd)
-        except Exhausted as limit:
-            raise CaptureError.of(limit.problem) from None
-        except ExportError:
-            raise
-        except (Exception, Abort) as error:
-            failure = _error_for(error, source, attempt.tracer.locator)
-            break
-    else:
-        failure = CaptureError.of(_TOO_MANY_TRACES)
+    trace = _Trace(source, signature, members, hints, state_as_inputs, custom, call_log)
+    try:
+        with (
+            exclusive(),
+            interrupts.held(),
+            call_log.following(trace.tracer, trace.sizes, members) if call_log else nullcontext(),
+        ):
+            return trace.run()
+    except Exhausted as limit:
+        raise CaptureError.of(limit.problem) from None
+    except ExportError:
+        raise
+    except (Exception, Abort) as error:
+        failure = _error_for(error, source, trace.tracer.locator)
     raise failure
 
 
 def _error_for(error: Exception | Abort, source: Source, locator: Locator) -> ExportError:
+    """The error for a failed trace. If the real model fails on the example too, that is the cause."""
     if (rejection := source.rejection_of_example()) is not None:
         what = f"The model rejects the example: {type(rejection).__name__}: {brief(rejection)}"
         return InputError.of(
@@ -120,7 +124,9 @@ def _error_for(error: Exception | Abort, source: Source, locator: Locator) -> Ex
     return failure
 
 
-class _Attempt:
+class _Trace:
+    """One run of the model under the tracer."""
+
     def __init__(
         self,
         source: Source,
@@ -139,10 +145,10 @@ class _Attempt:
         self.tracer = Tracer(shape_env, Inference(shape_env), Locator(members.modules), self._dispatch)
         self.tracer.weight_names, self.tracer.has_autograd = members.names, hints.has_autograd
         self.sizes = InputSizes(shape_env, hints.static_dimensions)
-        self._guards = shape_env.guard_handler = UserGuardHandler(self.tracer, self.sizes, hints.flow)
+        self._guards = shape_env.guard_handler = UserGuardHandler(self.tracer, self.sizes, hints.autograph)
 
     def run(self) -> Captured:
-        tracer, flow = self.tracer, self._hints.flow
+        tracer, flow = self.tracer, self._hints.autograph
         state = self._state = PythonState(self._source, self._members, self._signature, tracer.locator)
         try:
             with (
@@ -166,7 +172,7 @@ class _Attempt:
                     updates = list(find_updates(tracer, self._members))
         finally:
             state.restore()
-        self._learn_state(updates)
+        self._restart_for_new_state(updates)
         if not nodes and not updates:
             raise InputError("The model returns no tensor or number, so there is nothing to export.")
         tracer.graph.output((*nodes, *(update.after for update in updates)))
@@ -220,12 +226,12 @@ class _Attempt:
             shape = self.sizes.shape_of(name, tensor, dimensions)
             self.tracer.variable_weights[name] = TensorType.contiguous(tensor.dtype, shape)
 
-    def _learn_state(self, updates: list[Update]) -> None:
-        """State that was taken for constant, or for fixed in size, is traced again as variable."""
+    def _restart_for_new_state(self, updates: list[Update]) -> None:
+        """Restarts if state was taken for constant, or for fixed in size."""
         known = {name: set(axes) for name, axes in self._hints.state.items()}
         for update in updates:
             axes = update.changing_axes if self._state_as_inputs else []
             if axes or update.before.meta["weight"].is_baked_in:
                 self._hints.state.setdefault(update.name, set()).update(axes)
         if known != self._hints.state:
-            raise Restart
+            raise Restart("a tensor that was taken for a constant is updated, or grows")

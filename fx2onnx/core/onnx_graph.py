@@ -1,5 +1,6 @@
 """Walks over ONNX graphs, whose Ifs and Loops hold further graphs."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import onnx_ir as ir
@@ -29,3 +30,16 @@ def nodes_of(graph: ir.Graph) -> list[ir.Node]:
 
 def nodes_inside(node: ir.Node) -> list[ir.Node]:
     return [inner for graph in subgraphs_of(node) for inner in nodes_of(graph)]
+
+
+def sources_of(values: Iterable[ir.Value]) -> set[ir.Value]:
+    """The values, and all that they are computed from."""
+    found: set[ir.Value] = set()
+    waiting = list(values)
+    while waiting:
+        value = waiting.pop()
+        if value not in found and (node := value.producer()) is not None:
+            waiting += [source for source in node.inputs if source is not None]
+            waiting += [result for graph in subgraphs_of(node) for result in graph.outputs]
+        found.add(value)
+    return found

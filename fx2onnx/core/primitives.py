@@ -25,5 +25,9 @@ class Primitive(enum.Enum):
     def __call__(self, *args: object) -> None:
         raise TypeError(f"{self} exists only in traced graphs")  # fx wants its targets callable
 
+    @property
+    def __name__(self) -> str:
+        return str(self)  # fx prints a graph by its targets' names
+
     def __str__(self) -> str:
         return self.name.lower()

@@ -1,7 +1,7 @@
 """The one place where warnings are issued."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -22,12 +22,25 @@ def warn(problem: Problem, stacklevel: int = 1, category: type[ExportWarning] = 
     warnings.warn(warning, stacklevel=stacklevel + 1)
 
 
-def distinct(problems: Iterable[Problem]) -> list[Problem]:
-    """The first of each group of warnings that say the same of one line, as a model's layers all do."""
-    first: dict[object, Problem] = {}
-    for problem in problems:
-        first.setdefault(_key(problem), problem)
-    return list(first.values())
+class WarningList:
+    """The warnings of one export. Of those that say the same of one line, the first is kept."""
+
+    def __init__(self, expected: Collection[WarningKind] = ()) -> None:
+        self._expected = expected
+        self._problems: dict[object, Problem] = {}
+
+    def __iter__(self) -> Iterator[Problem]:
+        return iter(self._problems.values())
+
+    def add(self, *problems: Problem) -> None:
+        """Keeps those that are neither known already nor of an expected kind."""
+        for problem in problems:
+            if problem.kind not in self._expected:
+                self._problems.setdefault(_key(problem), problem)
+
+    def has(self, *kinds: WarningKind) -> bool:
+        """Whether a warning is of one of these kinds."""
+        return any(problem.kind in kinds for problem in self)
 
 
 @contextmanager
@@ -51,6 +64,7 @@ def expecting(kind: WarningKind) -> Iterator[None]:
 
 
 def expected_kinds() -> frozenset[WarningKind]:
+    """The kinds that the enclosing `expecting` blocks name."""
     return _expected.get()
 
 

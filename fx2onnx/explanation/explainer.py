@@ -12,7 +12,7 @@ from fx2onnx.explanation.result import Explanation
 from fx2onnx.extensions import registered
 from fx2onnx.pipeline.options import Options
 from fx2onnx.pipeline.preparation import prepare
-from fx2onnx.pipeline.stages import convert
+from fx2onnx.targets import target_named
 
 
 def explain(
@@ -37,16 +37,15 @@ def explain(
     options = Options(
         dynamic_shapes=dynamic_shapes,
         opset_version=opset_version,
-        target=target,
+        target=target_named(target, native_dtypes),
         optimize=optimize,
         extensions=registered(custom_translation_table),
         state_as_inputs=state_as_inputs,
-        native_dtypes=native_dtypes,
     )
     source, options = prepare(model, args, kwargs, examples, options)
-    call_log = CallLog()
+    call_log, build = CallLog(), Build()
     try:
-        build = convert(source, options, {}, Build, call_log)
+        blockers = build.run(source, options, call_log)
     except CaptureError as error:
         blockers, warnings = error.problems or (Problem(str(error), None, ""),), []
         describer = Describer(call_log, options.extensions.lowerings, updates=())
@@ -55,7 +54,7 @@ def explain(
             outcome = Outcome(blocker=f"{problem.what} {problem.remedy}")
             operations.append(describer.at(problem.location or Location(), "", "tracing stops here", outcome))
     else:
-        blockers, warnings, options = build.blockers, build.conversion.warnings, build.conversion.options
+        warnings, options = list(build.conversion.warnings), build.conversion.options
         describer = Describer(call_log, options.extensions.lowerings, build.conversion.captured.updates)
         outcomes = outcomes_of(build, describer.operations)
         operations = [describer.describe(operation, outcome) for operation, outcome in outcomes.items()]
@@ -63,7 +62,7 @@ def explain(
     return Explanation(
         model=source.name,
         opset=options.opset,
-        target=options.target,
+        target=options.target.name,
         sizes=_example_sizes(call_log),
         module_types=describer.module_types(),
         operations=tuple(operations),

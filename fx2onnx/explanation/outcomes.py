@@ -1,36 +1,49 @@
 """Builds the ONNX graph, and finds each operation's share of it before and after the passes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
+from torch import fx
 
-from fx2onnx.builder import origin_of
+from fx2onnx.builder import Builder, origin_of
+from fx2onnx.capture.inputs.source import Source
+from fx2onnx.capture.provenance.call_log import CallLog
 from fx2onnx.capture.provenance.operations import TracedOperation
 from fx2onnx.core.errors import Problem, UnsupportedError
 from fx2onnx.core.fx_graph import with_inner_nodes
 from fx2onnx.explanation.records import OnnxNode, Outcome, is_readable
 from fx2onnx.passes.rewriter.provenance import RemovalRecord, history_of
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
+from fx2onnx.pipeline.naming import name_values
+from fx2onnx.pipeline.options import Options
+from fx2onnx.pipeline.stages import Observer, convert
 
 _TORCH_NAMES = {"FLOAT": "float32", "DOUBLE": "float64"}
 _LONGEST_LITERAL = 4
 _NO_NODE = "needs no node: its result is a constant, or is at hand already"
 
 
-class Build:
-    """If an operator blocks the export, the graph stays as the lowerings emitted it."""
+class Build(Observer):
+    """Watches an export. If an operator blocks it, `model` stays as the lowerings emitted it."""
 
-    def __init__(self, conversion: Conversion) -> None:
-        self.conversion = conversion
-        self.blockers: tuple[Problem, ...] = ()
-        self.model, interpreter = conversion.interpret()
-        self.lowered = [(origin_of(n).step, n.op_type) for n in self.model.graph.all_nodes() if _is_real(n)]
+    conversion: Conversion
+    model: ir.Model
+    emitted: list[tuple[str, str]]  # the step and the operator of each node, before any pass
+
+    def lowered(self, conversion: Conversion, model: ir.Model, values: Mapping[fx.Node, Any]) -> None:
+        self.conversion, self.model = conversion, model
+        self.emitted = [(origin_of(n).step, n.op_type) for n in model.graph.all_nodes() if _is_real(n)]
+
+    def run(self, source: Source, options: Options, call_log: CallLog) -> tuple[Problem, ...]:
+        """Exports as far as it can. Returns the operators that block the export."""
         try:
-            self.model = conversion.finish(self.model, interpreter)
+            self.model = convert(source, options, observer=self, call_log=call_log).model
         except UnsupportedError as error:
-            self.blockers = error.problems
-            conversion.name(self.model)
+            name_values(self.conversion, Builder(self.model))
+            return error.problems
+        return ()
 
 
 def outcomes_of(build: Build, operations: Sequence[TracedOperation]) -> dict[TracedOperation, Outcome]:
@@ -38,7 +51,7 @@ def outcomes_of(build: Build, operations: Sequence[TracedOperation]) -> dict[Tra
     owners = {node.name: operation for operation in operations for node in with_inner_nodes(operation.nodes)}
     lowered, nodes, blockers = defaultdict(list), defaultdict(list), {}
     rules = defaultdict[TracedOperation | None, list[str]](list)
-    for step, op_type in build.lowered:
+    for step, op_type in build.emitted:
         lowered[owners.get(step)].append(op_type)
     for position, node in enumerate(build.model.graph.all_nodes()):
         origin = origin_of(node)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 from torch._ops import OpOverload
 
+from fx2onnx.builder import Builder
 from fx2onnx.capture.custom_operators import CustomOperators, operator_of
 from fx2onnx.core.errors import ExportError, InputError, brief
 from fx2onnx.core.op_schemas import overloads_of, writes
@@ -46,16 +47,16 @@ class Extensions:
     def operators(self) -> CustomOperators:
         return CustomOperators(self.lowerings.keys(), self.bodies)
 
-    def run_passes(self, model: ir.Model) -> ir.Model:
-        for function in self.passes:
-            try:
-                result = function(model)
-            except Exception as error:
-                what = f"The pass {name_of_function(function)} failed: {type(error).__name__}: {brief(error)}"
-                raise ExportError(what) from error
-            result = result.model if isinstance(result, ir.passes.PassResult) else result
-            model = NameFixPass()(result if isinstance(result, ir.Model) else model).model
-        return model
+
+def run_user_pass(function: Callable[[ir.Model], Any], g: Builder) -> None:
+    """Runs a pass from `add_pass`, which edits the model or returns another."""
+    try:
+        result = function(g.model)
+    except Exception as error:
+        what = f"The pass {name_of_function(function)} failed: {type(error).__name__}: {brief(error)}"
+        raise ExportError(what) from error
+    result = result.model if isinstance(result, ir.passes.PassResult) else result
+    g.model = NameFixPass()(result if isinstance(result, ir.Model) else g.model).model
 
 
 _in_force = ContextVar("extensions", default=Extensions())  # noqa: B039  (shared by the process on purpose)

@@ -1,11 +1,12 @@
 """Graph passes. They see only ONNX, and each leaves every value with its true type."""
 
-import onnx_ir as ir
+from collections.abc import Callable
+from typing import TypeAlias
 
 from fx2onnx.builder import Builder
-from fx2onnx.passes.fusions import fuse
+from fx2onnx.builder.fragments import inline_opaque_subgraphs
+from fx2onnx.passes.fusions import apply_fusions
 from fx2onnx.passes.legalize.dtypes import legalize_dtypes
-from fx2onnx.passes.legalize.nesting import check_nesting
 from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.passes.simplify import (
     batch_norm,
@@ -16,11 +17,14 @@ from fx2onnx.passes.simplify import (
     layout,
     slicing,
 )
-from fx2onnx.passes.simplify.cse import share_subexpressions
+from fx2onnx.passes.simplify.cse import eliminate_common_subexpressions
 from fx2onnx.passes.simplify.dead_code import remove_dead_code
 from fx2onnx.passes.simplify.licm import hoist_invariants
 
-__all__ = ["check_nesting", "legalize_dtypes", "optimize", "remove_dead_code"]
+__all__ = ["LEGALIZATIONS", "OPTIMIZATIONS", "Pass", "remove_dead_code"]
+
+# A pass edits `g.model` in place, and adds to `g.warnings` what the user should know.
+Pass: TypeAlias = Callable[[Builder], None]
 
 _simplify = Rules(
     constant_folding.literal_rules,
@@ -33,21 +37,28 @@ _simplify = Rules(
 _simplify_weights_too = Rules(_simplify, constant_folding.weight_rules)
 
 
-def optimize(model: ir.Model, target: str) -> None:
-    """Makes the graph smaller and faster, without changing what it computes."""
-    g = Builder(model, target)
-    with g.active():
-        remove_dead_code(model)
-        _simplify(g)
-        hoist_invariants(g)
-        # Before weights are folded, so that a layer that is called twice reads its weight once.
-        share_subexpressions(g)
+def simplify(g: Builder) -> None:
+    """Folds constants, removes what is redundant, and merges operators into their neighbours."""
+    _simplify(g)
+    hoist_invariants(g)
+    # Before weights are folded, so that a layer that is called twice reads its weight once.
+    eliminate_common_subexpressions(g)
+    _simplify_weights_too(g)
+    batch_norm.rules(g)
+    layout.final_rules(g)
+    eliminate_common_subexpressions(g)
+    slicing.join_slices(g)
+
+
+def fuse(g: Builder) -> None:
+    """Replaces spelt-out attention, norms and activations by the operators that the target has for them."""
+    if apply_fusions(g):
+        # Each layer has prepared the same tables and masks for itself.
+        eliminate_common_subexpressions(g)
         _simplify_weights_too(g)
-        batch_norm.rules(g)
-        layout.final_rules(g)
-        share_subexpressions(g)
-        slicing.join_slices(g)
-        if fuse(g):
-            # Each layer has prepared the same tables and masks for itself.
-            share_subexpressions(g)
-            _simplify_weights_too(g)
+
+
+# In the order in which they run. The first make the graph smaller and faster, and `optimize=False` skips
+# them. The second make it a graph that the standard and the target accept.
+OPTIMIZATIONS: tuple[Pass, ...] = (simplify, fuse)
+LEGALIZATIONS: tuple[Pass, ...] = (legalize_dtypes, inline_opaque_subgraphs)

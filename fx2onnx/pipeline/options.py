@@ -7,39 +7,29 @@ from typing import Any
 from fx2onnx.core.errors import InputError, WarningKind, brief
 from fx2onnx.core.warning import expected_kinds
 from fx2onnx.extensions import Extensions, registered
-
-OPSETS = range(17, 24)
-DEFAULT_OPSETS = {"portable": 20, "onnxruntime": 23}
+from fx2onnx.targets import PORTABLE, Target
 
 
 @dataclass(frozen=True)
 class Options:
-    """As the arguments of `export`."""
+    """The arguments of `export` that shape the graph. Constructing them checks them."""
 
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
     dynamic_shapes: Any = None
     dynamic_axes: Mapping[str, Any] = field(default_factory=dict)
     opset_version: int | None = None
-    target: str = "portable"
+    target: Target = PORTABLE
     optimize: bool = True
     extensions: Extensions = field(default_factory=registered)
     state_as_inputs: bool = False
-    native_dtypes: bool = False
     intermediates: Sequence[str] | Mapping[str, str] = ()
     expected_warnings: frozenset[WarningKind] = field(default_factory=expected_kinds)
 
     def __post_init__(self) -> None:
-        if self.target not in DEFAULT_OPSETS:
-            raise InputError(
-                f"There is no target {self.target!r}. Use {' or '.join(map(repr, DEFAULT_OPSETS))}."
-            )
-        if self.opset_version is not None and (
-            type(self.opset_version) is not int or self.opset not in OPSETS
-        ):
-            raise InputError(
-                f"Opset {self.opset_version!r} is not supported. Use {OPSETS[0]} to {OPSETS[-1]}."
-            )
+        opsets = self.target.opsets
+        if type(self.opset) is not int or self.opset not in opsets:
+            raise InputError(f"Opset {self.opset!r} is not supported. Use {opsets[0]} to {opsets[-1]}.")
         for option, names in (("input_names", self.input_names), ("output_names", self.output_names)):
             if not _are_names(names):
                 raise InputError(f"{option} must be a list of names, not {names!r}.")
@@ -55,7 +45,8 @@ class Options:
 
     @property
     def opset(self) -> int:
-        return DEFAULT_OPSETS[self.target] if self.opset_version is None else self.opset_version
+        """The opset to emit."""
+        return self.target.default_opset if self.opset_version is None else self.opset_version
 
 
 def _are_names(names: object) -> bool:

@@ -10,7 +10,7 @@ from torch.onnx import ExportableModule
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.errors import InputError
-from fx2onnx.integrations.transformers import recognise_caches, unsaved_buffers
+from fx2onnx.core.plugins import load_plugins
 from fx2onnx.interpreter.weights import Replacements
 from fx2onnx.pipeline.options import Options
 from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
@@ -20,7 +20,7 @@ def prepare(
     model: Any, args: Any, kwargs: Mapping[str, Any] | None, examples: Sequence[Any], options: Options
 ) -> tuple[Source, Options]:
     """An `ExportableModule` that is given no call brings its own, and the options that are left open."""
-    recognise_caches()
+    load_plugins()
     if isinstance(model, ExportableModule) and isinstance(args, tuple) and not args and not kwargs:
         args, kwargs = model.example_arguments()
         shapes = options.dynamic_shapes
@@ -41,4 +41,6 @@ def weights_to_stream(source: Source, checkpoint: str | os.PathLike[str], verify
         raise InputError("PyTorch cannot run a model on the meta device to verify it. Leave verify off.")
     if not (stored := streamed_weights(members.tensors, read_checkpoint(checkpoint))):
         raise InputError(f"{checkpoint} holds none of the model's tensors. Use the names of its state dict.")
-    return {**stored, **unsaved_buffers(members.modules)}
+    for plugin in load_plugins():
+        stored |= plugin.computed_buffers(members.modules)
+    return stored

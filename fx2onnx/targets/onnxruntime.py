@@ -1,25 +1,15 @@
-"""Which dtypes ONNX Runtime's CPU provider runs each operator in.
+"""ONNX Runtime's CPU provider, and the two targets that are held to it."""
 
-The list is shipped rather than asked of the runtime, so that an export does not depend on what is installed.
-It is that of the oldest supported runtime, so that a file loads in all of them.
-"""
-
-import functools
-from collections import defaultdict
 from collections.abc import Mapping
-from importlib import resources
-from typing import TypeAlias
 
 import onnx_ir as ir
 
 from fx2onnx.core.dtypes import DType
 from fx2onnx.core.onnx_graph import attribute
-from fx2onnx.core.onnx_schemas import Schema, schema_of
+from fx2onnx.core.onnx_schemas import Schema
+from fx2onnx.targets.kernels import KernelTable
+from fx2onnx.targets.target import Target
 
-# The dtypes that it takes for each type variable. A variable that is left out may be anything.
-Kernel: TypeAlias = dict[str, frozenset[DType]]
-
-_NEWEST_COMPLETE_OPSET = 25
 _FAILING = {
     "GRU": frozenset([DType.DOUBLE]),
     "LSTM": frozenset([DType.DOUBLE]),
@@ -27,55 +17,32 @@ _FAILING = {
 }
 
 
-def has_kernel(schema: Schema, dtypes: Mapping[str, DType]) -> bool:
-    """Whether the operator runs with these dtypes for its type variables."""
-    versions = _shipped_kernels().get(schema.definition.name, {})
-    known = [version for version in versions if version <= schema.definition.since_version]
-    if not known:
-        # Runtimes expand such an operator into others, and few of those take bfloat16.
-        return DType.BFLOAT16 not in dtypes.values()
-    return any(
-        all(dtype in kernel[variable] for variable, dtype in dtypes.items() if variable in kernel)
-        for kernel in versions[max(known)]
-    )
+class _CpuKernels(KernelTable):
+    def runs(self, schema: Schema, dtypes: Mapping[str, DType]) -> bool:
+        if super().runs(schema, dtypes):
+            return True
+        # Around an operator that reads float16, the runtime inserts casts of its own.
+        reads_half = any(dtypes.get(name) == DType.FLOAT16 for name in schema.input_variables)
+        widened = {name: DType.FLOAT if dtype == DType.FLOAT16 else dtype for name, dtype in dtypes.items()}
+        return reads_half and super().runs(schema, widened)
+
+    def failing_dtypes(self, node: ir.Node) -> frozenset[DType]:
+        if node.op_type.startswith("Scatter") and attribute(node, "reduction", "none") != "none":
+            return frozenset((DType.BOOL, DType.FLOAT16, DType.BFLOAT16))
+        if node.op_type == "Resize" and attribute(node, "mode") == "cubic":
+            return frozenset((DType.INT8, DType.UINT8, DType.INT32))
+        return _FAILING.get(node.op_type, frozenset())
 
 
-def failing_dtypes(node: ir.Node) -> frozenset[DType]:
-    """The dtypes that the runtime lists for the operator, or casts to itself, and yet fails on."""
-    if node.op_type.startswith("Scatter") and attribute(node, "reduction", "none") != "none":
-        return frozenset((DType.BOOL, DType.FLOAT16, DType.BFLOAT16))
-    if node.op_type == "Resize" and attribute(node, "mode") == "cubic":
-        return frozenset((DType.INT8, DType.UINT8, DType.INT32))
-    return _FAILING.get(node.op_type, frozenset())
+# The table is that of the oldest supported release, so that a file loads in all of them.
+CPU_KERNELS = _CpuKernels("ONNX Runtime", "cpu_kernels.txt", newest_complete_opset=25)
 
-
-def last_runnable_opset(schema: Schema) -> int | None:
-    """If the runtime has kernels only for older versions of the operator, the last opset with one."""
-    versions = _shipped_kernels().get(schema.definition.name)
-    version = schema.definition.since_version
-    return version - 1 if versions and max(versions) < version <= _NEWEST_COMPLETE_OPSET else None
-
-
-def newest_runnable_opset(model: ir.Model) -> int:
-    """The model's own, or the last at which the runtime has a kernel for each of its operators."""
-    opset = model.opset_imports[""]
-    used = {node.op_type for node in model.graph.all_nodes() if not node.domain} & _shipped_kernels().keys()
-    return min((last_runnable_opset(schema_of(op_type, opset)) or opset for op_type in used), default=opset)
-
-
-def parse_kernels(lines: list[str]) -> dict[str, dict[int, list[Kernel]]]:
-    """The kernels of each version of each operator."""
-    known = {str(dtype.value): dtype for dtype in DType}
-    table: defaultdict[str, dict[int, list[Kernel]]] = defaultdict(dict)
-    for op_type, version, *constraints in (line.split() for line in lines if not line.startswith("#")):
-        kernel = {
-            variable: frozenset(known[number] for number in numbers.split(",") if number in known)
-            for variable, numbers in (constraint.split("=") for constraint in constraints)
-        }
-        table[op_type].setdefault(int(version), []).append(kernel)
-    return dict(table)
-
-
-@functools.cache
-def _shipped_kernels() -> dict[str, dict[int, list[Kernel]]]:
-    return parse_kernels(resources.files(__package__).joinpath("cpu_kernels.txt").read_text().splitlines())
+PORTABLE = Target(
+    "portable",
+    default_opset=20,
+    kernels=CPU_KERNELS,
+    fusions=frozenset(("gelu", "rms_norm", "rotary", "attention", "repeated_heads")),
+)
+ONNXRUNTIME = Target(
+    "onnxruntime", default_opset=23, kernels=CPU_KERNELS, fusions=PORTABLE.fusions | {"joined_heads"}
+)

@@ -3,18 +3,16 @@
 Nobody asked for it, so it is brief, and raises only for a definite fault.
 """
 
-from typing import TYPE_CHECKING
+import onnx_ir as ir
 
 from fx2onnx.core.errors import Problem, VerificationError
+from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.calls.effort import QUICK
 from fx2onnx.verification.checker import CannotLoad, Checker
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.reference import ReferenceModel
 from fx2onnx.verification.compare.trial import Strictness
 from fx2onnx.verification.verifier import ANY_FAILURE, Verifier, checks_in
-
-if TYPE_CHECKING:
-    from fx2onnx.api.program import Program
 
 _RTOL_OF_ACCELERATORS = 1e-2  # they may compute float32 products in TF32
 _WHY = Problem(
@@ -24,13 +22,13 @@ _WHY = Problem(
 )
 
 
-def verify_unasked(program: "Program", *, is_on_cpu: bool) -> None:
+def verify_unasked(model: ir.Model, conversion: Conversion, *, is_on_cpu: bool) -> None:
     """Raises VerificationError on a mismatch, and `CannotLoad` if the runtime cannot load the graph."""
     least_rtol = 0.0 if is_on_cpu else _RTOL_OF_ACCELERATORS
-    checker = Checker(GraphUnderTest.of(program.model), Strictness(least_rtol=least_rtol))
+    checker = Checker(GraphUnderTest.of(model), Strictness(least_rtol=least_rtol))
     checker.feeds_weights = True
-    verifier = Verifier(ReferenceModel.of(program.conversion), checker, QUICK)
-    verifier.is_unasked, verifier.checks = True, ANY_FAILURE if checks_in(program) else ()
+    verifier = Verifier(ReferenceModel.of(conversion), checker, QUICK)
+    verifier.is_unasked, verifier.checks = True, ANY_FAILURE if checks_in(model, conversion) else ()
     try:
         verifier.run()
     except CannotLoad:

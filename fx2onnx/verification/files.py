@@ -1,7 +1,6 @@
 """Verifies a file against a model, whichever exporter wrote it."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,21 +8,20 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fx2onnx.api.program import Program
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.errors import CaptureError, InputError, Problem, UnsupportedError, brief
 from fx2onnx.core.signature import Call, Dimension, Input
-from fx2onnx.integrations.transformers import verify_generation
-from fx2onnx.pipeline.options import DEFAULT_OPSETS, OPSETS, Options
+from fx2onnx.pipeline.options import Options
 from fx2onnx.pipeline.preparation import prepare
-from fx2onnx.pipeline.stages import TARGET_KEY, Conversion, convert
+from fx2onnx.pipeline.stages import TARGET_KEY, Converted, convert
+from fx2onnx.targets import OPSETS, TARGETS
 from fx2onnx.verification.calls.values import Variant
 from fx2onnx.verification.checker import Checker, ScriptPath
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.reference import ReferenceModel
 from fx2onnx.verification.compare.trial import Strictness
 from fx2onnx.verification.report import Report
-from fx2onnx.verification.verifier import Verifier, checks_in, trial_of_example
+from fx2onnx.verification.verifier import Verifier, checks_in, trial_of_example, verify_generation
 
 _REMEDY = "Check that the file was exported from this model, with these inputs."
 
@@ -74,19 +72,15 @@ def verify_file(
     checker.is_file = True
     verifier = Verifier(original, checker)
     if program is not None:  # a file that was traced on one path lacks the model's other arms
-        verifier.checks = checks_in(program)
+        verifier.checks = checks_in(*program)
         verifier.guides.append(GraphUnderTest.of(program.model))
-    return replace(verifier.run(), tokens_checked=verify_generation(graph, source, original.signature))
+    return replace(verifier.run(), tokens_checked=verify_generation(graph, original))
 
 
-def _exported(source: Source, options: Options) -> Program | None:
-    """Our own export tells which sizes are worth trying, and where a fault lies."""
-
-    def build(conversion: Conversion) -> Program:
-        return Program(conversion.to_onnx(), conversion)
-
-    with suppress(CaptureError, UnsupportedError), warnings.catch_warnings(action="ignore"):
-        return convert(source, options, {}, build)
+def _exported(source: Source, options: Options) -> Converted | None:
+    """Our own export of the model, which tells which sizes are worth trying and where a fault lies."""
+    with suppress(CaptureError, UnsupportedError):
+        return convert(source, options)
     return None
 
 
@@ -98,7 +92,7 @@ def _options_like(
         options,
         dynamic_axes={e.name: _dynamic_axes(inputs[e.name], e) for e in entries if e.name in inputs},
         opset_version=opset if opset in OPSETS else None,
-        target=target if target in DEFAULT_OPSETS else options.target,
+        target=TARGETS.get(target or "", options.target),
         state_as_inputs=len(_fed_by_the_caller(graph)) > len(inputs),
     )
 

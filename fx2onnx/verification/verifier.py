@@ -5,16 +5,19 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from fx2onnx.builder.sizes import CHECK
 from fx2onnx.capture.environment import interrupts
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.errors import Problem, VerificationError, WarningKind
+from fx2onnx.core.plugins import load_plugins
 from fx2onnx.core.pytree import leaves
 from fx2onnx.core.signature import Call
+from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.runtime.probe import RunFailure
 from fx2onnx.runtime.session import import_onnxruntime
 from fx2onnx.verification.calls.branches import Arm, ArmProbe, Runaway, has_arms
@@ -29,9 +32,6 @@ from fx2onnx.verification.compare.reference import ReferenceModel, Rejection
 from fx2onnx.verification.compare.trial import Strictness, TestCall, Verdict
 from fx2onnx.verification.report import CheckedCall, Report
 
-if TYPE_CHECKING:
-    from fx2onnx.api.program import Program
-
 ANY_FAILURE = ("",)  # as an excuse, since every message holds it
 
 _MOST_SIZES_SHOWN = 4  # of more, only those that differ from the example
@@ -40,25 +40,36 @@ _SPARE_TORCH_CALLS, _MOST_SLOWDOWN = 100_000, 20
 
 
 def verify(
-    program: "Program",
+    model: ir.Model,
+    conversion: Conversion,
     *,
     examples: Sequence[Any] = (),
     rtol: float | None = None,
     atol: float | None = None,
     reproducer: ScriptPath = None,
+    generates: bool = True,
 ) -> Report:
-    """Raises VerificationError unless the graph computes what the model computes."""
-    original = ReferenceModel.of(program.conversion)
-    verifier = Verifier(
-        original, Checker(GraphUnderTest.of(program.model), Strictness(rtol, atol), reproducer)
+    """Raises VerificationError unless the graph computes what the model computes.
+
+    With `generates`, a decoder is also run on its own cache, token by token.
+    """
+    original = ReferenceModel.of(conversion)
+    verifier = Verifier(original, Checker(GraphUnderTest.of(model), Strictness(rtol, atol), reproducer))
+    verifier.checks = checks_in(model, conversion)
+    report = verifier.run(Source(original.source.model, *original.source.calls[0], examples).calls[1:])
+    return replace(report, tokens_checked=verify_generation(model, original)) if generates else report
+
+
+def verify_generation(graph: ir.Model, original: ReferenceModel) -> int:
+    """Has each model library compare the tokens that model and graph generate. Returns their number."""
+    return sum(
+        plugin.verify_generation(graph, original.source, original.signature) for plugin in load_plugins()
     )
-    verifier.checks = checks_in(program)
-    return verifier.run(Source(original.source.model, *original.source.calls[0], examples).calls[1:])
 
 
-def checks_in(program: "Program") -> list[str]:
+def checks_in(model: ir.Model, conversion: Conversion) -> list[str]:
     """The names of the nodes that may refuse a call, as the export warned that they would."""
-    nodes = program.model.graph.all_nodes() if program.conversion.has_warning(WarningKind.RESTRICTED) else ()
+    nodes = model.graph.all_nodes() if conversion.warnings.has(WarningKind.RESTRICTED) else ()
     return [node.name or "" for node in nodes if node.meta.get(CHECK)]
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import fx2onnx
 from fx2onnx.core.errors import Location, Problem, WarningKind
-from fx2onnx.core.warning import distinct, each_warning_once, expecting
+from fx2onnx.core.warning import WarningList, each_warning_once, expecting
 
 
 def kinds_issued(work):
@@ -41,7 +41,8 @@ def test_exports_of_one_model_can_share_their_warnings():
 
 def test_layers_that_run_one_line_give_one_warning():
     problems = [Problem("a", Location(f"layer{n}", file="net.py", line=n // 2), "") for n in range(3)]
-    assert distinct(problems) == [problems[0], problems[2]]
+    (kept := WarningList()).add(*problems)
+    assert list(kept) == [problems[0], problems[2]]
 
 
 def test_explain_shows_warnings_and_issues_none():

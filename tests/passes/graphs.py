@@ -9,7 +9,7 @@ import onnxruntime
 
 from fx2onnx.builder import Builder, DType, Type, Value, empty_model
 from fx2onnx.core.symbolic import Symbolic, size_symbol
-from fx2onnx.passes import optimize
+from fx2onnx.passes import OPTIMIZATIONS, remove_dead_code
 from fx2onnx.passes.legalize.naming import name_everything
 
 B, N = Symbolic(size_symbol("B")), Symbolic(size_symbol("N"))
@@ -70,6 +70,13 @@ def dims_at(dims, sizes):
 def sample(typed, sizes, rng):
     data = rng.normal(0, 3, [int(dim) for dim in dims_at(typed.dims, sizes)])
     return np.asarray(data > 0 if typed.dtype == DType.BOOL else data).astype(typed.dtype.numpy())
+
+
+def optimize(model, target):
+    remove_dead_code(model)
+    with (g := Builder(model, target)).active():
+        for onnx_pass in OPTIMIZATIONS:
+            onnx_pass(g)
 
 
 def optimized(body, *types, sizes=SIZES, tolerance=0.0):

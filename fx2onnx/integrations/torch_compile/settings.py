@@ -9,6 +9,7 @@ from typing import Any, Self
 from fx2onnx.core.errors import InputError
 from fx2onnx.pipeline.options import Options
 from fx2onnx.runtime.session import CPU_PROVIDER, import_onnxruntime
+from fx2onnx.targets import target_named
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Settings:
         return cls(**options)
 
     def __post_init__(self) -> None:
-        Options(target=self.target, opset_version=self.opset_version)
+        Options(target=target_named(self.target), opset_version=self.opset_version)
         # ONNX Runtime itself would only warn, and carry on with the CPU.
         available = import_onnxruntime().get_available_providers()
         names = [provider if isinstance(provider, str) else provider[0] for provider in self.providers]

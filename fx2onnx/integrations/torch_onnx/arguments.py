@@ -16,7 +16,7 @@ from fx2onnx.core.errors import InputError, Problem, WarningKind, brief
 from fx2onnx.core.pytree import leaves, map_leaves
 from fx2onnx.core.signature import Call, Parameters
 from fx2onnx.core.warning import warn
-from fx2onnx.pipeline.options import OPSETS
+from fx2onnx.targets import OPSETS
 
 _PASSED_ON = (
     "input_names",

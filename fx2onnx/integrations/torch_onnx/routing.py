@@ -15,6 +15,7 @@ from fx2onnx.extensions import registered
 from fx2onnx.integrations.torch_onnx.entry_points import entrances
 from fx2onnx.integrations.torch_onnx.exporting import export_for_torch
 from fx2onnx.pipeline.options import Options
+from fx2onnx.targets import target_named
 
 
 @dataclass(eq=False)
@@ -81,6 +82,7 @@ def _check(options: dict[str, Any]) -> None:
     if unknown := [name for name in options if name not in known]:
         raise InputError(f"torch_onnx_backend has no option {unknown[0]!r}. It takes {', '.join(known)}.")
     Options(
-        **{name: options[name] for name in ("target", "opset_version") if name in options},
+        target=target_named(options.get("target", "portable")),
+        opset_version=options.get("opset_version"),
         extensions=registered(options.get("custom_translation_table")),
     )

@@ -5,20 +5,14 @@ Importing this package does not import transformers.
 
 import importlib
 import os
-import sys
-from collections.abc import Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fx2onnx.core.errors import ExportError, InputError, Problem
 
 if TYPE_CHECKING:
-    import onnx_ir as ir
     import torch
 
     from fx2onnx.api.program import Program
-    from fx2onnx.capture.inputs.source import Source
-    from fx2onnx.core.signature import Signature
 
 
 def export_pretrained(
@@ -74,32 +68,3 @@ def require_transformers() -> None:
         what = f"This needs transformers, which cannot be imported: {error}"
         remedy = "Install it with `pip install 'fx2onnx[transformers]'`."
         raise ExportError.of(Problem(what, None, remedy)) from None
-
-
-def recognise_caches() -> None:
-    """A program that has not loaded the cache classes has no cache to pass."""
-    if "transformers.cache_utils" in sys.modules:
-        importlib.import_module("fx2onnx.integrations.transformers.caches")
-
-
-def verify_generation(graph: "ir.Model", source: "Source", signature: "Signature") -> int:
-    """For a model of transformers with its cache, compares the tokens that it and the graph generate.
-
-    Returns how many were compared. The source is the model itself, or a partial over it.
-    """
-    models = sys.modules.get("transformers.modeling_utils")
-    model = source.model.args[0] if isinstance(source.model, partial) and source.model.args else source.model
-    if models is None or not isinstance(model, models.PreTrainedModel):
-        return 0
-    from fx2onnx.integrations.transformers.generation import verify_continuation
-
-    return verify_continuation(graph, model, source, signature).tokens
-
-
-def unsaved_buffers(modules: Mapping[Any, str]) -> dict[str, "torch.Tensor"]:
-    """By name, the buffers of models on the meta device that transformers computes instead of saving."""
-    if "transformers.modeling_utils" not in sys.modules:
-        return {}
-    from fx2onnx.integrations.transformers.buffers import computed_buffers
-
-    return computed_buffers(modules)

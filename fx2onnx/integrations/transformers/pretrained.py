@@ -61,10 +61,10 @@ def write_folder(
         programs, reports, sizes = {}, {}, {}
         for name, graph in graphs_of(pretrained, request.last_token_logits).items():
             observer.begin(f"Exporting {name}")
-            programs[name] = _export(pretrained, graph, options)
+            program = programs[name] = _export(pretrained, graph, options)
             if verify:
                 observer.begin(f"Comparing {name} with PyTorch")
-                reports[name] = verification.verify(programs[name])
+                reports[name] = verification.verify(program.model, program.conversion, generates=False)
         generation = _verify_generation(pretrained, programs, observer) if verify else Agreement()
 
         for name, program in programs.items():
@@ -90,7 +90,7 @@ def _export(pretrained: Pretrained, graph: Graph, options: Mapping[str, Any]) ->
     if random := sorted(pretrained.untrained & {n.meta["weight"].name for n in used if n.op == "get_attr"}):
         what = f"{len(random)} weight(s) are random, because the checkpoint lacks them: {', '.join(random)}"
         remedy = f"Use a model that was trained for {pretrained.task.name}."
-        program.conversion.add_warnings(problem := Problem(what, None, remedy, WarningKind.WEIGHTS))
+        program.conversion.warnings.add(problem := Problem(what, None, remedy, WarningKind.WEIGHTS))
         warn(problem, stacklevel=4)
     return program
 

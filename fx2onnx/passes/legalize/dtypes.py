@@ -1,4 +1,4 @@
-"""Computes each operator in a dtype that ONNX, and ONNX Runtime's CPU provider, accept for it."""
+"""Computes each operator in a dtype that ONNX and the target accept for it."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from fx2onnx.core.onnx_schemas import Schema, schema_of
 from fx2onnx.passes.rewriter.driver import Rules, emitting_before, replace_node
 from fx2onnx.passes.rewriter.matching import first_input, holds_exactly, is_rewritable
 from fx2onnx.passes.simplify.elementwise import merge_casts
-from fx2onnx.targets.onnxruntime import failing_dtypes, has_kernel, last_runnable_opset
+from fx2onnx.targets import Target
 
 _INTEGERS = (DType.UINT8, DType.INT16, DType.INT32, DType.UINT32, DType.INT64, DType.UINT64)
 _FLOATS = (DType.FLOAT, DType.DOUBLE)
@@ -52,12 +52,9 @@ class _Plan:
     loss: str  # what is computed less exactly, if anything
 
 
-def legalize_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
-    """Legalizes the model's dtypes, and returns the warnings.
-
-    With `native`, only the standard is satisfied, and what it allows is left to the runtime.
-    """
-    g = Builder(model)
+def legalize_dtypes(g: Builder) -> None:
+    """Casts around each operator whose dtypes the standard or the target lacks. Warns of lost precision."""
+    target, model = g.target, g.model
     _exact_spellings(g)
     widener = _Widener(g)
     losses: dict[str, Location] = {}
@@ -67,12 +64,12 @@ def legalize_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
         if node.op_type in _LEFT_ALONE or not is_rewritable(node):
             continue
         schema = schema_of(node.op_type, g.opset)
-        if not native and (opset := last_runnable_opset(schema)):
-            what = f"ONNX Runtime cannot run {node.op_type} at opset {g.opset}"
+        if not target.native_dtypes and (opset := target.kernels.last_runnable_opset(schema)):
+            what = f"{target.kernels.runtime} cannot run {node.op_type} at opset {g.opset}"
             remedy = f"Pass opset_version={opset}."
             unrunnable.setdefault(what, Problem(what, origin_of(node).location, remedy, WarningKind.RUNTIME))
         given = _dtypes_of(schema, node)
-        plan = _plan(schema, tuple(given.items()), native, failing_dtypes(node))
+        plan = _plan(schema, tuple(given.items()), target, target.kernels.failing_dtypes(node))
         if plan is None:
             what = f"{node.op_type} cannot be computed in {_names(*given.values())}"
             problems.setdefault(what, Problem(what, origin_of(node).location, "Cast to another dtype first."))
@@ -83,13 +80,12 @@ def legalize_dtypes(model: ir.Model, native: bool = False) -> list[Problem]:
     if problems:
         raise UnsupportedError.of(*problems.values())
     _after_widening(g)
-    warnings = list(unrunnable.values())
+    g.warnings += unrunnable.values()
     if losses:
-        lacking = "ONNX" if native else "ONNX Runtime"
+        lacking = "ONNX" if target.native_dtypes else target.kernels.runtime
         what = f"Precision is lost where {lacking} lacks a dtype: {', '.join(losses)}"
         remedy = "Check that the result is close enough, or compute that part in a narrower dtype yourself."
-        warnings.append(Problem(what, next(iter(losses.values())), remedy, WarningKind.PRECISION))
-    return warnings
+        g.warnings.append(Problem(what, next(iter(losses.values())), remedy, WarningKind.PRECISION))
 
 
 @_exact_spellings.rewrites("Relu")
@@ -116,7 +112,7 @@ def _dtypes_of(schema: Schema, node: ir.Node) -> dict[str, DType]:
 
 @functools.cache
 def _plan(
-    schema: Schema, given: tuple[tuple[str, DType], ...], native: bool, failing: frozenset[DType]
+    schema: Schema, given: tuple[tuple[str, DType], ...], target: Target, failing: frozenset[DType]
 ) -> _Plan | None:
     """The nearest dtypes that the operator accepts: exact ones if there are any."""
     op_type = schema.definition.name
@@ -127,7 +123,9 @@ def _plan(
         itertools.product(*choices), key=lambda choice: sum(not exact for _, exact in choice)
     ):
         dtypes = {name: dtype for (name, _), (dtype, _) in zip(given, choice)}
-        if native or _runs(schema, dtypes, failing):
+        if target.native_dtypes or (
+            failing.isdisjoint(dtypes.values()) and target.kernels.runs(schema, dtypes)
+        ):
             lost = [(old, new) for (_, old), (new, exact) in zip(given, choice) if not exact]
             return _Plan(
                 dtypes, f"{_names(lost[0][0])} {op_type} runs in {_names(lost[0][1])}" if lost else ""
@@ -147,17 +145,6 @@ def _stand_ins(op_type: str, dtype: DType) -> list[tuple[DType, bool]]:
     floats = [DType.DOUBLE] if op_type in _ACCUMULATING else _FLOATS
     exact += [other for other in floats if holds_exactly(other, dtype)]
     return [(other, other in exact) for other in dict.fromkeys((*exact, *reversed(_FLOATS)))]
-
-
-def _runs(schema: Schema, dtypes: Mapping[str, DType], failing: frozenset[DType]) -> bool:
-    if failing.intersection(dtypes.values()):
-        return False
-    if has_kernel(schema, dtypes):
-        return True
-    # Around an operator that reads float16, the runtime inserts casts of its own.
-    if any(dtypes.get(name) == DType.FLOAT16 for name in schema.input_variables):
-        return has_kernel(schema, {n: DType.FLOAT if d == DType.FLOAT16 else d for n, d in dtypes.items()})
-    return False
 
 
 def _names(*dtypes: DType) -> str:

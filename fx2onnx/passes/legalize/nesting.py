@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from fx2onnx.builder import origin_of
+from fx2onnx.builder import Builder, origin_of
 from fx2onnx.core.errors import CaptureError, Problem
 from fx2onnx.core.onnx_graph import subgraphs_of
 
@@ -10,12 +10,16 @@ from fx2onnx.core.onnx_graph import subgraphs_of
 MAX_NESTING = 30
 
 
-def check_nesting(graph: ir.Graph, depth: int = 0) -> None:
-    """Capture has a limit too, but cannot count what decompositions and the user's extensions add."""
+def check_nesting(g: Builder) -> None:
+    """Raises if subgraphs nest too deep. Capture's own limit cannot count what later stages add."""
+    _check(g.model.graph, 0)
+
+
+def _check(graph: ir.Graph, depth: int) -> None:
     for node in graph:
         for subgraph in subgraphs_of(node) if node.attributes else ():
             if depth == MAX_NESTING:
                 what = f"Subgraphs nest more than {MAX_NESTING} deep, and no ONNX tool could read the file."
                 remedy = "Nest branches and loops less deeply, or choose with torch.where."
                 raise CaptureError.of(Problem(what, origin_of(node).location, remedy))
-            check_nesting(subgraph, depth + 1)
+            _check(subgraph, depth + 1)

@@ -13,7 +13,7 @@ from fx2onnx.builder.sizes import UnknownSize
 from fx2onnx.core.onnx_graph import attributes_of, nodes_inside, nodes_of
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.rewriter.matching import is_rewritable, is_used, known_from_inputs, result_of
-from fx2onnx.passes.rewriter.provenance import Outcome, notify, record
+from fx2onnx.passes.rewriter.provenance import Outcome, record
 
 # What replaces each of a node's outputs. None stands for one that nothing reads.
 Replacement: TypeAlias = Value | Sequence[Value | None]
@@ -119,7 +119,7 @@ def replace_node(g: Builder, node: ir.Node, replacement: Replacement, rule: str)
     record(g.model, remove_if_unused([node]), rule, outcome, into)
     if outcome != "same as":
         record(g.model, inside, rule, "unused")
-    notify(g.model, rule, origin_of(node))
+    g.on_rewrite(rule, origin_of(node))
 
 
 def _outcome(heir: Value | None, created: Container[ir.Node]) -> tuple[Outcome, str]:

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
-from fx2onnx.builder import Origin, origin_of
+from fx2onnx.builder import origin_of
 
 Outcome: TypeAlias = Literal["folded into", "same as", "folded into a constant", "unused"]
 
@@ -34,9 +34,3 @@ def record(model: ir.Model, removed: Iterable[ir.Node], rule: str, outcome: Outc
         step = origin_of(node).step
         if step and step != into:
             history[step] = RemovalRecord(step, rule, outcome, into)
-
-
-def notify(model: ir.Model, rule: str, origin: Origin) -> None:
-    """Tells whoever follows the passes that a change is complete, so that it can test the graph."""
-    if (listener := model.meta.get("listener")) is not None:
-        listener(rule, origin)

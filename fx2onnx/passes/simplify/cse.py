@@ -13,7 +13,7 @@ from fx2onnx.passes.rewriter.matching import is_pure
 _COMMUTATIVE = frozenset(("Add", "And", "Equal", "Mul", "Or", "Xor"))
 
 
-def share_subexpressions(g: Builder) -> None:
+def eliminate_common_subexpressions(g: Builder) -> None:
     _Sharer(g).visit(g.model.graph)
 
 

@@ -8,4 +8,5 @@ from fx2onnx.passes.rewriter.provenance import record
 
 
 def remove_dead_code(model: ir.Model) -> None:
+    """Removes every node whose results are not read, in subgraphs too."""
     record(model, remove_if_unused(nodes_of(model.graph)), "remove_dead_code", "unused")

@@ -9,7 +9,6 @@ from fx2onnx.core.onnx_graph import attribute, nodes_inside, nodes_of
 from fx2onnx.core.symbolic import Size, product
 from fx2onnx.passes.rewriter.driver import tag_with_rule
 from fx2onnx.passes.rewriter.matching import ELEMENTWISE, integers, is_pure, is_rewritable, operand, result_of
-from fx2onnx.passes.rewriter.provenance import notify
 
 _NEVER_FAILING = frozenset(("Flatten", "Shape", "Size", "Softmax", "Transpose", "Trilu", "Unsqueeze"))
 
@@ -26,7 +25,7 @@ def hoist_invariants(g: Builder) -> None:
                 body.remove(node)
                 loop.graph.insert_before(loop, node)
                 tag_with_rule(node, "hoist_invariants")
-                notify(g.model, "hoist_invariants", origin_of(node))
+                g.on_rewrite("hoist_invariants", origin_of(node))
 
 
 def _is_invariant(node: ir.Node, body: ir.Graph) -> bool:

@@ -14,7 +14,7 @@ from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.pytree import leaves
 from fx2onnx.core.signature import Call, Signature, name_of
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.replay import Replay
 from fx2onnx.verification.compare.signs import AdoptingVectors
 from fx2onnx.verification.compare.supervision import Overrun, Supervisor

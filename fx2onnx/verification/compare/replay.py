@@ -11,7 +11,7 @@ from torch import fx
 from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.symbolic import Symbolic
 from fx2onnx.core.types import OptionalType, TensorType
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.symbol_values import Numbers
 
 aten = torch.ops.aten

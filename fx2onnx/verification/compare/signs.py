@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fx2onnx.core.fx_graph import bodies_of, with_inner_nodes
 from fx2onnx.core.op_schemas import bind
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.replay import Replay
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from fx2onnx.core.op_schemas import bind
 from fx2onnx.core.pytree import flattened
 from fx2onnx.core.types import TensorType
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.comparison import Tolerance, describe_difference, largest_error
 from fx2onnx.verification.compare.replay import Replay
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fx2onnx.core.fx_graph import with_inner_nodes
 from fx2onnx.extensions.registry import name_of_function
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.trial import TestCall
 from fx2onnx.verification.diagnosis.divergence import first_parting
 from fx2onnx.verification.diagnosis.records import Diagnosis, Evidence, Finding, location_of, operator_of

@@ -15,7 +15,7 @@ from fx2onnx.core.fx_graph import ancestors_of, bodies_of, with_inner_nodes
 from fx2onnx.core.onnx_graph import nodes_inside
 from fx2onnx.core.types import TensorType
 from fx2onnx.extensions.registry import name_of_function
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.runtime.probe import RunFailure, evaluate, nodes_between, visible_values
 from fx2onnx.verification.compare.replay import Replay
 from fx2onnx.verification.compare.tolerances import tolerance_of

@@ -16,7 +16,7 @@ from torch import fx
 
 from fx2onnx.core.fx_graph import bodies_of
 from fx2onnx.core.types import TensorType
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.runtime.probe import Known, Probe, RunFailure
 from fx2onnx.verification.compare.comparison import Tolerance, describe_difference, describe_form, tensors_of
 from fx2onnx.verification.compare.replay import Replay

@@ -1,6 +1,5 @@
 """Builds the graph again as it was at any stage: as lowered, after some rewrites, or after a user's pass."""
 
-import copy
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,11 +8,12 @@ from typing import Any, Generic, TypeVar
 import onnx_ir as ir
 from torch import fx
 
-from fx2onnx import passes
-from fx2onnx.builder import Origin, Value
-from fx2onnx.builder.fragments import unseal_fragments
+from fx2onnx.builder import Builder, Origin, Value
 from fx2onnx.core.fx_graph import with_inner_nodes
-from fx2onnx.pipeline.stages import Conversion
+from fx2onnx.core.warning import WarningList
+from fx2onnx.passes import LEGALIZATIONS, Pass, remove_dead_code
+from fx2onnx.pipeline.conversion import Conversion
+from fx2onnx.pipeline.stages import Observer, build
 from fx2onnx.runtime.probe import visible_values
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 
@@ -39,67 +39,103 @@ class Rewrite:
 
 
 class _Stop(BaseException):
-    """Not an Exception, so that no pass takes it for a failure of its own."""
+    """Ends a pass after a rewrite. Not an Exception, so that no pass takes it for a failure of its own."""
 
 
 class Versions:
-    """Exports are deterministic, so stopping after so many rewrites always gives the same graph."""
+    """Builds earlier versions of an export. Exports are deterministic, so each is always the same graph."""
 
     def __init__(self, conversion: Conversion) -> None:
         self._conversion = conversion
 
     def lowered(self) -> Version[fx.Node]:
-        model, interpreter = self._conversion.interpret()
-        passes.remove_dead_code(model)
-        steps = with_inner_nodes(self._conversion.captured.graph.nodes)
-        values = {step: value for step in steps if isinstance(value := interpreter.env.get(step), Value)}
-        return self._runnable(model, {step: value for step, value in values.items() if _is_alive(value)})
-
-    def finished(self, user_passes: int) -> tuple[Version[str], list[Rewrite]]:
-        """With our passes, whose rewrites are listed, and this many of the user's."""
-        rewrites: list[Rewrite] = []
-        conversion = self._with_user_passes(user_passes)
-        model, interpreter = conversion.interpret()
-        model.meta["listener"] = lambda rule, origin: rewrites.append(Rewrite(rule, origin))
-        return Version.by_name(GraphUnderTest.of(conversion.finish(model, interpreter))), rewrites
+        """The graph as the lowerings emit it, with the value of each traced node."""
+        observer = _Lowered()
+        return observer.version_of(self._build(observer, user_passes=0))
 
     def after(self, rewrites: int) -> Version[str]:
-        """With the first so many rewrites, of which there must be as many."""
-        conversion = self._with_user_passes(0)
-        model, interpreter = conversion.interpret()
-        to_go = iter(range(rewrites - 1))
+        """The graph after the first so many rewrites, with its values by name."""
+        observer = _Rewritten(rewrites)
+        return observer.version_of(self._build(observer, user_passes=0))
 
-        def stop_in_time(rule: str, origin: Origin) -> None:
-            if next(to_go, None) is None:
-                raise _Stop
+    def finished(self, user_passes: int) -> tuple[Version[str], list[Rewrite]]:
+        """The graph after our passes and this many of the user's, and the list of our rewrites."""
+        log = _RewriteLog()
+        return Version.by_name(GraphUnderTest.of(self._build(log, user_passes))), log.rewrites
 
-        model.meta["listener"] = stop_in_time
-        with suppress(_Stop):
-            conversion.finish(model, interpreter) if rewrites else None
-        del model.meta["listener"]
-        passes.remove_dead_code(model)
-        return self._runnable(model, {value.name or "": value for value in visible_values(model.graph)})
+    def _build(self, observer: Observer, user_passes: int) -> ir.Model:
+        options = self._conversion.options
+        extensions = replace(options.extensions, passes=options.extensions.passes[:user_passes])
+        options = replace(options, extensions=extensions)
+        return build(replace(self._conversion, options=options, warnings=WarningList()), observer)
 
-    def _with_user_passes(self, count: int) -> Conversion:
-        conversion, options = copy.copy(self._conversion), self._conversion.options
-        extensions = replace(options.extensions, passes=options.extensions.passes[:count])
-        conversion.options = replace(options, extensions=extensions)
-        return conversion
 
-    def _runnable(self, model: ir.Model, values: Mapping[Key, Any]) -> Version[Key]:
-        """Widening replaces values, so each is given a reader that shows what took its place."""
-        readers: dict[Key, ir.Node] = {}
-        for key, value in values.items():
-            if (producer := value.producer()) is not None:
-                readers[key] = ir.Node("", "Identity", [value], outputs=[Value(value.typed)])
-                producer.append(readers[key])
-        passes.legalize_dtypes(model, self._conversion.options.native_dtypes)
-        unseal_fragments(model)
-        heirs = {key: readers[key].inputs[0] if key in readers else value for key, value in values.items()}
-        for reader in readers.values():
+class _RewriteLog(Observer):
+    def __init__(self) -> None:
+        self.rewrites: list[Rewrite] = []
+
+    def rewrote(self, rule: str, origin: Origin) -> None:
+        self.rewrites.append(Rewrite(rule, origin))
+
+
+class _Partial(Observer, Generic[Key]):
+    """Lets only so many rewrites optimize the graph, and follows its values through legalization."""
+
+    def __init__(self, rewrites: int) -> None:
+        self._rewrites_left = rewrites
+        self._values: dict[Key, Any] = {}
+        self._readers: dict[Key, ir.Node] = {}
+
+    def values_in(self, model: ir.Model) -> dict[Key, Any]:
+        """The values to follow, by their keys."""
+        raise NotImplementedError
+
+    def rewrote(self, rule: str, origin: Origin) -> None:
+        self._rewrites_left -= 1
+        if self._rewrites_left == 0:
+            raise _Stop
+
+    def run_pass(self, onnx_pass: Pass, g: Builder) -> None:
+        if onnx_pass is LEGALIZATIONS[0]:
+            self._rewrites_left = 0  # legalization is never cut short
+            remove_dead_code(g.model)
+            self._follow(self.values_in(g.model))
+        if onnx_pass in LEGALIZATIONS or self._rewrites_left > 0:
+            with suppress(_Stop):
+                onnx_pass(g)
+
+    def version_of(self, model: ir.Model) -> Version[Key]:
+        """The built model, with whatever took the place of each value that was followed."""
+        for key, reader in self._readers.items():
+            self._values[key] = reader.inputs[0]
             assert reader.graph is not None
             reader.graph.remove(reader, safe=True)
-        return Version(GraphUnderTest.of(model), heirs)  # type: ignore[arg-type]
+        return Version(GraphUnderTest.of(model), self._values)
+
+    def _follow(self, values: dict[Key, Any]) -> None:
+        """Legalization replaces values, so each is given a reader that shows what took its place."""
+        self._values = values
+        for key, value in values.items():
+            if (producer := value.producer()) is not None:
+                self._readers[key] = ir.Node("", "Identity", [value], outputs=[Value(value.typed)])
+                producer.append(self._readers[key])
+
+
+class _Lowered(_Partial[fx.Node]):
+    def __init__(self) -> None:
+        super().__init__(rewrites=0)
+        self._lowered: dict[fx.Node, Any] = {}
+
+    def lowered(self, conversion: Conversion, model: ir.Model, values: Mapping[fx.Node, Any]) -> None:
+        self._lowered = {node: values.get(node) for node in with_inner_nodes(conversion.captured.graph.nodes)}
+
+    def values_in(self, model: ir.Model) -> dict[fx.Node, Any]:
+        return {node: v for node, v in self._lowered.items() if isinstance(v, Value) and _is_alive(v)}
+
+
+class _Rewritten(_Partial[str]):
+    def values_in(self, model: ir.Model) -> dict[str, Any]:
+        return {value.name or "": value for value in visible_values(model.graph)}
 
 
 def _is_alive(value: Value) -> bool:

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fx2onnx.builder import Origin
-from fx2onnx.passes import optimize, remove_dead_code
-from tests.passes.graphs import B, N, bools, build, f32, op_counts, ops, optimized, run
+from fx2onnx.passes import remove_dead_code
+from tests.passes.graphs import B, N, bools, build, f32, op_counts, ops, optimize, optimized, run
 
 
 def test_equal_work_is_done_once_and_recorded():

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from fx2onnx import ExportWarning, UnsupportedError
-from fx2onnx.builder import DType, Origin, Type
+from fx2onnx.builder import Builder, DType, Origin, Type
 from fx2onnx.core.errors import Location
 from fx2onnx.core.warning import warn
-from fx2onnx.passes import legalize_dtypes
-from fx2onnx.targets.onnxruntime import parse_kernels
+from fx2onnx.passes.legalize.dtypes import legalize_dtypes
+from fx2onnx.targets import target_named
+from fx2onnx.targets.kernels import parse_kernels
 from tests.passes.graphs import N, build, finish, op_counts, ops, run, weight
 
 ROOT = Path(__file__).parents[2]
@@ -68,7 +69,8 @@ def matrices(dtype):
 
 def widened(body, *types, opset=20, native=False):
     model = build(body, *types, opset=opset)
-    for problem in legalize_dtypes(model, native):
+    legalize_dtypes(g := Builder(model, target_named("portable", native)))
+    for problem in g.warnings:
         warn(problem)
     return model
 

@@ -1,0 +1,74 @@
+"""The names of a graph's outputs, of its state, and of the outputs' dynamic axes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from fx2onnx.builder import Builder
+from fx2onnx.capture.driver import Captured
+from fx2onnx.core.errors import InputError, brief
+from fx2onnx.core.signature import Output, Signature, State, name_of
+from fx2onnx.passes.legalize.naming import UniqueNames, name_everything
+from fx2onnx.pipeline.conversion import Conversion
+from fx2onnx.pipeline.options import Options
+
+
+def complete_signature(
+    signature: Signature, captured: Captured, options: Options, initial_state: Mapping[str, torch.Tensor]
+) -> None:
+    """Adds to the signature what only the trace can tell: the inputs' final sizes, outputs and state."""
+    for entry in signature.inputs:
+        captured.sizes.update(entry)
+    state_names, names = _claim_names(signature, captured, options)
+    results: Any = captured.graph.output_node().args[0]
+    outputs = [Output(name, node.meta["type"].dtype.is_complex) for name, node in zip(names, results)]
+    count = len(captured.result_paths)
+    signature.outputs = outputs[:count]
+    signature.state = [
+        State(name, initial_state[update.name], output, options.state_as_inputs)
+        for name, update, output in zip(state_names, captured.updates, outputs[count:])
+    ]
+    signature.intermediates = outputs[count + len(captured.updates) :]
+
+
+def name_values(conversion: Conversion, g: Builder) -> None:
+    """The pass that gives every value, node and output axis its final name."""
+    name_everything(g.model, [output.name for output in conversion.signature.graph_outputs])
+    for value in g.model.graph.outputs:
+        _name_axes(value, conversion.options.dynamic_axes.get(value.name or ""))
+
+
+def _claim_names(signature: Signature, captured: Captured, options: Options) -> tuple[list[str], list[str]]:
+    """The names of the state's inputs, and of all outputs. The user's go first, and ours avoid them."""
+    given = options.output_names
+    wanted = [*map(name_of, captured.result_paths), *(f"{update.name}.next" for update in captured.updates)]
+    if len(given) > len(wanted):
+        raise InputError(
+            f"There are {len(given)} output_names for {len(wanted)} outputs. Give at most one each."
+        )
+    input_names = [entry.name for entry in signature.inputs]
+    inner = [intermediate.name for intermediate in captured.intermediates]
+    chosen = inner if isinstance(options.intermediates, Mapping) else []
+    if clash := next((name for name in (*given, *chosen) if name in input_names), None):
+        raise InputError(f"An input is called {clash!r} already. Give the output another name.")
+    unique = UniqueNames([*input_names, *given, *chosen])
+    state_names = [unique.claim(update.name) for update in captured.updates]
+    names = [*given, *map(unique.claim, wanted[len(given) :]), *(chosen or map(unique.claim, inner))]
+    if unknown := [name for name in options.dynamic_axes if name not in (*input_names, *names)]:
+        raise InputError(
+            f"dynamic_axes names {unknown[0]!r}, which is no input or output. "
+            f"Use one of {brief([*input_names, *names])}, or set input_names and output_names."
+        )
+    return state_names, names
+
+
+def _name_axes(output: ir.Value, axes: object) -> None:
+    """Gives an output's dynamic axes the names that `dynamic_axes` asks for. A static size stays as it is."""
+    if isinstance(axes, Mapping) and output.shape is not None:
+        rank = len(output.shape)
+        names = {axis % rank: name for axis, name in axes.items() if axis in range(-rank, rank)}
+        output.shape = ir.Shape(
+            [d if isinstance(d, int) else names.get(a, d) for a, d in enumerate(output.shape)]
+        )
