@@ -77,7 +77,30 @@ ONLY_SEES = {
     "extensions": {"core", "targets", "builder", "lowering", "capture"},
 }
 # Which folders, with their subfolders, may import each of torch's private modules.
-PRIVATE_TORCH = {}
+PRIVATE_TORCH = {
+    "torch._decomp": {"capture/tracer", "capture/provenance"},
+    "torch._dispatch": {"capture/shapes"},
+    "torch._dynamo": {"capture/inputs", "integrations/torch_compile"},
+    "torch._export": {"capture/environment"},
+    "torch._functorch": {"integrations/torch_compile"},
+    "torch._guards": {"integrations/torch_compile"},
+    "torch._higher_order_ops": {"capture/control_flow"},
+    "torch._library": {"capture"},
+    "torch._ops": {"capture"},
+    "torch._prims_common": {"decompositions", "interpreter"},
+    "torch._refs": {"capture/tracer"},
+    "torch._subclasses": {"capture/environment", "capture/shapes", "capture/provenance"},
+    "torch.export.dynamic_shapes._DimHint": {"capture/inputs"},
+    "torch.export.dynamic_shapes._DimHintType": {"capture/inputs"},
+    "torch.fx.experimental": {"capture", "decompositions"},
+    "torch.onnx._internal": {"capture/environment", "api"},
+    "torch.utils._mode_utils": {"capture/shapes"},
+    "torch.utils._python_dispatch": {"capture", "decompositions", "verification/compare"},
+    "torch.utils._pytree": {"core", "capture", "api"},
+    "torch.utils._sympy": {"core", "builder", "capture/shapes"},
+}
+# Private by name only: torch has no other home for the type of `torch.ops.aten.add.Tensor`.
+OPERATOR_TYPES = ("torch._ops.OpOverload", "torch._ops.OpOverloadPacket")
 
 
 def folder_of(path):
@@ -112,7 +135,7 @@ def private_torch_module(name):
     parts = name.split(".")
     private = (i for i, part in enumerate(parts) if part.startswith("_") or part == "experimental")
     end = next(private, None)
-    return ".".join(parts[: end + 1]) if parts[0] == "torch" and end else None
+    return ".".join(parts[: end + 1]) if parts[0] == "torch" and end and name not in OPERATOR_TYPES else None
 
 
 def test_every_folder_is_listed_once():

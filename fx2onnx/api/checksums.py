@@ -38,6 +38,7 @@ class WeightChecksums:
                 self._add(weight.name or node, replacements.get(weight.name, weight.tensor))
 
     def replace(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Takes these tensors as the weights of their names from now on."""
         for name, tensor in weights.items():
             self._add(name, tensor)
 

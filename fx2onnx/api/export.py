@@ -54,7 +54,7 @@ def export(
         opset_version: From 17 to 23.
         target: "portable" for standard operators only, or "onnxruntime" for whatever is fastest there.
         optimize: Whether to run the optimising passes.
-        external_data: Whether weights go in a sidecar file. By default only if one file would exceed 2 GB.
+        external_data: Whether weights go in a data file. By default only if one file would exceed 2 GB.
         verify: Whether to compare the graph with eager PyTorch before saving. By default it is compared
             briefly, and only if the export rewrote the model's Python or merged paths through it.
         custom_translation_table: ONNX Script functions to use for some operators.

@@ -22,20 +22,22 @@ from fx2onnx.core.signature import Call, Signature
 
 
 class ValueNames(NamedTuple):
-    """torch.onnx's verifier compares each node with the ONNX value that has its name."""
+    """The ONNX values of the traced steps. torch.onnx's verifier pairs nodes with values by name."""
 
-    steps: Mapping[str, Sequence[str | None]]  # by `kind_of`, the value of each call, where it is known
+    steps: Mapping[
+        str, Sequence[str | None]
+    ]  # by `operator_family`, the value of each call, where it is known
     results: Sequence[str]
     taken: Collection[str]
 
 
-def kind_of(node: fx.Node) -> str | None:
-    """The same for an operator's overloads and for its in-place twin."""
+def operator_family(node: fx.Node) -> str | None:
+    """The name that an operator shares with its overloads and its in-place variant."""
     return node.target._schema.name.removesuffix("_") if isinstance(node.target, OpOverload) else None
 
 
 def export_with_torch(source: Source, signature: Signature, names: ValueNames) -> ExportedProgram:
-    """It takes the call that the graph takes, and its `module()` names its nodes after the graph's values."""
+    """A program that takes the graph's call, and whose nodes are named after the graph's values."""
     program = source.exported_program
     if program is None:
         try:
@@ -83,7 +85,7 @@ def _exported(source: Source, signature: Signature) -> ExportedProgram:
 def _true_names(graph: fx.Graph, names: ValueNames) -> dict[fx.Node, str]:
     calls = defaultdict(list)
     for node in graph.nodes:
-        calls[kind_of(node)].append(node)
+        calls[operator_family(node)].append(node)
     found = {
         node: name
         for kind, ours in names.steps.items()

@@ -149,7 +149,7 @@ class Program(torch.onnx.ONNXProgram):
             include_initializers: Whether the file holds the weights.
             keep_initializers_as_inputs: Whether the weights are inputs too. With either option changed, no
                 weight is folded, so each has the name and the value that it has in the state dict.
-            external_data: Whether weights go in a sidecar file. By default only past 2 GB.
+            external_data: Whether weights go in an external data file. By default only past 2 GB.
             progress: Called with the bytes written so far and in all.
         """
         self._checksums.require_unchanged(SaveError)
@@ -164,6 +164,8 @@ class Program(torch.onnx.ONNXProgram):
         external_data: bool | None,
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
+        """Saves a model, and checks the shared weights once more before the file takes its place."""
+
         def advance(done: int, total: int) -> None:
             if progress:
                 progress(done, total)

@@ -11,10 +11,12 @@ from fx2onnx.pipeline.stages import build
 
 
 def has_folded_weights(model: ir.Model) -> bool:
+    """Whether a pass has computed one of the model's initializers from weights."""
     return any("lazy_steps" in value.meta for value in model.graph.initializers.values())
 
 
 def require_unedited(model: ir.Model, conversion: Conversion) -> None:
+    """Raises unless the model computes just what the conversion builds."""
     if _outline(model) != _outline(build(conversion)):
         what = "This needs the graph to be built again, which would lose the edits made to program.model"
         raise InputError.of(Problem(what, None, "Make them afterwards, or with fx2onnx.extend.add_pass."))
@@ -42,7 +44,7 @@ def take_weights(model: ir.Model, old: Conversion, new: Conversion, given: Colle
 
 
 def copy_labels(source: ir.Model, target: ir.Model) -> None:
-    """The names and declared shapes of inputs and outputs, and the model's notes."""
+    """Copies the names and declared shapes of inputs and outputs, and the model's metadata."""
     for field in ("doc_string", "domain", "ir_version", "model_version", "producer_name", "producer_version"):
         setattr(target, field, getattr(source, field))
     target.graph.name, target.graph.doc_string = source.graph.name, source.graph.doc_string

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from fx2onnx.api.exported_program import ValueNames, kind_of
+from fx2onnx.api.exported_program import ValueNames, operator_family
 from fx2onnx.builder import origin_of
 from fx2onnx.core.errors import InputError, brief
 from fx2onnx.core.types import TensorType
@@ -30,10 +30,10 @@ def with_outputs(model: ir.Model, names: Sequence[str]) -> ir.Model:
 
 
 def values_of_steps(model: ir.Model, conversion: Conversion) -> ValueNames:
-    """Which values are sure to be the results of traced steps. One that a pass has touched may not be."""
+    """The values that are sure to be traced steps' results. One that a pass has touched may not be."""
     graph, values = model.graph, _values_by_name(model.graph)
-    fates = history_of(model).values()
-    doubtful = {fate.step for fate in fates} | {fate.into for fate in fates}
+    removals = history_of(model).values()
+    doubtful = {removal.step for removal in removals} | {removal.into for removal in removals}
     for node in graph:
         # A step that ends in an output lends its name to one of its helpers.
         if origin_of(node).passes or any(value.is_graph_output() for value in node.outputs):
@@ -41,7 +41,7 @@ def values_of_steps(model: ir.Model, conversion: Conversion) -> ValueNames:
 
     steps = defaultdict[str, list[str | None]](list)
     for step in conversion.captured.graph.nodes:
-        if kind := kind_of(step):
+        if kind := operator_family(step):
             producer = values[step.name].producer() if step.name in values else None
             is_result = producer is not None and origin_of(producer).step == step.name
             is_sure = is_result and step.name not in doubtful and isinstance(step.meta["type"], TensorType)

@@ -30,11 +30,11 @@ def replacements_from(
     """The entries that the graph needs, under the one name that it has for tensors that are tied."""
     if not isinstance(state_dict, Mapping):
         raise InputError(f"apply_weights takes a state dict, not a {type(state_dict).__name__}.")
-    members, traced = ModuleState(conversion.source.model), traced_weights(conversion)
-    name_of = {identity_of(weight.tensor): name for name, weight in traced.items()}
+    module_state, traced = ModuleState(conversion.source.model), traced_weights(conversion)
+    names = {identity_of(weight.tensor): name for name, weight in traced.items()}
     aliases = {
-        key: name_of.get(identity_of(tensor)) if tensor.layout == torch.strided else None
-        for key, tensor in members.tensors.items()
+        key: names.get(identity_of(tensor)) if tensor.layout == torch.strided else None
+        for key, tensor in module_state.tensors.items()
     } | {name: name for name in traced}
 
     found: dict[str, torch.Tensor] = {}

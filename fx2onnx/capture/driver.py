@@ -148,6 +148,7 @@ class _Trace:
         self._guards = shape_env.guard_handler = UserGuardHandler(self.tracer, self.sizes, hints.autograph)
 
     def run(self) -> Captured:
+        """Traces the model, and puts its Python state back whatever happens."""
         tracer, flow = self.tracer, self._hints.autograph
         state = self._state = PythonState(self._source, self._members, self._signature, tracer.locator)
         try:

@@ -1,4 +1,4 @@
-"""Where the windows of a convolution or a pooling fall, for shape rules and lowerings alike."""
+"""Where the windows of a convolution or a pooling fall, for meta functions and lowerings alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +22,7 @@ class Window:
 
     @property
     def span(self) -> Size:
+        """The distance from the window's first element to its last, counting both."""
         return self.dilation * (self.kernel - 1) + 1
 
     def count(self, size: Size) -> Size:
@@ -34,6 +35,7 @@ class Window:
 
 
 def per_axis(numbers: PerAxis, rank: int) -> list[Size]:
+    """One number for each spatial axis, from that or from one for all."""
     listed = list(numbers) if isinstance(numbers, Sequence) else [numbers]
     if len(listed) not in (1, rank):
         raise RuntimeError(f"expected one number or {rank}, but got {listed}")
@@ -43,6 +45,7 @@ def per_axis(numbers: PerAxis, rank: int) -> list[Size]:
 def convolution_windows(
     kernel: Sequence[Size], stride: PerAxis, padding: PerAxis | str, dilation: PerAxis
 ) -> list[Window]:
+    """The window along each spatial axis of a convolution, from PyTorch's arguments."""
     amounts = 0 if isinstance(padding, str) else padding
     columns = (per_axis(numbers, len(kernel)) for numbers in (stride, amounts, amounts, dilation))
     windows = [Window(*row) for row in zip(kernel, *columns)]
@@ -54,9 +57,10 @@ def convolution_windows(
 def pooling_windows(
     rank: int, kernel: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis, ceil_mode: bool
 ) -> list[Window]:
-    """`ceil_mode` is more padding at the end: the same amount at every size.
+    """The window along each spatial axis of a pooling, from PyTorch's arguments.
 
-    It is enough to round the count up, but too little for a window to start in it.
+    `ceil_mode` becomes more padding at the end, the same amount at every size: enough to round the count up,
+    but too little for a window to start in.
     """
     stride = kernel if stride in (None, [], ()) else stride
     windows = convolution_windows(per_axis(kernel, rank), stride, padding, dilation)
@@ -66,4 +70,5 @@ def pooling_windows(
 
 
 def onnx_pads(windows: Sequence[Window]) -> list[Size]:
+    """The padding as ONNX lists it: before each axis, then after each."""
     return [*(window.before for window in windows), *(window.after for window in windows)]

@@ -16,7 +16,7 @@ __all__ = ["DType", "onnx_dtype", "to_torch_dtype"]
 
 @functools.cache
 def onnx_dtype(dtype: torch.dtype) -> DataType:
-    """For a complex dtype, that of its parts."""
+    """The ONNX dtype for torch's. For a complex dtype, that of its parts."""
     try:
         return from_torch_dtype(dtype.to_real() if dtype.is_complex else dtype)
     except TypeError:

@@ -22,10 +22,12 @@ class Location:
 
     @property
     def source(self) -> str:
+        """The file and line, as in `net.py:12`."""
         return f"{self.file}:{self.line}" if self.file else ""
 
     @property
     def code(self) -> str:
+        """The text of the line, if its file can be read."""
         return linecache.getline(self.path, self.line).strip()
 
     def __str__(self) -> str:
@@ -59,6 +61,7 @@ class Problem:
     kind: WarningKind | None = None  # set if it is a warning
 
     def lines(self) -> list[str]:
+        """The lines of the message: what, where, and the remedy."""
         details = [str(self.location or ""), self.remedy]
         return [brief(self.what), *(f"  {brief(detail)}" for detail in details if detail)]
 

@@ -60,20 +60,23 @@ class NestedInterpreter(fx.Interpreter):
 
 
 def last_node(graph: fx.Graph) -> fx.Node | None:
+    """The graph's latest node, or None if it is empty."""
     return next(iter(reversed(graph.nodes)), None)
 
 
 def nodes_after(node: fx.Node | None, graph: fx.Graph) -> list[fx.Node]:
-    """Latest first."""
+    """The nodes that follow one, latest first. After None, all of them."""
     return list(itertools.takewhile(lambda later: later is not node, reversed(graph.nodes)))
 
 
 def bodies_of(node: fx.Node) -> list[fx.Graph]:
+    """The graphs that an If or a Loop holds."""
     arguments: tuple[object, ...] = node.args
     return [arg for arg in arguments if isinstance(arg, fx.Graph)] if type(node.target) is Primitive else []
 
 
 def with_inner_nodes(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
+    """The nodes in order, each followed by those of its bodies."""
     for node in nodes:
         yield node
         for body in bodies_of(node):
@@ -92,7 +95,7 @@ def ancestors_of(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def name_nodes_apart(graph: fx.Graph) -> None:
-    """fx names each body by itself, but an ONNX node knows its traced node only by name."""
+    """Makes node names unique across bodies too, since an ONNX node knows its traced node by name."""
     taken, serial = {node.name for node in graph.nodes}, itertools.count(1)
     for node in with_inner_nodes(graph.nodes):
         if node.graph is not graph:

@@ -7,14 +7,17 @@ import onnx_ir as ir
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
+    """The values of the node's attributes, by name."""
     return {name: attribute.value for name, attribute in node.attributes.items()}
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """The value of one attribute, or `default` if the node lacks it."""
     return node.attributes[name].value if name in node.attributes else default
 
 
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    """The graphs that the node holds as attributes."""
     return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
@@ -29,6 +32,7 @@ def nodes_of(graph: ir.Graph) -> list[ir.Node]:
 
 
 def nodes_inside(node: ir.Node) -> list[ir.Node]:
+    """Every node of the node's subgraphs, at any depth."""
     return [inner for graph in subgraphs_of(node) for inner in nodes_of(graph)]
 
 

@@ -26,14 +26,17 @@ class Schema:
     attribute_types: dict[str, ir.AttributeType]
 
     def input_variable(self, index: int) -> str:
+        """The type variable of an input. Those past the last belong to a variadic one."""
         return self.input_variables[min(index, len(self.input_variables) - 1)]
 
     def output_variable(self, index: int) -> str:
+        """The type variable of an output. Those past the last belong to a variadic one."""
         return self.output_variables[min(index, len(self.output_variables) - 1)]
 
 
 @functools.cache
 def schema_of(op_type: str, opset: int) -> Schema:
+    """The operator's schema at an opset. Refuses, naming the opset needed, if it came later."""
     if not onnx.defs.has(op_type):
         raise AttributeError(f"ONNX has no operator {op_type}")
     if not onnx.defs.has(op_type, opset):

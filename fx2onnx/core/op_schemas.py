@@ -16,6 +16,8 @@ PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_b
 
 @dataclass(frozen=True)
 class Argument:
+    """One argument in an operator's schema."""
+
     name: str
     type: str  # as the schema prints it, such as "Optional[Tensor]"
     default: Any
@@ -27,6 +29,7 @@ class Argument:
 
 @functools.cache
 def arguments_of(op: OpOverload) -> tuple[Argument, ...]:
+    """The operator's arguments, in the schema's order."""
     return tuple(
         Argument(a.name, str(a.type), a.default_value, a.kwarg_only, a.is_write, a.is_out, a.N)  # type: ignore[attr-defined]
         for a in op._schema.arguments
@@ -43,6 +46,7 @@ def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict
 
 @functools.cache
 def writes(op: OpOverload) -> bool:
+    """Whether the schema says that the operator mutates an argument."""
     return any(argument.is_written for argument in arguments_of(op))
 
 
@@ -52,6 +56,7 @@ def name_of(target: Any) -> str | None:
 
 
 def registered_overloads(namespace: str) -> Iterator[OpOverload]:
+    """Every overload that the dispatcher knows in a namespace, such as "aten"."""
     for qualified in torch._C._dispatch_get_all_op_names():
         owner, _, rest = qualified.partition("::")
         if owner == namespace:
@@ -60,6 +65,7 @@ def registered_overloads(namespace: str) -> Iterator[OpOverload]:
 
 
 def overloads_of(*operators: Operators) -> Iterator[OpOverload]:
+    """The overloads that these operators stand for. Of a packet, those that do not mutate."""
     for operator in operators:
         if not isinstance(operator, OpOverloadPacket):
             yield operator

@@ -28,16 +28,19 @@ class NegativeZero(sympy.AtomicExpr, metaclass=Singleton):
 
 
 def constant(number: Any) -> sympy.Basic:
+    """The sympy constant for a Python number, with the sign of a zero kept."""
     if isinstance(number, float) and number == 0 and math.copysign(1, number) < 0:
         return NegativeZero()
     return sympy.sympify(number)
 
 
 def is_constant(expr: sympy.Basic) -> bool:
+    """Whether the expression is one that `constant` gives."""
     return expr.is_Number or isinstance(expr, NegativeZero)
 
 
 def kind_of_expr(expr: sympy.Basic) -> type:
+    """The Python type of the expression's value: int, float or bool."""
     if isinstance(expr, Boolean) and not expr.is_Symbol:
         return bool
     return int if expr.is_integer and not expr.is_Float else float  # to sympy, 0.0 is an integer
@@ -51,6 +54,7 @@ class Opaque(sympy.Function):
 
     @classmethod
     def eval(cls, *args: sympy.Basic) -> sympy.Basic | None:
+        """Sympy's hook: the constant result if all arguments are constant, and otherwise None."""
         if not all(map(is_constant, args)):
             return None
         return constant(cls.fold(*(int(arg) if arg.is_Integer else float(arg) for arg in args)))
@@ -66,10 +70,14 @@ class Opaque(sympy.Function):
 
 
 class FloatValued(Opaque):
+    """An operation whose result is a float."""
+
     is_integer = False
 
 
 class IntValued(Opaque):
+    """An operation whose result is an int."""
+
     is_integer = True
 
 
@@ -78,6 +86,7 @@ class Predicate(IntValued):
 
     @classmethod
     def holds(cls, *args: sympy.Basic) -> Boolean:
+        """The test as a sympy condition."""
         outcome = cls(*args)
         return sympy.Eq(outcome, 1, evaluate=outcome.is_Integer)
 
@@ -155,6 +164,7 @@ class Select(Opaque):
 
     @classmethod
     def eval(cls, condition: Boolean, if_true: sympy.Expr, if_false: sympy.Expr) -> sympy.Expr | None:
+        """Sympy's hook: the chosen side if the condition is constant, and otherwise None."""
         return if_true if condition is sympy.true else if_false if condition is sympy.false else None
 
     def _eval_is_integer(self) -> bool:
@@ -162,6 +172,7 @@ class Select(Opaque):
 
 
 def as_float(expr: sympy.Basic) -> sympy.Expr:
+    """The expression as Python's `float` converts it."""
     kind = kind_of_expr(expr)
     if kind is bool:
         return Select(expr, constant(1.0), constant(0.0))

@@ -4,9 +4,11 @@ import enum
 
 
 class Primitive(enum.Enum):
-    # (condition, if_true, if_false): the arms are graphs without inputs, which read outer nodes directly.
+    """Control flow, checks, sequences and optionals. Each comment gives the node's arguments."""
+
+    # (condition, if_true, if_false): the branches are graphs without inputs, which read outer nodes directly.
     BRANCH = enum.auto()
-    # (count, condition, carries, body): body(index, *carries) gives (condition, *carries, *rows to stack).
+    # (count, condition, carries, body): body(index, *carries) gives (condition, *carries, *scan outputs).
     LOOP = enum.auto()
     # (condition, message): the run fails unless the condition holds.
     CHECK = enum.auto()

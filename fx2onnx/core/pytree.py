@@ -47,7 +47,7 @@ _DEEPEST_TENSOR_IN_AN_OBJECT = 6
 
 
 def flatten_one_level(value: Any) -> Container | None:
-    """None for a leaf. Any object that holds tensors is a container, lest they be baked in unnoticed."""
+    """The value's items, or None for a leaf. An object that holds tensors is never a leaf."""
     kind = type(value)
     if isinstance(value, _ATOMS) or hasattr(kind, "is_traced"):
         return None
@@ -98,7 +98,7 @@ def map_leaves(
 
 
 def describe_path(path: Path) -> str:
-    """As in `boxes[0]['scores']`."""
+    """A path as Python spells it, such as `boxes[0]['scores']`."""
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 
@@ -149,6 +149,7 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def flattened(value: Any) -> Iterator[Any]:
+    """The leaves of nested tuples and lists, such as an operator's arguments."""
     if isinstance(value, (tuple, list)):
         for item in value:
             yield from flattened(item)

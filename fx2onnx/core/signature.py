@@ -16,6 +16,8 @@ ARGUMENT_FIXUPS: list[Callable[[Mapping[str, Any]], Mapping[str, Any]]] = []
 
 
 class Call(NamedTuple):
+    """The arguments of one call of the model."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -25,7 +27,7 @@ class Dimension:
     """A size that may vary."""
 
     name: str  # the same name is the same size
-    required: bool = True  # if not, the model is free to fix it
+    required: bool = True  # if not, the model is free to specialize it
     declared: bool = True  # if the user gave the name, they vouch that its axes are equal
     least: int = 0
     most: int | None = None
@@ -45,6 +47,8 @@ class Input:
 
 @dataclass(frozen=True)
 class Output:
+    """An output of the graph. A complex one is real there, with a last axis of 2."""
+
     name: str
     is_complex: bool = False
 
@@ -86,8 +90,8 @@ class Parameters:
 
     def unbind(self, arguments: Mapping[str, Any], like: Call) -> Call:
         """The inverse of `bind`, passing by position what `like` passes by position."""
-        for reconcile in ARGUMENT_FIXUPS:
-            arguments = reconcile(arguments)
+        for fix_up in ARGUMENT_FIXUPS:
+            arguments = fix_up(arguments)
         positional = self._signature.bind_partial(*like.args).arguments
         args: list[Any] = []
         for name in positional:
@@ -97,7 +101,7 @@ class Parameters:
 
 @dataclass
 class Signature:
-    """The graph's inputs are `inputs`, then any state."""
+    """How calls of the model map to the graph, whose inputs are `inputs` and then any state."""
 
     parameters: Parameters
     arguments: dict[str, Any]  # of the first example
@@ -114,6 +118,7 @@ class Signature:
 
     @property
     def graph_outputs(self) -> list[Output]:
+        """The graph's outputs in order: results, updated state, intermediates."""
         return [*self.outputs, *(state.output for state in self.state), *self.intermediates]
 
     def feeds(self, call: Call) -> dict[str, Any]:

@@ -62,6 +62,7 @@ class Symbolic:
 
     @property
     def kind(self) -> type:
+        """The Python type of the number: int, float or bool."""
         return opaque.kind_of_expr(self.expr)
 
     __add__, __radd__ = _arithmetic(operator.add, opaque.FloatAdd)
@@ -107,6 +108,7 @@ Number: TypeAlias = bool | int | float | Symbolic
 
 
 def expr_of(number: Number) -> sympy.Basic:
+    """The sympy expression for a plain or symbolic number."""
     return number.expr if isinstance(number, Symbolic) else opaque.constant(number)
 
 
@@ -120,10 +122,12 @@ def from_expr(expr: sympy.Basic) -> Any:
 
 
 def size_symbol(name: str) -> sympy.Symbol:
+    """The symbol for a size of this name: an integer that is at least 0."""
     return sympy.Symbol(name, integer=True, nonnegative=True)
 
 
 def is_static(*numbers: Any) -> bool:
+    """Whether none of the numbers is symbolic."""
     return not any(isinstance(number, Symbolic) for number in numbers)
 
 
@@ -140,10 +144,12 @@ def equal(a: Number, b: Number) -> bool | Symbolic:
 
 
 def minimum(*sizes: Size) -> Size:
+    """The least of the sizes."""
     return from_expr(functions.Min(*map(expr_of, sizes)))
 
 
 def maximum(*sizes: Size) -> Size:
+    """The greatest of the sizes."""
     return from_expr(functions.Max(*map(expr_of, sizes)))
 
 
@@ -153,6 +159,7 @@ def ceil_div(size: Size, divisor: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
+    """The product of the sizes, which is 1 for none."""
     return functools.reduce(operator.mul, sizes, 1)
 
 

@@ -6,7 +6,7 @@ import torch
 
 
 def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are tied, whether or not they are one Python object."""
+    """A key that is equal for tied tensors, whether or not they are one Python object."""
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
     return tensor.untyped_storage()._cdata, tensor.dtype, tensor.is_conj(), tensor.is_neg(), *layout
 

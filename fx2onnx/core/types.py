@@ -11,7 +11,7 @@ from fx2onnx.core.symbolic import Size
 
 @dataclass(frozen=True)
 class TensorType:
-    """Strides never reach ONNX. They decide which operators alias their input, as they do in eager."""
+    """A tensor's dtype, sizes and strides. Strides never reach ONNX, but decide which operators alias."""
 
     dtype: torch.dtype
     shape: tuple[Size, ...]
@@ -19,11 +19,12 @@ class TensorType:
 
     @classmethod
     def contiguous(cls, dtype: torch.dtype, shape: Sequence[Size]) -> "TensorType":
+        """The type of a new row-major tensor."""
         return cls(dtype, tuple(shape), contiguous_strides(shape))
 
     @cached_property
     def is_contiguous(self) -> bool:
-        """True only if it is so at every size."""
+        """Whether the tensor is contiguous at every size."""
         expected = contiguous_strides(self.shape)
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, expected))
 
@@ -49,15 +50,19 @@ class SequenceType:
     kinds: frozenset[type] = frozenset()  # of the `DynamicList` that crosses a graph's boundary as this
 
     def keeping(self, is_kept: Callable[[Size], bool]) -> "SequenceType":
+        """The type with each size that fails the test made unknown."""
         return replace(self, shape=tuple(n if n is not None and is_kept(n) else None for n in self.shape))
 
 
 @dataclass(frozen=True)
 class OptionalType:
+    """A tensor or None."""
+
     content: TensorType
 
 
 def contiguous_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
+    """The strides of a row-major tensor, as PyTorch computes them also where a size is 0."""
     strides: list[Size] = []
     step: Size = 1
     for size in reversed(shape):

@@ -19,7 +19,7 @@ from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
 def prepare(
     model: Any, args: Any, kwargs: Mapping[str, Any] | None, examples: Sequence[Any], options: Options
 ) -> tuple[Source, Options]:
-    """An `ExportableModule` that is given no call brings its own, and the options that are left open."""
+    """The source to trace. An `ExportableModule` that is given no call brings its own, and its options."""
     load_plugins()
     if isinstance(model, ExportableModule) and isinstance(args, tuple) and not args and not kwargs:
         args, kwargs = model.example_arguments()
@@ -34,13 +34,14 @@ def prepare(
 
 
 def weights_to_stream(source: Source, checkpoint: str | os.PathLike[str], verify: bool) -> Replacements:
-    members = ModuleState(source.model)
-    if not any(tensor.is_meta for tensor in members.tensors.values()):
+    """The checkpoint's tensors for a model on the meta device, each read only when it is written."""
+    module_state = ModuleState(source.model)
+    if not any(tensor.is_meta for tensor in module_state.tensors.values()):
         raise InputError("`weights` is for a model on the meta device. Load them into this one instead.")
     if verify:
         raise InputError("PyTorch cannot run a model on the meta device to verify it. Leave verify off.")
-    if not (stored := streamed_weights(members.tensors, read_checkpoint(checkpoint))):
+    if not (stored := streamed_weights(module_state.tensors, read_checkpoint(checkpoint))):
         raise InputError(f"{checkpoint} holds none of the model's tensors. Use the names of its state dict.")
     for plugin in load_plugins():
-        stored |= plugin.computed_buffers(members.modules)
+        stored |= plugin.computed_buffers(module_state.modules)
     return stored

@@ -35,7 +35,7 @@ def replacing(paths: Sequence[Path]) -> Iterator[list[BinaryIO]]:
 
 
 def swap(drafts: Sequence[Path], paths: Sequence[Path]) -> None:
-    """The first file leaves first and arrives last, so not even a killed process mixes old with new."""
+    """Moves drafts into place. The first leaves first and arrives last, so no reader mixes old with new."""
     backups = [_beside(path, "old") for path in paths]
     moves = list(zip(drafts, paths, backups))
     try:

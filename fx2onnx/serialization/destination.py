@@ -55,12 +55,13 @@ def real_path(path: Path) -> Path:
 
 
 def is_device(path: Path) -> bool:
-    """A pipe or a device, such as /dev/null, is written to and must never be replaced."""
+    """Whether the path is a pipe or a device, such as /dev/null, which must never be replaced."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
 @contextmanager
 def as_save_error(destination: object) -> Iterator[None]:
+    """Turns an OSError in the block into a SaveError with a remedy."""
     try:
         yield
     except SaveError:

@@ -19,7 +19,7 @@ _LENGTH_DELIMITED = 2
 
 
 @dataclass(frozen=True)
-class Weight:
+class TensorData:
     """The place of a tensor's raw bytes."""
 
     name: str
@@ -29,10 +29,11 @@ class Weight:
         return self.tensor.nbytes
 
 
-Part = bytes | Weight
+Part = bytes | TensorData
 
 
 def size_of(parts: Iterable[Part]) -> int:
+    """The number of bytes in these parts."""
     return sum(map(len, parts))
 
 
@@ -45,18 +46,19 @@ class Layout:
         proto.ClearField("graph")
         self._preamble = proto.SerializeToString(deterministic=True)
         self._weights = [
-            Weight(name, value.const_value)
+            TensorData(name, value.const_value)
             for name, value in model.graph.initializers.items()
             if value.const_value is not None
         ]
 
     def single_file(self) -> list[Part]:
+        """The model as one file, with its weights inside."""
         return self._model_file(map(_inline, self._weights))
 
-    def with_sidecar(self, name: str) -> tuple[list[Part], list[Part]]:
-        """The model file and its sidecar, which is empty when every weight is small."""
+    def with_data_file(self, name: str) -> tuple[list[Part], list[Part]]:
+        """The model file and its data file, which is empty when every weight is small."""
         initializers: list[list[Part]] = []
-        sidecar: list[Part] = []
+        data_file: list[Part] = []
         end = 0
         for weight in self._weights:
             if weight.tensor.dtype == ir.DataType.STRING or len(weight) <= _LARGEST_INLINE:
@@ -64,9 +66,9 @@ class Layout:
                 continue
             padding = -end % (_WINDOWS_GRANULE if len(weight) >= 16 * _WINDOWS_GRANULE else _PAGE)
             initializers.append(_external(weight, name, end + padding))
-            sidecar += [bytes(padding), weight]
+            data_file += [bytes(padding), weight]
             end += padding + len(weight)
-        return self._model_file(initializers), sidecar
+        return self._model_file(initializers), data_file
 
     def _model_file(self, initializers: Iterable[list[Part]]) -> list[Part]:
         graph: list[Part] = [self._graph]
@@ -76,7 +78,7 @@ class Layout:
 
 
 def reference_to(sidecar_name: str) -> bytes:
-    """Bytes that are in every model file whose weights are in this sidecar."""
+    """Bytes that are in every model file whose weights are in this data file."""
     return onnx.StringStringEntryProto(key="location", value=sidecar_name).SerializeToString()
 
 
@@ -91,9 +93,9 @@ def _without_weights(model: ir.Model) -> onnx.ModelProto:
         opset_imports=graph.opset_imports,
         metadata_props=graph.metadata_props,
     )
-    outline = copy.copy(model)
-    outline.graph = view  # type: ignore[assignment]
-    proto = ir.serde.serialize_model(outline)
+    shell = copy.copy(model)
+    shell.graph = view  # type: ignore[assignment]
+    proto = ir.serde.serialize_model(shell)
     for value in graph.initializers.values():
         # An initializer states its own type, so only annotations need an entry.
         if (value.metadata_props or value.doc_string) and not value.is_graph_input():
@@ -101,7 +103,7 @@ def _without_weights(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def _header(weight: Weight) -> onnx.TensorProto:
+def _header(weight: TensorData) -> onnx.TensorProto:
     tensor = weight.tensor
     header = onnx.TensorProto(name=weight.name, data_type=tensor.dtype.value, dims=tensor.shape.numpy())
     if tensor.doc_string:
@@ -111,7 +113,7 @@ def _header(weight: Weight) -> onnx.TensorProto:
     return header
 
 
-def _inline(weight: Weight) -> list[Part]:
+def _inline(weight: TensorData) -> list[Part]:
     header = _header(weight)
     if weight.tensor.dtype == ir.DataType.STRING:
         header.string_data.extend(ir.serde.serialize_tensor(weight.tensor).string_data)
@@ -119,7 +121,7 @@ def _inline(weight: Weight) -> list[Part]:
     return [header.SerializeToString(), *_field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, [weight])]
 
 
-def _external(weight: Weight, sidecar_name: str, offset: int) -> list[Part]:
+def _external(weight: TensorData, sidecar_name: str, offset: int) -> list[Part]:
     header = _header(weight)
     header.data_location = onnx.TensorProto.EXTERNAL
     for key, value in {"location": sidecar_name, "offset": offset, "length": len(weight)}.items():

@@ -1,4 +1,4 @@
-"""Chooses between one file and a file with a sidecar, and writes them."""
+"""Chooses between one file and a file with an external data file, and writes them."""
 
 import io
 import mmap
@@ -30,7 +30,7 @@ def save_model(
     """Writes `model`, leaving whatever was at `destination` as it was unless all goes well.
 
     Args:
-        external_data: Whether the weights go to a sidecar. By default they do only past 2 GB.
+        external_data: Whether the weights go to an external data file. By default they do only past 2 GB.
         sidecar_name: A file name in the model's folder, by default the model's name plus ".data".
         progress: Called with the bytes written so far and their total.
     """
@@ -39,44 +39,46 @@ def save_model(
     too_large = size_of(whole) > _LARGEST_FILE
     if too_large and external_data is False:
         what = f"The model takes {size_of(whole) / 2**30:.1f} GB, and one ONNX file holds at most 2 GB"
-        raise _refusal(what, "Leave external_data unset, so that the weights go to a sidecar.")
-    needs_sidecar = bool(external_data or too_large)
+        raise _refusal(what, "Leave external_data unset, so that the weights go to an external data file.")
+    needs_data_file = bool(external_data or too_large)
 
     if not isinstance(destination, str | bytes | os.PathLike):
         with as_save_error("to the stream"):
-            _save_to_stream(whole, destination, needs_sidecar, progress)
+            _save_to_stream(whole, destination, needs_data_file, progress)
         return
     check_destination(destination)
     path = path_of(destination)
     with as_save_error(destination):
         if is_device(path):
             with path.open("wb") as stream:
-                _save_to_stream(whole, stream, needs_sidecar, progress)
+                _save_to_stream(whole, stream, needs_data_file, progress)
             return
         file = real_path(path)
-        sidecar = _sidecar_of(file, sidecar_name)
-        graph, weights = layout.with_sidecar(sidecar.name) if needs_sidecar else (whole, [])
+        data_file = _data_file_of(file, sidecar_name)
+        graph, weights = layout.with_data_file(data_file.name) if needs_data_file else (whole, [])
         if weights:
-            _check_sidecar(path, sidecar)
-            _write_files({file: graph, sidecar: weights}, progress)
+            _check_data_file(path, data_file)
+            _write_files({file: graph, data_file: weights}, progress)
             return
-        stale = _keeps_weights_in(file, sidecar)
+        stale = _keeps_weights_in(file, data_file)
         _write_files({file: graph}, progress)
         if stale:
             with suppress(OSError):  # the new model is in place and does not need it gone
-                sidecar.unlink()
+                data_file.unlink()
 
 
 def _save_to_stream(
-    parts: list[Part], stream: BinaryIO, needs_sidecar: bool, progress: Progress | None
+    parts: list[Part], stream: BinaryIO, needs_data_file: bool, progress: Progress | None
 ) -> None:
     if isinstance(stream, io.TextIOBase) or not hasattr(stream, "write"):
         what = f"Cannot write a model to a {type(stream).__name__}"
         raise _refusal(what, "Give a path, or a file opened with mode 'wb'.")
     if getattr(stream, "closed", False) is True:
         raise _refusal("Cannot write a model to a closed file", "Give a path, or a file that is still open.")
-    if needs_sidecar:
-        what = "A stream cannot have a sidecar, which external_data=True and models over 2 GB need"
+    if needs_data_file:
+        what = (
+            "A stream cannot have an external data file, which external_data=True and models over 2 GB need"
+        )
         raise _refusal(what, "Save to the path of an ordinary file.")
     Writer(size_of(parts), progress).write(parts, stream)
     if isinstance(stream, io.BufferedIOBase):
@@ -90,29 +92,29 @@ def _write_files(files: dict[Path, list[Part]], progress: Progress | None) -> No
             writer.write(parts, stream)
 
 
-def _sidecar_of(file: Path, name: str | None) -> Path:
+def _data_file_of(file: Path, name: str | None) -> Path:
     if name is None:
         return file.with_name(f"{file.name}.data")
     if name in ("", "..", file.name) or Path(name).name != name:
         remedy = "Give a file name without a folder, other than the model's own."
-        raise _refusal(f"{name!r} cannot be the name of the sidecar", remedy)
+        raise _refusal(f"{name!r} cannot be the name of the data file", remedy)
     return file.with_name(name)
 
 
-def _check_sidecar(path: Path, sidecar: Path) -> None:
-    check_destination(sidecar)
-    if real_path(path.parent) != sidecar.parent:
-        what = f"{path} is a link into another folder, so runtimes would not find its sidecar"
+def _check_data_file(path: Path, data_file: Path) -> None:
+    check_destination(data_file)
+    if real_path(path.parent) != data_file.parent:
+        what = f"{path} is a link into another folder, so runtimes would not find its data file"
         raise _refusal(what, f"Save to {real_path(path)}, or remove the link.")
 
 
-def _keeps_weights_in(file: Path, sidecar: Path) -> bool:
-    """Whether `sidecar` belongs to the model now at `file`. If not, it may be another model's."""
+def _keeps_weights_in(file: Path, data_file: Path) -> bool:
+    """Whether `data_file` belongs to the model now at `file`. If not, it may be another model's."""
     try:
-        if not sidecar.is_file():
+        if not data_file.is_file():
             return False
         with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return content.find(reference_to(sidecar.name)) >= 0
+            return content.find(reference_to(data_file.name)) >= 0
     except (OSError, ValueError):  # no model there, or an empty file
         return False
 

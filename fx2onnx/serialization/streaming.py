@@ -8,7 +8,7 @@ import numpy as np
 
 from fx2onnx.core.arrays import contiguous
 from fx2onnx.core.errors import Problem, SaveError
-from fx2onnx.serialization.layout import Part, Weight
+from fx2onnx.serialization.layout import Part, TensorData
 
 _CHUNK_BYTES = 8 << 20
 
@@ -24,8 +24,9 @@ class Writer:
         self._progress = progress
 
     def write(self, parts: Iterable[Part], stream: BinaryIO) -> None:
+        """Writes one file's parts in order."""
         for part in parts:
-            for chunk in _chunks_of(part) if isinstance(part, Weight) else [memoryview(part)]:
+            for chunk in _chunks_of(part) if isinstance(part, TensorData) else [memoryview(part)]:
                 _write_whole(chunk, stream)
                 self._done += len(chunk)
                 if self._progress:
@@ -39,7 +40,7 @@ def _write_whole(chunk: memoryview, stream: BinaryIO) -> None:
         written += stream.write(chunk[written:])
 
 
-def _chunks_of(weight: Weight) -> Iterator[memoryview]:
+def _chunks_of(weight: TensorData) -> Iterator[memoryview]:
     array = _read(weight)
     if array.nbytes != len(weight):
         what = f"Weight {weight.name!r} has {array.nbytes} bytes, but its type and shape need {len(weight)}"
@@ -48,7 +49,7 @@ def _chunks_of(weight: Weight) -> Iterator[memoryview]:
         yield block.reshape(-1).view(np.uint8).data
 
 
-def _read(weight: Weight) -> np.ndarray:
+def _read(weight: TensorData) -> np.ndarray:
     """A view of the weight where it is in this machine's memory; otherwise computed or fetched now."""
     try:
         if weight.tensor.dtype.bitwidth < 8:  # unpacked in NumPy, packed in ONNX

@@ -163,7 +163,7 @@ def test_a_model_past_the_limit_is_refused_where_it_can_have_no_sidecar(path):
     model = model_of(huge=lazy(pytest.fail, 2**29))
     with pytest.raises(SaveError, match="at most 2 GB"):
         save_model(model, path, external_data=False)
-    with pytest.raises(SaveError, match="stream cannot have a sidecar"):
+    with pytest.raises(SaveError, match="stream cannot have an external data file"):
         save_model(model, io.BytesIO())
 
 
@@ -172,7 +172,7 @@ def test_the_sidecar_can_be_named(path):
     assert sorted(content_of(path.parent)) == ["model.onnx", "model.onnx_data"]
     assert run(path)[0][0] == 1
     for name in ("model.onnx", "folder/weights", ""):
-        with pytest.raises(SaveError, match="name of the sidecar"):
+        with pytest.raises(SaveError, match="name of the data file"):
             save_model(filled(1.0), path, external_data=True, sidecar_name=name)
 
 
