@@ -1,4 +1,4 @@
-"""Calls the model with traced stand-ins for its inputs, and flattens what it returns."""
+"""Calls the model with proxies for its inputs, and flattens what it returns."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.autograph.paths.branches import Block, run_arm
+from fx2onnx.capture.autograph.paths.branches import Block, run_branch
 from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.forking import region
 from fx2onnx.capture.autograph.paths.paths import Escalate, active_paths
@@ -26,8 +26,8 @@ _WHOLE_MODEL = Site("", (), "model")
 
 
 def stand_ins(tracer: Tracer, sizes: InputSizes, signature: Signature) -> dict[Path, Any]:
-    """What the model is given for each input of the graph, by path."""
-    return {entry.path: _stand_in(tracer, sizes, entry) for entry in signature.inputs}
+    """The proxy that the model is given for each input of the graph, by path."""
+    return {entry.path: _input_proxy(tracer, sizes, entry) for entry in signature.inputs}
 
 
 def call_traced(
@@ -54,14 +54,14 @@ def call_traced(
 
     try:
         return _for_each_setting(tracer, switches, given, {}, call_with)
-    except JoinError as mismatch:
+    except JoinError as join_error:
         names = " and ".join(entry.name for entry in switches)
         if not names:
-            tracer.abort(f"ONNX cannot hold {mismatch}.", "Keep tensors of one dtype and rank in it.")
-        tracer.abort(f"The result is {mismatch}, depending on {names}.", "Export one graph for each case.")
+            tracer.abort(f"ONNX cannot hold {join_error}.", "Keep tensors of one dtype and rank in it.")
+        tracer.abort(f"The result is {join_error}, depending on {names}.", "Export one graph for each case.")
 
 
-def _stand_in(tracer: Tracer, sizes: InputSizes, entry: Input) -> Any:
+def _input_proxy(tracer: Tracer, sizes: InputSizes, entry: Input) -> Any:
     example = entry.example
     if entry.kind == "number":
         number = tracer.shape_env.new_number(type(example), example)
@@ -84,7 +84,10 @@ def _for_each_setting(
     chosen: dict[Path, Any],
     call: Callable[[dict[Path, Any]], dict[Path, Any]],
 ) -> dict[Path, Any]:
-    """Python tests `is None` and `is True` unseen, so the model is traced once for each answer."""
+    """Traces the model for each value of each optional or bool input, and joins the results with If.
+
+    `is None` and `is True` cannot be intercepted.
+    """
     if not switches:
         return call(chosen)
     entry = switches[0]
@@ -94,37 +97,39 @@ def _for_each_setting(
             tracer.primitive(Primitive.IS_PRESENT, (switch,), tracer.shape_env.new_number(bool))
         )
 
-    def arm(is_on: bool) -> dict[Path, Any]:
+    def call_for(is_on: bool) -> dict[Path, Any]:
         value: Any = is_on
         if entry.kind == "optional":
             content = switch.meta["type"].content
             value = tracer.results(tracer.primitive(Primitive.CONTENT, (switch,), content)) if is_on else None
         return _for_each_setting(tracer, switches[1:], given, chosen | {entry.path: value}, call)
 
-    return _either(test, arm)
+    return _either(test, call_for)
 
 
 def _either(test: Any, call: Callable[[bool], dict[Path, Any]]) -> dict[Path, Any]:
     paths = []
 
-    def arm(answer: bool) -> list[Any]:
-        result = call(answer)
+    def trace_branch(truth_value: bool) -> list[Any]:
+        result = call(truth_value)
         paths.append(list(result))
         if paths[0] != paths[-1]:
             raise JoinError("structured differently")
         return list(result.values())
 
-    merged = cond(test, lambda: arm(True), lambda: arm(False))
+    merged = cond(test, lambda: trace_branch(True), lambda: trace_branch(False))
     return dict(zip(paths[0], merged))
 
 
-def _join_results(branch: Branch, arms: tuple[Block, Block], escalate: Escalate) -> dict[Path, Any]:
-    """No Python runs after the model has returned, so only what the file holds must agree."""
+def _join_results(conditional: Branch, branches: tuple[Block, Block], escalate: Escalate) -> dict[Path, Any]:
+    """Joins two paths' results by their leaves alone, since no Python runs after the model returns."""
     paths = active_paths.get()
-    first, second = (run_arm(paths, _WHOLE_MODEL, branch, *arm) for arm in zip((True, False), arms))
+    first, second = (
+        run_branch(paths, _WHOLE_MODEL, conditional, *side) for side in zip((True, False), branches)
+    )
     if list(first) != list(second):
         raise JoinError("structured differently")
-    return dict(zip(first, branch.merge(list(zip(first.values(), second.values())))))
+    return dict(zip(first, conditional.merge(list(zip(first.values(), second.values())))))
 
 
 def _holds_records(value: Any) -> bool:
@@ -135,7 +140,7 @@ def _holds_records(value: Any) -> bool:
 
 
 def _flatten(result: Any) -> dict[Path, Any]:
-    """None, strings and other objects with no numbers in them are dropped."""
+    """The result's tensors, numbers and varying lists, by path. None, strings and the like are dropped."""
     found = {}
     for path, leaf in leaves(result):
         if isinstance(leaf, (np.ndarray, np.generic, complex)):

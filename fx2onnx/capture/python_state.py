@@ -1,4 +1,4 @@
-"""The Python state that a call of the model changes: it is put back, and warned of if it matters.
+"""Restores the Python state that a call of the model changes, and warns if a result depends on it.
 
 A graph starts every run from the same state. That is no loss for a cache or a log, so the real model is run,
 with and without an earlier call, to tell those from state that a result depends on.
@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fx2onnx.capture.autograph.converter import StateMonitor
 from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.eager import copied, preserving_state
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.locations import Locator
 from fx2onnx.capture.environment.module_state import ModuleState
-from fx2onnx.capture.environment.monitoring import Listener
 from fx2onnx.capture.environment.snapshot import Snapshot, can_restore
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.capture.state import Update
@@ -41,34 +41,38 @@ class _Change(NamedTuple):
     now: Any
 
 
-class _Trial(NamedTuple):
+class _SecondCall(NamedTuple):
     """What the real model did in a second call."""
 
-    differs: bool  # from the same call as the first
+    differs: bool  # whether its result differs from that of a first call with the same arguments
     unsettled: set[str]  # the watched numbers and tensors that the second call changed again
 
 
-class PythonState(Listener):
+class PythonState(StateMonitor):
     """All the state of a model and its arguments, from before a trace."""
 
-    def __init__(self, source: Source, members: ModuleState, signature: Signature, locator: Locator) -> None:
-        self._source, self._members, self._locator = source, members, locator
-        self.roots = [*members.modules, source.model, signature.arguments]
+    def __init__(
+        self, source: Source, module_state: ModuleState, signature: Signature, locator: Locator
+    ) -> None:
+        self._source, self._module_state, self._locator = source, module_state, locator
+        self.roots = [*module_state.modules, source.model, signature.arguments]
         self.snapshot = Snapshot([*self.roots, *_GLOBAL_GENERATORS])
         self._changes: dict[Holder, Content] = {}
         self._unseeded_draw: Location | None = None
         self._has_been_called = False
 
     def start_call(self) -> None:
+        """Restores the state before each traced call of the model but the first."""
         if self._has_been_called:
             self.restore()
         self._has_been_called = True
 
     def restore(self) -> None:
+        """Puts the state back, and remembers the changes for `review`."""
         self._changes |= self.snapshot.restore()
 
     def on_library_call(self, frame: FrameType) -> None:
-        """A generator that is made without a seed, NumPy's too, takes one from the system."""
+        """Notes a random generator, NumPy's included, that takes its seed from the system."""
         if frame.f_code.co_filename != random.__file__:
             return
         code = frame.f_code
@@ -93,16 +97,16 @@ class PythonState(Listener):
         if not changes and not assigned:
             return warnings, set()
         counters = [c for c in changes if {type(c.was), type(c.now)} <= {int, float}]
-        trial = self._try(counters, assigned, reset=())
-        caches = set() if trial.differs else assigned - trial.unsettled
-        if trial.differs and changes and updates:  # those alone may be the cause
-            trial = self._try(counters, assigned, reset=updates)
-        drifting = [change for change in counters if change.name in trial.unsettled]
+        second_call = self._call_twice(counters, assigned, reset=())
+        caches = set() if second_call.differs else assigned - second_call.unsettled
+        if second_call.differs and changes and updates:  # the updates alone may cause the difference
+            second_call = self._call_twice(counters, assigned, reset=updates)
+        drifting = [change for change in counters if change.name in second_call.unsettled]
         for change in drifting:
             what = f"forward changes {change.name} from {change.was} to {change.now}."
             what += f" The graph always starts from {change.was}."
             warnings.append(Problem(what, None, _KEEP_IT_IN_A_BUFFER, WarningKind.STATE))
-        if trial.differs and changes and not drifting:
+        if second_call.differs and changes and not drifting:
             listed = ", ".join(list(dict.fromkeys(change.name for change in changes))[:_MOST_NAMES])
             what = f"forward changes {listed}, so its result may depend on earlier calls."
             what += " The graph always starts from today's state."
@@ -112,7 +116,7 @@ class PythonState(Listener):
     def _each_change(self) -> Iterator[_Change]:
         prefixes = {
             id(table): f"{prefix}." if prefix else ""
-            for module, prefix in self._members.modules.items()
+            for module, prefix in self._module_state.modules.items()
             for table in (vars(module), module._buffers, module._parameters)
         }
         for holder, content in self._changes.items():
@@ -125,18 +129,20 @@ class PythonState(Listener):
                     name = holder.describe(key).replace("`", "") if prefix is None else f"{prefix}{key}"
                     yield _Change(name, holder, key, was, now)
 
-    def _try(self, counters: Sequence[_Change], tensors: set[str], reset: Sequence[Update]) -> _Trial:
+    def _call_twice(
+        self, counters: Sequence[_Change], tensors: set[str], reset: Sequence[Update]
+    ) -> _SecondCall:
         """Runs the example as a first call, and after a call on other data. `reset` is undone in between."""
 
         def watched() -> dict[str, Any]:
-            present = dict(self._members.present_tensors())
+            present = dict(self._module_state.present_tensors())
             numbers = {change.name: change.holder.read().get(change.key) for change in counters}
             return numbers | {name: copied(present.get(name)) for name in tensors}
 
-        example, untried = self._source.calls[0], _Trial(True, {c.name for c in counters} | tensors)
-        has_data = not any(tensor.is_meta for tensor in self._members.tensors.values())
+        example, unknown = self._source.calls[0], _SecondCall(True, {c.name for c in counters} | tensors)
+        has_data = not any(tensor.is_meta for tensor in self._module_state.tensors.values())
         if not has_data or not all(map(can_restore, self._changes)):
-            return untried
+            return unknown
         try:
             with preserving_state(self._source.model):
                 first = self._run(example)
@@ -144,9 +150,9 @@ class PythonState(Listener):
                 with self._putting_back(reset):
                     self._run(map_leaves(lambda _, leaf: _other_data(leaf), example))
                 before, second, after = watched(), self._run(example), watched()
-        except Exception:  # it cannot be shown to be harmless
-            return untried
-        return _Trial(
+        except Exception:  # the changes cannot be shown to be harmless
+            return unknown
+        return _SecondCall(
             not _are_equal(first, second), {n for n in after if not _are_equal(before[n], after[n])}
         )
 
@@ -163,7 +169,7 @@ class PythonState(Listener):
     def _putting_back(self, updates: Sequence[Update]) -> Iterator[None]:
         contents = [update.initial.detach().clone() for update in updates]
         yield
-        modules = {prefix: module for module, prefix in self._members.modules.items()}
+        modules = {prefix: module for module, prefix in self._module_state.modules.items()}
         for update, content in zip(updates, contents):
             prefix, _, key = update.name.rpartition(".")
             update.initial.data.copy_(content)

@@ -26,6 +26,7 @@ _WARM_UP = (
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the fuzzer, and returns its exit status."""
     options = _parser().parse_args(arguments)
     if options.shrink and options.seed is None:
         sys.exit("--shrink needs --seed.")

@@ -48,7 +48,7 @@ def loaded(code: CodeType) -> Iterator[ModuleType]:
 def samples_of(code: CodeType, seed: int) -> list[Sample]:
     """Inputs that eager accepts, drawn until they stop reaching new arcs between lines.
 
-    Those that reach no new arc stay, since they cost little to run and may part ways within a line.
+    Those that reach no new arc stay, since they cost little to run and may diverge within a line.
     """
     samples: list[Sample] = []
     reached: set[tuple[int, int]] = set()
@@ -67,8 +67,8 @@ def samples_of(code: CodeType, seed: int) -> list[Sample]:
 
 def _pool(seed: int) -> Iterator[np.ndarray]:
     """Rows of three. Any six inputs in a row have every length, and any seven every range of values."""
-    chance, values = random.Random(seed), np.random.default_rng(seed)
-    lengths, ranges = (itertools.cycle(chance.sample(each, len(each))) for each in (_ROWS, _RANGES))
+    rng, values = random.Random(seed), np.random.default_rng(seed)
+    lengths, ranges = (itertools.cycle(rng.sample(each, len(each))) for each in (_ROWS, _RANGES))
     for rows, (low, high) in zip(lengths, ranges):
         yield values.integers(low, high, (rows, 3), endpoint=True).astype(np.float32)
 

@@ -50,13 +50,15 @@ class Case:
 
     @property
     def features(self) -> list[str]:
-        chance = random.Random(f"features {self.seed}")
+        """The names of the features that the program draws on, besides `core`."""
+        rng = random.Random(f"features {self.seed}")
         weights = {name: table.get("weight", 1) for name, table in features().items() if name != "core"}
-        count = chance.choice([1, 1, 2, 2, 2, 3])
-        return list(dict.fromkeys(chance.choices(list(weights), list(weights.values()), k=count)))
+        count = rng.choice([1, 1, 2, 2, 2, 3])
+        return list(dict.fromkeys(rng.choices(list(weights), list(weights.values()), k=count)))
 
     @property
     def source(self) -> str:
+        """The program's text."""
         return _Writer(self.seed).program([features()[name] for name in self.features])
 
     def __str__(self) -> str:
@@ -75,7 +77,7 @@ class _Scope:
 
 class _Writer:
     def __init__(self, seed: int) -> None:
-        self.chance = random.Random(seed)
+        self.rng = random.Random(seed)
         self.core = features()["core"]
         self.tables: list[dict[str, Any]] = []
         self.result = ""
@@ -92,11 +94,11 @@ class _Writer:
                 body.append(self.fill(self.pick(table["setup"]), replace(top, local_tables=(own,))))
             self.tables.append(table)
         self.result = ", ".join(self.pick(t["result"]) for t in (self.core, *tables) if "result" in t)
-        kinds = self.chance.choice(["c", "c", "cs", "cs", "sc", "cc"])
+        kinds = self.rng.choice(["c", "c", "cs", "cs", "sc", "cc"])
         body += [self.expand("compound" if kind == "c" else "statement", top) for kind in kinds]
         body.append(f"return {self.result}")
 
-        if members or self.chance.random() < 0.3:
+        if members or self.rng.random() < 0.3:
             methods = [_suite("def __init__(self):", ["super().__init__()", *members])]
             methods.append(_suite("def forward(self, x):", body))
             definitions += [_suite("class Model(torch.nn.Module):", methods), "model = Model().eval()"]
@@ -108,7 +110,7 @@ class _Writer:
 
     def pick(self, productions: list[str]) -> str:
         weights = [_RARE_WEIGHT if text.startswith("?") else 1 for text in productions]
-        return self.chance.choices(productions, weights)[0].removeprefix("?")
+        return self.rng.choices(productions, weights)[0].removeprefix("?")
 
     def expand(self, name: str, scope: _Scope) -> str:
         common = self.core.get(name, [])
@@ -117,8 +119,8 @@ class _Writer:
         special = [table[name] for table in (*self.tables, *scope.local_tables) if name in table]
         share = _FEATURE_SHARE.get(name, _USUAL_FEATURE_SHARE)
         is_deep = scope.expansions >= _DEEPEST_EXPANSION
-        is_special = not common or (special and not is_deep and self.chance.random() < share)
-        productions = self.chance.choice(special) if is_special else common
+        is_special = not common or (special and not is_deep and self.rng.random() < share)
+        productions = self.rng.choice(special) if is_special else common
         if is_deep:
             productions = [text for text in productions if f"${name}" not in text]
         elif is_special and common and all(text.startswith("?") for text in productions):
@@ -127,7 +129,7 @@ class _Writer:
         return text if name in _STATEMENTS else f"({text})"
 
     def fill(self, production: str, scope: _Scope) -> str:
-        production = _ALTERNATIVES.sub(lambda found: self.chance.choice(found[1].split("|")), production)
+        production = _ALTERNATIVES.sub(lambda found: self.rng.choice(found[1].split("|")), production)
         names = {"i": f"i{scope.nesting}", "r": f"row{scope.nesting}", "result": self.result}
         holes = _HOLE.findall(production)
         bound = {kind: [names[hole]] for hole, kind in (("i", "int"), ("r", "row")) if hole in holes}
@@ -147,10 +149,10 @@ class _Writer:
 
     def block(self, outer: _Scope) -> str:
         scope = replace(outer, nesting=outer.nesting + 1, expansions=0)
-        # A loop's body branches more often, since a path that changes between turns is the harder case.
+        # A loop's body branches more often, since a path that changes between iterations is harder.
         share = _NESTED_SHARE * (2 if scope.is_in_loop else 1) / scope.nesting**2
-        count = self.chance.choice([1, 1, 2])
-        kinds = ["compound" if self.chance.random() < share else "statement" for _ in range(count)]
+        count = self.rng.choice([1, 1, 2])
+        kinds = ["compound" if self.rng.random() < share else "statement" for _ in range(count)]
         return "\n".join(self.expand(kind, scope) for kind in kinds)
 
 

@@ -19,6 +19,7 @@ _MOST_MESSAGES = 15
 
 
 def summary(outcomes: Sequence[Outcome]) -> str:
+    """The share of each verdict, and the commonest messages for each but the right ones."""
     judged = [outcome for outcome in outcomes if outcome.verdict is not Verdict.NO_SAMPLES]
     counts = Counter(outcome.verdict for outcome in judged)
     shares = [[text, counts[v], f"{counts[v] / max(len(judged), 1):.1%}"] for v, text in _MEANINGS.items()]
@@ -31,6 +32,7 @@ def summary(outcomes: Sequence[Outcome]) -> str:
 
 
 def by_feature(outcomes: Sequence[Outcome]) -> str:
+    """A table of the verdicts for each feature of the grammar."""
     counts: defaultdict[str, Counter[Verdict]] = defaultdict(Counter)
     for outcome in outcomes:
         for feature in outcome.case.features:
@@ -49,7 +51,7 @@ def _commonest(title: str, outcomes: Sequence[Outcome]) -> str:
 
 
 def _gist(outcome: Outcome) -> str:
-    """The message without its names and numbers. A wrong answer has none, so its features stand in."""
+    """The message without its names and numbers. A wrong answer has none, so its features are used."""
     if outcome.verdict is Verdict.WRONG:
         return "+".join(sorted(outcome.case.features))
     message = outcome.detail.partition("; x = ")[0]

@@ -41,7 +41,7 @@ def _description(value: Any) -> str:
 
 
 def _parts(value: Any, home: str) -> Iterator[tuple[str, Any]]:
-    # Exact types, since a stand-in that the export left behind may pass for a list and fail when read.
+    # Exact types, since a proxy that the export left behind may pass for a list and fail when read.
     if type(value) in (dict, OrderedDict):
         for position, (key, item) in enumerate(value.items()):
             yield key if type(key) is str else f"<{position}>", item
@@ -52,6 +52,6 @@ def _parts(value: Any, home: str) -> Iterator[tuple[str, Any]]:
         if isinstance(value, FunctionType):
             yield from (("__code__", value.__code__), ("__defaults__", value.__defaults__))
         elif hasattr(value, "cache_info"):
-            # Eager fills an lru_cache too. Only a stand-in for a tensor must not stay in it.
+            # Eager fills an lru_cache too. Only a proxy for a tensor must not stay in it.
             held = [item for item in gc.get_referents(value) if isinstance(item, torch.Tensor)]
             yield from (("<cached>", item) for item in held if type(item) is not torch.Tensor)

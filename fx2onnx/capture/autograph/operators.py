@@ -17,10 +17,12 @@ from fx2onnx.capture.autograph.shims import dicts
 from fx2onnx.capture.autograph.shims.arithmetic import is_symbolic
 from fx2onnx.capture.autograph.shims.builtins import any_, equal, is_, not_, truth, zip_of_all
 from fx2onnx.capture.autograph.shims.calls import callee
-from fx2onnx.capture.autograph.shims.iteration import rows_of
+from fx2onnx.capture.autograph.shims.iteration import as_symbolic_iterable
 from fx2onnx.capture.control_flow.lists import TracedList
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.core.symbolic import Symbolic
+
+IMPLEMENTS_PYTHON = True  # see `exceptions.implements_python`
 
 __all__ = ["UNSET", "callee", "choose", "for_", "not_", "region", "truth", "while_", "zip_of_all"]
 
@@ -32,8 +34,8 @@ _INDEXING = [
 ]
 
 
-def avoiding(side: bool, test: Any, raised: Block) -> Any:
-    """The test of a statement that raises when it is `side`. If it is symbolic, the other side is taken."""
+def assume_no_raise(side: bool, test: Any, raised: Block) -> Any:
+    """The test of a statement that raises when it is `side`, assumed not to raise if it is symbolic."""
     condition = condition_in(test)
     if not isinstance(condition, Symbolic):
         return condition
@@ -42,21 +44,23 @@ def avoiding(side: bool, test: Any, raised: Block) -> Any:
     except NameError:  # it is made just before it is raised
         kind = None
     failure = condition if side else ~condition
-    if active_paths.get().rule_out(failure.expr, kind if isinstance(kind, type) else None):
+    if active_paths.get().assume_false(failure.expr, kind if isinstance(kind, type) else None):
         return not side
     return test
 
 
 def and_(site: Site, first: Any, *others: Block) -> Any:
+    """As `first and others[0]() and ...`."""
     return _short_circuit(site, first, others, keep_going=True)
 
 
 def or_(site: Site, first: Any, *others: Block) -> Any:
+    """As `first or others[0]() or ...`."""
     return _short_circuit(site, first, others, keep_going=False)
 
 
 def _short_circuit(site: Site, result: Any, others: tuple[Block, ...], keep_going: bool) -> Any:
-    """From the left, so that a long chain gives Ifs in a row and not within each other."""
+    """Evaluates `and` or `or` from the left, so that a long chain gives Ifs in a row, not nested ones."""
 
     def kept() -> Any:
         return truth(result) if type(result) is torch.SymBool else result
@@ -69,6 +73,7 @@ def _short_circuit(site: Site, result: Any, others: tuple[Block, ...], keep_goin
 
 
 def compare(site: Site, kinds: tuple[str, ...], left: Any, right: Block, *others: Block) -> Any:
+    """As a chain of comparisons. `kinds` are the names of their `ast` operators."""
     middle = right()
     result = _COMPARISONS[kinds[0]](left, middle)
     return and_(site, result, lambda: compare(site, kinds[1:], middle, *others)) if others else result
@@ -105,7 +110,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def subject(value: Any) -> Any:
-    """For a `match` that is left to Python, which tests `case True` by identity."""
+    """The subject of a `match` that is left to Python, with plain bools, since `case True` uses `is`."""
     if (paths := active_paths.get(None)) is not None:
         paths.widened.observe(value)
     if type(value) in (tuple, list):
@@ -115,7 +120,7 @@ def subject(value: Any) -> Any:
 
 
 def subscript(site: Site, items: Any, index: Any) -> Any:
-    """A symbolic index into a Python list or dict is a choice among its items."""
+    """As `items[index]`. A symbolic index into a list or dict becomes a choice among its items."""
     if dicts.is_symbolic_access(items, index):
         return dicts.look_up(site, items, index)
     if getattr(type(items), "__getitem__", None) not in _INDEXING:
@@ -154,6 +159,7 @@ def quantified(site: Site, function: Any, items: Any, keeps: OfAnItem | None, el
 
 
 def list_of(site: Site, items: Any, keeps: OfAnItem | None, element: OfAnItem) -> Any:
+    """As `[element(item) for item in items if keeps(item)]`."""
     found: list[Any] = []
 
     def add(item: Any) -> None:
@@ -164,13 +170,13 @@ def list_of(site: Site, items: Any, keeps: OfAnItem | None, element: OfAnItem) -
             lambda: None,
         )
 
-    rows = rows_of(items) if active_paths.get(None) is not None else None
+    elements = as_symbolic_iterable(items) if active_paths.get(None) is not None else None
     for_(site, lambda: False, items, add)
     if (
         keeps is None
-        and rows is not None
+        and elements is not None
         and type(found) is TracedList
-        and site not in active_paths.get().sites.live
+        and site not in active_paths.get().sites.mutating_loops
     ):
-        found.node.meta["length"] = rows.length
+        found.node.meta["length"] = elements.length
     return found

@@ -8,13 +8,13 @@ from typing import Any
 
 from fx2onnx.capture.autograph.paths.fallbacks import Sites
 from fx2onnx.capture.autograph.source.syntax import NotRewritable, compiled
-from fx2onnx.capture.autograph.transform import RUNTIME, Rewriter, define, each_parameter, is_resumable
+from fx2onnx.capture.autograph.transform import OPERATORS, Rewriter, define, each_parameter, is_resumable
 from fx2onnx.capture.environment.locations import codes_within
 
 _READ_THE_FRAME = ("locals", "vars", "dir", "eval", "exec")
 
 
-def rewrite(code: CodeType, nodes: Sequence[ast.AST], runtime: ModuleType, sites: Sites) -> CodeType:
+def rewrite(code: CodeType, nodes: Sequence[ast.AST], operators: ModuleType, sites: Sites) -> CodeType:
     """New code for the function that is the last of `nodes`, with the same parameters and free variables."""
     owner = next((node.name for node in reversed(nodes) if isinstance(node, ast.ClassDef)), "_")
     rewriter = Rewriter(code.co_filename, sites)
@@ -25,16 +25,16 @@ def rewrite(code: CodeType, nodes: Sequence[ast.AST], runtime: ModuleType, sites
         raise NotRewritable("its statements nest too deeply to be rewritten") from None
     if rewritten.co_freevars != code.co_freevars:
         raise NotRewritable("its source does not match its code")
-    rewritten = _with_constants(rewritten, {RUNTIME: runtime, **rewriter.sites})
+    rewritten = _with_constants(rewritten, {OPERATORS: operators, **rewriter.sites})
     return rewritten.replace(co_name=code.co_name, co_qualname=code.co_qualname)
 
 
 def _bare_function(original: Any) -> ast.FunctionDef:
-    """A copy without what is evaluated when the function is defined, which the function object has."""
+    """A copy of a definition without defaults, annotations and decorators, which were evaluated already."""
     if is_resumable(original):
         raise NotRewritable("it is in a generator, which cannot be rewritten")
-    if reader := next(filter(None, map(_frame_reader, ast.walk(original))), None):
-        raise NotRewritable(f"it calls {reader}(), so it cannot be rewritten")
+    if builtin := next(filter(None, map(_frame_builtin, ast.walk(original))), None):
+        raise NotRewritable(f"it calls {builtin}(), so it cannot be rewritten")
     body, parameters = copy.deepcopy((original.body, original.args))
     parameters.defaults, parameters.kw_defaults = [], [None] * len(parameters.kwonlyargs)
     for parameter in each_parameter(parameters):
@@ -43,7 +43,7 @@ def _bare_function(original: Any) -> ast.FunctionDef:
     return ast.copy_location(define("_fx_function", parameters, statements), original)
 
 
-def _frame_reader(node: ast.AST) -> str | None:
+def _frame_builtin(node: ast.AST) -> str | None:
     match node:
         case ast.Call(ast.Name(name), args) if name in _READ_THE_FRAME:
             return name if len(args) <= (name in ("eval", "exec")) else None
@@ -51,7 +51,7 @@ def _frame_reader(node: ast.AST) -> str | None:
 
 
 def _compile(function: ast.FunctionDef, owner: str, original: CodeType) -> CodeType:
-    """Inside a function that supplies the free variables, and a class that mangles private names alike."""
+    """The function's code, compiled with the original's free variables and mangling of private names."""
     free = original.co_freevars
     module: Any = ast.parse(
         f"def outer({', '.join(free)}):\n global {'_' if owner in free else owner}\n class {owner}: pass"

@@ -1,4 +1,4 @@
-"""Turns the control flow in a function's syntax into calls of `runtime`."""
+"""Turns the control flow in a function's syntax into calls of the `operators` module."""
 
 import ast
 import copy
@@ -14,9 +14,9 @@ from fx2onnx.capture.autograph.source.jumps import RESULT, RETURNED, JumpRemover
 from fx2onnx.capture.autograph.source.syntax import binds_names, raising_side, walk_scope
 from fx2onnx.capture.autograph.source.variables import Variables, assigned
 
-# A function cannot gain a free variable, nor its module a global, so the runtime and the sites come as
+# A function cannot gain a free variable, nor its module a global, so `operators` and the sites come as
 # constants. The compiler takes only literals, so a string holds each one's place.
-RUNTIME = "<fx2onnx runtime>"
+OPERATORS = "<fx2onnx operators>"
 _PASS_ITEMS_ON = ("enumerate", "zip", "reversed")
 _CONSUMES_WHOLE = ("sum", "list", "tuple", "min", "max")
 _STOPS_EARLY = ("any", "all")
@@ -29,7 +29,7 @@ def each_parameter(parameters: ast.arguments) -> list[ast.arg]:
 
 
 def is_resumable(function: Any) -> bool:
-    """Whether it is a generator or a coroutine."""
+    """Whether a function's definition is that of a generator or a coroutine."""
     body = function.body if isinstance(function.body, list) else [function.body]
     yields = (
         isinstance(node, (ast.Yield, ast.YieldFrom)) for statement in body for node in walk_scope(statement)
@@ -42,34 +42,35 @@ def _parameters(*names: str) -> ast.arguments:
 
 
 def define(name: str, parameters: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
+    """The syntax of a `def` with these parameters and this body."""
     function: Any = ast.parse(f"def {name}(): pass").body[0]
     function.args, function.body = parameters, body
     return function
 
 
 def _constant(items: Any) -> ast.expr:
-    """The compiler takes tuples too, though the type of `ast.Constant` leaves them out."""
+    """A constant that may be a tuple, which the compiler takes though `ast.Constant`'s type does not."""
     return ast.Constant(items)
 
 
-def _runtime(name: str) -> ast.expr:
-    return ast.Attribute(ast.Constant(RUNTIME), name, ast.Load())
+def _operator(name: str) -> ast.expr:
+    return ast.Attribute(ast.Constant(OPERATORS), name, ast.Load())
 
 
 def _call(place: ast.AST, name: str, *args: ast.expr) -> ast.expr:
     # On one line, since a call that spans several is reported at its last.
-    call = ast.Call(_runtime(name), list(args), [])
+    call = ast.Call(_operator(name), list(args), [])
     call.lineno = call.end_lineno = place.lineno  # type: ignore[attr-defined]
     call.col_offset = call.end_col_offset = place.col_offset  # type: ignore[attr-defined]
     return call
 
 
-def _later(expression: ast.expr) -> ast.expr:
+def _thunk(expression: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Lambda(_parameters(), expression), expression)
 
 
 class Rewriter(ast.NodeTransformer):
-    """Each block becomes a function that shares the variables of the one around it."""
+    """Rewrites one function. Each block becomes a nested function that shares the outer variables."""
 
     def __init__(self, filename: str, sites: Sites) -> None:
         self._filename, self._tails = filename, sites.tails
@@ -83,13 +84,13 @@ class Rewriter(ast.NodeTransformer):
     # Scopes
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        """The body becomes a function of its own, so that it can be run again from the same arguments."""
+        """Moves the body into a nested function, so that it can be run again from the same arguments."""
         if is_resumable(node):
             return node
         outer = self._variables, self._always_shared
         parameters = [parameter.arg for parameter in each_parameter(node.args)]
         variables = self._variables = Variables.of(node, parameters)
-        body = JumpRemover(self._stops, self._unmerged, _runtime("UNSET")).function_body(node.body)
+        body = JumpRemover(self._stops, self._unmerged, _operator("UNSET")).function_body(node.body)
         declared = [*variables.globals, *variables.nonlocals]
         own = [name for name in assigned(*body) if name not in declared]
         self._always_shared = [RETURNED] if RETURNED in own else []
@@ -127,7 +128,7 @@ class Rewriter(ast.NodeTransformer):
         return [new for statement in statements for new in self._statement(statement)]
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
-        """One in which paths may have to be kept apart becomes a region."""
+        """Rewrites a statement, as a region if paths may have to be kept apart in it."""
         is_simple = isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr))
         is_region = _may_choose(node) if is_simple else isinstance(node, (ast.Try, ast.With, ast.Match))
         names = assigned(node)
@@ -167,7 +168,9 @@ class Rewriter(ast.NodeTransformer):
     def _site(self, node: ast.AST, role: str = "") -> ast.expr:
         site = self._site_of(node, role or type(node).__name__.lower())
         name = f"<fx2onnx site {len(self.sites)}>"
-        self.sites[name] = replace(site, dying=self._variables.dying, unaliased=self._variables.unaliased)
+        self.sites[name] = replace(
+            site, dead_after_return=self._variables.dead_after_return, unaliased=self._variables.unaliased
+        )
         return ast.Constant(name)
 
     def _unmerged(self, node: ast.If) -> Collection[str]:
@@ -191,7 +194,11 @@ class Rewriter(ast.NodeTransformer):
         if raising := raising_side(node):
             side, error = raising
             test = _call(
-                node, "avoiding", ast.Constant(side), self._test(node.test), _later(copy.deepcopy(error))
+                node,
+                "assume_no_raise",
+                ast.Constant(side),
+                self._test(node.test),
+                _thunk(copy.deepcopy(error)),
             )
         else:
             test = self._test(node.test)
@@ -218,12 +225,12 @@ class Rewriter(ast.NodeTransformer):
 
     def _stop(self, loop: ast.stmt) -> ast.expr:
         test = any_of(flags) if (flags := self._stops[loop]) else ast.Constant(False)
-        return _later(self._test(ast.copy_location(test, loop)))
+        return _thunk(self._test(ast.copy_location(test, loop)))
 
     # Expressions
 
     def _test(self, node: ast.expr) -> ast.expr:
-        """An expression of which only the truth matters."""
+        """Rewrites an expression of which only the truth matters."""
         ast.fix_missing_locations(node)
         if isinstance(node, ast.BoolOp) and not binds_names(*node.values[1:]):
             return self._short_circuit(
@@ -233,7 +240,7 @@ class Rewriter(ast.NodeTransformer):
 
     def _short_circuit(self, node: ast.BoolOp, operands: list[ast.expr]) -> ast.expr:
         name = "and_" if isinstance(node.op, ast.And) else "or_"
-        return _call(node, name, self._site(node), operands[0], *map(_later, operands[1:]))
+        return _call(node, name, self._site(node), operands[0], *map(_thunk, operands[1:]))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if binds_names(*node.values[1:]):
@@ -248,8 +255,8 @@ class Rewriter(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         if binds_names(node.body, node.orelse):
             return self.generic_visit(node)
-        arms = (_later(self.visit(arm)) for arm in (node.body, node.orelse))
-        return _call(node, "choose", self._site(node), self._test(node.test), *arms)
+        branches = (_thunk(self.visit(branch)) for branch in (node.body, node.orelse))
+        return _call(node, "choose", self._site(node), self._test(node.test), *branches)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         is_plain = len(node.ops) == 1 and not isinstance(node.ops[0], (ast.Eq, ast.NotEq, ast.In, ast.NotIn))
@@ -257,7 +264,7 @@ class Rewriter(ast.NodeTransformer):
         if (is_plain and not tests_identity) or binds_names(*node.comparators):
             return self.generic_visit(node)
         kinds = _constant(tuple(type(op).__name__ for op in node.ops))
-        others = (_later(self.visit(other)) for other in node.comparators)
+        others = (_thunk(self.visit(other)) for other in node.comparators)
         return _call(node, "compare", self._site(node), kinds, self.visit(node.left), *others)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
@@ -268,7 +275,9 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = node.func.id if isinstance(node.func, ast.Name) else ""
-        if name == "super" and not node.args and self._variables.receiver:  # a block has not its arguments
+        if (
+            name == "super" and not node.args and self._variables.receiver
+        ):  # a block lacks the method's arguments
             node.args = [ast.Name("__class__", ast.Load()), ast.Name(self._variables.receiver, ast.Load())]
         first = node.args[0] if node.args else None
         if name == "zip" and len(node.args) == 1 and isinstance(first, ast.Starred) and not node.keywords:
@@ -302,7 +311,7 @@ class Rewriter(ast.NodeTransformer):
         return ast.copy_location(ast.Expr(_call(node, "store", node.value, target.value, target.slice)), node)
 
     def _note_iterated(self, node: ast.expr) -> None:
-        """A call whose result is only iterated over, as in `enumerate(x.split(2))`, need not give a tuple."""
+        """Marks a call whose result is only iterated over, as in `enumerate(x.split(2))`."""
         if isinstance(node, ast.Call):
             self._uses[node] = "iterated"
             for argument in node.args if getattr(node.func, "id", "") in _PASS_ITEMS_ON else ():
@@ -318,7 +327,7 @@ class Rewriter(ast.NodeTransformer):
         return _call(node, "list_of", self._site(node), *self._comprehension(node))
 
     def _comprehension(self, node: Any) -> list[ast.expr]:
-        """Its items, and its test and its element as functions of an item."""
+        """A comprehension's iterable, then its filter and its element as functions of an item."""
         (clause,) = node.generators
         test = ast.copy_location(ast.BoolOp(ast.And(), [ast.Constant(True), *clause.ifs]), node)
         keeps = _for_an_item(clause, self._test(test)) if clause.ifs else ast.Constant(None)
@@ -345,13 +354,13 @@ def _may_be_a_key(index: ast.expr) -> bool:
 
 
 def _is_simple(node: Any) -> bool:
-    """Whether a comprehension has one `for`, whose variable nothing keeps."""
+    """Whether a comprehension has one `for`, whose variable no closure captures."""
     keeps_it = any(isinstance(inner, ast.Lambda) for inner in ast.walk(node))
     return len(node.generators) == 1 and not (node.generators[0].is_async or binds_names(node) or keeps_it)
 
 
 def _for_an_item(clause: ast.comprehension, expression: ast.expr) -> ast.expr:
-    """A function of one item. A comprehension within it does the unpacking."""
+    """The expression as a function of one item, which a comprehension unpacks into the clause's target."""
     one = ast.comprehension(clause.target, ast.Tuple([ast.Name("_fx_item", ast.Load())], ast.Load()), [], 0)
     first = ast.Subscript(ast.ListComp(expression, [one]), ast.Constant(0), ast.Load())
     return ast.Lambda(_parameters("_fx_item"), first)

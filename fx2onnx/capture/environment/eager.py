@@ -18,7 +18,7 @@ from fx2onnx.core.pytree import map_leaves
 
 
 class _SavingParameters(TorchFunctionMode):
-    """Parameters are too large to copy beforehand, so each is copied when a call might write to it."""
+    """Copies each parameter before a call that might write to it. They are too large to copy up front."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,6 +38,7 @@ class _SavingParameters(TorchFunctionMode):
 
 
 def copied(value: Any) -> Any:
+    """The pytree with a detached copy of each tensor."""
     return map_leaves(
         lambda _, leaf: leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf, value
     )
@@ -45,17 +46,17 @@ def copied(value: Any) -> Any:
 
 @contextmanager
 def preserving_state(model: Callable[..., Any]) -> Iterator[None]:
-    """Runs the model within: its weights, buffers and Python state are put back afterwards."""
+    """Restores the model's weights, buffers and Python state when the block ends."""
     with exclusive(), interrupts.held(), _restoring(model):
         yield
 
 
 @contextmanager
 def _restoring(model: Callable[..., Any]) -> Iterator[None]:
-    members = ModuleState(model)
-    snapshot = Snapshot([*members.modules, model])
+    module_state = ModuleState(model)
+    snapshot = Snapshot([*module_state.modules, model])
     saving = _SavingParameters()
-    dense = (t for t in members.tensors.values() if t.layout == torch.strided and not t.is_meta)
+    dense = (t for t in module_state.tensors.values() if t.layout == torch.strided and not t.is_meta)
     saving.saved = {t: t.clone() for t in dense if not isinstance(t, nn.Parameter)}
     try:
         with saving, reporting_to(snapshot):

@@ -38,9 +38,9 @@ class Holder:
     is_ordered = False  # whether the order of the keys is part of the content
     can_write = True
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Any, name: str = "") -> None:
         self.target = target
-        self.name = ""  # of the variable or attribute through which it was reached
+        self.name = name  # of the variable or attribute through which the target was reached
         self.owner: Any = None
         self.before = self.read()
 
@@ -57,9 +57,11 @@ class Holder:
         raise NotImplementedError
 
     def write(self, content: Content) -> None:
+        """Replaces the content."""
         raise NotImplementedError
 
     def has_changed(self) -> bool:
+        """Whether the content differs from `before`."""
         now, before = self.read(), self.before
         if len(now) != len(before) or not all(map(operator.is_, now.values(), before.values())):
             return True
@@ -126,7 +128,7 @@ class Elements(Holder):
         return deque if isinstance(self.target, deque) else list
 
 
-class Members(Holder):
+class SetMembers(Holder):
     """A set's members, as keys."""
 
     __slots__ = ()
@@ -227,9 +229,11 @@ class State(Holder):
 
     __slots__ = ("_get", "_put", "can_write")
 
-    def __init__(self, target: Any, get: Callable[[Any], Any], put: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self, target: Any, get: Callable[[Any], Any], put: Callable[..., Any] | None = None, name: str = ""
+    ) -> None:
         self._get, self._put, self.can_write = get, put, put is not None
-        super().__init__(target)
+        super().__init__(target, name)
 
     def read(self) -> Content:
         return {0: self._get(self.target)}
@@ -255,6 +259,7 @@ class Cache(State):
         super().__init__(target, _cached, lambda cache, _: cache.cache_clear())
 
     def new_entries(self) -> list[Any]:
+        """The keys and results that were added since the holder was made."""
         known = set(map(id, self.before[0]))
         return [entry for entry in _cached(self.target) if id(entry) not in known]
 
@@ -263,7 +268,7 @@ class Cache(State):
 
 
 def _cached(cache: Any) -> list[Any]:
-    """The keys and results in a cache. One with a limit has them beside its table, and not in it."""
+    """The keys and results in a cache. A bounded cache keeps them beside its table, not in it."""
     parts = [part for part in gc.get_referents(cache) if part is not vars(cache)]
     if cache.cache_parameters()["maxsize"] is None:
         return [item for part in parts if type(part) is dict for pair in part.items() for item in pair]
@@ -308,18 +313,19 @@ def torch_settings() -> State:
         torch.set_autocast_enabled("cpu", settings[1])
         torch.set_autocast_dtype("cpu", settings[2])
 
-    settings = State(torch, get, put)
-    settings.name = "torch"
-    return settings
+    return State(torch, get, put, "torch")
 
 
 def modes() -> list[State]:
     """The holders of settings that may change during a trace, but that a branch must leave as it found."""
-    grad = State(torch.autograd, lambda _: torch.is_grad_enabled(), lambda _, on: torch.set_grad_enabled(on))
-    environment = State(os.environ, lambda variables: variables._data.copy(), _set_environment)
-    seed = _seed_of(torch.default_generator)
-    grad.name, environment.name, seed.name = "torch.autograd", "os.environ", "torch.default_generator"
-    return [grad, environment, seed]
+    grad = State(
+        torch.autograd,
+        lambda _: torch.is_grad_enabled(),
+        lambda _, on: torch.set_grad_enabled(on),
+        "torch.autograd",
+    )
+    environment = State(os.environ, lambda variables: variables._data.copy(), _set_environment, "os.environ")
+    return [grad, environment, _seed_of(torch.default_generator, "torch.default_generator")]
 
 
 def native_attribute(objects: list[Any], name: str) -> State:
@@ -330,16 +336,14 @@ def native_attribute(objects: list[Any], name: str) -> State:
             if getattr(owner, name) is not kept.value:
                 setattr(owner, name, kept.value)
 
-    holder = State(
-        objects, lambda _: [(id(v), _Kept(v)) for v in map(operator.attrgetter(name), objects)], put
+    return State(
+        objects, lambda _: [(id(v), _Kept(v)) for v in map(operator.attrgetter(name), objects)], put, name
     )
-    holder.name = name
-    return holder
 
 
-def _seed_of(generator: torch.Generator) -> State:
-    """Its draws are traced, so only seeding changes it."""
-    return State(generator, torch.Generator.initial_seed, torch.Generator.manual_seed)
+def _seed_of(generator: torch.Generator, name: str = "") -> State:
+    """The holder of a generator's seed. Draws are traced, so only seeding changes its state."""
+    return State(generator, torch.Generator.initial_seed, torch.Generator.manual_seed, name)
 
 
 def _set_environment(variables: Any, content: dict[Any, Any]) -> None:
@@ -349,6 +353,7 @@ def _set_environment(variables: Any, content: dict[Any, Any]) -> None:
 
 
 def read_cell(cell: CellType) -> Content:
+    """A cell's value under the key 0, or nothing if the cell is empty."""
     try:
         return {0: cell.cell_contents}
     except ValueError:
@@ -357,6 +362,7 @@ def read_cell(cell: CellType) -> Content:
 
 @per_class
 def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
+    """The descriptors of a class's slots, inherited ones included, by name."""
     declaring = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
     return {n: s for space in declaring for n, s in space.items() if type(s) is MemberDescriptorType}
 
@@ -382,10 +388,10 @@ def _set_random_state(generator: np.random.RandomState, state: bytes) -> None:
 
 
 def _progress(iterator: Any) -> Any:
-    """What tells how far an iterator is. One that draws on other iterators has moved when they have."""
+    """A value that changes when the iterator advances. Iterators that it wraps have their own holders."""
     if hasattr(iterator, "gi_frame"):
         frame = iterator.gi_frame
-        # Its variables are kept, lest new values take the addresses of the old.
+        # The generator's variables are kept alive, so that new values cannot reuse their ids.
         return frame and (frame.f_lasti, [(id(value), _Kept(value)) for value in frame.f_locals.values()])
     return operator.length_hint(iterator, -1), repr(iterator), len(gc.get_referents(iterator))
 

@@ -32,7 +32,7 @@ _state = _State()
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """Whatever a signal handler raises within also ends the block, whoever caught or converted it."""
+    """Ends the block with whatever a signal handler raised in it, even if that was caught or converted."""
     if _state.is_guarded or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -56,7 +56,7 @@ def guarded() -> Iterator[None]:
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Within this, an interrupt strikes only in the model's own code, or at `deliver`."""
+    """Defers an interrupt within the block, until the model's own code runs or `deliver` is called."""
     outer, _state.is_held = _state.is_held, True
     try:
         yield

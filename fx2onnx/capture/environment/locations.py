@@ -1,4 +1,4 @@
-"""Where the model is at: which module is running, and which of the user's lines."""
+"""Source locations during a trace: which module is running, and which of the user's lines."""
 
 import enum
 import functools
@@ -28,21 +28,26 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 class FrameKind(enum.Enum):
+    """Whose code a frame runs."""
+
     USER = enum.auto()  # the model, and any library but torch
     TORCH = enum.auto()  # the Python of torch's own layers and functions
     INTERNAL = enum.auto()  # dispatch, symbolic arithmetic, and fx2onnx
 
 
 def is_ours(filename: str) -> bool:
+    """Whether the file is part of fx2onnx. The example models count as the user's."""
     return filename.startswith(_OURS) and filename != _OURS + "examples.py"
 
 
 def is_installed(filename: str) -> bool:
+    """Whether the file lies in a `site-packages` or `dist-packages` folder."""
     return "-packages" in filename
 
 
 @functools.cache
 def frame_kind_of(filename: str) -> FrameKind:
+    """Whose code a file holds."""
     if filename.startswith(_TORCH):
         is_model = filename.startswith(_MODEL_FOLDERS) or filename == _TORCH + "functional.py"
         is_call_path = filename.endswith(os.path.join("modules", "module.py"))
@@ -75,6 +80,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def codes_within(code: CodeType) -> Iterator[CodeType]:
+    """The code object and all those nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -88,6 +94,8 @@ def lines_of(error: BaseException) -> list[tuple[FrameType, int]]:
 
 
 class Locator:
+    """Finds the `Location` in the model that a trace has reached."""
+
     def __init__(self, module_names: dict[nn.Module, str]) -> None:
         self._module_names = module_names
         self._running: list[nn.Module] = []
@@ -126,6 +134,7 @@ class Locator:
             frame = frame.f_back
 
     def here(self) -> Location:
+        """The location of the model's current line."""
         if self.stated is not None:
             return self.stated
         return self.among((frame, frame.f_lineno) for frame in self.frames())
@@ -152,6 +161,7 @@ class Locator:
         return self._locations[module, code, number]
 
     def of_exception(self, error: BaseException) -> Location:
+        """The location in the model at which an exception was raised."""
         lines = lines_of(error)
         owners = (frame.f_locals.get("self") for frame, _ in lines)
         return self.stated or self.among(

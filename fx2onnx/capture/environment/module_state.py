@@ -1,4 +1,4 @@
-"""The real tensors that the model reaches for, and their names."""
+"""The real modules and tensors that a model uses, and their names."""
 
 import functools
 import inspect
@@ -15,6 +15,8 @@ from fx2onnx.core.tensors import identity_of
 
 @dataclass(eq=False)
 class Weight:
+    """A real tensor that the graph reads: a parameter, a buffer or a constant."""
+
     tensor: torch.Tensor
     name: str  # empty for a tensor that is no part of any module
     is_baked_in: bool = False  # the model's Python saw its value
@@ -37,6 +39,7 @@ class ModuleState:
             self._add(name, tensor)
 
     def present_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors that the modules hold now, by name."""
         for module, prefix in self.modules.items():
             for table in (module._parameters, module._buffers, vars(module)):
                 for key, value in table.items():
@@ -44,6 +47,7 @@ class ModuleState:
                         yield _join(prefix, key), value
 
     def is_buffer(self, name: str) -> bool:
+        """Whether the name is that of a registered buffer."""
         return self._registered.get(name) == "buffer"
 
     @functools.cached_property

@@ -20,8 +20,8 @@ from fx2onnx.core.errors import Problem
 _CONTEXT_MANAGEMENT = ("__enter__", "__exit__")
 
 
-class Listener:
-    """What is told of the model's Python. Its methods must not raise."""
+class Monitor:
+    """Receives the calls and exceptions of the model's Python. Its methods must not raise."""
 
     def on_call(self, frame: FrameType) -> None:
         """A function of the model's starts, or a generator resumes."""
@@ -33,35 +33,35 @@ class Listener:
         """An exception has reached a frame of the model's that may have a handler for it."""
 
 
-# Only the thread that holds the exporter's lock has any.
-_listeners: list[Listener] = []
+# Only the thread that holds the exporter's lock has monitors.
+_monitors: list[Monitor] = []
 
 
 @contextmanager
-def reporting_to(listener: Listener) -> Iterator[None]:
-    """Tells the listener of what this thread runs within."""
-    _listeners.append(listener)
+def reporting_to(monitor: Monitor) -> Iterator[None]:
+    """Reports to the monitor what this thread runs within the block."""
+    _monitors.append(monitor)
     try:
-        if len(_listeners) > 1:
+        if len(_monitors) > 1:
             yield
         else:
             with _hooked():
                 yield
     finally:
-        _listeners.remove(listener)
+        _monitors.remove(monitor)
 
 
 def _report_call(frame: FrameType) -> bool:
-    """Tells the listeners. Returns False if they have no interest in the frame's code."""
+    """Reports a call to the monitors. Returns False if the frame's code is of no interest to them."""
     code = frame.f_code
     is_models = frame_kind_of(code.co_filename) is FrameKind.USER
     is_notable = code.co_name in _CONTEXT_MANAGEMENT or code.co_filename == random.__file__
     if is_notable and _is_called_by_the_model(frame):
-        for listener in _listeners:
-            listener.on_library_call(frame)
+        for monitor in _monitors:
+            monitor.on_library_call(frame)
     if is_models:
-        for listener in _listeners:
-            listener.on_call(frame)
+        for monitor in _monitors:
+            monitor.on_call(frame)
     return is_models or is_notable
 
 
@@ -74,8 +74,8 @@ def _is_called_by_the_model(frame: FrameType) -> bool:
 
 def _report_exception(frame: FrameType, error: BaseException) -> None:
     if frame.f_code.co_exceptiontable and frame_kind_of(frame.f_code.co_filename) is FrameKind.USER:
-        for listener in _listeners:
-            listener.on_exception(frame, error)
+        for monitor in _monitors:
+            monitor.on_exception(frame, error)
 
 
 if sys.version_info >= (3, 12):
@@ -86,8 +86,8 @@ if sys.version_info >= (3, 12):
         monitoring, thread = sys.monitoring, threading.get_ident()
 
         def on_start(code: CodeType, offset: int) -> Any:
-            is_ours = threading.get_ident() == thread
-            return monitoring.DISABLE if is_ours and not _report_call(sys._getframe(1)) else None
+            is_this_thread = threading.get_ident() == thread
+            return monitoring.DISABLE if is_this_thread and not _report_call(sys._getframe(1)) else None
 
         def on_raise(code: CodeType, offset: int, error: BaseException) -> None:
             if code.co_exceptiontable and threading.get_ident() == thread:
@@ -129,7 +129,7 @@ else:
             yield
 
     class _Switched:
-        """A class, since it is entered for each operator, and the frames of a generator are traced slowly."""
+        """Turns `sys.settrace` on or off. A class, since a generator is too slow to enter per operator."""
 
         def __init__(self, is_on: bool) -> None:
             self._wanted = _on_event if is_on else None
@@ -149,10 +149,10 @@ else:
 
 
 def suspended() -> AbstractContextManager[None]:
-    """For the tracer's own work, during which none of the model's code runs."""
+    """Stops monitoring within the block, for tracer work that runs none of the model's code."""
     return _switched(False)
 
 
 def resumed() -> AbstractContextManager[None]:
-    """For the model's code, when the tracer calls it."""
+    """Resumes monitoring within the block, for model code that the tracer calls."""
     return _switched(True)

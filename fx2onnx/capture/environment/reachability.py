@@ -18,7 +18,6 @@ from torch import nn
 
 from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.holders import Holder
-from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.core.equality import has_only_attributes
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 
@@ -43,7 +42,7 @@ class Kind(enum.Enum):
 _CONTAINERS: dict[type, Callable[[Any], Holder]] = {
     **dict.fromkeys((dict, OrderedDict, defaultdict), holders.Items),
     **dict.fromkeys((list, deque), holders.Elements),
-    set: holders.Members,
+    set: holders.SetMembers,
     types.CellType: holders.Variable,
 }
 _WRAPPERS = (
@@ -66,6 +65,7 @@ _TORCH_INTERNALS = ("torch._", "torch.fx.", "torch.library", "torch.export", "to
 
 @holders.per_class
 def kind_of_class(cls: type) -> Kind:
+    """How the instances of a class are taken apart."""
     home = str(cls.__module__)
     package = home.partition(".")[0]
     if issubclass(cls, (type, types.ModuleType)):
@@ -124,7 +124,7 @@ def holds_proxy(values: Iterable[Any], skipped: Container[int] = ()) -> bool:
     while waiting:
         value = waiting.pop()
         cls = type(value)
-        if cls is Traced or cls in SYMBOLIC_TYPES or hasattr(cls, "is_traced"):
+        if _is_proxy_class(cls):
             return True
         if cls not in ATOMS and id(value) not in seen and id(value) not in skipped:
             seen.add(id(value))
@@ -133,8 +133,13 @@ def holds_proxy(values: Iterable[Any], skipped: Container[int] = ()) -> bool:
     return False
 
 
+def _is_proxy_class(cls: type) -> bool:
+    is_traced_tensor = issubclass(cls, torch.Tensor) and cls.__module__.startswith("fx2onnx.")
+    return is_traced_tensor or cls in SYMBOLIC_TYPES or hasattr(cls, "is_traced")
+
+
 def _attributes_of(value: Any) -> dict[str, Any]:
-    """Past any `__getattribute__` of the model's, unless the object is thread-local."""
+    """The object's `__dict__`, bypassing any `__getattribute__` unless the object is thread-local."""
     is_local = issubclass(type(value), threading.local)
     return vars(value) if is_local else object.__getattribute__(value, "__dict__")
 

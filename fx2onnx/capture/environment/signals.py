@@ -1,4 +1,4 @@
-"""Ways out of a trace, and the check that nothing but the tracer caught them."""
+"""The exceptions that end a trace, and the check that nothing but the tracer caught them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

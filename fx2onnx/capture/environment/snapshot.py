@@ -15,7 +15,7 @@ from typing import Any
 from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.locations import FrameKind, frame_kind_of, is_installed
-from fx2onnx.capture.environment.monitoring import Listener
+from fx2onnx.capture.environment.monitoring import Monitor
 from fx2onnx.capture.environment.reachability import (
     ATOMS,
     Kind,
@@ -34,7 +34,7 @@ _NEVER_WATCHED = ("sys", "builtins", "torch", "fx2onnx", "sympy", "warnings", "l
 
 
 class Owner(enum.Enum):
-    """Whose state a holder is, by the way that led to it."""
+    """Whose state a holder is, judged by how it was reached."""
 
     MODEL = enum.auto()
     GLOBAL = enum.auto()  # the globals and classes of the model's own files
@@ -44,16 +44,19 @@ class Owner(enum.Enum):
     SHARED = enum.auto()  # inside a queue or the like: compared, but never put back
 
 
-class Snapshot(Listener):
-    """Covers all but the content of tensors. It must be told of the code that runs: see `reporting_to`."""
+class Snapshot(Monitor):
+    """The saved Python state that some roots reach, except for the content of tensors.
+
+    A snapshot finds globals and class attributes by monitoring the code that runs: see `reporting_to`.
+    """
 
     def __init__(self, roots: Iterable[Any], settings: Iterable[Holder] = ()) -> None:
         self.holders: list[Holder] = [holders.torch_settings(), *settings]
         for holder in self.holders[1:]:
             holder.owner = Owner.GLOBAL
-        self.codes: dict[int, CodeType] = {}  # those of the model that have run
+        self.codes: dict[int, CodeType] = {}  # the model's code that has run
         self.shared: set[int] = set()  # the objects that were reached in more than one way
-        self.fixed: set[int] = set()  # those that something immutable refers to
+        self.pinned: set[int] = set()  # the objects that something immutable refers to
         self._seen: dict[int, Any] = {}
         self._names: set[str] = set()
         self._namespaces: list[holders.Namespace] = []
@@ -106,7 +109,7 @@ class Snapshot(Listener):
         return ((value, name) for value, name in self._unreadable if name in self._names)
 
     def _counts(self, holder: Holder) -> bool:
-        """Whether a change is one of state. If it is not, the holder takes it for its start."""
+        """Whether the holder's change is one of state. Any other change becomes the holder's new `before`."""
         is_library = holder.owner is Owner.LIBRARY or (holder.owner is Owner.GLOBAL and self._has_imported)
         if isinstance(holder, holders.Cache):
             entries = holder.new_entries()
@@ -152,7 +155,7 @@ class Snapshot(Listener):
             found += [(entry, name, owner) for entry in cache.before[0] if owner is not Owner.LIBRARY]
         elif kind in (Kind.WRAPPER, Kind.NATIVE):
             referents = referents_of(value)
-            self.fixed.update(map(id, referents))
+            self.pinned.update(map(id, referents))
             found += [(part, name, owner) for part in referents]
             if (state := holders.state_of(value)) is not None:
                 parts.append(state)
@@ -210,6 +213,7 @@ class Snapshot(Listener):
 
 
 def can_restore(holder: Holder) -> bool:
+    """Whether the holder's content can be put back."""
     return holder.can_write and holder.owner is not Owner.SHARED
 
 

@@ -1,4 +1,4 @@
-"""Plain Python loops become Loop, and match eager for any number of turns."""
+"""Plain Python loops become Loop, and match eager for any number of iterations."""
 
 import itertools
 
@@ -167,18 +167,18 @@ FUNCTIONS = [
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
-def test_any_number_of_turns_matches_eager(function):
+def test_any_number_of_iterations_matches_eager(function):
     found = operators(check(function, *every_path(), dynamic_shapes=(ROWS,), atol=1e-4))
     assert "Loop" in found
     assert len(found) < 150
 
 
 @pytest.mark.parametrize("function", [over_rows, backwards_with_a_step, writes_rows])
-def test_no_turns_at_all(function):
+def test_no_iterations_at_all(function):
     check(function, torch.randn(3, 6), torch.randn(0, 6), dynamic_shapes=(ROWS,))
 
 
-def test_state_that_starts_as_none_needs_one_turn():
+def test_state_that_starts_as_none_needs_one_iteration():
     def forward(self, x):
         state = None
         for row in x:
@@ -237,7 +237,7 @@ def test_a_carry_that_gains_a_dimension_is_refused():
         fx2onnx.export(function, (torch.ones(2, 6),))
 
 
-def test_a_loop_that_cannot_be_traced_is_unrolled_if_its_size_may_be_fixed():
+def test_a_loop_that_cannot_be_traced_is_unrolled_if_its_size_may_be_specialized():
     def function(x):
         names = [str(t) for t in range(x.shape[0])]
         return x * len("".join(names))
@@ -263,6 +263,17 @@ def carries_become_one_tensor(x):
 
 
 @pytest.mark.parametrize("function", [carry_becomes_an_outer_tensor, carries_become_one_tensor])
-def test_a_write_to_a_carry_that_is_an_alias_in_later_turns_is_refused(function):
+def test_a_write_to_a_carry_that_is_an_alias_in_later_iterations_is_refused(function):
     with pytest.raises(fx2onnx.CaptureError, match="share memory in some runs only"):
         fx2onnx.export(function, (torch.ones(3, 6),), dynamic_shapes=(ROWS,), verify=False)
+
+
+def test_a_difference_within_a_container_has_one_subject():
+    def function(x):
+        state = {"names": []}
+        while x.sum() > 0:
+            x, state = x - 1, {"names": [*state["names"], "step"]}
+        return x
+
+    with pytest.raises(fx2onnx.CaptureError, match="in `state`, an item of a dict is either a list"):
+        fx2onnx.export(function, (torch.ones(3),), verify=False)

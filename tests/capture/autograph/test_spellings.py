@@ -112,7 +112,7 @@ def mask_unless_single(x):
     return None if x.shape[0] == 1 else x > 0
 
 
-def test_arms_that_only_the_caller_can_merge():
+def test_branches_that_only_the_caller_can_merge():
     def masked(x):
         mask = mask_unless_single(x)
         return x if mask is None else x * mask

@@ -1,4 +1,4 @@
-"""What stands in for a size, a tensor or a list answers questions about its type as eager's value does."""
+"""The proxy for a size, a tensor or a list passes the same type checks as eager's value."""
 
 import copy
 import importlib
@@ -14,17 +14,19 @@ from tests.capture.autograph.test_branches import every_path
 from tests.support import ROWS, check
 
 
-def answers(x, *truths):
+def with_truths(x, *truths):
     return x.sum() + torch.tensor([float(truth) for truth in truths])
 
 
 def of_sizes(x):
     size = x.shape[0]
-    return answers(x, type(size) is int, type(size / 2) is float, type(size > 2) is bool, type(size) is float)
+    return with_truths(
+        x, type(size) is int, type(size / 2) is float, type(size > 2) is bool, type(size) is float
+    )
 
 
 def asked_by_numpy(x):
-    return answers(x, np.isscalar(x.shape[0]), np.isscalar(x))
+    return with_truths(x, np.isscalar(x.shape[0]), np.isscalar(x))
 
 
 def identity_of_a_flag(x):
@@ -34,7 +36,7 @@ def identity_of_a_flag(x):
 
 def identity_of_an_item(x):
     is_positive = (x.sum() > 0).item()
-    return answers(x, is_positive is not False, is_positive is False, x is True)
+    return with_truths(x, is_positive is not False, is_positive is False, x is True)
 
 
 def flags_as_numbers(x):
@@ -43,7 +45,7 @@ def flags_as_numbers(x):
 
 
 def of_tensors(x):
-    return answers(x, type(x) is torch.Tensor, type(x + 1) in (torch.Tensor, torch.nn.Parameter))
+    return with_truths(x, type(x) is torch.Tensor, type(x + 1) in (torch.Tensor, torch.nn.Parameter))
 
 
 def of_pieces(x):
@@ -53,7 +55,7 @@ def of_pieces(x):
     found = [
         (isinstance(v, tuple), isinstance(v, list), type(v) is list) for v in (pieces, numbers, *derived)
     ]
-    return answers(x, *(truth for truths in found for truth in truths))
+    return with_truths(x, *(truth for truths in found for truth in truths))
 
 
 def after_a_branch(x):
@@ -61,7 +63,7 @@ def after_a_branch(x):
         pieces = x.unbind(0)
     else:
         pieces = (x * 2).unbind(0)
-    return answers(torch.stack(pieces), isinstance(pieces, tuple), isinstance(pieces, list))
+    return with_truths(torch.stack(pieces), isinstance(pieces, tuple), isinstance(pieces, list))
 
 
 def a_tuple_is_not_extended_in_place(x):
@@ -82,7 +84,9 @@ def of_classes(x):
 
     made, marked = type("Made", (), {"scale": 2}), Meta("Marked", (), {})
     truths = isinstance(made, type), isinstance(x, type), issubclass(Meta, type), type(int) is type
-    return answers(x * made.scale, *truths, isinstance(marked, Meta), isinstance(made, Meta), bool(type[int]))
+    return with_truths(
+        x * made.scale, *truths, isinstance(marked, Meta), isinstance(made, Meta), bool(type[int])
+    )
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,7 @@ def of_classes(x):
         *(a_tuple_is_not_extended_in_place, rebuilt_by_its_type, of_classes),
     ],
 )
-def test_answers_match_eager(function):
+def test_type_checks_match_eager(function):
     check(function, *every_path(), dynamic_shapes=(ROWS,), atol=1e-4)
     assert not {"isinstance", "type"} & globals().keys()
 
@@ -101,7 +105,7 @@ def test_answers_match_eager(function):
 @pytest.mark.parametrize("kind", [list, tuple])
 def test_an_input_of_varying_length_keeps_its_type(kind):
     def forward(xs):
-        return answers(torch.cat(xs), isinstance(xs, list), isinstance(xs, tuple))
+        return with_truths(torch.cat(xs), isinstance(xs, list), isinstance(xs, tuple))
 
     calls = [(kind(torch.randn(2) for _ in range(count)),) for count in (2, 3, 5)]
     check(forward, *calls, examples=calls[:2])
@@ -112,7 +116,7 @@ def test_the_type_of_what_may_be_either_follows_the_path():
         pieces = x.unbind(0)
         if x.sum() > 0:
             pieces = [piece * 2 for piece in pieces]
-        return answers(torch.stack(pieces), isinstance(pieces, (list, tuple)), isinstance(pieces, list))
+        return with_truths(torch.stack(pieces), isinstance(pieces, (list, tuple)), isinstance(pieces, list))
 
     check(forward, *every_path(), dynamic_shapes=(ROWS,))
 

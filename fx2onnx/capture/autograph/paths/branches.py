@@ -1,4 +1,4 @@
-"""Traces both arms of a symbolic condition, and merges what they did to Python's state."""
+"""Traces both branches of a symbolic condition, and merges what they did to Python's state."""
 
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -11,7 +11,7 @@ from fx2onnx.capture.autograph.paths.chosen import Chosen
 from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.growing import take_changes, with_varying_lists
 from fx2onnx.capture.autograph.paths.pairing import UNSET, Changes, Pairing, Pending, as_graph_value
-from fx2onnx.capture.autograph.paths.paths import Barrier, Escalate, Joined, Lost, Paths, active_paths
+from fx2onnx.capture.autograph.paths.paths import Barrier, Escalate, Joined, Paths, Undefined, active_paths
 from fx2onnx.capture.autograph.source.jumps import RESULT, RETURNED
 from fx2onnx.capture.control_flow.lists import DynamicList, JoinError
 from fx2onnx.capture.control_flow.structured import Branch, condition_of
@@ -22,19 +22,19 @@ from fx2onnx.capture.environment.snapshot import Snapshot
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic
 
 Block = Callable[[], Any]
-# Python raises these for what a path lacks, and not for what a proxy lacks.
+# These errors come from the path that was taken, never from the use of a proxy.
 _ENDS_A_PATH = (LookupError, ArithmeticError, NameError, StopIteration)
 
 
-class ArmRaises(BaseException):
-    """One arm of a branch raises, as it does in eager."""
+class BranchRaises(BaseException):
+    """One branch of an If raises, as it does in eager."""
 
     def __init__(self, taken: bool, error: Exception) -> None:
         self.taken, self.error = taken, error
 
 
 def condition_in(test: Any) -> bool | Symbolic:
-    """The truth of any object, left symbolic where it is."""
+    """The truth of any object: a bool, or a `Symbolic` if it is known only at run time."""
     kind = type(test)
     if kind is bool or (paths := active_paths.get(None)) is None:
         return bool(test)
@@ -47,7 +47,7 @@ def condition_in(test: Any) -> bool | Symbolic:
 def choose(
     site: Site, test: Any, if_true: Block, if_false: Block, blocks: Sequence[Any] = (), width: int = 0
 ) -> Any:
-    """As `if_true() if test else if_false()`. `blocks` are the model's functions that the arms wrap."""
+    """As `if_true() if test else if_false()`. `blocks` are the model's functions that the two wrap."""
     condition = condition_in(test)
     if not isinstance(condition, Symbolic):
         return if_true() if condition else if_false()
@@ -65,9 +65,9 @@ def choose(
 
 
 def _merged(
-    paths: Paths, site: Site, condition: Symbolic, arms: tuple[Block, Block], blocks: Sequence[Any]
+    paths: Paths, site: Site, condition: Symbolic, branches: tuple[Block, Block], blocks: Sequence[Any]
 ) -> tuple[bool | None, Any]:
-    """(None, the merged result). Or, if one arm only raises, which arm is left to be run."""
+    """Returns (None, the merged result), or (the branch to run instead, None) if no If was recorded."""
     sites, problem_of = paths.sites, paths.unmerged()
     has_example = paths.tracer.shape_env.usual_answer(condition.expr) is not None
 
@@ -75,96 +75,104 @@ def _merged(
         sites.fork(site, problem_of(reason))
 
     def merge(snapshot: Snapshot) -> Any:
-        merger = Merger(paths, site, Branch(paths.tracer, condition), snapshot, escalate, [*blocks, *arms])
-        return merger.run(arms, lists_may_hold_numbers=not has_example)
+        merger = Merger(
+            paths, site, Branch(paths.tracer, condition), snapshot, escalate, [*blocks, *branches]
+        )
+        return merger.run(branches, lists_may_hold_numbers=not has_example)
 
     if site in sites.given_up:
         return paths.decide(site, condition.expr, sites.given_up[site]), None
     with paths.attempting(site, can_give_up=has_example):
         try:
-            return None, with_varying_lists(paths, [*blocks, *arms], merge)
-        except JoinError as mismatch:
-            escalate(str(mismatch))
-        except ArmRaises as raising:
+            return None, with_varying_lists(paths, [*blocks, *branches], merge)
+        except JoinError as join_error:
+            escalate(str(join_error))
+        except BranchRaises as raising:
             failure, kind = condition if raising.taken else ~condition, type(raising.error)
-            if not paths.rule_out(failure.expr, kind, is_checked=True):
+            if not paths.assume_false(failure.expr, kind, is_checked=True):
                 escalate(f"{kind.__name__} is raised or not")
             return not raising.taken, None
 
 
-def run_arm(paths: Paths, site: Site, branch: Branch, taken: bool, block: Block) -> Any:
-    """Traces one arm. Raises `ArmRaises` if it ends in an exception that eager has too."""
+def run_branch(paths: Paths, site: Site, conditional: Branch, taken: bool, block: Block) -> Any:
+    """Traces one branch. Raises `BranchRaises` if it ends in an exception that eager has too."""
     try:
-        with branch.arm(taken), paths.inside(Barrier(site)):
+        with conditional.arm(taken), paths.inside(Barrier(site)):
             return block()
     except Exception as error:
         if paths.is_raised_in_eager(error):
             is_sure = exceptions.is_deliberate(error) or hasattr(error, "is_raised_in_eager")
             if is_sure or isinstance(error, _ENDS_A_PATH) or paths.handlers.would_catch(type(error)):
-                raise ArmRaises(taken, error) from None
-        paths.recover(error)  # while the arm's lost variables are known
+                raise BranchRaises(taken, error) from None
+        paths.recover(error)  # while the branch's undefined variables are known
         raise
 
 
 class Merger:
-    """Traces the two arms of one branch, and leaves the Python state as their merger."""
+    """Traces the two branches of one If, and merges the Python state that they leave."""
 
     def __init__(
         self,
         paths: Paths,
         site: Site,
-        branch: Branch,
+        conditional: Branch,
         snapshot: Snapshot,
         escalate: Escalate,
         blocks: Sequence[Any],
     ) -> None:
-        self._paths, self._site, self._branch = paths, site, branch
+        self._paths, self._site, self._conditional = paths, site, conditional
         self._snapshot, self._escalate = snapshot, escalate
         self._variables = variables_of(snapshot, site, blocks)
         self._is_outer = paths.tracer.shape_env.in_scope()
 
-    def run(self, arms: tuple[Block, Block], lists_may_hold_numbers: bool) -> Any:
+    def run(self, branches: tuple[Block, Block], lists_may_hold_numbers: bool) -> Any:
+        """Traces both branches, writes the merged state, and returns the merged result."""
         paths = self._paths
-        first, changed_if_true, lost_if_true = self._arm(True, arms[0])
-        second, changed_if_false, lost_if_false = self._arm(False, arms[1])
+        first, changed_if_true, undefined_if_true = self._trace_branch(True, branches[0])
+        second, changed_if_false, undefined_if_false = self._trace_branch(False, branches[1])
         sides = changed_if_true, changed_if_false
-        pairing = _ArmPairing(
-            self._snapshot, sides, replaceable_in(paths, self._site, self._variables, sides)
+        replaceable = replaceable_in(paths, self._site, self._variables, sides)
+        pairing = _BranchPairing(
+            self._snapshot, sides, replaceable, self._site, self._conditional, self._is_outer, self._escalate
         )
-        pairing.attach(paths, self._site, self._branch, self._is_outer, self._escalate)
         result = pairing.named("the value", first, second, ())
         pairing.pair_changes(lists_may_hold_numbers)
 
-        joined = self._branch.merge(pairing.leaves)
+        joined = self._conditional.merge(pairing.leaves)
         pairing.write(joined)
-        paths.lost |= lost_if_true | lost_if_false
-        for name, reason in pairing.lost.items():
-            # If it was lost on the way here, an earlier statement is to blame.
-            is_new = "undefined" not in reason or name not in paths.lost
+        paths.undefined |= undefined_if_true | undefined_if_false
+        for name, reason in pairing.undefined.items():
+            # A variable that was already undefined keeps the reason of the earlier statement.
+            is_new = "undefined" not in reason or name not in paths.undefined
             if is_new:
-                paths.lost[name] = Lost(reason, self._escalation_for(name))
+                paths.undefined[name] = Undefined(reason, self._escalation_for(name))
         self._note_proxies(pairing, joined)
         return result(joined)
 
-    def _arm(self, taken: bool, block: Block) -> tuple[Any, dict[Holder, Content], dict[str, Lost]]:
-        paths, outer_lost = self._paths, dict(self._paths.lost)
+    def _trace_branch(
+        self, taken: bool, block: Block
+    ) -> tuple[Any, dict[Holder, Content], dict[str, Undefined]]:
+        """Traces one branch and undoes it. Returns its result, its changes and what it left undefined."""
+        paths, outer_undefined = self._paths, dict(self._paths.undefined)
         try:
-            result = run_arm(paths, self._site, self._branch, taken, block)
-            changes, lost = take_changes(self._snapshot), paths.lost
-        except ArmRaises:
+            result = run_branch(paths, self._site, self._conditional, taken, block)
+            changes, undefined = take_changes(self._snapshot), paths.undefined
+        except BranchRaises:
             take_changes(self._snapshot)
             raise
         finally:
-            paths.lost = outer_lost
+            paths.undefined = outer_undefined
         if (flag := self._variables.get(RETURNED)) is not None:
-            with self._branch.arm(taken):
+            with self._conditional.arm(taken):
                 has_returned = condition_of(paths.tracer, changes.get(flag, flag.before)[0]) is True
-            dying = [holder for name, holder in self._variables.items() if name in self._site.dying]
-            changes |= {holder: {0: UNSET} for holder in dying if has_returned}
+            dead_after_return = [
+                holder for name, holder in self._variables.items() if name in self._site.dead_after_return
+            ]
+            changes |= {holder: {0: UNSET} for holder in dead_after_return if has_returned}
         return (
             result,
             changes,
-            {name: entry for name, entry in lost.items() if outer_lost.get(name) is not entry},
+            {name: entry for name, entry in undefined.items() if outer_undefined.get(name) is not entry},
         )
 
     def _escalation_for(self, name: str) -> Escalate:
@@ -183,7 +191,7 @@ class Merger:
         for pending, a, b in pairing.rebuilt:
             value, sources = pending(joined), tuple(x for x in (a, b) if x is not UNSET)
             if isinstance(sources[0], nn.Parameter):
-                value._is_param = True  # by which torch tells a parameter of another class
+                value._is_param = True  # makes `isinstance(value, nn.Parameter)` true
             paths.note_joined(Joined(value, sources, self._escalate))
         note_results(paths, pairing, self._variables)
         has_proxy = any(not isinstance(value, Tensor) for value in joined)
@@ -211,37 +219,47 @@ def replaceable_in(
 
 
 def note_results(paths: Paths, pairing: Pairing, variables: dict[str, Holder]) -> None:
-    """Notes the objects that a `return` made, which the `return` of a later arm may therefore replace."""
+    """Notes the objects that a `return` made, which the `return` of a later branch may replace."""
     result = variables.get(RESULT)
     if result is not None and not pairing.has_shared_objects:
         paths.unshared_results |= {id(made): made for holder, made in pairing.objects if holder == result}
 
 
-class _ArmPairing(Pairing):
-    def attach(
-        self, paths: Paths, site: Site, branch: Branch, is_outer: Callable[[Any], bool], escalate: Escalate
+class _BranchPairing(Pairing):
+    """Matches the states that the two branches of an If leave."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        sides: tuple[Changes, Changes],
+        replaceable: set[int],
+        site: Site,
+        conditional: Branch,
+        is_outer: Callable[[Any], bool],
+        escalate: Escalate,
     ) -> None:
-        self._paths, self._site, self._branch = paths, site, branch
+        super().__init__(snapshot, sides, replaceable)
+        self._paths, self._site, self._conditional = active_paths.get(), site, conditional
         self._is_outer, self._escalate = is_outer, escalate
 
     def check_leaf(self, a: Any, b: Any) -> tuple[Any, Any]:
         tracer = self._paths.tracer
-        with self._branch.arm(True):
+        with self._conditional.arm(True):
             first = as_graph_value(tracer, a, b, self._is_outer)
-        with self._branch.arm(False):
+        with self._conditional.arm(False):
             second = as_graph_value(tracer, b, a, self._is_outer)
-        self._branch.abstract_value_of(first, second)
+        self._conditional.abstract_value_of(first, second)
         return first, second
 
     def pair_other(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
-        """Functions and modules are chosen when they are called."""
+        """Matches two functions or modules as a `Chosen`, which branches when it is called."""
         (first, i), (second, j) = Chosen.parts(a), Chosen.parts(b)
-        if not all(map(self._outlives_the_arms, options := [*first, *second])):
+        if not all(map(self._outlives_the_branches, options := [*first, *second])):
             return super().pair_other(a, b, path)
         index = self.leaf(i, j + len(first), path)
         return lambda joined: chosen(self._site, options, index(joined), self._escalate)
 
-    def _outlives_the_arms(self, function: Any) -> bool:
+    def _outlives_the_branches(self, function: Any) -> bool:
         if type(function) is MethodType:
             return self._snapshot.has_seen(function.__self__)
         if type(function) is FunctionType:
@@ -253,7 +271,7 @@ class _ArmPairing(Pairing):
 
 
 def chosen(site: Site, options: Sequence[Any], index: Any, escalate: Escalate) -> Any:
-    """What stands for `options[index]`, where all the options are functions or modules."""
+    """The proxy for `options[index]`, where all the options are functions or modules."""
 
     def call(args: Any, kwargs: Any) -> Any:
         here = active_paths.get().site_here().as_("call")
@@ -270,8 +288,8 @@ def among(site: Site, index: Any, count: int, option: Callable[[int], Any]) -> A
     def between(low: int, high: int) -> Any:
         if (middle := (low + high) // 2) == low:
             return option(low)
-        arms = (lambda: between(low, middle)), (lambda: between(middle, high))
-        return choose(site, index < middle, *arms, width=count)
+        branches = (lambda: between(low, middle)), (lambda: between(middle, high))
+        return choose(site, index < middle, *branches, width=count)
 
     return between(0, count)
 

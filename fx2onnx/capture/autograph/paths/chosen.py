@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from fx2onnx.capture.autograph.paths.exceptions import proxy_class
 from fx2onnx.capture.autograph.paths.paths import Escalate
 from fx2onnx.capture.environment.locations import is_ours
 
@@ -12,8 +13,13 @@ _OTHER_USES = (
 )
 
 
+@proxy_class
 class Chosen:
-    """It can only be called. Any other use could tell it from the real one, so the paths are kept apart."""
+    """A proxy for one of several functions or modules, which can only be called.
+
+    Any other use could tell the proxy from the real object, so it restarts the trace with the paths kept
+    apart.
+    """
 
     is_model_state = True
 
@@ -37,6 +43,7 @@ class Chosen:
 
 
 def observe(proxy: Chosen, *_: Any) -> NoReturn:
+    """Escalates the merge that made the proxy, which is being used other than by a call."""
     _state(proxy)["escalate"]("a function or module is one of several")
     raise AssertionError("unreachable")
 

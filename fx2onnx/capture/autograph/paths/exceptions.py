@@ -5,37 +5,38 @@ import functools
 import re
 import sys
 import traceback
-from pathlib import PurePath
-from types import CodeType
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.modules import module
 
 from fx2onnx.capture.autograph.source import syntax
+from fx2onnx.capture.control_flow.lists import TracedList
+from fx2onnx.capture.control_flow.record_lists import TracedRecords
 from fx2onnx.capture.environment.locations import FrameKind, frame_kind_of, is_ours
 from fx2onnx.capture.environment.signals import as_in_eager
+from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.capture.tracer.tracer import active_tracer
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 
-# Python names an object's class when it turns the object down.
-_PROXY_NAMES = re.compile(r"\b(Sym(Bool|Int|Float)|Traced(List|Records)?|Chosen|Rows|RowIterator|_Key)\b")
+C = TypeVar("C", bound=type)
+
+# Python names an object's class in the message when a function rejects the object.
+_NUMBER_NAMES = {cls.__name__ for cls in SYMBOLIC_TYPES}
+_PROXY_NAMES = {*_NUMBER_NAMES, Traced.__name__, TracedList.__name__, TracedRecords.__name__}
+# Messages that a plain number gets too.
 _AS_FOR_ANY_NUMBER = re.compile(r"not (iterable|subscriptable|callable)|non-iterable|no len\(\)|no attribute")
-_STANDING_FOR_PYTHON = tuple(
-    str(PurePath(__file__).parents[1] / f"{name}.py")
-    for name in (
-        "operators",
-        "loop_statements",
-        "shims/calls",
-        "shims/builtins",
-        "shims/arithmetic",
-        "shims/iteration",
-        "shims/dicts",
-    )
-)
+
+
+def proxy_class(cls: C) -> C:
+    """Registers a class whose instances take the place of eager's values, for `rejects_a_proxy`."""
+    _PROXY_NAMES.add(cls.__name__)
+    return cls
 
 
 def simulated(kind: Any) -> Exception:
-    """What eager raises on the path being traced. Its message is not known, so the model may not use it."""
+    """An exception for what eager raises on this path. The model may not read its unknown message."""
     return as_in_eager(_without_message(kind)("eager PyTorch raises here on some inputs"))
 
 
@@ -51,7 +52,11 @@ def is_raised_in_eager(error: BaseException) -> bool:
     if any(frame.f_code.co_name == "__torch_dispatch__" for frame in frames):
         return False
     code = frames[-1].f_code
-    if stands_for_python(code) or code.co_filename == module.__file__ or code is torch._check_with.__code__:
+    if (
+        implements_python(frames[-1])
+        or code.co_filename == module.__file__
+        or code is torch._check_with.__code__
+    ):
         return True
     is_internal = is_ours(code.co_filename) or str(frames[-1].f_globals.get("__name__")).startswith(
         ("torch", "sympy")
@@ -59,24 +64,27 @@ def is_raised_in_eager(error: BaseException) -> bool:
     return frame_kind_of(code.co_filename) is not FrameKind.INTERNAL or not is_internal
 
 
-def stands_for_python(code: CodeType) -> bool:
-    """Whether the code carries out a statement or a built-in of a rewritten function."""
-    return code.co_filename in _STANDING_FOR_PYTHON
+def implements_python(frame: FrameType) -> bool:
+    """Whether the frame carries out a statement or a built-in on behalf of a rewritten function.
+
+    Such modules set `IMPLEMENTS_PYTHON`. What they raise counts as raised by Python itself.
+    """
+    return "IMPLEMENTS_PYTHON" in frame.f_globals and is_ours(frame.f_code.co_filename)
 
 
 def rejects_a_proxy(error: BaseException) -> bool:
-    """Whether a function turned down a proxy, where it might take the value that eager has."""
+    """Whether the error is a function's rejection of a proxy, where eager's value might be accepted."""
     if not isinstance(error, (TypeError, ValueError, AttributeError)):
         return False
     text = " ".join(arg for arg in error.args if type(arg) is str)
-    names = _PROXY_NAMES.search(text)
-    if names is None or (names[1] == "Traced" and isinstance(error, AttributeError)):
+    name = next((word for word in re.findall(r"\w+", text) if word in _PROXY_NAMES), None)
+    if name is None or (name == Traced.__name__ and isinstance(error, AttributeError)):
         return False
-    return not (names[1].startswith("Sym") and _AS_FOR_ANY_NUMBER.search(text))
+    return not (name in _NUMBER_NAMES and _AS_FOR_ANY_NUMBER.search(text))
 
 
 def is_deliberate(error: BaseException) -> bool:
-    """Whether a `raise` of the model's threw it."""
+    """Whether a `raise` statement of the model's threw the error."""
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next

@@ -1,4 +1,4 @@
-"""The places in the model's Python where paths part, and what earlier traces found out about each."""
+"""The places in the model's Python where paths diverge, and the fallback that each has reached."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
@@ -18,29 +18,32 @@ class Site:
     role: str = ""
     # Of its function's variables: those that nothing reads after a `return`, and those whose lists and
     # dicts have no other name.
-    dying: frozenset[str] = field(default=frozenset(), compare=False)
+    dead_after_return: frozenset[str] = field(default=frozenset(), compare=False)
     unaliased: frozenset[str] = field(default=frozenset(), compare=False)
 
     def __str__(self) -> str:
         return f"{relative_path(self.file)}:{self.span[0]}" if self.span else "the model's call"
 
     def as_(self, role: str) -> "Site":
+        """The site of one part of this statement or expression."""
         return replace(self, role=f"{self.role}.{role}")
 
 
 @dataclass
 class Sites:
-    """What is known of the sites, over all the traces of an export. Learning more restarts the trace.
+    """What the traces of an export have learnt about its sites. Learning more restarts the trace.
 
-    A branch is merged where it ends if it can be. If not, the statements that read what differs are traced
-    in both arms; then the paths are kept apart through ever wider regions; and last, it is given up.
+    An If is merged where it ends if it can be. The fallbacks are, in order: to trace the statements that read
+    what differs in both branches; to keep the paths apart through ever wider regions; and to give up.
     """
 
-    # The variables for whose sake the statements after an `if` are traced in both arms.
+    # The variables for whose sake the statements after an `if` are traced in both branches.
     tails: defaultdict[Site, set[str]] = field(default_factory=lambda: defaultdict(set))
     forked: dict[Site, Problem] = field(default_factory=dict)
-    given_up: dict[Site, Problem] = field(default_factory=dict)  # it follows the example, or is refused
-    # Merged branches that are forked in the hope of curing a later failure. False once that hope is gone.
+    given_up: dict[Site, Problem] = field(
+        default_factory=dict
+    )  # sites that follow the example, or are refused
+    # Merged branches that are forked in case the merge caused a later failure. False if that did not help.
     suspects: dict[Site, bool] = field(default_factory=dict)
     # These two map to the site that they serve: regions in which paths fork, and those that proved too small.
     exploring: dict[Site, Site] = field(default_factory=dict)
@@ -48,10 +51,9 @@ class Sites:
     peeled: set[Site] = field(default_factory=set)  # loops whose first iteration is traced by itself
     # How often the code at each place was traced within a loop that is itself traced again and again.
     repeats: Counter[Location] = field(default_factory=Counter)
-    live: set[Site] = field(default_factory=set)  # loops that change the list which they go through
-    shared_lists: set[Location] = field(
-        default_factory=set
-    )  # where one grows that code reaches in other ways
+    mutating_loops: set[Site] = field(default_factory=set)  # loops that change the list they iterate over
+    # Where a list grows that other code also reaches, so that it cannot become a DynamicList.
+    shared_lists: set[Location] = field(default_factory=set)
     keeps_types_apart: bool = False  # an int is not joined with a float, nor a number with a tensor
 
     def origin_of(self, site: Site) -> Site | None:
@@ -60,14 +62,17 @@ class Sites:
         return site if is_origin else self.passed_over.get(site)
 
     def fork(self, site: Site, problem: Problem) -> NoReturn:
+        """Restarts, with the site's paths kept apart instead of merged."""
         self.forked[site] = problem
         raise Restart(f"the branches at {site} cannot be merged")
 
     def pass_over(self, site: Site, origin: Site) -> NoReturn:
+        """Restarts, with the paths of `origin` kept apart beyond the region at `site`."""
         self.passed_over[site] = origin
         raise Restart(f"the region at {site} is too small for the condition at {origin}")
 
     def give_up(self, origin: Site, problem: Problem) -> NoReturn:
+        """Restarts, with `origin` following the example or refused. A suspect is merged again instead."""
         if origin not in self.forked and self.suspects.get(origin):
             self.suspects[origin] = False
         else:

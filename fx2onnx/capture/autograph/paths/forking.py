@@ -1,7 +1,7 @@
 """Keeps paths apart where they cannot be merged, by tracing a region once for each of them.
 
-A region runs until it meets a condition that it has no answer for. What it did is then undone, and it runs
-again in each arm of an If, where it takes that arm's side. The arms are merged when the region ends.
+A region runs until it meets an undecided guard. What it did is then undone, and it runs again in each branch
+of an If, with that branch's value for the guard. The branches are merged when the region ends.
 """
 
 import sys
@@ -12,15 +12,15 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from fx2onnx.capture.autograph.paths.branches import ArmRaises, Block, Merger
+from fx2onnx.capture.autograph.paths.branches import Block, BranchRaises, Merger
 from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.growing import is_watched_further_out, take_changes, watching
 from fx2onnx.capture.autograph.paths.pairing import ListGrows
 from fx2onnx.capture.autograph.paths.paths import (
-    Answer,
+    Decision,
     Escalate,
     Paths,
-    Question,
+    PendingGuard,
     Region,
     Undecided,
     active_paths,
@@ -34,7 +34,7 @@ from fx2onnx.core.fx_graph import last_node, nodes_after, with_inner_nodes
 from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.symbolic import Symbolic
 
-# Traces the two arms of a branch, and returns the merger of their results.
+# Traces the two branches of an If, and returns their merged results.
 Join = Callable[[Branch, tuple[Block, Block], Escalate], Any]
 
 _MOST_PATHS = 32
@@ -44,7 +44,7 @@ _PATHS_AT_ANY_SIZE, _MOST_OPERATORS = 4, 10_000
 
 
 def region(site: Site, block: Block, blocks: Sequence[Any] = (), join: Join | None = None) -> Any:
-    """As `block()`, but paths may fork within it. `blocks` are the model's functions that it wraps."""
+    """As `block()`, but paths may fork within it. `blocks` are the model's functions that `block` wraps."""
     paths = active_paths.get(None)
     if paths is None or site in paths.sites.passed_over:
         return block()
@@ -59,7 +59,7 @@ def region(site: Site, block: Block, blocks: Sequence[Any] = (), join: Join | No
 
 
 class _Replayed(Branch):
-    """An arm learns its condition only on coming to it, so up to there it runs just as the first time."""
+    """An If whose branches learn the condition only at the guard, so they replay exactly up to there."""
 
     @contextmanager
     def arm(self, taken: bool) -> Iterator[None]:
@@ -68,6 +68,8 @@ class _Replayed(Branch):
 
 
 class _Fork:
+    """Traces every path through one region."""
+
     def __init__(
         self, paths: Paths, site: Site, block: Block, roots: Sequence[Any], join: Join | None
     ) -> None:
@@ -75,83 +77,87 @@ class _Fork:
         self._join = join or self._merge
         self._count, self._width, self._start = 1, 0, paths.tracer.operator_count
 
-    def explore(self, answers: list[Answer]) -> Any:
-        """The region's result on the paths that begin with these answers."""
+    def explore(self, decisions: list[Decision]) -> Any:
+        """The region's result on the paths that begin with these decisions."""
         while True:
-            question, result = self._probe(answers)
-            if question is None:
+            guard, result = self._probe(decisions)
+            if guard is None:
                 return result
             try:
-                return self._both_ways(question, answers)
-            except ArmRaises as raising:
-                condition = Symbolic(question.condition)
+                return self._both_ways(guard, decisions)
+            except BranchRaises as raising:
+                condition = Symbolic(guard.condition)
                 failure = condition if raising.taken else ~condition
-                if not self._paths.may_rule_out(failure.expr, type(raising.error)):
-                    self._paths.sites.pass_over(self._site, question.origin)
-                answers = [*answers, Answer(question.position, not raising.taken, is_checked=True)]
+                if not self._paths.may_assume_false(failure.expr, type(raising.error)):
+                    self._paths.sites.pass_over(self._site, guard.origin)
+                decisions = [*decisions, Decision(guard.position, not raising.taken, is_checked=True)]
 
-    def _probe(self, answers: list[Answer]) -> tuple[Question | None, Any]:
-        """(None, the result), or the first question that has no answer, with all before it undone."""
+    def _probe(self, decisions: list[Decision]) -> tuple[PendingGuard | None, Any]:
+        """Runs the region. Returns (None, the result), or undoes the run and returns (the guard, None)."""
         paths, tracer = self._paths, self._paths.tracer
-        region = Region(self._site, sys._getframe(), len(tracer.scopes), list(answers))
-        start, lost, warnings = last_node(tracer.graph), dict(paths.lost), len(paths.guards.warnings)
+        region = Region(self._site, sys._getframe(), len(tracer.scopes), list(decisions))
+        start, undefined, warnings = (
+            last_node(tracer.graph),
+            dict(paths.undefined),
+            len(paths.guards.warnings),
+        )
         snapshot, undo = Snapshot(self._roots, modes()), tracer.checkpoint()
         try:
             with reporting_to(snapshot), paths.inside(region):
                 return None, self._block()
         except Undecided as undecided:
-            question = undecided.question
-        self._undo(question, snapshot, undo, nodes_after(start, tracer.graph))
-        paths.lost, self._width = lost, max(self._width, region.width)
+            guard = undecided.guard
+        self._undo(guard, snapshot, undo, nodes_after(start, tracer.graph))
+        paths.undefined, self._width = undefined, max(self._width, region.width)
         del paths.guards.warnings[warnings:]
-        return question, None
+        return guard, None
 
     def _undo(
-        self, question: Question, snapshot: Snapshot, undo: Callable[[], None], nodes: list[fx.Node]
+        self, guard: PendingGuard, snapshot: Snapshot, undo: Callable[[], None], nodes: list[fx.Node]
     ) -> None:
         sites, shape_env = self._paths.sites, self._paths.tracer.shape_env
-        # A replay would draw anew, and take the side of the first draw.
-        if shape_env.hint(question.condition) is None and any(map(_is_random, with_inner_nodes(nodes))):
-            sites.give_up(question.origin, question.problem)
+        # A replay would draw new random numbers, yet follow the branch that the first draw chose.
+        if shape_env.hint(guard.condition) is None and any(map(_is_random, with_inner_nodes(nodes))):
+            sites.give_up(guard.origin, guard.problem)
         try:
             take_changes(snapshot)
         except JoinError:
-            sites.pass_over(self._site, question.origin)
+            sites.pass_over(self._site, guard.origin)
         undo()
         for check in (node for node in nodes if node.target is Primitive.CHECK):
-            check.graph.erase_node(check)  # a handler that swallowed the question may have made it
+            check.graph.erase_node(check)  # a handler that swallowed `Undecided` may have made it
 
-    def _both_ways(self, question: Question, answers: list[Answer]) -> Any:
+    def _both_ways(self, guard: PendingGuard, decisions: list[Decision]) -> Any:
         paths, sites = self._paths, self._paths.sites
         self._count += 1
         is_large = paths.tracer.operator_count - self._start > _MOST_OPERATORS
         most_paths = self._width + (_PATHS_AT_ANY_SIZE if is_large else _MOST_PATHS)
-        if self._count > most_paths or len(answers) >= _MOST_FORKS_IN_A_ROW:
-            sites.give_up(question.origin, question.problem)
+        if self._count > most_paths or len(decisions) >= _MOST_FORKS_IN_A_ROW:
+            sites.give_up(guard.origin, guard.problem)
 
         def escalate(reason: str) -> NoReturn:
-            sites.pass_over(self._site, question.origin)
+            sites.pass_over(self._site, guard.origin)
 
-        def arm(truth: bool) -> Block:
-            return lambda: self.explore([*answers, Answer(question.position, truth)])
+        def replay(truth: bool) -> Block:
+            return lambda: self.explore([*decisions, Decision(guard.position, truth)])
 
         paths.has_forked = True
-        has_example = paths.tracer.shape_env.usual_answer(question.condition) is not None
-        with paths.attempting(question.origin, can_give_up=has_example):
+        has_example = paths.tracer.shape_env.usual_answer(guard.condition) is not None
+        with paths.attempting(guard.origin, can_give_up=has_example):
             try:
-                branch = _Replayed(paths.tracer, Symbolic(question.condition))
-                return self._join(branch, (arm(True), arm(False)), escalate)
-            except JoinError as mismatch:
-                escalate(str(mismatch))
+                conditional = _Replayed(paths.tracer, Symbolic(guard.condition))
+                return self._join(conditional, (replay(True), replay(False)), escalate)
+            except JoinError as join_error:
+                escalate(str(join_error))
             except ListGrows as growth:
                 if is_watched_further_out(paths, growth):
                     raise
                 escalate("")
 
-    def _merge(self, branch: Branch, arms: tuple[Block, Block], escalate: Escalate) -> Any:
+    def _merge(self, conditional: Branch, branches: tuple[Block, Block], escalate: Escalate) -> Any:
         with watching(self._paths, self._roots) as snapshot:
-            merger = Merger(self._paths, self._site, branch, snapshot, escalate, self._roots)
-            return merger.run(arms, lists_may_hold_numbers=True)
+            merger = Merger(self._paths, self._site, conditional, snapshot, escalate, self._roots)
+            return merger.run(branches, lists_may_hold_numbers=True)
 
 
 def _is_random(node: fx.Node) -> bool:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @contextmanager
 def watching(paths: Paths, roots: Sequence[Any]) -> Iterator[Snapshot]:
-    """A snapshot of what the roots can change. If the block fails, that is put back."""
+    """Yields a snapshot of what the roots reach, and restores it if the block fails."""
     snapshot, warnings = Snapshot(roots, holders.modes()), len(paths.guards.warnings)
     try:
         with reporting_to(snapshot):
@@ -31,7 +31,7 @@ def watching(paths: Paths, roots: Sequence[Any]) -> Iterator[Snapshot]:
 
 
 def take_changes(snapshot: Snapshot) -> dict[Holder, Content]:
-    """What has changed, which is then put back. Raises `JoinError` if any of it cannot be."""
+    """Restores the snapshot and returns what had changed. Raises `Irreversible` if that is impossible."""
     changes = snapshot.restore()
     for holder in changes:
         if not can_restore(holder):
@@ -42,7 +42,7 @@ def take_changes(snapshot: Snapshot) -> dict[Holder, Content]:
 
 
 class Irreversible(JoinError):
-    """The state is no longer what it was, so nothing more may be traced from it."""
+    """A change of state cannot be undone, so no other path may be traced from the same start."""
 
 
 def with_varying_lists(paths: Paths, blocks: Sequence[Any], trace: Callable[[Snapshot], T]) -> T:
@@ -62,10 +62,12 @@ def with_varying_lists(paths: Paths, blocks: Sequence[Any], trace: Callable[[Sna
 
 
 def is_watched_further_out(paths: Paths, growth: ListGrows) -> bool:
+    """Whether an enclosing branch or loop also reaches the list, and so must be the one to replace it."""
     return any(outer.has_seen(growth.items) for outer in paths.open_snapshots)
 
 
 def _replace(paths: Paths, growth: ListGrows, blocks: Sequence[Any], snapshot: Snapshot) -> None:
+    """Puts a `DynamicList` in every place that holds the growing list."""
     items, frames = growth.items, list(paths.tracer.locator.frames())
     nearby = Snapshot([*blocks, *paths.iterators, *(v for frame in frames for v in frame.f_locals.values())])
     scans = nearby, snapshot, paths.model_state
@@ -76,7 +78,7 @@ def _replace(paths: Paths, growth: ListGrows, blocks: Sequence[Any], snapshot: S
         holder.write({key: traced if value is items else value for key, value in content.items()})
     is_local = any(value is items for frame in frames for value in frame.f_locals.values())
     here = paths.tracer.locator.here()
-    if is_local or here in paths.sites.shared_lists or any(id(items) in scan.fixed for scan in scans):
+    if is_local or here in paths.sites.shared_lists or any(id(items) in scan.pinned for scan in scans):
         for holder, content in owners.items():
             holder.write(content)
         raise JoinError("a list that also has another name has other items")
@@ -84,14 +86,14 @@ def _replace(paths: Paths, growth: ListGrows, blocks: Sequence[Any], snapshot: S
     paths.replaced_lists.append((items, here))
 
 
-def retrace_if_a_list_was_shared(paths: Paths) -> None:
-    """Code that ran after a list was replaced may have shown another way to it, as a default argument is."""
+def restart_if_a_list_was_shared(paths: Paths) -> None:
+    """Restarts if a replaced list proved reachable in another way, such as through a default argument."""
     state = paths.model_state
     older = [(items, place) for items, place in paths.replaced_lists if state.has_seen(items)]
     contents = (
         holder.read().values() for holder in state.holders if older and not isinstance(holder, holders.State)
     )
-    held = state.fixed.union(*(map(id, values) for values in contents))
+    held = state.pinned.union(*(map(id, values) for values in contents))
     if shared := {place for items, place in older if id(items) in held}:
         paths.sites.shared_lists |= shared
         places = ", ".join(sorted(place.source for place in shared))

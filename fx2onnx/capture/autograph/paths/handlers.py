@@ -24,14 +24,14 @@ from fx2onnx.capture.environment.locations import (
     is_ours,
     is_users,
 )
-from fx2onnx.capture.environment.monitoring import Listener
+from fx2onnx.capture.environment.monitoring import Monitor
 
 OPERATOR_ERRORS = (torch.linalg.LinAlgError, IndexError, ValueError)  # the first is a RuntimeError
 _EXITS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")
 _UNKNOWN: Any = object()
 
 
-class _Fate(enum.Enum):
+class _Outcome(enum.Enum):
     """What a frame may do with an exception, from the least to the most."""
 
     PROPAGATED = 0
@@ -39,7 +39,7 @@ class _Fate(enum.Enum):
     SWALLOWED = 2
 
 
-class Handlers(Listener):
+class Handlers(Monitor):
     """The `except` clauses and context managers of the model that are active."""
 
     def __init__(self, locator: Locator) -> None:
@@ -70,9 +70,9 @@ class Handlers(Listener):
             if is_protocol and _ends_a_protocol(frame, raised):
                 return True
             if frame.f_code.co_exceptiontable and is_users(frame):
-                if (fate := _fate_in(frame, raised)) is _Fate.SWALLOWED:
+                if (outcome := _outcome_in(frame, raised)) is _Outcome.SWALLOWED:
                     return True
-                raised = None if fate is _Fate.REPLACED else raised
+                raised = None if outcome is _Outcome.REPLACED else raised
         return any(_swallows(manager, raised) for manager in self._managers)
 
     def would_catch_an_operator(self) -> bool:
@@ -80,7 +80,7 @@ class Handlers(Listener):
         return not self._is_set_aside and self._may_have_one() and any(map(self.would_catch, OPERATOR_ERRORS))
 
     def _may_have_one(self) -> bool:
-        """A quick test, since this is asked for every operator."""
+        """Whether any handler may be active. This quick test runs for every operator."""
         frame: FrameType | None = sys._getframe(1) if self._swallowing else None
         while frame is not None and id(frame.f_code) not in self._swallowing:
             frame = frame.f_back
@@ -88,7 +88,7 @@ class Handlers(Listener):
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """For operators that the tracer adds, which cannot fail."""
+        """Ignores the model's handlers within the block, for operators of the tracer's that cannot fail."""
         outer, self._is_set_aside = self._is_set_aside, True
         try:
             yield
@@ -97,7 +97,7 @@ class Handlers(Listener):
 
 
 def _ends_a_protocol(frame: FrameType, raised: Any) -> bool:
-    """Whether Python itself may catch it, as `for`, `hasattr` and `Mapping.get` do."""
+    """Whether Python itself may catch the exception, as `for`, `hasattr` and `Mapping.get` do."""
     if raised is None or not issubclass(raised, LookupError):
         return True
     if frame.f_code.co_name not in ("__getitem__", "__missing__") or (caller := frame.f_back) is None:
@@ -107,7 +107,7 @@ def _ends_a_protocol(frame: FrameType, raised: Any) -> bool:
 
 
 def _may_swallow(manager: Any) -> bool:
-    """Whether it is `suppress` or a context manager of the model's. Python's and torch's others never do."""
+    """Whether a context manager may swallow exceptions. Only `suppress` and the model's own do."""
     if isinstance(manager, contextlib.suppress):
         return True
     if inspect.isgenerator(generator := getattr(manager, "__dict__", {}).get("gen")):
@@ -120,7 +120,10 @@ def _swallows(manager: Any, raised: type[BaseException] | None) -> bool:
     if isinstance(manager, contextlib.suppress):
         return raised is None or issubclass(raised, manager._exceptions)  # type: ignore[attr-defined]
     if inspect.isgenerator(generator := getattr(manager, "__dict__", {}).get("gen")):
-        return generator.gi_frame is not None and _fate_in(generator.gi_frame, raised) is not _Fate.PROPAGATED
+        return (
+            generator.gi_frame is not None
+            and _outcome_in(generator.gi_frame, raised) is not _Outcome.PROPAGATED
+        )
     return True
 
 
@@ -136,16 +139,22 @@ def _may_return_true(code: CodeType) -> bool:
     )
 
 
-def _fate_in(frame: FrameType, raised: type[BaseException] | None) -> _Fate:
+def _outcome_in(frame: FrameType, raised: type[BaseException] | None) -> _Outcome:
     bytecode = _Bytecode.of(frame.f_code)
     handler = bytecode.handler_at(frame.f_lasti)
-    return _Fate.PROPAGATED if bytecode.always_propagates(handler) else bytecode.fate(handler, raised, frame)
+    return (
+        _Outcome.PROPAGATED
+        if bytecode.always_propagates(handler)
+        else bytecode.outcome(handler, raised, frame)
+    )
 
 
 class _Bytecode:
+    """The instructions and exception table of one code object."""
+
     def __init__(self, code: CodeType) -> None:
         self.steps = list(dis.get_instructions(code))
-        self._fates: dict[int | None, _Fate] = {}
+        self._outcomes: dict[int | None, _Outcome] = {}
         self._offsets = [step.offset for step in self.steps]
         self._entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
 
@@ -157,32 +166,32 @@ class _Bytecode:
     @functools.cached_property
     def can_swallow(self) -> bool:
         handlers = {self._index(entry.target) for entry in self._entries}
-        return any(self.fate(handler, None, None) is _Fate.SWALLOWED for handler in handlers)
+        return any(self.outcome(handler, None, None) is _Outcome.SWALLOWED for handler in handlers)
 
     def always_propagates(self, handler: int | None) -> bool:
-        if handler not in self._fates:
-            self._fates[handler] = self.fate(handler, BaseException, None)
-        return self._fates[handler] is _Fate.PROPAGATED
+        if handler not in self._outcomes:
+            self._outcomes[handler] = self.outcome(handler, BaseException, None)
+        return self._outcomes[handler] is _Outcome.PROPAGATED
 
     def handler_at(self, offset: int) -> int | None:
         covering = (entry for entry in self._entries if entry.start <= offset < entry.end)
         return next((self._index(entry.target) for entry in covering), None)
 
-    def fate(self, start: int | None, raised: Any, frame: FrameType | None) -> _Fate:
-        """Follows every way through the handler at `start`, and through those around it."""
-        fate, seen, waiting = _Fate.PROPAGATED, set(), [(start, raised)]
+    def outcome(self, start: int | None, raised: Any, frame: FrameType | None) -> _Outcome:
+        """The most that the handler at `start`, and those around it, may do with the exception."""
+        outcome, seen, waiting = _Outcome.PROPAGATED, set(), [(start, raised)]
         while waiting:
             index, kind = state = waiting.pop()
             if state in seen:
                 continue
             seen.add(state)
             if index is None:
-                fate = fate if kind is raised else _Fate.REPLACED
+                outcome = outcome if kind is raised else _Outcome.REPLACED
             elif self.steps[index].opname in _EXITS:
-                return _Fate.SWALLOWED
+                return _Outcome.SWALLOWED
             else:
                 waiting += self._successors(index, kind, frame)
-        return fate
+        return outcome
 
     def _successors(self, index: int, raised: Any, frame: FrameType | None) -> list[tuple[int | None, Any]]:
         step = self.steps[index]

@@ -17,7 +17,7 @@ from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.forking import region
 from fx2onnx.capture.autograph.paths.growing import Irreversible, take_changes, watching, with_varying_lists
 from fx2onnx.capture.autograph.paths.pairing import MISSING, Changes, Pairing, as_graph_value
-from fx2onnx.capture.autograph.paths.paths import Barrier, Joined, Lost, Paths, active_paths
+from fx2onnx.capture.autograph.paths.paths import Barrier, Joined, Paths, Undefined, active_paths
 from fx2onnx.capture.control_flow.join import JOINABLE, abstract_value_of, join
 from fx2onnx.capture.control_flow.lists import JoinError
 from fx2onnx.capture.control_flow.structured import Iteration, loop
@@ -27,7 +27,7 @@ from fx2onnx.capture.environment.signals import Abort, Restart
 from fx2onnx.capture.environment.snapshot import Snapshot
 from fx2onnx.capture.tracer.tracer import active_tracer
 
-# Runs the iteration with this index, and returns whether the loop goes on.
+# Runs the iteration with this index, and returns whether the loop continues.
 Body = Callable[[Any], Any]
 
 _MOST_PEELED = 2
@@ -35,13 +35,13 @@ _MOST_PLANS = 32
 
 
 class _MoreToCarry(BaseException):
-    pass
+    """The loop body changed state that the Loop does not carry yet."""
 
 
 def trace_loop(
     site: Site, count: Any, starts: Any, body: Body, blocks: Sequence[Any], can_unroll: bool = False
 ) -> None:
-    """Records the loop. `count` may be None. `blocks` hold all that `body` reaches.
+    """Records a Loop of at most `count` iterations, if that is not None. `blocks` reach all its state.
 
     The first iterations are traced by themselves if they give a variable its form, as after `state = None`.
     """
@@ -56,9 +56,9 @@ def trace_loop(
                     return _record(
                         paths, here, rest, keep_going, lambda index: body(index + first), blocks, older
                     )
-            except JoinError as mismatch:
-                if first == _MOST_PEELED or isinstance(mismatch, Irreversible):
-                    raise Abort(problem_of(str(mismatch))) from None
+            except JoinError as join_error:
+                if first == _MOST_PEELED or isinstance(join_error, Irreversible):
+                    raise Abort(problem_of(str(join_error))) from None
         if first == _MOST_PEELED:
             raise Abort(problem_of("a variable is undefined or not"))
 
@@ -99,27 +99,22 @@ class _LoopPairing(Pairing):
             join(tracer, abstract_value_of(tracer, a), abstract_value_of(tracer, b))
         return a, b
 
-    def may_lose(self, variable: Holder, before: Any) -> bool:
+    def may_be_undefined(self, variable: Holder, before: Any) -> bool:
         return before is MISSING
 
 
 class _Carrier:
-    """Traces the body until it changes nothing but the leaves that are carried."""
+    """Finds a Loop's carries, by tracing the body until it changes nothing else."""
 
     def __init__(
         self, paths: Paths, site: Site, snapshot: Snapshot, blocks: Sequence[Any], made: set[int]
     ) -> None:
-        self._paths, self._site, self._snapshot, self._blocks, self._made = (
-            paths,
-            site,
-            snapshot,
-            blocks,
-            made,
-        )
+        self._paths, self._site, self._snapshot = paths, site, snapshot
+        self._blocks, self._made = blocks, made
         self._variables = variables_of(snapshot, site, blocks)
         self._is_outer = paths.tracer.shape_env.in_scope()
         self._problem_of = paths.unmerged()
-        self._warnings, self._lost = len(paths.guards.warnings), dict(paths.lost)
+        self._warnings, self._undefined = len(paths.guards.warnings), dict(paths.undefined)
         self._plan: Pairing = _LoopPairing(snapshot, ({}, {}), set())
 
     def run(self, count: Any, starts: Any, body: Body) -> None:
@@ -128,21 +123,23 @@ class _Carrier:
             firsts = [as_graph_value(tracer, a, b, self._is_outer) for a, b in self._plan.leaves]
             try:
                 finals, _ = loop(
-                    count, firsts, lambda index, *carries: self._turn(body, index, carries), starts
+                    count, firsts, lambda index, *carries: self._iteration(body, index, carries), starts
                 )
             except _MoreToCarry:
                 continue
             finally:
-                inner_lost, self._paths.lost = self._paths.lost, dict(self._lost)
+                inner_undefined, self._paths.undefined = self._paths.undefined, dict(self._undefined)
             self._fill(finals)
             note_results(self._paths, self._plan, self._variables)
-            self._paths.lost |= inner_lost
-            for name in self._plan.lost:
-                self._paths.lost[name] = Lost(f"`{name}` is undefined if the loop does not run", self._peel)
+            self._paths.undefined |= inner_undefined
+            for name in self._plan.undefined:
+                self._paths.undefined[name] = Undefined(
+                    f"`{name}` is undefined if the loop does not run", self._peel
+                )
             return
         raise JoinError("the state has ever other forms")
 
-    def _turn(self, body: Body, index: Any, carries: Sequence[Any]) -> Iteration:
+    def _iteration(self, body: Body, index: Any, carries: Sequence[Any]) -> Iteration:
         paths, tracer = self._paths, self._paths.tracer
         del paths.guards.warnings[self._warnings :]
         self._fill(carries)
@@ -150,7 +147,9 @@ class _Carrier:
             with paths.inside(Barrier(self._site, is_loop=True)), resumed():
                 step = region(self._site.as_("iteration"), lambda: _truth(body(index)), self._blocks)
         except Exception as error:
-            is_undefined = (name := exceptions.missing_variable(error)) is not None and name not in paths.lost
+            is_undefined = (
+                name := exceptions.missing_variable(error)
+            ) is not None and name not in paths.undefined
             if is_undefined or paths.is_raised_in_eager(error):
                 take_changes(self._snapshot)
                 raise JoinError(f"{type(error).__name__} is raised or not") from None

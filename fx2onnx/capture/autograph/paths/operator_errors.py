@@ -1,4 +1,4 @@
-"""Operators that the model calls under a handler of its own, which makes their failure a branch.
+"""Turns the failure of an operator into a branch, where the model has a handler for it.
 
 A listed operator fails under conditions on sizes that are stated here, or else whatever the sizes, which
 running it once shows. Any other is refused.
@@ -28,7 +28,7 @@ Arguments = dict[str, Any]
 
 
 class _Unknown(Exception):
-    """It cannot be said when this call fails."""
+    """The conditions under which a call fails cannot be stated."""
 
 
 def raise_as_eager_would(paths: Paths, op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> None:
@@ -49,7 +49,7 @@ def raise_as_eager_would(paths: Paths, op: OpOverload, args: Sequence[Any], kwar
 
 
 def _raise_if_always_failing(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> None:
-    """A kernel may lack a dtype, or reject a rank or an option, where torch's shape function does not."""
+    """Runs the real kernel, which may reject a dtype, rank or option that the meta function accepts."""
     numbers: list[Symbolic] = []
 
     def plain(number: Any) -> Any:
@@ -128,7 +128,7 @@ def _reshape(op: OpOverload, given: Arguments) -> Failures:
     view = active_tracer().traced(x).storage_view
     is_dense = view.type.is_contiguous and view.storage.is_layout_known
     if shape is None or (op._opname == "view" and not is_dense):
-        yield from _of_fixed_sizes(op, given) if view.storage.is_layout_known else _unlisted(op, given)
+        yield from _of_static_sizes(op, given) if view.storage.is_layout_known else _unlisted(op, given)
         return
     stated = [size for size in shape if type(size) is not int or size != -1]
     if any(
@@ -158,7 +158,7 @@ def _product(op: OpOverload, given: Arguments) -> Failures:
 def _concatenation(op: OpOverload, given: Arguments) -> Failures:
     first, *others = given["tensors"]
     if not first.ndim or any(other.ndim != first.ndim for other in others):
-        yield from _of_fixed_sizes(op, given) if first.ndim else ()
+        yield from _of_static_sizes(op, given) if first.ndim else ()
         return
     free = given["dim"] % first.ndim if op._opname != "stack" else None
     for other in others:
@@ -174,7 +174,7 @@ def _masking(op: OpOverload, given: Arguments) -> Failures:
     return ((m != n, IndexError) for m, n in zip(mask.shape, given["self"].shape))
 
 
-def _of_fixed_sizes(op: OpOverload, given: Arguments, batch_axes: int = 0) -> Failures:
+def _of_static_sizes(op: OpOverload, given: Arguments, batch_axes: int = 0) -> Failures:
     tracer = active_tracer()
     sizes = [size for x in _tensors(given) for size in tracer.traced(x).storage_view.type.shape][batch_axes:]
     if not is_static(*sizes, *map(tracer.shape_env.unwrap, flattened(tuple(given.values())))):
@@ -186,7 +186,7 @@ def _batched(op: OpOverload, given: Arguments) -> Failures:
     is_batched = (
         op._opname[-2:] not in ("1d", "2d", "3d") or _tensors(given)[0].ndim == int(op._opname[-2]) + 2
     )
-    return _of_fixed_sizes(op, given, batch_axes=int(is_batched and not given.get("training")))
+    return _of_static_sizes(op, given, batch_axes=int(is_batched and not given.get("training")))
 
 
 def _tensors(given: Arguments) -> list[Tensor]:
@@ -211,7 +211,7 @@ _NAMES: dict[Callable[[OpOverload, Arguments], Failures], str] = {
     _product: "bmm linear matmul mm mv",
     _concatenation: "cat concat concatenate stack",
     _masking: "index",
-    _of_fixed_sizes: """
+    _of_static_sizes: """
         einsum expand expand_as linalg_vector_norm narrow pad repeat roll scaled_dot_product_attention split
         split_with_sizes squeeze topk unflatten unfold""",
     _batched: """

@@ -44,10 +44,14 @@ MISSING = _Marker("undefined")
 
 
 class ListGrows(BaseException):
-    """A Python list changes length on some paths, so it must be a `DynamicList` before they part."""
+    """A list changes length on some paths, so it must become a `DynamicList` before they diverge."""
 
     def __init__(self, items: list[Any], sample: Any) -> None:
         self.items, self.sample = items, sample
+
+
+class _NamedJoinError(JoinError):
+    """A `JoinError` whose message already has a subject, as in "`x` is either a tensor or None"."""
 
 
 class Pairing:
@@ -58,12 +62,12 @@ class Pairing:
 
     def __init__(self, snapshot: Snapshot, sides: tuple[Changes, Changes], replaceable: set[int]) -> None:
         self._snapshot, self._sides, self.replaceable = snapshot, sides, replaceable
-        self._widened = active_paths.get().widened
+        self._promotions = active_paths.get().widened
         self.leaves: list[tuple[Any, Any]] = []
         self.layout: list[tuple[Any, ...]] = []  # where each use of a leaf lies, with its index
-        self.objects: list[tuple[Any, Any]] = []  # those to be filled, each with the holder that leads to it
+        self.objects: list[tuple[Any, Any]] = []  # objects to fill, each after the holder that leads to it
         self.rebuilt: list[tuple[Pending, Any, Any]] = []  # the values that are neither side's own
-        self.lost: dict[str, str] = {}  # the variables that have no one value, each with the reason
+        self.undefined: dict[str, str] = {}  # the variables that have no one value, each with the reason
         self.has_shared_objects = False
         self._partners: tuple[dict[int, Any], dict[int, Any]] = ({}, {})
         self._known: dict[tuple[int, int], int] = {}
@@ -75,10 +79,10 @@ class Pairing:
         raise NotImplementedError
 
     def pair_other(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
-        """Matches values of no kind that is listed here."""
+        """Matches two values of a kind that `pair` does not handle."""
         raise JoinError(f"either {describe(a)} or {describe(b)}")
 
-    def may_lose(self, variable: Holder, before: Any) -> bool:
+    def may_be_undefined(self, variable: Holder, before: Any) -> bool:
         """Whether a variable that cannot be matched may be left undefined."""
         return variable.name != RESULT
 
@@ -104,25 +108,29 @@ class Pairing:
     def write(self, joined: Sequence[Any]) -> None:
         """Makes the Python state what both sides have in common, given the joined leaves."""
         for value, sources in zip(joined, self.leaves):
-            self._widened.note(value, *sources)
+            self._promotions.note(value, *sources)
         for holder, content in self._writes:
             values = {key: pending(joined) for key, pending in content.items()}
             holder.write({key: value for key, value in values.items() if value is not MISSING})
 
     def named(self, name: str, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
+        """As `pair`, with `name` as the subject of the message if the values do not match."""
         try:
             return self.pair(a, b, path)
-        except JoinError as mismatch:
-            raise JoinError(f"{name} is {mismatch}") from None
+        except _NamedJoinError as join_error:
+            raise _NamedJoinError(f"in {name}, {join_error}") from None
+        except JoinError as join_error:
+            raise _NamedJoinError(f"{name} is {join_error}") from None
 
     def pair(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
+        """Matches two values. Returns a function that builds their join from the joined leaves."""
         if same_value(a, b):
             return lambda joined: a
         both = [value for value in (a, b) if value is not UNSET]
         kinds = set(map(type, both))
         if kinds <= set(_NUMBERS) and len(set(map(kind_of, both))) == 1:
             return self.leaf(a, b, path)
-        if self._widened.can_join(a, b):
+        if self._promotions.can_join(a, b):
             return self.leaf(a, b, path)
         if all(map(_is_tensor, both)) and len({isinstance(x, nn.Parameter) for x in both}) == 1:
             return self._pair_tensors(a, b, path)
@@ -140,13 +148,13 @@ class Pairing:
         return self.pair_other(a, b, path)
 
     def leaf(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
-        """A tensor under two names is joined once, so that both go on naming one tensor."""
+        """Adds a pair for the graph to join. A tensor with two names is joined once, to stay one tensor."""
         key = id(a), id(b)
         if type(a) in _NUMBERS or type(b) in _NUMBERS or key not in self._known:
             self.leaves.append(self.check_leaf(self._as_on(0, a), self._as_on(1, b)))
             self._known[key] = len(self.leaves) - 1
         index = self._known[key]
-        self.layout.append((*path, index, self._widened.narrowest(a, b)))
+        self.layout.append((*path, index, self._promotions.narrowest(a, b)))
         return lambda joined: joined[index]
 
     def _pair_variable(self, holder: Holder, a: Any, b: Any) -> None:
@@ -154,20 +162,20 @@ class Pairing:
         if all(value is UNSET or value is before for value in (a, b)):
             return
         lists: tuple[list[Any], ...] = self.leaves, self.layout, self.objects, self.rebuilt, self._writes
-        lengths, patched = list(map(len, lists)), set(self._replaced)
+        lengths, replaced = list(map(len, lists)), set(self._replaced)
         tables = dict(self._partners[0]), dict(self._partners[1]), dict(self._known)
         try:
             name = "the returned value" if holder.name == RESULT else holder.describe(0)
             is_undefined = all(value is UNSET or value is MISSING for value in (a, b))
             pending = (lambda joined: MISSING) if is_undefined else self.named(name, a, b, (holder,))
-        except JoinError as mismatch:
-            if not self.may_lose(holder, before):
-                earlier = active_paths.get().lost.get(holder.name) if b is MISSING else None
-                raise JoinError(earlier.reason if earlier else str(mismatch)) from None
+        except JoinError as join_error:
+            if not self.may_be_undefined(holder, before):
+                earlier = active_paths.get().undefined.get(holder.name) if b is MISSING else None
+                raise JoinError(earlier.reason if earlier else str(join_error)) from None
             for items, length in zip(lists, lengths):
                 del items[length:]
-            self._partners, self._known, self._replaced = tables[:2], tables[2], patched
-            self.lost[holder.name], pending = str(mismatch), lambda joined: MISSING
+            self._partners, self._known, self._replaced = tables[:2], tables[2], replaced
+            self.undefined[holder.name], pending = str(join_error), lambda joined: MISSING
         self._writes.append((holder, {0: pending}))
 
     def _pair_contents(
@@ -177,10 +185,10 @@ class Pairing:
         for key in [key for key in first | second if key not in first or key not in second]:
             is_named = not isinstance(holder, holders.Elements)
             what = "there or not" if is_named else "there or not, as a Python list has other items"
-            raise JoinError(f"{holder.describe(key)} is {what}")
+            raise _NamedJoinError(f"{holder.describe(key)} is {what}")
         is_alike = all(map(same_value, first, second if holder.is_ordered else map(keys.get, first)))
         if not is_alike:
-            raise JoinError(f"{holder.describe(None)} has another place or key")
+            raise _NamedJoinError(f"{holder.describe(None)} has another place or key")
         return {key: self.named(holder.describe(key), first[key], second[key], (*path, key)) for key in first}
 
     def _pair_tensors(self, a: Any, b: Any, path: tuple[Any, ...]) -> Pending:
@@ -207,7 +215,7 @@ class Pairing:
         return lambda joined: sample.with_lists([part(joined) for part in parts])
 
     def _pair_objects(self, a: Any, b: Any, both: list[Any], path: tuple[Any, ...]) -> Pending:
-        """One that a path made is filled with the joined values, so it keeps its class and all else."""
+        """Matches two objects, by filling one that a path made with the joined values."""
         target = next(value for value in reversed(both) if not self._snapshot.has_seen(value))
         if self._claim(a, b):
             self.has_shared_objects = True
@@ -254,7 +262,7 @@ class Pairing:
         return self._sides[side].get(holder, holder.before)
 
     def _as_on(self, side: int, value: Any) -> Any:
-        """A list as one side left it."""
+        """The value, or for a list its items as that side left them."""
         return list(self._content(side, value, 0).values()) if type(value) is list else value
 
     def _own_attributes(self, side: int, tensor: Tensor) -> bool:
@@ -279,6 +287,7 @@ def as_graph_value(tracer: Tracer, value: Any, other: Any, is_outer: Callable[[A
 
 
 def describe(value: Any) -> str:
+    """A short phrase for a value, for use in a message."""
     if isinstance(value, _Marker):
         return value.text
     if isinstance(value, DynamicList):

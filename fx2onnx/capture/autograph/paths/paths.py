@@ -1,12 +1,12 @@
-"""Where one trace stands among the model's branches and loops, and what it does when one of them fails."""
+"""The control-flow state of one trace, and its fallbacks when a branch or loop cannot be traced."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import sympy
 from sympy.logic.boolalg import Boolean
@@ -14,20 +14,16 @@ from sympy.logic.boolalg import Boolean
 from fx2onnx.capture.autograph.paths import exceptions
 from fx2onnx.capture.autograph.paths.fallbacks import Site, Sites
 from fx2onnx.capture.autograph.paths.handlers import Handlers
-from fx2onnx.capture.autograph.paths.promotion import Widened
+from fx2onnx.capture.autograph.paths.promotion import Promotions
 from fx2onnx.capture.autograph.source import syntax
 from fx2onnx.capture.environment.locations import Locator, is_models
-from fx2onnx.capture.environment.monitoring import Listener, resumed
+from fx2onnx.capture.environment.monitoring import Monitor, resumed
 from fx2onnx.capture.environment.signals import Abort, Exhausted, Restart, Signal, note_raised, rethrowing
 from fx2onnx.capture.environment.snapshot import Snapshot
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Location, Problem, Refusal, brief
 
-if TYPE_CHECKING:
-    from fx2onnx.capture.autograph.converter import Autograph
-    from fx2onnx.capture.autograph.guards import UserGuardHandler
-
-# Learns that a merge was too hasty, given why, and starts the trace again. Or refuses.
+# Given why a merge does not hold, restarts the trace with the next fallback, or refuses the model.
 Escalate = Callable[[str], NoReturn]
 
 SAME_FORM = (
@@ -38,56 +34,78 @@ _MOST_SUSPECTS = 4
 _MOST_REPEATS = 400
 
 
-class Question(NamedTuple):
-    """A condition that must be answered both ways, by tracing a region once for each answer."""
+class Guards(Protocol):
+    """What paths need of the guard handler. `UserGuardHandler` documents the methods."""
+
+    warnings: list[Problem]
+
+    def settled(self, condition: Boolean) -> bool | None: ...
+    def as_in_example(self, condition: Boolean, problem: Problem) -> bool: ...
+    def prefers_specializing(self, condition: Boolean) -> bool: ...
+    def may_be_fixed(self, expr: sympy.Expr) -> bool: ...
+    def refine(self, condition: Boolean) -> None: ...
+    def check(self, condition: Boolean) -> None: ...
+
+
+class Converter(Protocol):
+    """What paths need of the source rewriter. `Autograph` documents the methods."""
+
+    def rewrite_innermost(self, frames: Iterable[FrameType]) -> None: ...
+    def rewrite_after(self, error: BaseException) -> None: ...
+
+
+class PendingGuard(NamedTuple):
+    """A guard whose two values must both be traced, by running a region once for each."""
 
     origin: Site
     condition: Boolean
-    problem: Problem  # what to report if that cannot be done
-    position: tuple[Any, ...]  # the instructions that lead to it, by which a replay knows it again
+    problem: Problem  # what to report if both values cannot be traced
+    position: tuple[Any, ...]  # the instructions that lead to the guard, by which a replay recognises it
 
 
-class Answer(NamedTuple):
+class Decision(NamedTuple):
+    """The value that one replay of a region gives to a guard."""
+
     position: tuple[Any, ...]
     truth: bool
-    is_checked: bool = False  # the other path only raises, so it has no arm
+    is_checked: bool = False  # the other path only raises, so it has no branch
 
 
 class Undecided(Signal):
-    """A region has come to a question that it has no answer for."""
+    """A region has reached a guard for which it has no decision."""
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, guard: PendingGuard) -> None:
         super().__init__()
-        self.question = question
+        self.guard = guard
 
 
 @dataclass
 class Region:
-    """Code that can be run again from its start. If it has `answers`, paths may fork in it."""
+    """Code that can be run again from its start. Paths may fork in it if it has `decisions`."""
 
     site: Site
     frame: FrameType
     depth: int  # how many of the tracer's scopes are open around it
-    answers: list[Answer] | None = None
-    width: int = 0  # of the widest look-up in it, whose paths are many without being a product
+    decisions: list[Decision] | None = None
+    width: int = 0  # the size of the largest look-up in the region, whose paths add up and do not multiply
 
 
 class Barrier(NamedTuple):
-    """An arm or a loop's body that is being traced. No path can fork across it."""
+    """A branch or a loop's body that is being traced. No path can fork across it."""
 
     site: Site
     is_loop: bool = False
 
 
-class Lost(NamedTuple):
-    """A variable that has no one value after a statement. That matters only if it is read."""
+class Undefined(NamedTuple):
+    """A variable that has no one value after a statement. Reading it escalates the merge."""
 
     reason: str
     escalate: Escalate
 
 
 class Joined(NamedTuple):
-    """A value that stands for one of several objects, and so has not the identity of any."""
+    """A proxy for one of several objects, which has the identity of none of them."""
 
     value: Any
     sources: tuple[Any, ...] | None  # None after a loop, where it may be anything
@@ -95,33 +113,33 @@ class Joined(NamedTuple):
 
 
 @dataclass
-class Paths(Listener):
+class Paths(Monitor):
     """The state of one trace's control flow."""
 
     tracer: Tracer
-    guards: "UserGuardHandler"
-    flow: "Autograph"
+    guards: Guards
+    autograph: Converter
     sites: Sites
     model_state: Snapshot
     handlers: Handlers
     stack: list[Region | Barrier] = field(default_factory=list)
-    lost: dict[str, Lost] = field(default_factory=dict)
+    undefined: dict[str, Undefined] = field(default_factory=dict)
     joined: dict[int, Joined] = field(default_factory=dict)
     merged: dict[Site, None] = field(default_factory=dict)  # the branches that gave a proxy, latest last
     unshared_results: dict[int, Any] = field(default_factory=dict)  # returned objects with no other name
     open_snapshots: list[Snapshot] = field(default_factory=list)  # of the statements being traced
     iterators: list[Any] = field(default_factory=list)  # of the `for` statements being run
     cleanup: ExitStack = field(default_factory=ExitStack)
-    tables: dict[int, Any] = field(default_factory=dict)  # the dicts that were given a symbolic key
+    symbolic_dicts: dict[int, Any] = field(default_factory=dict)  # the dicts that were given a symbolic key
     has_forked: bool = False
-    replaced_lists: list[tuple[list[Any], Location]] = field(default_factory=list)  # by varying ones
+    replaced_lists: list[tuple[list[Any], Location]] = field(default_factory=list)  # by a DynamicList
 
     def __post_init__(self) -> None:
-        self.widened = Widened(self.tracer, self.sites, self.handlers)
+        self.widened = Promotions(self.tracer, self.sites, self.handlers)
 
     @contextmanager
     def inside(self, construct: Region | Barrier) -> Iterator[None]:
-        """Runs the model's code as the body of a construct, which it cannot leave unnoticed."""
+        """Runs the block as the body of a construct, and re-raises any signal that the model swallows."""
         if _is_repeated(construct) and any(isinstance(c, Barrier) and c.is_loop for c in self.stack):
             self._count_repeat()
         self.stack.append(construct)
@@ -138,36 +156,36 @@ class Paths(Listener):
             raise Exhausted(Problem(what, here, SAME_FORM))
 
     def site_here(self) -> Site:
-        """The site of a question that no rewritten statement asks."""
+        """The site of the model's current instruction, for a guard outside any rewritten statement."""
         frame = next(self.tracer.locator.frames(), None)
         if frame is None:
             return Site("", ())
-        return Site(frame.f_code.co_filename, syntax.span_of(frame), "question")
+        return Site(frame.f_code.co_filename, syntax.span_of(frame), "guard")
 
     # Keeping paths apart
 
     def decide(self, origin: Site, condition: Boolean, problem: Problem, width: int = 0) -> bool:
         """The condition's truth on the path being traced. The other path is traced too, if it can be."""
-        if (answer := self.guards.settled(condition)) is not None:
-            return answer
+        if (known := self.guards.settled(condition)) is not None:
+            return known
         if (failure := self.sites.given_up.get(origin)) is not None:
             return self.guards.as_in_example(condition, failure)
-        if self.guards.is_better_fixed(condition):
+        if self.guards.prefers_specializing(condition):
             return self.guards.as_in_example(condition, problem)
         region = self._exploring_region(origin, problem)
         region.width = max(region.width, width)
         position = tuple((id(f.f_code), syntax.span_of(f)) for f in _frames_up_to(region.frame))
-        if not region.answers:
-            raise Undecided(Question(origin, condition, problem, position))
-        answer_given = region.answers.pop(0)
-        if answer_given.position != position:  # the model's Python is not deterministic
+        if not region.decisions:
+            raise Undecided(PendingGuard(origin, condition, problem, position))
+        decision = region.decisions.pop(0)
+        if decision.position != position:  # the model's Python is not deterministic
             self.sites.give_up(origin, problem)
-        holding = condition if answer_given.truth else sympy.Not(condition)
-        (self.guards.check if answer_given.is_checked else self.tracer.shape_env.note)(holding)
-        return answer_given.truth
+        holding = condition if decision.truth else sympy.Not(condition)
+        (self.guards.check if decision.is_checked else self.tracer.shape_env.note)(holding)
+        return decision.truth
 
     def _exploring_region(self, origin: Site, problem: Problem) -> Region:
-        """The innermost region, if paths may fork in it. Otherwise this sees to it that they may."""
+        """The innermost region, if paths may fork in it. Otherwise restarts with the next fallback."""
         depth = len(self.tracer.scopes)
         for construct in reversed(self.stack):
             if isinstance(construct, Barrier):
@@ -176,10 +194,10 @@ class Paths(Listener):
                 self.sites.passed_over[construct.site], depth = origin, depth - 1
                 continue
             is_in_reach = construct.depth == depth  # and not beyond the body of torch.cond or its kin
-            if is_in_reach and construct is self.stack[-1] and construct.answers is not None:
+            if is_in_reach and construct is self.stack[-1] and construct.decisions is not None:
                 return construct
-            # A function on the way is a smaller region, once it is rewritten.
-            self.flow.rewrite_innermost(_frames_up_to(construct.frame))
+            # Once rewritten, a function between the region and the guard is a smaller region.
+            self.autograph.rewrite_innermost(_frames_up_to(construct.frame))
             if not is_in_reach:
                 break
             self.sites.exploring[construct.site] = origin
@@ -187,12 +205,13 @@ class Paths(Listener):
         return self.sites.give_up(origin, problem)
 
     def note_joined(self, joined: Joined) -> None:
+        """Registers a proxy that a merge made, so that a test of its identity is noticed."""
         self.joined[id(joined.value)] = joined
 
     # Exceptions
 
     def raise_if(self, condition: Boolean, kind: type[Exception]) -> None:
-        """Eager raises here under this condition. That matters if the model would catch it."""
+        """Raises `kind` on the path where the condition holds, if the model would catch it."""
         known = self.tracer.shape_env.implied(condition)
         is_models_own = self.tracer.shape_env.guard_handler is self.guards and not self.tracer.decomposing
         if known is False or not is_models_own or not self.handlers.would_catch(kind):
@@ -202,12 +221,13 @@ class Paths(Listener):
         if known or self.decide(self.site_here(), condition, problem):
             raise exceptions.simulated(kind)
 
-    def rule_out(self, failure: Boolean, raised: Any, is_checked: bool | None = None) -> bool:
-        """Takes it that a condition on which the model raises never holds, unless that cannot be right.
+    def assume_false(self, failure: Boolean, raised: Any, is_checked: bool | None = None) -> bool:
+        """Assumes that the condition on which the model raises is false. Returns False if it may not.
 
-        The graph checks this if it is cheap to, that is for sizes, unless `is_checked` says otherwise.
+        The graph checks an assumption on sizes, which is cheap, and not one on data. `is_checked` overrides
+        that.
         """
-        if not self.may_rule_out(failure, raised):
+        if not self.may_assume_false(failure, raised):
             return False
         shape_env, condition = self.tracer.shape_env, sympy.Not(failure)
         self.guards.refine(condition)
@@ -217,16 +237,18 @@ class Paths(Listener):
             (self.guards.check if is_checked else shape_env.note)(condition)
         return True
 
-    def may_rule_out(self, failure: Boolean, raised: Any) -> bool:
+    def may_assume_false(self, failure: Boolean, raised: Any) -> bool:
+        """Whether `failure` may be assumed false: the example avoids it, and no handler awaits `raised`."""
         shape_env = self.tracer.shape_env
         return not (
             (shape_env.is_sure_of(failure) and shape_env.hint(failure)) or self.handlers.would_catch(raised)
         )
 
     def is_raised_in_eager(self, error: BaseException) -> bool:
+        """Whether eager raises the error too, unlike one for a variable that a merge left undefined."""
         if (name := exceptions.missing_variable(error)) is not None:
             # In a Loop, an earlier iteration may have set it.
-            return name not in self.lost and not any(getattr(c, "is_loop", False) for c in self.stack)
+            return name not in self.undefined and not any(getattr(c, "is_loop", False) for c in self.stack)
         return exceptions.is_raised_in_eager(error)
 
     def on_exception(self, frame: FrameType, error: BaseException) -> None:
@@ -238,10 +260,10 @@ class Paths(Listener):
     # Failures
 
     def recover(self, error: Exception | Abort) -> None:
-        """Starts the trace again if another trace may not fail like this one."""
-        if (lost := self.lost.get(exceptions.missing_variable(error) or "")) is not None:
-            lost.escalate(lost.reason)
-        self.flow.rewrite_after(error)
+        """Restarts if another trace may avoid the error."""
+        if (undefined := self.undefined.get(exceptions.missing_variable(error) or "")) is not None:
+            undefined.escalate(undefined.reason)
+        self.autograph.rewrite_after(error)
         suspects = [site for site in self.merged if site not in self.sites.suspects]
         if suspects and len(self.sites.suspects) < _MOST_SUSPECTS:
             self.sites.suspects[suspects[-1]] = True
@@ -249,7 +271,7 @@ class Paths(Listener):
 
     @contextmanager
     def attempting(self, site: Site, can_give_up: bool) -> Iterator[None]:
-        """A failure within becomes another trace if that may help, in the last resort one without `site`."""
+        """Turns a failure in the block into a restart if that may help, giving up `site` as a last resort."""
         try:
             yield
         except (Exception, Abort) as error:
@@ -259,14 +281,14 @@ class Paths(Listener):
             raise
 
     def unmerged(self) -> Callable[[str], Problem]:
-        """Makes the problem of the statement being traced, given what differs between its paths."""
+        """A function from what differs between the paths to the `Problem` of the current statement."""
         location = self.tracer.locator.here()
         what = "After this line, {}, depending on the path taken."
         return lambda reason: Problem(what.format(reason), location, SAME_FORM)
 
 
 def problem_of(error: BaseException, locator: Locator) -> Problem:
-    """What to tell the user of an exception that ended a trace."""
+    """The `Problem` to report for an exception that ended a trace."""
     if isinstance(error, Abort):
         return error.problem
     if isinstance(error, Refusal):

@@ -1,4 +1,4 @@
-"""Values that are a number on some paths and a wider thing on others, as a sum that starts at 0 is.
+"""Promotes values that are a number on some paths and a wider type on others, like a sum that starts at 0.
 
 An int is joined with a float as a float, and a number with a 0-d tensor as a tensor. Arithmetic on the result
 gives the same either way. Any use that might not starts the trace again, with such paths kept apart.
@@ -45,13 +45,13 @@ _READING = ("item", "_local_scalar_dense", "is_nonzero")
 _AUGMENTED = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 
 
-class Widened:
-    """The widened values of one trace."""
+class Promotions:
+    """The promoted values of one trace, each with the narrowest type that it has in eager."""
 
     def __init__(self, tracer: Tracer, sites: Sites, handlers: Handlers) -> None:
         self._tracer, self._sites, self._handlers = tracer, sites, handlers
         self._tensors: dict[int, tuple[Tensor, type]] = {}
-        self._shape_env: set[sympy.Basic] = set()
+        self._symbols: set[sympy.Basic] = set()
 
     def can_join(self, a: Any, b: Any) -> bool:
         """Whether one of the two is a number that the other's type holds."""
@@ -67,7 +67,7 @@ class Widened:
         return False
 
     def narrowest(self, *values: Any) -> type | None:
-        """The narrowest type of number that the join of these values may be, if it is wider itself."""
+        """The narrowest number type that the join of these values has in eager. None if not promoted."""
         is_tensor = any(isinstance(value, Tensor) for value in values)
         kinds: set[type | None] = {kind_of(value) for value in values if type(value) in NUMBER_TYPES}
         kinds = kinds if is_tensor or len(kinds) > 1 else set()
@@ -75,23 +75,26 @@ class Widened:
         return next((kind for kind in (bool, int, float) if kind in kinds), None)
 
     def note(self, joined: Any, *sources: Any) -> None:
+        """Registers the join of `sources`, if it is a promotion."""
         if (kind := self.narrowest(*sources)) is None:
             return
         if isinstance(joined, Tensor):
             self._tensors[id(joined)] = joined, kind
         elif kind is int and kind_of(joined) is float and self._kind_of(joined) is None:
-            if type(joined) is not torch.SymFloat or not joined.node.expr.is_Symbol:  # as for 1 and 1.0
+            if (
+                type(joined) is not torch.SymFloat or not joined.node.expr.is_Symbol
+            ):  # the join of 1 and 1.0 is a constant
                 self._keep_apart()
-            self._shape_env.add(joined.node.expr)
+            self._symbols.add(joined.node.expr)
 
     def observe(self, value: Any) -> None:
-        """The value's type is about to matter."""
-        if (self._tensors or self._shape_env) and self._kind_of(value) is not None:
+        """Restarts with the paths kept apart if the value is promoted, since its type is about to matter."""
+        if (self._tensors or self._symbols) and self._kind_of(value) is not None:
             self._keep_apart()
 
     def follow(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """Checks an operator that the model called, and notes its result if that may be a number too."""
-        if not (self._tensors or self._shape_env):
+        if not (self._tensors or self._symbols):
             return
         given = list(flattened((args, tuple(kwargs.values()))))
         kinds = {id(arg): kind for arg in given if (kind := self._kind_of(arg)) is not None}
@@ -120,7 +123,8 @@ class Widened:
             self._keep_apart()
 
     @contextmanager
-    def followed(self) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
+        """Intercepts, within the block, the uses of a promoted value that are not operators."""
         with ExitStack() as stack:
             stack.enter_context(patched(self._tracer, "on_stored", self.observe))
             stack.enter_context(
@@ -136,7 +140,10 @@ class Widened:
         return original(obj)
 
     def _augmented(self, name: str) -> Callable[[Any, Any], Any]:
-        """`+=` changes a tensor under all its names, and a number under none, so those become unreadable."""
+        """A method for `+=` or its kin, after which other names of a promoted target cannot be read.
+
+        In eager they would see the change if the target is a tensor, and not if it is a number.
+        """
         in_place, plain = getattr(Tensor, f"__i{name}__"), getattr(operator, name)
 
         def method(target: Any, other: Any) -> Any:
@@ -153,13 +160,13 @@ class Widened:
 
     def _kind_of(self, value: Any) -> type | None:
         if type(value) is torch.SymFloat:
-            return int if self._shape_env and self._may_be_int(value.node.expr) else None
+            return int if self._symbols and self._may_be_int(value.node.expr) else None
         return self._tensors[id(value)][1] if id(value) in self._tensors else None
 
     def _may_be_int(self, expr: sympy.Basic) -> bool:
         if expr.is_Symbol:
             definition = self._tracer.shape_env.definitions.get(expr)
-            return expr in self._shape_env or (definition is not None and self._may_be_int(definition))
+            return expr in self._symbols or (definition is not None and self._may_be_int(definition))
         is_open = opaque.kind_of_expr(expr) is float and not isinstance(expr, opaque.FloatDiv)
         return is_open and any(map(self._may_be_int, expr.args))
 

@@ -1,4 +1,4 @@
-"""Versions of Python's and NumPy's functions on numbers that keep a symbol symbolic."""
+"""Shims for Python's and NumPy's functions on numbers, which keep a symbol symbolic."""
 
 import functools
 import math
@@ -17,12 +17,16 @@ from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core import opaque
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic, expr_of, from_expr
 
+IMPLEMENTS_PYTHON = True  # see `exceptions.implements_python`
+
 
 def is_symbolic(number: Any) -> bool:
+    """Whether the value is a number that is known only at run time."""
     return type(number) in SYMBOLIC_TYPES and isinstance(active_tracer().shape_env.unwrap(number), Symbolic)
 
 
 def number_in(value: Any) -> Any:
+    """The number in a one-element tensor. Any other value is returned as it is."""
     return value.item() if isinstance(value, Tensor) else value
 
 
@@ -37,7 +41,7 @@ def larger(a: Any, b: Any) -> Any:
 
 
 def _extreme(a: Any, b: Any, beats: str, of_one_kind: Callable[..., NumberNode]) -> Any:
-    """The first stays unless the second beats it, so `max(nan, 0.0)` is NaN and `max(0.0, nan)` is 0.0."""
+    """`a` unless `b` beats it, as in Python: `max(nan, 0.0)` is NaN, and `max(0.0, nan)` is 0.0."""
     first, second = _node(a), _node(b)
     is_beaten = second.compare(beats, first)
     if first.pytype is not second.pytype:
@@ -47,6 +51,7 @@ def _extreme(a: Any, b: Any, beats: str, of_one_kind: Callable[..., NumberNode])
 
 
 def bit_length(number: Any) -> Any:
+    """As `number.bit_length()`."""
     return _number(opaque.BitLength(_int_expr(_node(number))))
 
 
@@ -69,10 +74,10 @@ def _int_expr(node: NumberNode) -> sympy.Expr:
     return node.pos().expr
 
 
-def _version(original: Callable[..., Any], compute: Callable[..., Any], *counts: int) -> Callable[..., Any]:
-    """A version that calls `compute` on nodes, if the arguments are that many numbers and one varies."""
+def _shim(original: Callable[..., Any], compute: Callable[..., Any], *counts: int) -> Callable[..., Any]:
+    """A shim that calls `compute` on nodes, if it gets one of `counts` numbers and any is symbolic."""
 
-    def version(*args: Any, **kwargs: Any) -> Any:
+    def shim(*args: Any, **kwargs: Any) -> Any:
         if kwargs or (counts and len(args) not in counts):
             return NotImplemented
         numbers = [arg.item() if isinstance(arg, np.generic) else number_in(arg) for arg in args]
@@ -82,14 +87,14 @@ def _version(original: Callable[..., Any], compute: Callable[..., Any], *counts:
             return original(*map(active_tracer().shape_env.unwrap, numbers))
         return _number(compute(*map(_node, numbers)))
 
-    return version
+    return shim
 
 
 # The functions of `math`
 
 
 def _log(x: NumberNode, base: NumberNode | None = None) -> NumberNode:
-    """CPython divides the two natural logarithms, so `log(243, 3)` is just below 5."""
+    """As `math.log`. CPython divides two natural logarithms, so `log(243, 3)` is just below 5."""
     natural = x.math_function("log")
     return natural if base is None else natural.float_truediv(base.math_function("log"))
 
@@ -142,15 +147,15 @@ def _times(factor: float) -> Callable[[NumberNode], NumberNode]:
 # NumPy's functions give NaN or an infinity where those of `math` raise.
 
 
-def _numpy_version(
+def _numpy_shim(
     original: Callable[..., Any], compute: Callable[..., Any], count: int = 1
 ) -> Callable[..., Any]:
-    version = _version(original, compute, count)
+    shim = _shim(original, compute, count)
 
     def of_ints_and_floats(*args: Any, **kwargs: Any) -> Any:
-        """Bools and NumPy's own scalars would choose another precision."""
+        """The shim for ints and floats only. Bools and NumPy's scalars would choose another precision."""
         are_plain = all(isinstance(arg, NUMBER_TYPES) and kind_of(arg) is not bool for arg in args)
-        return version(*args, **kwargs) if are_plain and any(map(is_symbolic, args)) else NotImplemented
+        return shim(*args, **kwargs) if are_plain and any(map(is_symbolic, args)) else NotImplemented
 
     return of_ints_and_floats
 
@@ -161,7 +166,7 @@ def _numpy_rounding(ufunc: Any, of_floats: Callable[..., sympy.Expr]) -> Callabl
 
 
 def _numpy_extreme(extreme: Callable[..., NumberNode], a: NumberNode, b: NumberNode) -> NumberNode:
-    """NaN wins on either side, and an int beside a float becomes one."""
+    """As `np.minimum` or `np.maximum`: NaN wins on either side, and an int beside a float becomes one."""
     best = extreme(b, a)
     return a.of(is_nan(a.expr)).sym_ite(a, best) if a.is_float() else best
 
@@ -207,17 +212,17 @@ _NUMPY_UNARY: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): _on_floats(test) for name, test in _TESTS.items()},
     **{opaque.ufunc_of(name): _on_floats(function) for name, function in opaque.MATH_FUNCTIONS.items()},
 }
-# By the function that each stands for. NotImplemented calls the original.
+# The shim for each original function. A shim returns NotImplemented to have the original called.
 ARITHMETIC: dict[Any, Callable[..., Any]] = {
-    **{original: _version(original, compute, 1) for original, compute in _UNARY.items()},
-    **{original: _version(original, compute, 2) for original, compute in _BINARY.items()},
-    **{original: _numpy_version(original, compute) for original, compute in _NUMPY_UNARY.items()},
-    math.log: _version(math.log, _log, 1, 2),
-    math.gcd: _version(math.gcd, _gcd),
-    math.lcm: _version(math.lcm, _lcm),
+    **{original: _shim(original, compute, 1) for original, compute in _UNARY.items()},
+    **{original: _shim(original, compute, 2) for original, compute in _BINARY.items()},
+    **{original: _numpy_shim(original, compute) for original, compute in _NUMPY_UNARY.items()},
+    math.log: _shim(math.log, _log, 1, 2),
+    math.gcd: _shim(math.gcd, _gcd),
+    math.lcm: _shim(math.lcm, _lcm),
     math.isclose: _isclose,
-    np.minimum: _numpy_version(np.minimum, functools.partial(_numpy_extreme, NumberNode.sym_min), 2),
-    np.maximum: _numpy_version(np.maximum, functools.partial(_numpy_extreme, NumberNode.sym_max), 2),
+    np.minimum: _numpy_shim(np.minimum, functools.partial(_numpy_extreme, NumberNode.sym_min), 2),
+    np.maximum: _numpy_shim(np.maximum, functools.partial(_numpy_extreme, NumberNode.sym_max), 2),
     np.prod: _numpy_prod,
     **ARRAY_FACTORIES,
     divmod: lambda a, b: (a // b, a % b) if is_symbolic(a) or is_symbolic(b) else NotImplemented,

@@ -1,4 +1,4 @@
-"""Versions of Python's built-ins that keep a symbol symbolic. NotImplemented calls the original."""
+"""Shims for Python's built-ins, which keep a symbol symbolic. NotImplemented has the original called."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from fx2onnx.capture.autograph.paths.branches import choose, condition_in
 from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.paths import Paths, active_paths
 from fx2onnx.capture.autograph.shims.arithmetic import ARITHMETIC, is_symbolic, larger, smaller
-from fx2onnx.capture.autograph.shims.iteration import ITERABLES, Rows, rows_of
+from fx2onnx.capture.autograph.shims.iteration import ITERABLES, SymbolicIterable, as_symbolic_iterable
 from fx2onnx.capture.autograph.shims.unguarded import IDENTITY
 from fx2onnx.capture.control_flow.join import memory_of
 from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, DynamicList, TracedList
@@ -23,13 +23,17 @@ from fx2onnx.capture.tracer.tensors import Traced, mark_may_alias
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.symbolic import Symbolic, expr_of
 
+IMPLEMENTS_PYTHON = True  # see `exceptions.implements_python`
+
 
 def truth(value: Any = False) -> Any:
-    condition = condition_in(value.length if type(value) is Rows else value)
+    """As `bool(value)`, but a SymBool if that is known only at run time."""
+    condition = condition_in(value.length if type(value) is SymbolicIterable else value)
     return active_tracer().shape_env.wrap(condition) if isinstance(condition, Symbolic) else condition
 
 
 def not_(value: Any) -> Any:
+    """As `not value`."""
     return torch.sym_not(truth(value))
 
 
@@ -77,15 +81,15 @@ def _id(value: Any) -> Any:
 
 
 def _len(items: Any) -> Any:
-    return rows.length if (rows := rows_of(items)) is not None else NotImplemented
+    return elements.length if (elements := as_symbolic_iterable(items)) is not None else NotImplemented
 
 
 def extreme(site: Site, builtin: Any, *values: Any) -> Any:
     """As `min` or `max`: the first of the values stays unless a later one beats it."""
     beats, of_numbers = (operator.gt, larger) if builtin is max else (operator.lt, smaller)
-    if len(values) == 1 and (rows := rows_of(values[0])) is not None:
+    if len(values) == 1 and (elements := as_symbolic_iterable(values[0])) is not None:
         is_column = isinstance(values[0], (Tensor, TracedList))
-        return _extreme_row(builtin, values[0], rows) if is_column else NotImplemented
+        return _extreme_row(builtin, values[0], elements) if is_column else NotImplemented
 
     def better(best: Any, value: Any) -> Any:
         are_numbers = isinstance(best, NUMBER_TYPES) and isinstance(value, NUMBER_TYPES)
@@ -100,9 +104,9 @@ def extreme(site: Site, builtin: Any, *values: Any) -> Any:
     return builtin(())
 
 
-def _extreme_row(builtin: Any, column: Any, rows: Rows) -> Any:
+def _extreme_row(builtin: Any, column: Any, elements: SymbolicIterable) -> Any:
     tracer = active_tracer()
-    is_empty = expr_of(tracer.shape_env.unwrap(rows.length == 0))
+    is_empty = expr_of(tracer.shape_env.unwrap(elements.length == 0))
     tracer.shape_env.raises_if(is_empty, ValueError, f"{builtin.__name__}() arg is an empty sequence")
     stack = column.stacked() if isinstance(column, TracedList) else column
     if stack.is_floating_point():  # NaN beats nothing, and nothing beats it
@@ -115,6 +119,7 @@ def _extreme_row(builtin: Any, column: Any, rows: Rows) -> Any:
 
 
 def sum_(site: Site, items: Any, start: Any = 0) -> Any:
+    """As `sum`, for a list of varying length."""
     if not isinstance(items, TracedList) or None in items.typed.shape:
         return NotImplemented
     if items.typed.is_empty:
@@ -134,16 +139,17 @@ def sum_(site: Site, items: Any, start: Any = 0) -> Any:
 def _collection(kinds: frozenset[type], items: Any = ()) -> Any:
     if isinstance(items, DynamicList):
         return items.as_a(kinds)
-    return items if isinstance(items, Rows) else NotImplemented
+    return items if isinstance(items, SymbolicIterable) else NotImplemented
 
 
 def zip_of_all(function: Callable[..., Any], records: Any) -> Any:
+    """As `function(*records)`, where `function` is whatever the model's name `zip` refers to."""
     is_varying = function is zip and isinstance(records, TracedRecords)
     return records.transposed() if is_varying else function(*records)
 
 
 def any_(items: Iterable[Any]) -> Any:
-    """It goes on past an item whose truth varies, so taking the items must have no effect."""
+    """As `any`. It reads on past an item whose truth is symbolic, so iterating must have no side effect."""
     items = items.as_tensor() if isinstance(items, TracedList) else items
     if isinstance(items, Tensor) and items.ndim == 1:
         return truth(items.any())
@@ -155,6 +161,7 @@ def any_(items: Iterable[Any]) -> Any:
 
 
 def all_(items: Iterable[Any]) -> Any:
+    """As `all`, with the same requirement as `any_`."""
     items = items.as_tensor() if isinstance(items, TracedList) else items
     if isinstance(items, Tensor) and items.ndim == 1:
         return truth(items.all())
@@ -166,14 +173,14 @@ def _of_a_collection(quantifier: Callable[[Any], Any], items: Any) -> Any:
 
 
 def equal(a: Any, b: Any) -> Any:
-    """Shapes are tuples, whose `==` asks for the truth of each size's."""
+    """As `a == b`, with no guard on each item of tuples or lists, such as shapes."""
     are_alike = any({type(a).__eq__, type(b).__eq__} == {kind.__eq__} for kind in (tuple, list))
     if not are_alike or not any(map(is_symbolic, (*a, *b))):
         return a == b
     return len(a) == len(b) and all_(x is y or equal(x, y) for x, y in zip(a, b))
 
 
-_SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
+_SHIMS: dict[Any, Callable[..., Any]] = {
     len: _len,
     bool: truth,
     id: _id,
@@ -187,4 +194,4 @@ _SYMBOLIC_VERSIONS: dict[Any, Callable[..., Any]] = {
     **ARITHMETIC,
 }
 # By identity, since what a model calls may not be hashable.
-REPLACEMENTS = {id(original): version for original, version in _SYMBOLIC_VERSIONS.items()}
+REPLACEMENTS = {id(original): shim for original, shim in _SHIMS.items()}

@@ -1,4 +1,4 @@
-"""What rewritten code calls in place of the functions that would ask for a symbol's value."""
+"""Chooses the shim for each call in rewritten code that would otherwise guard on a symbol."""
 
 import functools
 import inspect
@@ -16,13 +16,22 @@ from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.shims import dicts
 from fx2onnx.capture.autograph.shims.arithmetic import bit_length, is_symbolic
 from fx2onnx.capture.autograph.shims.builtins import REPLACEMENTS, extreme, sum_
-from fx2onnx.capture.autograph.shims.iteration import ITERATORS, RowIterator, Rows, Unshared, row_of, rows_of
+from fx2onnx.capture.autograph.shims.iteration import (
+    ITERATORS,
+    SymbolicIterable,
+    SymbolicIterator,
+    Unshared,
+    as_symbolic_iterable,
+    row_of,
+)
 from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, DynamicList, TracedList
 from fx2onnx.capture.control_flow.record_lists import varying_list
 from fx2onnx.capture.tracer.python_data import legacy_tensor
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.pytree import leaves
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, expr_of
+
+IMPLEMENTS_PYTHON = True  # see `exceptions.implements_python`
 
 # What becomes of a call's result. If it is iterated over, named or passed on, it need not be a tuple.
 Use: TypeAlias = Literal["iterated", "kept", ""]
@@ -31,7 +40,7 @@ _WALKS_OF_A_MODULE = (nn.Module.children, nn.Module.named_children, nn.Module.mo
 
 
 def callee(site: Site, function: Any, use: Use) -> Any:
-    """What to call in the function's place."""
+    """The function to call in place of `function`: a wrapper that tries its shim, or itself."""
     if active_paths.get(None) is None:
         return function
     replacement = REPLACEMENTS.get(id(function)) or _replacement_of(site, function, use)
@@ -43,7 +52,7 @@ def callee(site: Site, function: Any, use: Use) -> Any:
         is_taken = replacement is not None and (not kwargs or _takes(replacement, args, kwargs))
         result = replacement(*args, **kwargs) if is_taken else NotImplemented  # type: ignore[misc]
         if result is not NotImplemented:
-            return _as_used(function, result, use) if type(result) is Rows else result
+            return _as_used(function, result, use) if type(result) is SymbolicIterable else result
         result = function(*args, **kwargs)
         is_unshared = is_adapter and not any(
             isinstance(arg, Iterator) or (callable(arg) and not isinstance(arg, nn.Module)) for arg in args
@@ -67,13 +76,13 @@ def _takes(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
     return True
 
 
-def _as_used(function: Any, rows: Rows, use: Use) -> Any:
+def _as_used(function: Any, elements: SymbolicIterable, use: Use) -> Any:
     is_copy = function is list or function is tuple or function.__name__ == "tolist"
     if function is range or (use == "iterated" and not is_copy):
-        return rows
+        return elements
     if function in ITERATORS:
-        return RowIterator(rows)
-    return _collected(rows, A_LIST if function.__name__ in ("list", "tolist") else A_TUPLE)
+        return SymbolicIterator(elements)
+    return _collected(elements, A_LIST if function.__name__ in ("list", "tolist") else A_TUPLE)
 
 
 def _replacement_of(site: Site, function: Any, use: Use) -> Callable[..., Any] | None:
@@ -93,11 +102,11 @@ def _replacement_of(site: Site, function: Any, use: Use) -> Callable[..., Any] |
     name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
     is_method = isinstance(owner, Tensor)
     # Chunks are few, and their number rarely varies, so only a loop over them is worth a Loop.
-    is_cutting = name in _CUTTING and (use == "iterated" if name == "chunk" else use)
-    if is_cutting and is_method:
-        return functools.partial(_CUTTING[name], owner)
-    if is_cutting and function is getattr(torch, name, None):
-        return _split_function if name == "split" else _CUTTING[name]
+    is_splitting = name in _SPLITTING and (use == "iterated" if name == "chunk" else use)
+    if is_splitting and is_method:
+        return functools.partial(_SPLITTING[name], owner)
+    if is_splitting and function is getattr(torch, name, None):
+        return _split_function if name == "split" else _SPLITTING[name]
     if name == "bit_length" and is_symbolic(owner):
         return functools.partial(bit_length, owner)
     if name == "get" and isinstance(owner, dict) and kind is BuiltinFunctionType:
@@ -108,45 +117,47 @@ def _replacement_of(site: Site, function: Any, use: Use) -> Callable[..., Any] |
 
 
 def _reduce(site: Site, function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
-    if (rows := rows_of(items)) is None:
+    if (elements := as_symbolic_iterable(items)) is None:
         return NotImplemented
     if not initial:
         shape_env = active_tracer().shape_env
-        is_empty = expr_of(shape_env.unwrap(rows.length == 0))
+        is_empty = expr_of(shape_env.unwrap(elements.length == 0))
         shape_env.raises_if(is_empty, TypeError, "reduce() of empty iterable with no initial value")
-    skipped, total = (0, initial[0]) if initial else (1, rows.at(0))
+    skipped, total = (0, initial[0]) if initial else (1, elements.at(0))
 
-    def turn(index: Any) -> bool:
+    def iteration(index: Any) -> bool:
         nonlocal total
-        total = function(total, rows.at(index + skipped))
+        total = function(total, elements.at(index + skipped))
         return True
 
-    trace_loop(site, rows.length - skipped, True, turn, [turn])
+    trace_loop(site, elements.length - skipped, True, iteration, [iteration])
     return total
 
 
 def _for_both_flags(site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """An option such as `is_causal` takes no symbol, so the call is traced with each value."""
+    """Traces a call for each value of a symbolic bool, since an option like `is_causal` takes no symbol."""
     flag = next((arg for arg in (*args, *kwargs.values()) if type(arg) is torch.SymBool), None)
     if flag is None:
         return NotImplemented
 
-    def call(answer: bool) -> Any:
-        chosen = {name: answer if arg is flag else arg for name, arg in kwargs.items()}
-        return callee(site, function, "")(*(answer if arg is flag else arg for arg in args), **chosen)
+    def call(truth_value: bool) -> Any:
+        chosen = {name: truth_value if arg is flag else arg for name, arg in kwargs.items()}
+        return callee(site, function, "")(*(truth_value if arg is flag else arg for arg in args), **chosen)
 
     return choose(site, flag, lambda: call(True), lambda: call(False))
 
 
 def _uncached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A symbol cannot be hashed."""
+    """Bypasses an `lru_cache` for symbolic arguments, which cannot be hashed."""
     has_symbols = any(type(leaf) in SYMBOLIC_TYPES for _, leaf in leaves((args, kwargs)))
     return function.__wrapped__(*args, **kwargs) if has_symbols else NotImplemented
 
 
 def _unbind(x: Tensor, dim: int = 0) -> Any:
     return (
-        Rows(x.shape[dim], functools.partial(row_of, x, dim)) if is_symbolic(x.shape[dim]) else NotImplemented
+        SymbolicIterable(x.shape[dim], functools.partial(row_of, x, dim))
+        if is_symbolic(x.shape[dim])
+        else NotImplemented
     )
 
 
@@ -154,11 +165,13 @@ def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
     if isinstance(split_size, TracedList):
         sizes: Any = split_size.as_tensor()
         starts = sizes.cumsum(0) - sizes
-        return Rows(sizes.shape[0], lambda i: x.narrow(dim, starts[i].item(), abs(sizes[i].item())))
+        return SymbolicIterable(
+            sizes.shape[0], lambda i: x.narrow(dim, starts[i].item(), abs(sizes[i].item()))
+        )
     size, step = x.shape[dim], split_size
     if not isinstance(step, (int, torch.SymInt)) or not is_symbolic(count := (size + step - 1) // step):
         return NotImplemented
-    return Rows(
+    return SymbolicIterable(
         torch.sym_max(count, 1), lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step))
     )
 
@@ -168,30 +181,34 @@ def _split_function(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -
 
 
 def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
-    """There are fewer than asked for where the last would be empty, but for a tensor that is empty itself."""
+    """As `x.chunk`, which leaves out empty chunks unless `x` itself is empty."""
     size = x.shape[dim]
     if not is_symbolic(size % chunks):
         return NotImplemented
     step = (size + chunks - 1) // chunks
     count = (size + step - 1) // torch.sym_max(step, 1) + (chunks + 1) * (1 - torch.sym_min(size, 1))
-    return Rows(count, lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step)))
+    return SymbolicIterable(count, lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step)))
 
 
 def _tolist(x: Tensor) -> Any:
-    rows = rows_of(x)
-    return NotImplemented if rows is None else Rows(rows.length, lambda index: rows.at(index).tolist())
+    elements = as_symbolic_iterable(x)
+    return (
+        NotImplemented
+        if elements is None
+        else SymbolicIterable(elements.length, lambda index: elements.at(index).tolist())
+    )
 
 
-def _collected(rows: Rows, kinds: frozenset[type]) -> DynamicList:
-    items = varying_list(active_tracer(), [], rows.at(0))
+def _collected(elements: SymbolicIterable, kinds: frozenset[type]) -> DynamicList:
+    items = varying_list(active_tracer(), [], elements.at(0))
     items.kinds = kinds
-    items.append_each(rows.length, rows.at)
+    items.append_each(elements.length, elements.at)
     if isinstance(items, TracedList):
-        items.node.meta["length"] = rows.length
+        items.node.meta["length"] = elements.length
     return items
 
 
-_CUTTING: dict[str, Callable[..., Any]] = {
+_SPLITTING: dict[str, Callable[..., Any]] = {
     "unbind": _unbind,
     "split": _split,
     "chunk": _chunk,

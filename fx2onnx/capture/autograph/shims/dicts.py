@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 from fx2onnx.capture.autograph.paths.branches import among, choose, condition_in
+from fx2onnx.capture.autograph.paths.exceptions import proxy_class
 from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.shims.arithmetic import is_symbolic
@@ -13,7 +14,10 @@ from fx2onnx.capture.environment.locations import is_users
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.symbolic import Symbolic
 
+IMPLEMENTS_PYTHON = True  # see `exceptions.implements_python`
 
+
+@proxy_class
 class _Key:
     """Holds a symbol's place in a dict until the trace ends."""
 
@@ -31,16 +35,21 @@ class _Key:
 
 
 def is_symbolic_access(table: Any, key: Any) -> bool:
+    """Whether `table` is a dict, and either the key or one of the dict's own keys is symbolic."""
     if type(table) not in (dict, OrderedDict) or (paths := active_paths.get(None)) is None:
         return False
-    return id(table) in paths.tables or any(map(is_symbolic, key if isinstance(key, tuple) else [key]))
+    return id(table) in paths.symbolic_dicts or any(
+        map(is_symbolic, key if isinstance(key, tuple) else [key])
+    )
 
 
 def has(table: dict[Any, Any], key: Any) -> Any:
+    """As `key in table`."""
     return any_(match for _, match in _candidates(table, key))
 
 
 def get(site: Site, table: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
+    """As `table.get(key, default)`."""
     if not is_symbolic_access(table, key):
         return NotImplemented
     candidates = _candidates(table, key)
@@ -48,9 +57,10 @@ def get(site: Site, table: dict[Any, Any], key: Any, default: Any = None, /) -> 
 
 
 def look_up(site: Site, table: dict[Any, Any], key: Any) -> Any:
+    """As `table[key]`. The graph checks that the key is there, unless the model catches KeyError."""
     is_there = condition_in(has(table, key))
     if isinstance(is_there, Symbolic):
-        is_required = active_paths.get().rule_out((~is_there).expr, KeyError, is_checked=True)
+        is_required = active_paths.get().assume_false((~is_there).expr, KeyError, is_checked=True)
         is_there = is_required or bool(active_tracer().shape_env.wrap(is_there))
     if not is_there:
         raise KeyError(key)
@@ -66,7 +76,7 @@ def store(value: Any, table: Any, key: Any) -> None:
             key = next((held for held, match in tried if match), last)
         elif any(map(is_symbolic, key if isinstance(key, tuple) else [key])):
             paths, key = active_paths.get(), _Key(key)
-            paths.tables[id(table)] = table
+            paths.symbolic_dicts[id(table)] = table
             paths.cleanup.callback(table.pop, key, None)
     table[key] = value
 
@@ -78,6 +88,6 @@ def _candidates(table: dict[Any, Any], key: Any) -> list[tuple[Any, Any]]:
 
 
 def _value_among(site: Site, table: dict[Any, Any], candidates: list[tuple[Any, Any]]) -> Any:
-    """At most one key matches, so a sum gives its position."""
+    """The value of the matching candidate. At most one matches, so a sum gives its position."""
     index = sum(position * match for position, (_, match) in enumerate(candidates))
     return among(site.as_("entry"), index, len(candidates), lambda position: table[candidates[position][0]])

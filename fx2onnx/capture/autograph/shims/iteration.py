@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fx2onnx.capture.autograph.paths.branches import condition_in
+from fx2onnx.capture.autograph.paths.exceptions import proxy_class
 from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.shims.arithmetic import is_symbolic, number_in
 from fx2onnx.capture.control_flow.lists import A_TUPLE, DynamicList
@@ -17,19 +18,23 @@ from fx2onnx.capture.environment.signals import as_in_eager
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.symbolic import Symbolic, expr_of
 
+IMPLEMENTS_PYTHON = True  # see `exceptions.implements_python`
 
+
+@proxy_class
 @dataclass(frozen=True, eq=False)
-class Rows:
+class SymbolicIterable:
     """An iterable that a Loop can go through: item `i` is `at(i)`."""
 
     is_model_state = True
 
-    length: Any  # None for an endless one
+    length: Any  # None if endless
     at: Callable[[Any], Any]
-    remeasure: Callable[[], Any] | None = None  # for the rows of a list, which may change meanwhile
-    kind: type = tuple  # what it is in eager
+    remeasure: Callable[[], Any] | None = None  # the present length of a list, which a loop may change
+    kind: type = tuple  # the type that eager has
 
     def present_length(self) -> Any:
+        """The length now, which differs from `length` if the underlying list has changed."""
         return self.length if self.remeasure is None else self.remeasure()
 
     def __bool__(self) -> bool:
@@ -53,22 +58,25 @@ class Rows:
     __hash__ = None  # type: ignore[assignment]
 
 
-class RowIterator:
-    """What `enumerate` and its kin give for rows, where that gets a name. It can be gone through once."""
+@proxy_class
+class SymbolicIterator:
+    """A one-pass iterator over a `SymbolicIterable`, for a result of `enumerate` or its kin that is kept."""
 
     is_model_state = True
 
-    def __init__(self, rows: Rows) -> None:
-        self.rows, self.position = rows, 0
+    def __init__(self, elements: SymbolicIterable) -> None:
+        self.elements, self.position = elements, 0
 
     def has_next(self) -> Any:
-        return self.position < self.rows.present_length()
+        """Whether an item is left, which may be symbolic."""
+        return self.position < self.elements.present_length()
 
     def advance(self) -> Any:
+        """The next item, which must exist."""
         self.position += 1
-        return self.rows.at(self.position - 1)
+        return self.elements.at(self.position - 1)
 
-    def __iter__(self) -> "RowIterator":
+    def __iter__(self) -> "SymbolicIterator":
         return self
 
     def __next__(self) -> Any:
@@ -87,14 +95,14 @@ class Unshared:
         return self.iterator
 
 
-def rows_of(items: Any) -> Rows | None:
-    """None unless the number of items is known only at run time."""
+def as_symbolic_iterable(items: Any) -> SymbolicIterable | None:
+    """The items as a `SymbolicIterable` if their number is known only at run time, else None."""
     kind = type(items)
     if issubclass(kind, DynamicList):
-        items = Rows(items.length(), items.at, None if items.kinds == A_TUPLE else items.length)
+        items = SymbolicIterable(items.length(), items.at, None if items.kinds == A_TUPLE else items.length)
     elif issubclass(kind, Tensor) and items.ndim:
-        items = Rows(items.shape[0], functools.partial(row_of, items, 0))
-    return items if type(items) is Rows and is_symbolic(items.length) else None
+        items = SymbolicIterable(items.shape[0], functools.partial(row_of, items, 0))
+    return items if type(items) is SymbolicIterable and is_symbolic(items.length) else None
 
 
 def row_of(x: Tensor, dim: int, index: Any) -> Tensor:
@@ -103,13 +111,13 @@ def row_of(x: Tensor, dim: int, index: Any) -> Tensor:
         return x.select(dim, index)
 
 
-def long_remainder(items: Any, position: int, item: Any, most_unrolled: int) -> Rows | None:
+def long_remainder(items: Any, position: int, item: Any, most_unrolled: int) -> SymbolicIterable | None:
     """The rest of a long range or a count, from the item at this position."""
     if type(items) is Unshared and type(items.iterator) is itertools.count and type(item) is int:
         step = next(items.iterator) - item
-        return Rows(None, lambda index: item + index * step)
+        return SymbolicIterable(None, lambda index: item + index * step)
     if type(items) is range and len(rest := items[position:]) > most_unrolled:
-        return Rows(len(rest), lambda index: rest.start + index * rest.step)
+        return SymbolicIterable(len(rest), lambda index: rest.start + index * rest.step)
     return None
 
 
@@ -123,23 +131,28 @@ def _range(*bounds: Any) -> Any:
     shape_env = active_tracer().shape_env
     shape_env.raises_if(expr_of(shape_env.unwrap(step == 0)), ValueError, "range() arg 3 must not be zero")
     length = stop - start if isinstance(step, int) and step == 1 else -((start - stop) // step)
-    return Rows(torch.sym_max(length, 0), lambda index: start + index * step, kind=range)
+    return SymbolicIterable(torch.sym_max(length, 0), lambda index: start + index * step, kind=range)
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
-    if (rows := rows_of(iterable)) is None:
+    if (elements := as_symbolic_iterable(iterable)) is None:
         return NotImplemented
-    return Rows(rows.length, lambda index: (start + index, rows.at(index)), rows.remeasure)
+    return SymbolicIterable(
+        elements.length, lambda index: (start + index, elements.at(index)), elements.remeasure
+    )
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Any:
-    found = [rows_of(items) for items in iterables]
-    if all(rows is None for rows in found):
+    found = [as_symbolic_iterable(items) for items in iterables]
+    if all(elements is None for elements in found):
         return NotImplemented
-    if not all(isinstance(x, (Tensor, Rows, DynamicList)) for x in iterables):
-        is_finite = any(isinstance(x, Sized) for x, rows in zip(iterables, found) if rows is None)
+    if not all(isinstance(x, (Tensor, SymbolicIterable, DynamicList)) for x in iterables):
+        is_finite = any(isinstance(x, Sized) for x, elements in zip(iterables, found) if elements is None)
         return _zip_with_objects(iterables, found) if is_finite and not strict else NotImplemented
-    parts = [Rows(len(x), x.__getitem__) if rows is None else rows for x, rows in zip(iterables, found)]
+    parts = [
+        SymbolicIterable(len(x), x.__getitem__) if elements is None else elements
+        for x, elements in zip(iterables, found)
+    ]
     shape_env = active_tracer().shape_env
     for part in parts[1:] if strict else ():
         differs = expr_of(shape_env.unwrap(part.length != parts[0].length))
@@ -148,43 +161,45 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
     def length() -> Any:
         return functools.reduce(torch.sym_min, (part.present_length() for part in parts))
 
-    return Rows(length(), lambda index: tuple(part.at(index) for part in parts), length)
+    return SymbolicIterable(length(), lambda index: tuple(part.at(index) for part in parts), length)
 
 
-def _zip_with_objects(iterables: tuple[Any, ...], found: list[Rows | None]) -> Iterator[tuple[Any, ...]]:
-    """A Loop cannot go through layers or the like, so this goes through those while the rows last."""
+def _zip_with_objects(
+    iterables: tuple[Any, ...], found: list[SymbolicIterable | None]
+) -> Iterator[tuple[Any, ...]]:
+    """As `zip`, unrolled over objects that a Loop cannot index, such as layers."""
     shape_env = active_tracer().shape_env
-    for index, objects in enumerate(zip(*(x for x, rows in zip(iterables, found) if rows is None))):
-        for rows in (rows for rows in found if rows is not None):
-            lasts = condition_in(rows.present_length() > index)
+    for index, objects in enumerate(zip(*(x for x, elements in zip(iterables, found) if elements is None))):
+        for elements in (elements for elements in found if elements is not None):
+            lasts = condition_in(elements.present_length() > index)
             if isinstance(lasts, Symbolic) and shape_env.hint(lasts.expr) is None:
                 shape_env.guard_handler.assume_with_check(lasts.expr, "`zip` would stop early.")
             elif not shape_env.wrap(lasts):
                 return
         others = iter(objects)
-        yield tuple(next(others) if rows is None else rows.at(index) for rows in found)
+        yield tuple(next(others) if elements is None else elements.at(index) for elements in found)
 
 
 def _reversed(items: Any) -> Any:
-    if (rows := rows_of(items)) is None:
+    if (elements := as_symbolic_iterable(items)) is None:
         return NotImplemented
 
     def length() -> Any:
         unwrap = active_tracer().shape_env.unwrap
-        if unwrap(rows.present_length()) != unwrap(rows.length):
+        if unwrap(elements.present_length()) != unwrap(elements.length):
             active_tracer().abort(
                 "A list is changed while it is gone through backwards.", "Go through a copy."
             )
-        return rows.length
+        return elements.length
 
-    return Rows(rows.length, lambda index: rows.at(rows.length - 1 - index), length)
+    return SymbolicIterable(elements.length, lambda index: elements.at(elements.length - 1 - index), length)
 
 
 def _iter(items: Any, *sentinel: Any) -> Any:
-    return NotImplemented if sentinel or (rows := rows_of(items)) is None else rows
+    return NotImplemented if sentinel or (elements := as_symbolic_iterable(items)) is None else elements
 
 
-# Each gives `Rows` where Python gives an iterator.
+# Each shim returns a `SymbolicIterable` where Python returns an iterator.
 ITERATORS: dict[Any, Callable[..., Any]] = {
     enumerate: _enumerate,
     zip: _zip,

@@ -1,8 +1,7 @@
-"""Makes `isinstance`, `type` and `__class__` answer for a proxy as for the value that eager has."""
+"""Makes `isinstance`, `type`, `hasattr` and `__class__` treat a proxy as the value that eager has."""
 
 import dis
 import functools
-import gc
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,49 +12,43 @@ from torch import Tensor, nn
 
 from fx2onnx.capture.autograph.paths.chosen import Chosen, observe
 from fx2onnx.capture.autograph.paths.paths import active_paths
-from fx2onnx.capture.autograph.shims.iteration import Rows
+from fx2onnx.capture.autograph.shims.iteration import SymbolicIterable
 from fx2onnx.capture.control_flow.lists import DynamicList
 from fx2onnx.capture.environment.holders import SHADOWED_BUILT_INS
 from fx2onnx.capture.environment.locations import is_users
-from fx2onnx.capture.environment.monitoring import Listener
-from fx2onnx.capture.environment.patches import patched
+from fx2onnx.capture.environment.monitoring import Monitor
+from fx2onnx.capture.environment.patches import patched, patched_class_property, shadowed
 from fx2onnx.capture.tracer.scalars import kind_of
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 
-_PROXIES = frozenset((*SYMBOLIC_TYPES, Chosen, Rows))
+_PROXIES = frozenset((*SYMBOLIC_TYPES, Chosen, SymbolicIterable))
 _READ_THE_CLASS = ("LOAD_ATTR", "LOAD_METHOD", "MATCH_CLASS")
-_ASK_FOR_THEIR_CALLER = ("<frozen abc>", functools.__file__)
+_READ_FOR_THEIR_CALLER = ("<frozen abc>", functools.__file__)
 
 
-class Disguises(Listener):
-    """Shadows those built-ins in the globals of each function of the model's that names them."""
+class TypeCheckShims(Monitor):
+    """Shadows the type-checking built-ins in the globals of each model function that names them."""
 
     def __init__(self) -> None:
-        self._shadowed: list[tuple[dict[str, Any], str]] = []
+        self._patches = ExitStack()
 
     def on_call(self, frame: FrameType) -> None:
         code, space = frame.f_code, frame.f_globals
         for name in SHADOWED_BUILT_INS:
             if name not in space and name in code.co_names and code.co_name != "<module>":
-                self._shadowed.append((space, name))
-                space[name] = _SHADOWS[name]
+                self._patches.enter_context(shadowed(space, name, _SHADOWS[name]))
 
     @contextmanager
-    def worn(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(self._remove_shadows)
+    def installed(self) -> Iterator[None]:
+        """Patches the proxy classes for the block. Its end also removes the shadows that `on_call` added."""
+        with self._patches:
             for kind in SYMBOLIC_TYPES:
-                stack.enter_context(patched(kind, "__getattr__", _attribute_of_a_number))
+                self._patches.enter_context(patched(kind, "__getattr__", _attribute_of_a_number))
             for proxy in (*SYMBOLIC_TYPES, Traced):
-                stack.enter_context(_with_class_property(proxy))
+                self._patches.enter_context(patched_class_property(proxy, _eager_class))
             yield
-
-    def _remove_shadows(self) -> None:
-        for space, name in self._shadowed:
-            if space.get(name) is _SHADOWS[name]:
-                del space[name]
 
 
 def _isinstance(value: Any, kind: Any) -> bool:
@@ -93,52 +86,39 @@ def _type_of(value: Any) -> type:
         observe(value)
     if actual is Traced:
         return nn.Parameter if getattr(value, "_is_param", False) else Tensor
-    return value.kind if actual is Rows else _Type if actual is type else actual
+    return value.kind if actual is SymbolicIterable else _Type if actual is type else actual
 
 
-@contextmanager
-def _with_class_property(kind: type) -> Iterator[None]:
-    """Setting `__class__` on a class would change its metaclass, so this goes to the class's own dict."""
-    (attributes,) = gc.get_referents(vars(kind))
-    try:
-        attributes["__class__"] = property(_disguised_class)
-        kind.__doc__ = kind.__doc__  # any assignment empties the caches of the class's attributes
-        yield
-    finally:
-        del attributes["__class__"]
-        kind.__doc__ = kind.__doc__
-
-
-def _disguised_class(proxy: Any) -> type:
-    """`__class__`, which `isinstance`, `match`, abstract classes and `singledispatch` all go by."""
+def _eager_class(proxy: Any) -> type:
+    """A proxy's `__class__`, which `isinstance`, `match`, abstract classes and `singledispatch` read."""
     caller = frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename in _ASK_FOR_THEIR_CALLER:
+    while frame.f_back is not None and frame.f_code.co_filename in _READ_FOR_THEIR_CALLER:
         frame = frame.f_back
-    # Otherwise it is C that asks, such as torch's parser of arguments, which must see the real class.
+    # Any other reader is C code, such as torch's argument parser, which must see the real class.
     is_python = frame is not caller or dis.opname[frame.f_code.co_code[frame.f_lasti]] in _READ_THE_CLASS
     is_traced = active_paths.get(None) is not None
     return _type_of(proxy) if is_traced and is_python and is_users(frame) else type(proxy)
 
 
 def _attribute_of_a_number(number: Any, name: str) -> Any:
-    """One that only Python's numbers have, such as `real`, is that of the plain value."""
+    """An attribute that only Python's numbers have, such as `real`, read from the guarded value."""
     if name.startswith("_") or not is_users(sys._getframe(1)) or not hasattr(kind := kind_of(number), name):
         raise AttributeError(f"{type(number).__name__!r} object has no attribute {name!r}")
     return getattr(kind(number), name)
 
 
-def _only(answers: Iterable[Any]) -> Any:
-    answer, *others = answers
+def _only(results: Iterable[Any]) -> Any:
+    result, *others = results
     if others:
         active_tracer().abort(
             "The model asks for the type of what is a list in some runs and a tuple in others.",
             "Make it one of them first, with `list(...)`.",
         )
-    return answer
+    return result
 
 
 class _ActsAsType(type):
-    """`type` is a class too, so a function would not do in its place."""
+    """The metaclass of the shim for `type`, which must be a class as well as a callable."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not _Type:

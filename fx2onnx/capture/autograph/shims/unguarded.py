@@ -1,4 +1,4 @@
-"""The uses of a proxy that never ask the tracer: `is`, `id`, hashing, and making text of it."""
+"""Detects the uses of a proxy that raise no guard: `is`, `id`, hashing, and conversion to text."""
 
 import dis
 import enum
@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from fx2onnx.capture.autograph.paths.exceptions import stands_for_python
+from fx2onnx.capture.autograph.paths.exceptions import implements_python
 from fx2onnx.capture.autograph.paths.paths import Paths, active_paths
 from fx2onnx.capture.autograph.source import syntax
 from fx2onnx.capture.environment.locations import codes_within, is_installed, is_users
-from fx2onnx.capture.environment.monitoring import Listener
+from fx2onnx.capture.environment.monitoring import Monitor
 from fx2onnx.capture.environment.patches import patched
 from fx2onnx.capture.environment.signals import Abort
 from fx2onnx.capture.tracer.tensors import Traced
@@ -33,11 +33,11 @@ class _Tested(enum.Flag):
     OBJECTS = enum.auto()
 
 
-class BlindSpots(Listener):
-    """Finds the functions that may test a proxy's identity. Once rewritten, they ask the tracer."""
+class UnguardedUses(Monitor):
+    """Finds the functions that may test a proxy's identity, so that they can be rewritten."""
 
-    def __init__(self, paths: Paths, asking_frame: Callable[[], FrameType]) -> None:
-        self._paths, self._asking_frame = paths, asking_frame
+    def __init__(self, paths: Paths, guarding_frame: Callable[[], FrameType]) -> None:
+        self._paths, self._guarding_frame = paths, guarding_frame
         self._testing: list[FrameType] = []
         self._given_a_proxy: dict[FrameType, list[Any]] = {}
         self._given_a_table: list[FrameType] = []  # a dict whose symbolic keys only rewritten code finds
@@ -47,11 +47,14 @@ class BlindSpots(Listener):
         if _identity_tests(frame.f_code):
             self._testing.append(frame)
             self._look_into(frame)
-        if self._paths.tables and any(id(value) in self._paths.tables for value in frame.f_locals.values()):
+        if self._paths.symbolic_dicts and any(
+            id(value) in self._paths.symbolic_dicts for value in frame.f_locals.values()
+        ):
             self._given_a_table.append(frame)
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
+        """Patches the proxy classes, for the length of the block, to report their unguarded uses."""
         reports: dict[tuple[type, str], Callable[[Any, FrameType], None]] = {
             (torch.SymBool, "__init__"): self._on_new_flag,
             (Traced, "__hash__"): self._on_hash,
@@ -85,7 +88,7 @@ class BlindSpots(Listener):
         return list(found.values())
 
     def keep_proxies_from(self, frame: FrameType) -> None:
-        """For a function that cannot be rewritten."""
+        """Escalates or aborts if a proxy reached this frame, whose function cannot be rewritten."""
         for proxy in self._given_a_proxy.get(frame, ()):
             if (joined := self._paths.joined.get(id(proxy))) is not None:
                 joined.escalate(IDENTITY)
@@ -102,14 +105,14 @@ class BlindSpots(Listener):
 
     def _on_new_flag(self, flag: Any, caller: FrameType) -> None:
         if (
-            is_users(frame := self._asking_frame())
+            is_users(frame := self._guarding_frame())
             and self._paths.tracer.shape_env.guard_handler is self._paths.guards
         ):
             self._making_flags.add(frame.f_code)
 
     def _on_hash(self, tensor: Any, caller: FrameType) -> None:
         joined = self._paths.joined.get(id(tensor))
-        if joined is not None and (is_users(caller) or stands_for_python(caller.f_code)):
+        if joined is not None and (is_users(caller) or implements_python(caller)):
             joined.escalate(IDENTITY)
 
     def _on_text(self, proxy: Any, caller: FrameType) -> None:
@@ -123,7 +126,7 @@ class BlindSpots(Listener):
 
 
 def _any_format(proxy: Any, specification: str) -> str:
-    """A number's format, as in `f"{loss:.3f}"`, must not fail for a proxy."""
+    """`__format__` for a proxy, which accepts a number's format, as in `f"{loss:.3f}"`."""
     return str(proxy)
 
 

@@ -9,21 +9,22 @@ _LONGEST_NESTED_CHAIN = 8
 
 
 def numbered(statement: ast.If, number: int) -> ast.If:
-    """Tells a new `if` from the others that have its place in the source."""
+    """Numbers a generated `if`, to tell it from others at the same place in the source."""
     statement.number = number  # type: ignore[attr-defined]
     return statement
 
 
 def assign(name: str, value: ast.expr | int) -> ast.stmt:
+    """The syntax of `name = value`."""
     return ast.Assign(
         [ast.Name(name, ast.Store())], value if isinstance(value, ast.expr) else ast.Constant(value)
     )
 
 
 def plain_statements(statement: ast.stmt) -> list[ast.stmt]:
-    """Only the statement itself is changed, and not those within it."""
+    """The statement in plainer forms. Statements nested in it are left as they are."""
     if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.IfExp):
-        return [_assignment_in_arms(statement, statement.value)]
+        return [_assignment_in_branches(statement, statement.value)]
     if isinstance(statement, ast.Assign) and len(statement.targets) > 1:
         return _one_target_at_a_time(statement)
     if isinstance(statement, ast.If):
@@ -49,15 +50,15 @@ def as_generator(node: ast.expr) -> ast.expr:
     return node
 
 
-def _assignment_in_arms(statement: ast.Assign, choice: ast.IfExp) -> ast.stmt:
-    """In `x = a if c else b`, x then need not have one form unless it is read."""
-    arms = [ast.Assign(copy.deepcopy(statement.targets), value) for value in (choice.body, choice.orelse)]
-    body, orelse = (ast.copy_location(arm, statement) for arm in arms)
+def _assignment_in_branches(statement: ast.Assign, choice: ast.IfExp) -> ast.stmt:
+    """`x = a if c else b` as an `if` statement, so that x need not have one form unless it is read."""
+    branches = [ast.Assign(copy.deepcopy(statement.targets), value) for value in (choice.body, choice.orelse)]
+    body, orelse = (ast.copy_location(branch, statement) for branch in branches)
     return ast.copy_location(ast.If(choice.test, [body], [orelse]), choice)
 
 
 def _one_target_at_a_time(statement: ast.Assign) -> list[ast.stmt]:
-    """For `table = cache[size] = ...`, so that each store is a statement."""
+    """`table = cache[size] = ...` as one statement for each target."""
     value = f"_fx_value_{statement.lineno}"
     stores = (ast.Assign([target], ast.Name(value, ast.Load())) for target in statement.targets)
     steps = [assign(value, statement.value), *stores, ast.Delete([ast.Name(value, ast.Del())])]
@@ -65,38 +66,40 @@ def _one_target_at_a_time(statement: ast.Assign) -> list[ast.stmt]:
 
 
 def _flat_chain(chain: list[ast.If]) -> list[ast.stmt]:
-    """A long `elif` chain as tests in a row that find the arm's number, and a binary search for that arm."""
+    """A long `elif` chain as tests in a row that find the branch's number, then a binary search for it."""
     first = chain[0]
     is_open, case = f"_fx_open_{first.lineno}", f"_fx_case_{first.lineno}"
     steps = [_at(first, assign(is_open, True)), _at(first, assign(case, len(chain)))]
     for number, link in enumerate(chain):
         test = numbered(ast.If(link.test, [assign(is_open, False), assign(case, number)], []), 1)
         steps.append(_at(link, numbered(ast.If(ast.Name(is_open, ast.Load()), [_at(link, test)], []), 2)))
-    arms = [*(link.body for link in chain), chain[-1].orelse]
+    branches = [*(link.body for link in chain), chain[-1].orelse]
 
     def between(low: int, high: int) -> list[ast.stmt]:
         if (middle := (low + high) // 2) == low:
-            return arms[low]
+            return branches[low]
         test = ast.Compare(ast.Name(case, ast.Load()), [ast.Lt()], [ast.Constant(middle)])
         return [_at(first, numbered(ast.If(test, between(low, middle), between(middle, high)), 2 + middle))]
 
-    return [*steps, *between(0, len(arms))]
+    return [*steps, *between(0, len(branches))]
 
 
 def _one_test_at_a_time(statement: ast.If) -> ast.If:
-    """For `if a and (b := ...)`, where b is assigned on one path only."""
+    """`if a and (b := ...)` as nested `if` statements, since b is assigned on one path only."""
     test, body, orelse = statement.test, statement.body, statement.orelse
     if not isinstance(test, ast.BoolOp) or not binds_names(*test.values[1:]):
         return statement
     first, second, *more = test.values
     rest = ast.copy_location(ast.BoolOp(test.op, [second, *more]), second) if more else second
     inner: list[ast.stmt] = [ast.copy_location(ast.If(rest, body, orelse), second)]
-    arms = (inner, copy.deepcopy(orelse)) if isinstance(test.op, ast.And) else (copy.deepcopy(body), inner)
-    return ast.copy_location(ast.If(first, *arms), statement)
+    branches = (
+        (inner, copy.deepcopy(orelse)) if isinstance(test.op, ast.And) else (copy.deepcopy(body), inner)
+    )
+    return ast.copy_location(ast.If(first, *branches), statement)
 
 
 def _is_plain(pattern: ast.pattern) -> bool:
-    """Patterns that take the subject apart or test its identity are left to Python."""
+    """Whether a pattern only compares or binds. Those that destructure or use `is` are left to Python."""
     if isinstance(pattern, ast.MatchOr):
         return all(isinstance(part, ast.MatchValue) for part in pattern.patterns)
     if isinstance(pattern, ast.MatchAs):

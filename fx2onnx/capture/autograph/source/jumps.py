@@ -9,20 +9,22 @@ from fx2onnx.capture.autograph.source.desugaring import assign, numbered, plain_
 from fx2onnx.capture.autograph.source.syntax import FUNCTIONS, NotRewritable, raising_side, walk_scope
 
 RETURNED, RESULT = "_fx_returned", "_fx_result"
-# An arm that jumps takes what follows as its other arm, which saves an If. Protobuf limits the nesting.
+# What follows a branch that jumps becomes the other branch, which saves an If. Protobuf limits the nesting.
 _DEEPEST_NESTING = 6
 _MOST_NESTED_TAILS = 5  # each doubles the code within it
 
 
 def any_of(flags: list[str]) -> ast.expr:
+    """The syntax of `flags[0] or flags[1] or ...`."""
     names: list[ast.expr] = [ast.Name(flag, ast.Load()) for flag in flags]
     return names[0] if len(names) == 1 else ast.BoolOp(ast.Or(), names)
 
 
 class JumpRemover:
-    """For one function's body. `stops` gets, for each loop, the flags that end it.
+    """Removes the jumps from one function's body.
 
-    `unmerged` gives the variables that an `if` cannot merge. The statements that use them move into its arms.
+    `stops` receives, for each loop, the flags that end it. `unmerged` gives the variables that an `if` cannot
+    merge, and the statements that use them move into its branches.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class JumpRemover:
         self._depth = self._tails = 0
 
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        """The body with flags in place of jumps, and at most one `return`, at its end."""
         *leading, last = body
         early = [*leading, *([] if isinstance(last, ast.Return) else [last])]
         if not any(isinstance(node, ast.Return) for statement in early for node in walk_scope(statement)):
@@ -57,7 +60,7 @@ class JumpRemover:
             if keeps_last_return and isinstance(statement, ast.Return):
                 unguarded.append(statement)
                 break
-            has_tail = isinstance(statement, ast.If) and self._move_into_arms(statement, waiting)
+            has_tail = isinstance(statement, ast.If) and self._move_into_branches(statement, waiting)
             self._tails += has_tail
             waiting = [] if _always_jumps([statement]) else waiting
             replacements, raised = self._statement(statement)
@@ -72,12 +75,12 @@ class JumpRemover:
         self._depth = depth
         return block, flags
 
-    def _move_into_arms(self, statement: ast.If, rest: list[ast.stmt]) -> bool:
-        """Takes from `rest` what had better be in the arms. Returns whether that was duplicated."""
+    def _move_into_branches(self, statement: ast.If, rest: list[ast.stmt]) -> bool:
+        """Moves the statements of `rest` that belong in the branches. Returns whether they were copied."""
         names = self._unmerged(statement)
         if names or (self._depth < _DEEPEST_NESTING and not raising_side(statement)):
-            for arm, other in ((statement.body, "orelse"), (statement.orelse, "body")):
-                if _always_jumps(arm):
+            for branch, other in ((statement.body, "orelse"), (statement.orelse, "body")):
+                if _always_jumps(branch):
                     setattr(statement, other, [*getattr(statement, other), *rest])
                     rest.clear()
                     return False
@@ -120,7 +123,7 @@ class JumpRemover:
         broke, skipped = self._loop = f"_fx_broke_{serial}", f"_fx_skipped_{serial}"
         body, flags = self._block(node.body)
         self._loop = outer
-        # A turn starts only while no flag is set. Saying so keeps a traced body from testing them.
+        # An iteration starts only while no flag is set. Saying so keeps a traced body from testing them.
         unset = [assign(RESULT, self._unset)] if RETURNED in flags else []
         node.body = [*(assign(flag, False) for flag in flags), *unset, *body]
         stops = self._stops[node] = [flag for flag in flags if flag != skipped]

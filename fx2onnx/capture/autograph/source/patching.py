@@ -9,7 +9,9 @@ from fx2onnx.capture.environment.locations import codes_within
 from fx2onnx.capture.environment.patches import patched
 
 
-class Patches:
+class CodePatches:
+    """The rewritten code of one export, and the function objects that it is swapped into."""
+
     def __init__(self) -> None:
         self._rewritten: dict[CodeType, CodeType] = {}
         self._ours: set[CodeType] = set()
@@ -19,18 +21,22 @@ class Patches:
         self._finished_frames: list[FrameType] = []
 
     def add(self, original: CodeType, rewritten: CodeType, stack: Iterable[FrameType] = ()) -> None:
+        """Registers rewritten code. The frames of `stack` help to find the functions that use it."""
         self._rewritten[original] = rewritten
         self._ours.update(codes_within(rewritten))
         self._finished_frames += stack
 
     def covers(self, code: CodeType) -> bool:
+        """Whether the code has been rewritten, or is the result of a rewrite."""
         return code in self._ours or code in self._rewritten
 
     def original_of(self, code: CodeType) -> CodeType:
+        """The unpatched form of code that defines a rewritten function. Other code is its own."""
         return self._originals.get(code, code)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Swaps the rewritten code in for the length of the block."""
         self._find_functions()
         with ExitStack() as stack:
             for function in self._functions:
@@ -39,7 +45,7 @@ class Patches:
             yield
 
     def _patched(self, code: CodeType) -> CodeType:
-        """A function that is defined anew on each call is patched in the code that defines it."""
+        """The code with its rewrites, including those of nested functions that each call defines anew."""
         if code in self._rewritten:
             return self._rewritten[code]
         constants = [self._patched(c) if isinstance(c, CodeType) else c for c in code.co_consts]

@@ -34,7 +34,7 @@ _OUTPUT_CALLS = (
 
 
 class NotRewritable(Exception):
-    """The message says why."""
+    """A function cannot be rewritten. The message says why."""
 
 
 def span_of(frame: FrameType) -> tuple[int, ...]:
@@ -82,7 +82,7 @@ def compiles_to(nodes: Sequence[Any], code: CodeType) -> bool:
 
 
 def compiled(tree: ast.Module, like: CodeType) -> CodeType:
-    """Compiles a module as the one that holds this code was."""
+    """Compiles a module with the file name and future flags of `like`."""
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
         flags = like.co_flags & __future__.annotations.compiler_flag
         return compile(tree, like.co_filename, "exec", flags, dont_inherit=True)
@@ -97,19 +97,19 @@ def walk_scope(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def binds_names(*expressions: ast.AST) -> bool:
-    """If so, it cannot move into a lambda."""
+    """Whether any of the expressions has a `:=`, and so cannot move into a lambda."""
     return any(isinstance(node, ast.NamedExpr) for expression in expressions for node in ast.walk(expression))
 
 
 def raising_side(statement: ast.AST) -> tuple[bool, ast.expr] | None:
-    """For an assertion or an `if` with an arm that only raises: the test's truth then, and what is raised."""
+    """For an `assert`, or an `if` with a branch that only raises: the test's truth there, and the error."""
     if isinstance(statement, ast.Assert):
         return False, ast.Name("AssertionError", ast.Load())
-    for side, arm in (
+    for side, branch in (
         ((True, statement.body), (False, statement.orelse)) if isinstance(statement, ast.If) else ()
     ):
-        is_straight = all(isinstance(step, (ast.Assign, ast.AugAssign, ast.Expr)) for step in arm[:-1])
-        if arm and is_straight and isinstance(last := arm[-1], ast.Raise) and last.exc is not None:
+        is_straight = all(isinstance(step, (ast.Assign, ast.AugAssign, ast.Expr)) for step in branch[:-1])
+        if branch and is_straight and isinstance(last := branch[-1], ast.Raise) and last.exc is not None:
             return side, last.exc.func if isinstance(last.exc, ast.Call) else last.exc
     return None
 
@@ -126,13 +126,13 @@ def forced_truth(test: ast.expr, wanted: bool) -> bool | None:
     return None if has_inner_tests or (is_chain and not wanted) else wanted
 
 
-def is_testing_truth(frame: FrameType, node: ast.AST, answer: bool, is_equality: bool) -> bool:
-    """Whether the answer is that of the frame's own test, and not of a built-in's, such as `max`."""
+def is_testing_truth(frame: FrameType, node: ast.AST, truth_value: bool, is_equality: bool) -> bool:
+    """Whether a guard comes from the frame's own test, and not from within a built-in such as `max`."""
     opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
     name = dis.opname[opcode]
     if name == "COMPARE_OP" and sys.version_info >= (3, 13) and argument & _COERCES_TO_BOOL:
         # Tuples and lists that are compared ask whether their items are equal.
-        wants_equal = answer and isinstance(node, ast.Compare) and isinstance(node.ops[-1], ast.Eq)
+        wants_equal = truth_value and isinstance(node, ast.Compare) and isinstance(node.ops[-1], ast.Eq)
         return wants_equal or not is_equality
     return "JUMP" in name or name in ("TO_BOOL", "UNARY_NOT")
 

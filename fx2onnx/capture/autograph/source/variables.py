@@ -16,14 +16,17 @@ _METHODS = ("append", "extend", "insert", "pop", "get", "copy", "update", "clear
 
 @dataclass(frozen=True)
 class Variables:
+    """The scope and aliasing of one function's variables."""
+
     receiver: str = ""  # the first parameter, which `super()` needs
     globals: Sequence[str] = ()
     nonlocals: Sequence[str] = ()
-    dying: frozenset[str] = frozenset()  # nothing reads them after a `return`
-    unaliased: frozenset[str] = frozenset()  # the lists and dicts that they name have no other name
+    dead_after_return: frozenset[str] = frozenset()  # nothing reads them after a `return`
+    unaliased: frozenset[str] = frozenset()  # their lists and dicts have no other name
 
     @classmethod
     def of(cls, function: ast.FunctionDef, parameters: Sequence[str]) -> "Variables":
+        """Analyses a function's definition."""
         nodes = [node for statement in function.body for node in walk_scope(statement)]
         globals_ = [name for node in nodes if isinstance(node, ast.Global) for name in node.names]
         nonlocals = [name for node in nodes if isinstance(node, ast.Nonlocal) for name in node.names]
@@ -58,7 +61,7 @@ def _names_in(roots: Sequence[ast.AST]) -> set[str]:
 
 
 def _escaping(nodes: list[ast.AST]) -> Iterator[str]:
-    """The variables with any use but those that neither give nor take another name for their value."""
+    """The variables with a use that may give their value another name."""
     harmless = {id(use) for node in nodes for use in _harmless_uses(node)}
     for node in nodes:
         if isinstance(node, ast.Name) and id(node) not in harmless:
