@@ -1,4 +1,4 @@
-"""The less usual ways in which Python chooses, and asks about numbers."""
+"""The less usual ways in which Python chooses, and guards on numbers."""
 
 import functools
 import math

@@ -40,9 +40,7 @@ class Sites:
     # The variables for whose sake the statements after an `if` are traced in both branches.
     tails: defaultdict[Site, set[str]] = field(default_factory=lambda: defaultdict(set))
     forked: dict[Site, Problem] = field(default_factory=dict)
-    given_up: dict[Site, Problem] = field(
-        default_factory=dict
-    )  # sites that follow the example, or are refused
+    given_up: dict[Site, Problem] = field(default_factory=dict)  # these follow the example, or are refused
     # Merged branches that are forked in case the merge caused a later failure. False if that did not help.
     suspects: dict[Site, bool] = field(default_factory=dict)
     # These two map to the site that they serve: regions in which paths fork, and those that proved too small.
