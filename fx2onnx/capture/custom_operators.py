@@ -11,22 +11,26 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
 from fx2onnx.capture.function_mode import Overrides
-from fx2onnx.capture.tracer.dispatch import has_complex, route
+from fx2onnx.capture.tracer.dispatch import dispatch, has_complex
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import InputError, brief
 
 
 @dataclass(frozen=True)
 class CustomOperators:
+    """The operators to record whole for the user's lowerings, and the bodies to trace through."""
+
     kept_whole: Collection[OpOverload] = ()
     bodies: Mapping[OpOverload, Callable[..., Any]] = field(default_factory=dict)
 
     def route(self, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """As `dispatch`, but an operator that is kept whole is recorded without being decomposed."""
         if op in self.kept_whole and not has_complex(args, kwargs):
             return tracer.record(op, args, kwargs)
-        return route(tracer, op, args, kwargs)
+        return dispatch(tracer, op, args, kwargs)
 
     def traced_through(self, tracer: Tracer) -> AbstractContextManager[Any]:
+        """A context in which each operator that has a body here is replaced by that body."""
         return _TracingThrough(tracer, self.bodies) if self.bodies else nullcontext()
 
 

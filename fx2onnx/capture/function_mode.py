@@ -1,4 +1,4 @@
-"""Torch functions that would ask for a number's value before any operator is dispatched."""
+"""Overrides of torch functions that would specialize a number before any operator is dispatched."""
 
 import functools
 from collections.abc import Callable
@@ -33,13 +33,15 @@ _WRITTEN_IN_C = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorTyp
 
 
 class Overrides(TorchFunctionMode):
+    """The function mode that applies the overrides, and traces higher-order operators."""
+
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if type(func) in _WRITTEN_IN_C and all(kind in PLAIN_TENSORS for kind in types):
-            with suspended():  # it asks much about sizes, and runs none of the model's code
+            with suspended():  # C++ evaluates many guards, and runs none of the model's code
                 return self._call(func, args, kwargs or {})
         return self._call(func, args, kwargs or {})
 
@@ -54,6 +56,8 @@ class Overrides(TorchFunctionMode):
 
 
 def overrides(*functions: Any) -> Callable[[Function], Function]:
+    """Registers an override of these functions. It takes the tracer, and then the call's arguments."""
+
     def register(override: Function) -> Function:
         _OVERRIDES.update(dict.fromkeys(functions, override))
         return override
@@ -76,12 +80,12 @@ def with_overrides_inside(function: Function, tracer: Tracer, /, *args: Any, **k
 def _tensor(
     tracer: Tracer, data: Any, *, dtype: Any = None, requires_grad: bool = False, **placement: Any
 ) -> Tensor:
-    """The device is left out: on the meta device the data would be lost."""
+    """As `torch.tensor`, without the device: on the meta device the data would be lost."""
     return _leaf(tracer, tensor_of(data, dtype), requires_grad)
 
 
 def _leaf(tracer: Tracer, x: Tensor, requires_grad: bool) -> Tensor:
-    """A tensor made from data has no history."""
+    """The tensor without its autograd history, as one made from data has none."""
     x = x.detach() if tracer.has_autograd else x
     return x.requires_grad_() if requires_grad else x
 
@@ -122,7 +126,7 @@ def _tolist(tracer: Tracer, x: Tensor) -> Any:
 
 @overrides(Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero)
 def _truth(tracer: Tracer, input: Tensor) -> Any:
-    """Under autograd and torch.func, ATen takes `is_nonzero` apart and asks for the answer itself."""
+    """As `bool(input)`. Under autograd and torch.func, ATen would decompose it and guard on the value."""
     if not tracer.has_autograd and is_plain_tensor(input):
         return NotImplemented
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(input)
@@ -178,14 +182,14 @@ overrides(Tensor.__getitem__)(lambda tracer, *args: subscripts.getitem(*args))
 overrides(Tensor.__setitem__)(lambda tracer, *args: subscripts.setitem(*args))
 
 
-# Memory
+# Storage
 
 
 @overrides(Tensor.contiguous)
 def _contiguous(
     tracer: Tracer, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format
 ) -> Tensor:
-    """Asking the operator is cached by type, where asking each tensor is not."""
+    """As `x.contiguous()`. The operator's inference is cached by type, where the method's guards are not."""
     if not is_plain_tensor(x):
         return NotImplemented
     view = tracer.traced(x).storage_view
@@ -239,7 +243,7 @@ def _differentiate(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
 
 @overrides(Tensor.requires_grad.__get__, Tensor.grad_fn.__get__, Tensor.is_leaf.__get__)  # type: ignore[attr-defined, union-attr]
 def _history(tracer: Tracer, x: Tensor) -> Any:
-    """Where the model has turned gradients on, only autograd knows which tensors have a history."""
+    """Restarts with autograd on if the model reads a tensor's history after enabling gradients."""
     if isinstance(x, Traced) and tracer.has_run_with_grad and not x.requires_grad:
         _differentiate(tracer)
         tracer.gradient_cuts.require_none_after_traced_leaves()
@@ -266,7 +270,7 @@ def _joining(function: Any, tracer: Tracer, tensors: Any, *args: Any, out: Any =
 
 @functools.cache
 def _error_for_no_tensors(function: Function) -> type[Exception]:
-    """Its class differs between the functions, and between versions of torch."""
+    """The exception class for an empty list, which differs between functions and torch versions."""
     try:
         with torch.utils._python_dispatch._disable_current_modes():
             function([])

@@ -28,7 +28,7 @@ _OPERATOR_UFUNCS = {
 
 
 def _power(a: NumberNode, b: NumberNode) -> NumberNode:
-    """An int to a negative power is a float, so the exponent's sign is a guard."""
+    """As `a ** b`. An int to a negative power is a float, so the exponent's sign is a guard."""
     if a.is_float() or b.is_float():
         return a.float_pow(b)
     is_natural = b.ge(b.wrap_int(0))
@@ -80,7 +80,7 @@ def _unary(original: Any, compute: Callable[..., NumberNode]) -> Callable[..., A
 
 
 def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    """NumPy takes a symbol for an object, of which `np.ceil` gives an int and `np.maximum` may drop a NaN."""
+    """Applies a ufunc to a symbol. As an object, `np.ceil` would give an int and `np.maximum` drop a NaN."""
     is_traced = isinstance(self.node, NumberNode)
     version = ARITHMETIC.get(ufunc) if is_traced and method == "__call__" else None
     if version and (result := version(*inputs, **kwargs)) is not NotImplemented:

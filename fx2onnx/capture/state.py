@@ -13,6 +13,8 @@ from fx2onnx.core.tensors import identity_of
 
 @dataclass(frozen=True)
 class Update:
+    """A tensor of the model that one call changes, with its nodes before and after."""
+
     name: str
     initial: torch.Tensor
     before: fx.Node  # the weight's node
@@ -21,19 +23,21 @@ class Update:
 
     @property
     def changing_axes(self) -> list[int]:
+        """The axes whose size the update changes."""
         old, new = self.initial.shape, self.after.meta["type"].shape
         return [axis for axis, (m, n) in enumerate(zip(old, new)) if m != n]
 
 
-def find_updates(tracer: Tracer, members: ModuleState) -> Iterator[Update]:
-    present = dict(members.present_tensors())
+def find_updates(tracer: Tracer, module_state: ModuleState) -> Iterator[Update]:
+    """The model's tensors that the trace has written or assigned."""
+    present = dict(module_state.present_tensors())
     seen = set()
-    for name, initial in members.tensors.items():
+    for name, initial in module_state.tensors.items():
         if initial.layout != torch.strided or (identity := identity_of(initial)) in seen:
             continue
         now = present.get(name, initial)
         # An attribute that is assigned without having been read is scratch space.
-        if identity in tracer.weights or (now is not initial and members.is_buffer(name)):
+        if identity in tracer.weights or (now is not initial and module_state.is_buffer(name)):
             seen.add(identity)
             tracer.traced(initial)
             before, after = tracer.weights[identity][0], tracer.argument(now)

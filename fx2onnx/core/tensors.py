@@ -21,3 +21,8 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
     (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
     return a_start < b_end and b_start < a_end
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as ONNX holds it: a complex one gains a last axis for its real and imaginary parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

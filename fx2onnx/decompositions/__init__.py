@@ -1,8 +1,9 @@
-"""Operators defined in PyTorch, in terms of others, and expanded while the model is traced.
+"""Our decompositions and meta functions. Importing this package registers them.
 
-A composite takes its operator's arguments as torch passes them, with trailing defaults left out. It may
+A decomposition takes its operator's arguments as torch passes them, with trailing defaults left out. It may
 write in place, return views, and use `capture.control_flow`. It cannot branch on a dynamic size: that
-raises a `Refusal`, so ask `statically_known_true`. Returning `NotImplemented` leaves the operator as it is.
+raises a `Refusal`, so use `statically_known_true`. Returning `NotImplemented` leaves the operator as it is.
+`capture/tracer/dispatch.py` gives the order in which an operator's definitions are tried.
 """
 
 import importlib

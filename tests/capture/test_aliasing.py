@@ -191,7 +191,7 @@ def array_is_copied(x):
 @pytest.mark.parametrize(
     "function", [array_sees_the_tensor, tensor_sees_the_array, array_is_out_of_reach, array_is_copied]
 )
-def test_memory_shared_with_numpy(function):
+def test_storage_shared_with_numpy(function):
     check_rows(function)
 
 
@@ -226,7 +226,7 @@ def test_state_in_an_array_is_refused_and_the_traces_write_undone():
     assert torch.from_numpy is convert
 
 
-def test_a_weight_that_is_given_an_inputs_memory_is_not_taken_for_a_copy():
+def test_a_weight_that_is_given_an_inputs_storage_is_not_taken_for_a_copy():
     def forward(self, x):
         y = x * 2
         self.total.data = y

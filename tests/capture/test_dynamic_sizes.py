@@ -55,7 +55,7 @@ def test_auto_keeps_what_the_model_allows():
     assert shapes(program.model.graph.outputs) == [["input_dim0", "4", "input_dim2 - 2"]]
 
 
-def test_auto_fixes_a_size_that_broadcasts():
+def test_auto_specializes_a_size_that_broadcasts():
     program = check(
         lambda x, y: x + y, (randn(3, 1), randn(3, 4)), (randn(2, 1), randn(2, 5)), dynamic_shapes="auto"
     )
@@ -105,7 +105,7 @@ def test_each_size_is_computed_once():
     assert found.count("Shape") <= 2
 
 
-def test_a_line_that_fixes_a_dimension_is_named():
+def test_a_line_that_specializes_a_dimension_is_named():
     def forward(self, x):
         return self.proj(x)
 

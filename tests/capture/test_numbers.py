@@ -37,9 +37,9 @@ def tensors(n, u, v, i, j):
 
 def calls_of(python):
     """The arguments on which Python gives a real number, with that number."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     for u, v in itertools.product(FLOATS, FLOATS):
-        arguments = chance.choice(SIZES), u, v, chance.choice(INTS), chance.choice(INTS)
+        arguments = rng.choice(SIZES), u, v, rng.choice(INTS), rng.choice(INTS)
         try:
             result = python(*arguments)
         except (ArithmeticError, ValueError, TypeError):
@@ -118,10 +118,10 @@ LEAVES = {
 }
 
 
-def random_expression(chance, kind, depth):
-    if depth == 0 or chance.random() < 0.1:
-        return f"({chance.choice(LEAVES[kind])})"
-    text = chance.choice(FORMS[kind].split("; "))
+def random_expression(rng, kind, depth):
+    if depth == 0 or rng.random() < 0.1:
+        return f"({rng.choice(LEAVES[kind])})"
+    text = rng.choice(FORMS[kind].split("; "))
     for slot, kinds in {
         "{f}": [float],
         "{i}": [int],
@@ -129,15 +129,15 @@ def random_expression(chance, kind, depth):
         "{a}": [float, float, int, bool],
     }.items():
         while slot in text:
-            text = text.replace(slot, random_expression(chance, chance.choice(kinds), depth - 1), 1)
+            text = text.replace(slot, random_expression(rng, rng.choice(kinds), depth - 1), 1)
     return f"({text})"
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_random_expressions_are_computed_as_python_does(seed, tmp_path):
-    chance, calls = random.Random(seed), []
+    rng, calls = random.Random(seed), []
     while not calls:
-        source = random_expression(chance, chance.choice(list(FORMS)), 3)
+        source = random_expression(rng, rng.choice(list(FORMS)), 3)
         program, calls = export(source, tmp_path)
     print(source)
     # A float beyond int64 makes the graph fail, even if the int that is made of it is not the result.
@@ -193,7 +193,7 @@ def test_an_extreme_whose_type_depends_on_the_run_is_left_to_the_caller():
         ("u / 2 + n // (n + 1) + int(n * 0.5) + math.sqrt(n) + math.ceil(n / 2) + math.log(n + 1)", []),
     ],
 )
-def test_the_hook_hears_of_each_exception_that_python_may_raise(source, expected, tmp_path, monkeypatch):
+def test_the_hook_is_told_of_each_exception_that_python_may_raise(source, expected, tmp_path, monkeypatch):
     heard, original = [], TracingShapeEnv.raises_if
 
     def raises_if(shape_env, *args):

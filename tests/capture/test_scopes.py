@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import fx2onnx
+from fx2onnx.builder import Builder
 from fx2onnx.capture.control_flow.structured import cond
 from fx2onnx.capture.tracer.tracer import MAX_NESTING
-from fx2onnx.passes import check_nesting
+from fx2onnx.passes.legalize.nesting import check_nesting
 
 
 def nested(depth):
@@ -41,12 +42,16 @@ def test_subgraphs_that_capture_did_not_make_are_counted():
     def wrapped(graph):
         return ir.Graph([], [], nodes=[ir.node("Loop", [], {"body": graph})])
 
+    def builder(graph):
+        graph.opset_imports[""] = 18
+        return Builder(ir.Model(graph, ir_version=10))
+
     graph = ir.Graph([], [], nodes=[])
     for _ in range(30):
         graph = wrapped(graph)
-    check_nesting(graph)
+    check_nesting(builder(graph))
     with pytest.raises(fx2onnx.CaptureError, match="more than 30 deep"):
-        check_nesting(wrapped(graph))
+        check_nesting(builder(wrapped(graph)))
 
 
 def test_a_tensor_that_escapes_from_a_branch_is_refused():

@@ -1,4 +1,4 @@
-"""What Python asks about sizes, strides and addresses is answered for every size, or refused."""
+"""Queries of sizes, strides and addresses hold at every size, or are refused."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ def check_rows(function, sizes=(4, 1, 3, 7, 15)):
     return check(function, *(torch.randn(n, 6) for n in sizes), dynamic_shapes=(ROWS,))
 
 
-QUESTIONS = {
+QUERIES = {
     "same size": lambda x: x.is_same_size(x[:4]),
     "same size by the operator": lambda x: torch.ops.aten.is_same_size(x, x[:1]),
     "contiguous": lambda x: x.T.is_contiguous(),
@@ -26,16 +26,16 @@ QUESTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", QUESTIONS)
-def test_a_branch_on_the_answer(name):
+@pytest.mark.parametrize("name", QUERIES)
+def test_a_branch_on_a_query(name):
     def function(x):
-        return x * 2 if QUESTIONS[name](x) else x * 3
+        return x * 2 if QUERIES[name](x) else x * 3
 
     check_rows(function)
 
 
 @pytest.mark.parametrize(
-    "question",
+    "query",
     [
         lambda x: x.T.contiguous().stride(1),
         lambda x: x.T.dim_order()[0],
@@ -45,9 +45,9 @@ def test_a_branch_on_the_answer(name):
         lambda x: torch.linalg.inv(x.T @ x).as_strided([6], [1]),
     ],
 )
-def test_what_only_the_run_can_tell_is_refused(question):
+def test_what_only_the_run_can_tell_is_refused(query):
     with pytest.raises(fx2onnx.CaptureError, match=r"test_tensor_queries\.py"):
-        check_rows(lambda x: x * question(x), [7])
+        check_rows(lambda x: x * query(x), [7])
 
 
 def test_as_strided_may_take_back_the_strides_of_any_layout():

@@ -1,10 +1,11 @@
-"""How two values, from two arms of a branch or two turns of a loop, become one value of the graph."""
+"""Joins the values of two branches, or of two iterations of a loop, into one value of the graph."""
 
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx
+from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.control_flow.lists import JoinError, TracedList, join_sequences
 from fx2onnx.capture.shapes.layouts import DimOrder, dense_order, dense_type
@@ -17,13 +18,19 @@ from fx2onnx.core.types import SequenceType, TensorType
 
 aten = torch.ops.aten
 
-# A Python number's form is its type. It crosses a graph's boundary as a 0-d tensor.
+# A number's abstract value is its Python type. It crosses a graph's boundary as a 0-d tensor.
 AbstractValue: TypeAlias = TensorType | SequenceType | type
 JOINABLE = (Tensor, TracedList, fx.Node, *NUMBER_TYPES)
 _KINDS = [bool, int, float]
 
 
+def flatten_joinable(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    """As `tree_flatten`, but a `TracedList` stays one leaf."""
+    return pytree.tree_flatten(tree, is_leaf=lambda value: isinstance(value, JOINABLE))
+
+
 def abstract_value_of(tracer: Tracer, value: Any) -> AbstractValue:
+    """The type of a tensor, list, number or node, without its layout."""
     if isinstance(value, NUMBER_TYPES):
         return kind_of(value)
     if isinstance(value, TracedList):
@@ -37,7 +44,10 @@ def abstract_value_of(tracer: Tracer, value: Any) -> AbstractValue:
 def join(
     tracer: Tracer, a: AbstractValue, b: AbstractValue, first_is_taken: bool | None = None
 ) -> AbstractValue:
-    """A form that holds both. `first_is_taken` tells which of them the example has, if that is known."""
+    """The abstract value that covers both. Raises `JoinError` if there is none.
+
+    `first_is_taken` tells which of the two the example has, if that is known.
+    """
     if isinstance(a, type) and isinstance(b, type):
         return max(a, b, key=_KINDS.index)
     if isinstance(a, SequenceType) and isinstance(b, SequenceType):
@@ -60,29 +70,30 @@ def join(
     return TensorType.contiguous(a.dtype, list(map(either, a.shape, b.shape)))
 
 
-def type_in_graph(form: AbstractValue) -> TensorType | SequenceType:
-    return TensorType.contiguous(DTYPE_OF_KIND[form], ()) if isinstance(form, type) else form
+def type_in_graph(aval: AbstractValue) -> TensorType | SequenceType:
+    """The type of the node that carries an abstract value."""
+    return TensorType.contiguous(DTYPE_OF_KIND[aval], ()) if isinstance(aval, type) else aval
 
 
-def to_graph_value(tracer: Tracer, value: Any, form: AbstractValue) -> fx.Node:
-    """The value as a node of this form."""
+def to_graph_value(tracer: Tracer, value: Any, aval: AbstractValue) -> fx.Node:
+    """The value as a node, of the type that carries `aval`."""
     tracer.cut_gradients([value])
     if isinstance(value, NUMBER_TYPES):
-        value = tracer.record(aten.scalar_tensor.default, (value,), {"dtype": type_in_graph(form).dtype})
+        value = tracer.record(aten.scalar_tensor.default, (value,), {"dtype": type_in_graph(aval).dtype})
     node = value.node if isinstance(value, TracedList) else tracer.argument(value)
-    if isinstance(form, SequenceType) and node.meta["type"].is_empty:
-        return tracer.primitive(Primitive.SEQUENCE, (), form)
+    if isinstance(aval, SequenceType) and node.meta["type"].is_empty:
+        return tracer.primitive(Primitive.SEQUENCE, (), aval)
     return node
 
 
 def from_graph_value(
-    tracer: Tracer, node: fx.Node, form: AbstractValue, symbol: Symbolic | None = None
+    tracer: Tracer, node: fx.Node, aval: AbstractValue, symbol: Symbolic | None = None
 ) -> Any:
-    """What the model sees of a node of this form. A number becomes `symbol`, or a new one."""
-    if isinstance(form, SequenceType):
-        return TracedList(tracer, node, form.kinds)
-    if isinstance(form, type):
-        symbol = tracer.shape_env.new_number(form) if symbol is None else symbol
+    """What the model sees of a node that carries `aval`. A number becomes `symbol`, or a new one."""
+    if isinstance(aval, SequenceType):
+        return TracedList(tracer, node, aval.kinds)
+    if isinstance(aval, type):
+        symbol = tracer.shape_env.new_number(aval) if symbol is None else symbol
         node = tracer.node(aten.item.default, (node,), {}, symbol)
     return tracer.results(node)
 
@@ -96,7 +107,7 @@ def dim_order_of(tracer: Tracer, value: Any) -> DimOrder | None:
 
 
 def lay_out(value: Any, order: DimOrder | None) -> Any:
-    """A tensor that was just received, in the layout that it was sent in. Forms leave layouts out."""
+    """Gives a tensor from a subgraph the layout that it had there, which abstract values leave out."""
     if not isinstance(value, Traced):
         return value
     view = value.storage_view
@@ -109,12 +120,13 @@ def lay_out(value: Any, order: DimOrder | None) -> Any:
 
 
 def memory_of(tracer: Tracer, value: Any) -> Storage | None:
+    """The storage of a tensor or a traced list, or None for any other value."""
     if isinstance(value, TracedList):
         return value.storage
     return tracer.traced(value).storage_view.storage if isinstance(value, Tensor) else None
 
 
-def _describe(form: AbstractValue) -> str:
-    if isinstance(form, type):
-        return f"a Python {form.__name__}"
-    return "a list" if isinstance(form, SequenceType) else str(form)
+def _describe(aval: AbstractValue) -> str:
+    if isinstance(aval, type):
+        return f"a Python {aval.__name__}"
+    return "a list" if isinstance(aval, SequenceType) else str(aval)

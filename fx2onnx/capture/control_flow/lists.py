@@ -28,6 +28,7 @@ class JoinError(Exception):
 
 
 def join_sequences(a: SequenceType, b: SequenceType) -> SequenceType:
+    """The sequence type that covers both. Raises `JoinError` if there is none."""
     if a.is_empty or b.is_empty:
         return b if a.is_empty else a
     if a.number != b.number:
@@ -38,7 +39,10 @@ def join_sequences(a: SequenceType, b: SequenceType) -> SequenceType:
 
 
 class OpaqueElements:
-    """Stands in a list for elements that exist only in the graph. Torch hands calls with it to the tracer."""
+    """The placeholder in a list for elements that exist only in the graph.
+
+    Its `__torch_function__` makes torch hand any call with such a list to the function mode.
+    """
 
     @classmethod
     def __torch_function__(cls, func: Any, *args: Any, **kwargs: Any) -> NoReturn:
@@ -46,7 +50,7 @@ class OpaqueElements:
 
 
 class DynamicList(list[Any]):
-    """Python's list methods, in terms of the few that a subclass records."""
+    """A list of dynamic length: Python's list methods, in terms of the few that a subclass records."""
 
     kinds: frozenset[type]  # what it is in eager: a list, a tuple, or either, depending on the run
 
@@ -66,14 +70,17 @@ class DynamicList(list[Any]):
         return tuple if self.kinds == A_TUPLE else type(self)
 
     def as_a(self, kinds: frozenset[type]) -> Self:
+        """A copy that eager would have as a list, a tuple, or either."""
         duplicate = self.copy()
         duplicate.kinds = kinds
         return duplicate
 
     def length(self) -> Any:
+        """The length, as an int or a `SymInt`. Unlike `len`, this does not specialize it."""
         raise NotImplementedError
 
     def copy(self) -> Self:
+        """As `list.copy`."""
         raise NotImplementedError
 
     def at(self, index: Any) -> Any:
@@ -87,6 +94,7 @@ class DynamicList(list[Any]):
         return self.at(index)
 
     def extend(self, items: Iterable[Any]) -> None:
+        """As `list.extend`."""
         if not isinstance(items, DynamicList):
             for item in items:
                 self.append(item)
@@ -94,23 +102,24 @@ class DynamicList(list[Any]):
             self.append_each(count, items.copy().at)
 
     def append_each(self, count: Any, item_at: Callable[[Any], Any]) -> None:
-        from fx2onnx.capture.control_flow.structured import (
-            Iteration,  # which in turn carries these lists
-            loop,  # which in turn carries these lists
-        )
+        """Appends `item_at(index)` for each index below `count`, in a loop of the graph."""
+        # Imported here, since loops in turn carry these lists.
+        from fx2onnx.capture.control_flow.structured import Iteration, loop
 
-        def turn(index: Any) -> Iteration:
+        def iteration(index: Any) -> Iteration:
             self.append(item_at(index))
             return Iteration([])
 
-        loop(count, [], turn)
+        loop(count, [], iteration)
 
     def pop(self, index: Any = -1) -> Any:
+        """As `list.pop`."""
         item = self[index]
         del self[index]
         return item
 
     def reverse(self) -> None:
+        """As `list.reverse`."""
         self[:] = self[::-1]
 
     def _sliced(self, bounds: slice) -> "DynamicList":
@@ -145,7 +154,7 @@ class DynamicList(list[Any]):
         return self.copy()
 
     def __len__(self) -> int:
-        """Where the example has a length, Python gets that, and the graph is limited to it."""
+        """The example's length, which the graph then checks. With no hint, the length is guarded on."""
         shape_env, length = active_tracer().shape_env, self.length()
         if isinstance(size := shape_env.unwrap(length), Symbolic) and (usual := shape_env.hint(size.expr)):
             shape_env.guard_handler.assume_with_check(sympy.Eq(size.expr, usual))
@@ -192,7 +201,10 @@ class DynamicList(list[Any]):
 
 
 class TracedList(DynamicList):
-    """A change is a write to its memory, so branches and loops carry it as they carry a tensor's."""
+    """A `DynamicList` of tensors or numbers, held as a sequence in the graph.
+
+    A change is a write to its `Storage`, so branches and loops carry it as they carry a tensor's.
+    """
 
     is_traced = True
 
@@ -202,16 +214,19 @@ class TracedList(DynamicList):
 
     @classmethod
     def of(cls, tracer: Tracer, items: Sequence[Any], kinds: frozenset[type] = A_LIST) -> "TracedList":
+        """A traced list that holds these items."""
         traced = cls(tracer, tracer.primitive(Primitive.SEQUENCE, (), EMPTY), kinds)
         traced.extend(items)
         return traced
 
     @property
     def node(self) -> fx.Node:
+        """The node of the list's current content."""
         return self.tracer.present(self.storage)
 
     @property
     def typed(self) -> SequenceType:
+        """The type of the list's current content."""
         return self.node.meta["type"]
 
     def append(self, item: Any) -> None:
@@ -261,7 +276,7 @@ class TracedList(DynamicList):
         )
 
     def stacked(self) -> Tensor:
-        """Also if it has no items at run time, where ONNX would fail, as long as they have one shape."""
+        """As `torch.stack`, but also for a list that is empty at run time, if its items have one shape."""
         typed, padded = self.typed, self.copy()
         if typed.is_empty:
             return torch.empty(0)
@@ -306,7 +321,7 @@ class TracedList(DynamicList):
 
 
 def clamped_index(index: Any, length: Any, lowest: Any, highest: Any) -> Any:
-    """Counted from the start, as Python does with the bounds of a slice."""
+    """An index counted from the start and clamped, as Python does with the bounds of a slice."""
     index = _as_number(index)
     is_negative = torch.sym_min(torch.sym_max(-index, 0), 1)
     return torch.sym_max(lowest, torch.sym_min(index + is_negative * length, highest))

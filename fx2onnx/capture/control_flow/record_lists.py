@@ -15,7 +15,10 @@ _VARIABLE = (Tensor, *NUMBER_TYPES)
 
 
 class TracedRecords(DynamicList):
-    """`columns` is shaped like one record, with a `TracedList` in the place of each tensor and number."""
+    """A `DynamicList` of records, held as one list for each field.
+
+    `columns` is shaped like one record, with a `TracedList` in the place of each tensor and number.
+    """
 
     def __init__(self, columns: Any) -> None:
         super().__init__()
@@ -23,6 +26,7 @@ class TracedRecords(DynamicList):
 
     @property
     def kinds(self) -> frozenset[type]:
+        """What the list is in eager, which its columns keep."""
         return self.lists()[0].kinds
 
     @kinds.setter
@@ -76,6 +80,7 @@ class TracedRecords(DynamicList):
         )
 
     def lists(self) -> list[TracedList]:
+        """The columns, flattened."""
         return [leaf for _, leaf in leaves(self.columns) if isinstance(leaf, TracedList)]
 
     def _paired(self, record: Any) -> list[tuple[TracedList, Any]]:

@@ -1,18 +1,14 @@
-"""Models that are graphs already: `fx.GraphModule` and `ExportedProgram`."""
+"""Runs an `fx.GraphModule` under the tracer, keeping its nodes' source locations."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from fx2onnx.capture.environment.locations import FrameKind, frame_kind_of, relative_path
 from fx2onnx.capture.tracer.tracer import active_tracer
-from fx2onnx.core.errors import InputError, Location
-from fx2onnx.core.signature import Call, Dimension
+from fx2onnx.core.errors import Location
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
@@ -29,6 +25,8 @@ class _Replay(fx.Interpreter):
 
 
 def replay(module: fx.GraphModule) -> Callable[..., Any]:
+    """A function that runs the module's graph, node by node, under the active tracer."""
+
     def run(*args: Any) -> Any:
         interpreter = _Replay(module)
         interpreter.extra_traceback = False
@@ -38,6 +36,7 @@ def replay(module: fx.GraphModule) -> Callable[..., Any]:
 
 
 def _location_of(node: fx.Node) -> Location | None:
+    """The innermost user frame of a node's stack trace, or None if it has no trace."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [f for f in frames if frame_kind_of(f[0]) is FrameKind.USER] or frames
     if not frames:
@@ -47,31 +46,3 @@ def _location_of(node: fx.Node) -> Location | None:
     return Location(
         name, getattr(kind, "__name__", kind).rpartition(".")[2], relative_path(path), int(line), path
     )
-
-
-def example_of(program: ExportedProgram) -> Call:
-    if program.example_inputs is None:
-        raise InputError("The ExportedProgram was saved without example inputs. Pass `args`.")
-    return Call(*program.example_inputs)
-
-
-def dimensions_of(program: ExportedProgram) -> list[dict[int, Dimension] | None]:
-    """For each leaf of the call its dynamic axes; None for a number that is not variable."""
-    kinds = (spec.kind for spec in program.graph_signature.input_specs)
-    placeholders = zip(program.graph.find_nodes(op="placeholder"), kinds)
-    values = [node.meta.get("val") for node, kind in placeholders if kind == InputKind.USER_INPUT]
-
-    def dimension(size: Any) -> Dimension:
-        bounds = program.range_constraints.get(size.node.expr)
-        # A lower bound of 2 only reflects how torch traces.
-        least = int(bounds.lower) if bounds is not None and bounds.lower > 2 else 0
-        most = int(bounds.upper) if bounds is not None and bounds.upper < 2**62 else None
-        return Dimension(str(size.node.expr), required=False, least=least, most=most)
-
-    def axes(value: Any) -> dict[int, Dimension] | None:
-        if not isinstance(value, torch.Tensor):
-            return {} if isinstance(value, (torch.SymInt, torch.SymFloat)) else None
-        sizes = enumerate(value.shape)
-        return {a: dimension(n) for a, n in sizes if isinstance(n, torch.SymInt) and n.node.expr.free_symbols}
-
-    return [axes(value) for value in values]

@@ -9,11 +9,14 @@ import torch
 from sympy.core.relational import Relational
 from sympy.logic.boolalg import Boolean
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.control_flow.join import (
+    JOINABLE,
     AbstractValue,
     abstract_value_of,
     dim_order_of,
+    flatten_joinable,
     from_graph_value,
     join,
     lay_out,
@@ -21,9 +24,11 @@ from fx2onnx.capture.control_flow.join import (
     to_graph_value,
     type_in_graph,
 )
+from fx2onnx.capture.control_flow.lists import JoinError
 from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, kind_of, truth_of
 from fx2onnx.capture.tracer.tensors import MaybeClobbered, Storage, mark_may_alias
 from fx2onnx.capture.tracer.tracer import Scope, Tracer, active_tracer
+from fx2onnx.core.equality import same_value
 from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.symbolic import Symbolic, expr_of, from_expr
 from fx2onnx.core.types import TensorType
@@ -32,7 +37,7 @@ _MOST_TESTS_IN_A_FLAG = 4  # a flag set by many branches in a row is passed on b
 
 
 def condition_of(tracer: Tracer, test: Any) -> bool | Symbolic:
-    """The truth of a tensor or number, without asking for it."""
+    """The truth of a tensor or a number, as a bool if it is known. No guard is evaluated."""
     if isinstance(test, Tensor):
         test = truth_of(tracer, test)
     elif kind_of(test) is not bool:
@@ -43,7 +48,7 @@ def condition_of(tracer: Tracer, test: Any) -> bool | Symbolic:
 
 
 class Branch:
-    """Trace each arm within `arm()`, then `merge` what they made."""
+    """An If being recorded. Trace each of its two branches, then `merge` their results."""
 
     def __init__(self, tracer: Tracer, condition: Symbolic) -> None:
         self._tracer, self.condition = tracer, condition
@@ -52,17 +57,18 @@ class Branch:
 
     @contextmanager
     def arm(self, taken: bool) -> Iterator[None]:
+        """Within this, nodes go into the branch for `taken`, where the condition has that value."""
         with self._tracer.inside(self._scopes[taken]):
             self._tracer.shape_env.note((self.condition if taken else ~self.condition).expr)
             yield
 
     def abstract_value_of(self, if_true: Any, if_false: Any) -> AbstractValue:
-        """Raises `JoinError` if the two cannot be one value."""
-        forms = []
+        """The join of the two branches' values. Raises `JoinError` if there is none."""
+        avals = []
         for taken, value in ((True, if_true), (False, if_false)):
             with self.arm(taken):
-                forms.append(abstract_value_of(self._tracer, value))
-        return join(self._tracer, forms[0], forms[1], self._tracer.shape_env.hint(self.condition.expr))
+                avals.append(abstract_value_of(self._tracer, value))
+        return join(self._tracer, avals[0], avals[1], self._tracer.shape_env.hint(self.condition.expr))
 
     def merge(self, pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
         """For each (value if true, value if false), the value after the branch."""
@@ -71,33 +77,33 @@ class Branch:
         passed = [pair for pair, choice in zip(pairs, merged) if choice is None]
         written = {storage: None for scope in self._scopes.values() for storage in scope.written}
         updates = {m: tuple(scope.written.get(m, m.node) for scope in self._scopes.values()) for m in written}
-        clouds = {
+        clobbered = {
             m: node for m, nodes in updates.items() for node in nodes if isinstance(node, MaybeClobbered)
         }
-        updates = {storage: nodes for storage, nodes in updates.items() if storage not in clouds}
+        updates = {storage: nodes for storage, nodes in updates.items() if storage not in clobbered}
 
         outputs = [*passed, *updates.values()]
-        forms = [self.abstract_value_of(*pair) for pair in outputs]
+        avals = [self.abstract_value_of(*pair) for pair in outputs]
         for side, (taken, scope) in enumerate(self._scopes.items()):
             with self.arm(taken):
                 scope.graph.output(
-                    tuple(to_graph_value(tracer, pair[side], form) for pair, form in zip(outputs, forms))
+                    tuple(to_graph_value(tracer, pair[side], aval) for pair, aval in zip(outputs, avals))
                 )
         graphs = [scope.graph for scope in self._scopes.values()]
-        node = tracer.primitive(Primitive.BRANCH, (self.condition, *graphs), tuple(map(type_in_graph, forms)))
-        items = [tracer.item_of(node, index) for index in range(len(forms))]
+        node = tracer.primitive(Primitive.BRANCH, (self.condition, *graphs), tuple(map(type_in_graph, avals)))
+        items = [tracer.item_of(node, index) for index in range(len(avals))]
 
-        for storage, content in (dict(zip(updates, items[len(passed) :])) | clouds).items():
+        for storage, content in (dict(zip(updates, items[len(passed) :])) | clobbered).items():
             tracer.overwrite(storage, content)
         results = []
-        for pair, item, form in zip(passed, items, forms):
+        for pair, item, aval in zip(passed, items, avals):
             order, other = (dim_order_of(tracer, value) for value in pair)
-            results.append(lay_out(from_graph_value(tracer, item, form), order if order == other else None))
+            results.append(lay_out(from_graph_value(tracer, item, aval), order if order == other else None))
             mark_may_alias(memory_of(tracer, results[-1]), *(memory_of(tracer, value) for value in pair))
         return [results.pop(0) if choice is None else choice for choice in merged]
 
     def _choice_of_numbers(self, if_true: Any, if_false: Any) -> Any:
-        """A choice between numbers that are known outside the arms is an expression, and needs no If."""
+        """A choice between numbers from outside the branches, as an expression. None if it needs If."""
         if not isinstance(if_true, NUMBER_TYPES) or not isinstance(if_false, NUMBER_TYPES):
             return None
         shape_env, test = self._tracer.shape_env, self.condition.expr
@@ -114,7 +120,7 @@ class Branch:
 
 
 def _simplified(formula: Boolean) -> Boolean:
-    """By logic alone, since sympy's reasoning about the tests themselves is slow."""
+    """The formula simplified by logic alone, since sympy's reasoning about the comparisons is slow."""
     letters: dict[Boolean, Boolean] = {}
     for test in sorted(formula.atoms(Relational), key=sympy.default_sort_key):
         letters[test] = ~letters[~test] if ~test in letters else sympy.Symbol(f"test{len(letters)}")
@@ -128,26 +134,45 @@ def cond(test: Any, if_true: Callable[[], Sequence[Any]], if_false: Callable[[],
     condition = condition_of(tracer, test)
     if not isinstance(condition, Symbolic):
         return list(if_true() if condition else if_false())
-    branch, results = Branch(tracer, condition), []
+    conditional, results = Branch(tracer, condition), []
     for taken, function in ((True, if_true), (False, if_false)):
-        with branch.arm(taken):
+        with conditional.arm(taken):
             results.append(function())
-    return branch.merge(list(zip(*results, strict=True)))
+    return conditional.merge(list(zip(*results, strict=True)))
+
+
+def tree_cond(test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """As `cond`, for functions that return pytrees. Raises `JoinError` if structures or constants differ."""
+    structures = []
+
+    def joinable_leaves(function: Callable[[], Any]) -> list[Any]:
+        leaves, spec = flatten_joinable(function())
+        constants = [... if isinstance(leaf, JOINABLE) else leaf for leaf in leaves]
+        structures.append((spec, constants))
+        first_spec, first_constants = structures[0]
+        if first_spec != spec or not all(map(same_value, first_constants, constants)):
+            raise JoinError("structured differently in the two branches")
+        return [leaf for leaf in leaves if isinstance(leaf, JOINABLE)]
+
+    merged = iter(cond(test, lambda: joinable_leaves(if_true), lambda: joinable_leaves(if_false)))
+    spec, constants = structures[0]
+    return pytree.tree_unflatten([next(merged) if leaf is ... else leaf for leaf in constants], spec)
 
 
 class Iteration(NamedTuple):
-    """What one turn of a loop leaves."""
+    """The results of one iteration of a loop."""
 
     carries: Sequence[Any]
-    rows: Sequence[Tensor] = ()  # each is stacked over the turns
+    scan_outputs: Sequence[Tensor] = ()  # each is stacked over the iterations
     keep_going: Any = True
 
 
 def loop(
     count: Any, carries: Sequence[Any], body: Callable[..., Iteration], starts: Any = True
 ) -> tuple[list[Any], list[Tensor]]:
-    """Runs `body(index, *carries)` up to `count` times, or without limit for None. Gives (carries, stacks).
+    """Runs `body(index, *carries)` up to `count` times, or without limit for None.
 
+    Returns the final carries and the scan outputs.
     The body is traced again whenever it turns out to change a carry's size, or to write to an outer tensor.
     Raises `JoinError` if it changes a carry's rank or dtype.
     """
@@ -159,19 +184,24 @@ def loop(
 
 
 class _LoopBody:
+    """The body of a loop, traced until the types of what it carries reach a fixed point."""
+
     def __init__(self, tracer: Tracer, carries: Sequence[Any]) -> None:
         self._tracer, self._carries = tracer, list(carries)
-        self._forms = [abstract_value_of(tracer, carry) for carry in carries]
+        self._avals = [abstract_value_of(tracer, carry) for carry in carries]
         self._sources = [[memory_of(tracer, carry)] for carry in carries]  # what each may be an alias of
-        self._twins: set[tuple[int, int]] = set()  # the carries that may be aliases of each other
+        self._aliased_pairs: set[tuple[int, int]] = set()  # the carries that may be aliases of each other
         self._orders = [dim_order_of(tracer, carry) for carry in carries]
         self._written: dict[Storage, AbstractValue] = {}
-        self._clouded: dict[Storage, MaybeClobbered] = {}
+        self._clobbered: dict[Storage, MaybeClobbered] = {}
         self._free_sizes: set[Any] = set()
         self._is_outer = tracer.shape_env.in_scope()
 
     def trace(self, body: Callable[..., Iteration]) -> bool:
-        """Whether the body, traced with what is known so far, bore it out."""
+        """Traces the body once.
+
+        Returns True at the fixed point: no carried type or alias changed, and no new storage was written.
+        """
         tracer, self._scope = self._tracer, Scope()
         with tracer.inside(self._scope):
             index = from_graph_value(
@@ -179,59 +209,67 @@ class _LoopBody:
             )
             inputs = [
                 from_graph_value(tracer, tracer.placeholder("carry", type_in_graph(f)), f)
-                for f in self._forms
+                for f in self._avals
             ]
             inputs = list(map(lay_out, inputs, self._orders))
-            memories = [memory_of(tracer, value) for value in inputs]
-            for own, sources in zip(memories, self._sources):
+            storages = [memory_of(tracer, value) for value in inputs]
+            for own, sources in zip(storages, self._sources):
                 mark_may_alias(own, *sources)
-            for first, second in sorted(self._twins):
-                mark_may_alias(memories[first], memories[second])
-            contents = {own: own.node for own in memories if own is not None}
-            for storage, form in self._written.items():
-                tracer.overwrite(storage, tracer.placeholder("written", form))
-            for storage, cloud in self._clouded.items():
-                tracer.overwrite(storage, cloud)
-            self._turn = body(index, *inputs)
+            for first, second in sorted(self._aliased_pairs):
+                mark_may_alias(storages[first], storages[second])
+            contents = {own: own.node for own in storages if own is not None}
+            for storage, aval in self._written.items():
+                tracer.overwrite(storage, tracer.placeholder("written", aval))
+            for storage, marker in self._clobbered.items():
+                tracer.overwrite(storage, marker)
+            self._iteration = body(index, *inputs)
             is_written = any(own.node is not content for own, content in contents.items())
-            finds_aliases = is_written and self._learns_aliases()
-            return not (self._learns_more() or finds_aliases)
+            finds_aliases = is_written and self._refine_aliases()
+            return not (self._refine_types() or finds_aliases)
 
-    def _learns_aliases(self) -> bool:
-        """A write to a carry reaches whatever the turn before left in it."""
-        known = len(self._twins), sum(map(len, self._sources))
-        memories = (memory_of(self._tracer, value) for value in self._turn.carries)
-        groups = [[own, *own.may_alias] if own is not None else [] for own in memories]
+    def _refine_aliases(self) -> bool:
+        """Adds the aliases that one iteration leaves in the carries for the next. True if any is new."""
+        known = len(self._aliased_pairs), sum(map(len, self._sources))
+        storages = (memory_of(self._tracer, value) for value in self._iteration.carries)
+        groups = [[own, *own.may_alias] if own is not None else [] for own in storages]
         for position, (group, sources) in enumerate(zip(groups, self._sources)):
             sources += [m for m in group if m.depth < len(self._tracer.scopes) and m not in sources]
-            self._twins |= {(other, position) for other in range(position) if set(groups[other]) & set(group)}
-        return known != (len(self._twins), sum(map(len, self._sources)))
+            self._aliased_pairs |= {
+                (other, position) for other in range(position) if set(groups[other]) & set(group)
+            }
+        return known != (len(self._aliased_pairs), sum(map(len, self._sources)))
 
-    def _learns_more(self) -> bool:
+    def _refine_types(self) -> bool:
+        """Widens the carried types to cover the iteration's results and writes. True if any changed."""
         tracer = self._tracer
-        before = list(self._forms), dict(self._written), len(self._clouded), sum(map(len, self._sources))
+        before = (
+            list(self._avals),
+            dict(self._written),
+            len(self._clobbered),
+            sum(map(len, self._sources)),
+        )
         orders = list(self._orders)
-        for position, value in enumerate(self._turn.carries):
+        for position, value in enumerate(self._iteration.carries):
             if dim_order_of(tracer, value) != orders[position]:
                 self._orders[position] = None
-            self._forms[position] = self._widened(self._forms[position], abstract_value_of(tracer, value))
+            self._avals[position] = self._widened(self._avals[position], abstract_value_of(tracer, value))
             storage = memory_of(tracer, value)
             if storage in self._scope.written and storage not in self._sources[position]:
                 self._sources[position].append(storage)
         for storage, node in self._scope.written.items():
             if isinstance(node, MaybeClobbered):
-                self._clouded[storage] = node
+                self._clobbered[storage] = node
                 self._written.pop(storage, None)
             else:
-                form = self._written.get(storage) or abstract_value_of(
+                aval = self._written.get(storage) or abstract_value_of(
                     tracer, self._scope.overwritten[storage]
                 )
-                self._written[storage] = self._widened(form, abstract_value_of(tracer, node))
-        after = self._forms, self._written, len(self._clouded), sum(map(len, self._sources))
+                self._written[storage] = self._widened(aval, abstract_value_of(tracer, node))
+        after = self._avals, self._written, len(self._clobbered), sum(map(len, self._sources))
         return before != after or orders != self._orders
 
     def _widened(self, old: AbstractValue, new: AbstractValue) -> AbstractValue:
-        """A size that has been set free stands for any size."""
+        """The join of two abstract values. A size that was widened before already stands for any size."""
         joined = join(self._tracer, old, new)
         if isinstance(joined, type):
             return joined
@@ -243,15 +281,20 @@ class _LoopBody:
         return TensorType.contiguous(joined.dtype, shape)
 
     def record(self, count: Any, starts: Any) -> tuple[list[Any], list[Tensor]]:
-        tracer, turn = self._tracer, self._turn
-        forms = [*self._forms, *self._written.values()]
+        """Adds the Loop node for the body as last traced. Returns the final carries and the scan outputs."""
+        tracer, iteration = self._tracer, self._iteration
+        avals = [*self._avals, *self._written.values()]
         with tracer.inside(self._scope):
-            keep_going: Any = condition_of(tracer, turn.keep_going)
-            lasts = [*turn.carries, *(storage.node for storage in self._written)]
-            tracer.cut_gradients(turn.rows)
-            rows = [tracer.argument(row) for row in turn.rows]
+            keep_going: Any = condition_of(tracer, iteration.keep_going)
+            lasts = [*iteration.carries, *(storage.node for storage in self._written)]
+            tracer.cut_gradients(iteration.scan_outputs)
+            scan_outputs = [tracer.argument(output) for output in iteration.scan_outputs]
             self._scope.graph.output(
-                (keep_going, *(to_graph_value(tracer, *pair) for pair in zip(lasts, forms)), *rows)
+                (
+                    keep_going,
+                    *(to_graph_value(tracer, *pair) for pair in zip(lasts, avals)),
+                    *scan_outputs,
+                )
             )
 
         starts = condition_of(tracer, starts)
@@ -261,25 +304,28 @@ class _LoopBody:
             if runs_through
             else tracer.shape_env.new_size(None)
         )
-        stacks = [TensorType.contiguous(r.meta["type"].dtype, (length, *r.meta["type"].shape)) for r in rows]
+        stacked_types = [
+            TensorType.contiguous(r.meta["type"].dtype, (length, *r.meta["type"].shape)) for r in scan_outputs
+        ]
         firsts = [*self._carries, *(storage.node for storage in self._written)]
-        inputs = [to_graph_value(tracer, *pair) for pair in zip(firsts, forms)]
-        types = (*(type_in_graph(self._after(form)) for form in forms), *stacks)
+        inputs = [to_graph_value(tracer, *pair) for pair in zip(firsts, avals)]
+        types = (*(type_in_graph(self._after(aval)) for aval in avals), *stacked_types)
         node = tracer.primitive(Primitive.LOOP, (count, starts, inputs, self._scope.graph), types)
         items = [tracer.item_of(node, index) for index in range(len(types))]
 
-        finals = [from_graph_value(tracer, item, form) for item, form in zip(items, self._forms)]
+        finals = [from_graph_value(tracer, item, aval) for item, aval in zip(items, self._avals)]
         finals = list(map(lay_out, finals, self._orders))
-        for final, last, sources in zip(finals, turn.carries, self._sources):
+        for final, last, sources in zip(finals, iteration.carries, self._sources):
             mark_may_alias(memory_of(tracer, final), memory_of(tracer, last), *sources)
-        for storage, content in (dict(zip(self._written, items[len(finals) :])) | self._clouded).items():
+        for storage, content in (dict(zip(self._written, items[len(finals) :])) | self._clobbered).items():
             tracer.overwrite(storage, content)
-        return finals, [tracer.results(item) for item in items[len(forms) :]]
+        return finals, [tracer.results(item) for item in items[len(avals) :]]
 
-    def _after(self, form: AbstractValue) -> AbstractValue:
-        if not isinstance(form, TensorType):
-            return form
+    def _after(self, aval: AbstractValue) -> AbstractValue:
+        """A carry's abstract value after the loop, with a new symbol for each size that varies in it."""
+        if not isinstance(aval, TensorType):
+            return aval
         new_size = self._tracer.shape_env.new_size
         return TensorType.contiguous(
-            form.dtype, [new_size(None) if n in self._free_sizes else n for n in form.shape]
+            aval.dtype, [new_size(None) if n in self._free_sizes else n for n in aval.shape]
         )

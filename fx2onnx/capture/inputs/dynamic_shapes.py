@@ -18,6 +18,7 @@ _AUTO = Dimension("", required=False, declared=False)
 
 
 def declared_by_shapes(spec: Any, parameters: Parameters, arguments: dict[str, Any]) -> Declared:
+    """The dynamic axes and variable numbers that `dynamic_shapes` declares, by path."""
     if spec is None:
         return {}
     if isinstance(spec, str):

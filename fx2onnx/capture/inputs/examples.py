@@ -20,7 +20,7 @@ def find_inputs(
     dynamic_axes: Mapping[str, Any],
     input_names: Sequence[str],
 ) -> list[Input]:
-    """`calls` hold the same parameters by name, the first being the one to trace."""
+    """The graph's inputs. Each of `calls` holds the same parameters by name, and the first is traced."""
     found = [pair for name in calls[0] for pair in _inputs([call[name] for call in calls], (name,), declared)]
     inputs = [entry for entry, _ in found]
     _name(inputs, input_names)

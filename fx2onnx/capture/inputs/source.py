@@ -11,34 +11,39 @@ from torch import fx, nn
 from torch._dynamo import OptimizedModule
 from torch.export import ExportedProgram
 
-from fx2onnx.capture.control_flow.replay import dimensions_of, example_of, replay
+from fx2onnx.capture.control_flow.replay import replay
 from fx2onnx.capture.environment.eager import copied, preserving_state
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.inputs.dynamic_shapes import Declared, declared_by_shapes
 from fx2onnx.capture.inputs.examples import find_inputs
+from fx2onnx.capture.inputs.exported_program import dimensions_of, example_of
 from fx2onnx.core.errors import InputError
 from fx2onnx.core.pytree import leaves
 from fx2onnx.core.signature import Call, Dimension, Parameters, Signature
 
 
 class Source:
+    """A model with its example calls. `Source(model, ...)` gives the subclass for the model's form."""
+
+    exported_program: ExportedProgram | None = None  # what the user passed, if it was one
+
+    def __new__(cls, model: Any = None, *args: Any, **kwargs: Any) -> "Source":
+        return object.__new__(_form_of(model) if cls is Source else cls)
+
     def __init__(
         self, model: Any, args: Any, kwargs: Mapping[str, Any] | None, examples: Sequence[Any]
     ) -> None:
-        first = Call(_as_tuple(args), dict(kwargs or {}))
-        self.exported_program = model if isinstance(model, ExportedProgram) else None
-        if self.exported_program is not None:
-            first = first if first.args or first.kwargs else example_of(model)
-            model = model.module()
+        _require_traceable(model)
         self.model: Callable[..., Any] = _unwrapped(model)
         self.parameters = Parameters(self.model.forward if isinstance(self.model, nn.Module) else self.model)
         if isinstance(examples, (torch.Tensor, Mapping)):
             raise InputError("`examples` is a list of further calls, each a tuple like `args`.")
+        first = Call(_as_tuple(args), dict(kwargs or {}))
         self.calls = [first, *(self._further_call(example, first) for example in examples)]
 
     @property
     def name(self) -> str:
-        """A function that is bound to a module goes by the module's class."""
+        """The model's name. A function that is bound to a module goes by the module's class."""
         model = self.model
         if isinstance(model, functools.partial):
             model = next((arg for arg in model.args if isinstance(arg, nn.Module)), model.func)
@@ -47,6 +52,7 @@ class Source:
     def signature(
         self, dynamic_shapes: Any, dynamic_axes: Mapping[str, Any], input_names: Sequence[str]
     ) -> Signature:
+        """The graph's inputs, from the example calls and the user's declarations."""
         bound = [self.parameters.bind(call) for call in self.calls]
         names = {name: None for arguments in bound for name in arguments}
         defaults = {self.parameters.star_args: ()} | self.parameters.defaults
@@ -55,13 +61,11 @@ class Source:
         return Signature(self.parameters, calls[0], inputs)
 
     def run_traced(self, arguments: dict[str, Any]) -> Any:
-        if self.exported_program is not None:
-            return replay(self.model)(*(arguments[name] for name in self.parameters.names))  # type: ignore[arg-type]
-        call = self.parameters.unbind(arguments, self.calls[0])
-        is_plain_graph = isinstance(self.model, fx.GraphModule) and not call.kwargs
-        return (replay(self.model) if is_plain_graph else self.model)(*call.args, **call.kwargs)  # type: ignore[arg-type]
+        """Runs the model under the active tracer, on arguments given by parameter name."""
+        raise NotImplementedError
 
     def rejection_of_example(self) -> Exception | None:
+        """The exception that the model raises on its first example in eager, or None."""
         if any(tensor.is_meta for tensor in ModuleState(self.model).tensors.values()):
             return None
         try:
@@ -73,8 +77,8 @@ class Source:
         return None
 
     def is_training(self) -> bool:
-        modules = () if self.exported_program else ModuleState(self.model).modules
-        return any(module.training for module in modules)
+        """Whether any of the model's modules is in training mode."""
+        return any(module.training for module in ModuleState(self.model).modules)
 
     def _further_call(self, example: Any, first: Call) -> Call:
         if isinstance(example, Call):
@@ -86,26 +90,69 @@ class Source:
         return Call(args, {name: value for name, value in first.kwargs.items() if name not in by_position})
 
     def _declared(self, dynamic_shapes: Any, arguments: dict[str, Any]) -> Declared:
-        if self.exported_program is not None:
-            ordered = {name: arguments[name] for name in self.parameters.names}
-            own = dict(zip((path for path, _ in leaves(ordered)), dimensions_of(self.exported_program)))
-            named = (
-                declared_by_shapes(dynamic_shapes, self.parameters, arguments)
-                if dynamic_shapes != "auto"
-                else {}
-            )
-            # Its dimensions are settled. The user can only name them.
-            return {
-                path: {
-                    axis: _renamed(dimension, named.get(path, {}).get(axis))
-                    for axis, dimension in axes.items()
-                }
-                for path, axes in own.items()
-                if axes is not None
-            }
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(self.model, *self.calls[0])
         return declared_by_shapes(dynamic_shapes, self.parameters, arguments)
+
+
+class CallableSource(Source):
+    """A module or a function, whose Python is run to trace it."""
+
+    def run_traced(self, arguments: dict[str, Any]) -> Any:
+        call = self.parameters.unbind(arguments, self.calls[0])
+        return self.model(*call.args, **call.kwargs)
+
+
+class GraphSource(Source):
+    """An `fx.GraphModule`. It is replayed node by node, so that each node keeps its source location."""
+
+    model: fx.GraphModule
+
+    def run_traced(self, arguments: dict[str, Any]) -> Any:
+        call = self.parameters.unbind(arguments, self.calls[0])
+        # An `fx.Interpreter` takes no keywords.
+        return self.model(*call.args, **call.kwargs) if call.kwargs else replay(self.model)(*call.args)
+
+
+class ExportedProgramSource(Source):
+    """An `ExportedProgram`, which brings its own example call and dynamic dimensions."""
+
+    model: fx.GraphModule
+    exported_program: ExportedProgram
+
+    def __init__(
+        self, model: ExportedProgram, args: Any, kwargs: Mapping[str, Any] | None, examples: Sequence[Any]
+    ) -> None:
+        self.exported_program = model
+        if not _as_tuple(args) and not kwargs:
+            args, kwargs = example_of(model)
+        super().__init__(model.module(), args, kwargs, examples)
+
+    def run_traced(self, arguments: dict[str, Any]) -> Any:
+        return replay(self.model)(*(arguments[name] for name in self.parameters.names))
+
+    def is_training(self) -> bool:
+        return False  # the mode is baked into the graph
+
+    def _declared(self, dynamic_shapes: Any, arguments: dict[str, Any]) -> Declared:
+        """The program's own dynamic dimensions. `dynamic_shapes` can only name them."""
+        ordered = {name: arguments[name] for name in self.parameters.names}
+        own = zip((path for path, _ in leaves(ordered)), dimensions_of(self.exported_program))
+        spec = None if dynamic_shapes == "auto" else dynamic_shapes
+        named = declared_by_shapes(spec, self.parameters, arguments)
+        return {
+            path: {
+                axis: _renamed(dimension, named.get(path, {}).get(axis)) for axis, dimension in axes.items()
+            }
+            for path, axes in own
+            if axes is not None
+        }
+
+
+def _form_of(model: Any) -> type[Source]:
+    if isinstance(model, ExportedProgram):
+        return ExportedProgramSource
+    return GraphSource if isinstance(_unwrapped(model), fx.GraphModule) else CallableSource
 
 
 def in_parameter_order(parameters: Parameters, call: Call) -> Call:
@@ -122,7 +169,7 @@ def _renamed(dimension: Dimension, wanted: Dimension | None) -> Dimension:
     return replace(dimension, name=wanted.name) if wanted and wanted.name else dimension
 
 
-def _unwrapped(model: Any) -> Callable[..., Any]:
+def _require_traceable(model: Any) -> None:
     if isinstance(model, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
         raise InputError(
             "TorchScript cannot be exported. Pass the model as it was before scripting or tracing."
@@ -142,6 +189,10 @@ def _unwrapped(model: Any) -> Callable[..., Any]:
                 f"{name or 'The model'} is quantized for PyTorch's own kernels, which ONNX lacks. "
                 "Export the float model and quantize the file, or quantize with PT2E."
             )
+
+
+def _unwrapped(model: Any) -> Callable[..., Any]:
+    """The model inside a data-parallel or `torch.compile` wrapper."""
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return _unwrapped(model.module)
     return model._orig_mod if isinstance(model, OptimizedModule) else model

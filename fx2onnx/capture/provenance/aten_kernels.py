@@ -29,7 +29,7 @@ _FIELD = re.compile(r"\s+(\w+(?:, \w+)*): (\w[\w.]*)")
 
 @dataclass(frozen=True)
 class Dispatch:
-    """An operator that has a kernel of its own."""
+    """The kernel that eager runs for an operator, and where it is declared."""
 
     op: OpOverload
     key: str  # such as "CPU"
@@ -45,7 +45,7 @@ class _Declaration:
     fields: dict[str, str]  # a function for each dispatch key, and settings such as "structured_delegate"
 
 
-class _Listener(TorchDispatchMode):
+class _KernelRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.backends: dict[OpOverload, str] = {}
@@ -71,6 +71,7 @@ def dispatches_of(
 
 
 def python_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """Torch's Python definition of the operator, or None."""
     return decomposition_table.get(op) or op.py_kernels.get(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
@@ -83,10 +84,12 @@ def _followed(op: OpOverload, arguments: Mapping[str, Any], device: torch.device
     with quiet_shape_functions(), torch.no_grad(), FakeTensorMode(allow_fallback_kernels=False):
         args = [fake(arguments[a.name]) for a in arguments_of(op) if not a.is_keyword]
         kwargs = {a.name: fake(arguments[a.name]) for a in arguments_of(op) if a.is_keyword}
-        with _Listener() as listener:
+        with _KernelRecorder() as recorder:
             op(*args, **kwargs)
-    heard = listener.backends
-    return {o: b for o, b in heard.items() if not o.is_view and not _BOOKKEEPING.match(o._opname)} or heard
+    recorded = recorder.backends
+    return {
+        o: b for o, b in recorded.items() if not o.is_view and not _BOOKKEEPING.match(o._opname)
+    } or recorded
 
 
 def _dispatch(op: OpOverload, device: torch.device, backend: str) -> Dispatch:
@@ -118,7 +121,7 @@ def _declarations_file() -> str:
 
 @functools.cache
 def _declarations() -> dict[str, _Declaration]:
-    """Read line by line, since a YAML parser takes seconds over this file and forgets the line numbers."""
+    """The entries of `native_functions.yaml`. A YAML parser would take seconds and lose line numbers."""
     found: dict[str, _Declaration] = {}
     fields: dict[str, str] = {}
     with suppress(ImportError, OSError), open(_declarations_file(), encoding="utf-8") as lines:

@@ -1,6 +1,6 @@
-"""What a trace forgets: which call each node came from, and what the modules returned.
+"""Logs which call each node came from, and what the modules returned.
 
-A plain export keeps no journal, and pays nothing for it.
+A plain export keeps no call log, and pays nothing for it.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch import fx, nn
 from torch._ops import OpOverload
 
 from fx2onnx.capture.environment.module_state import ModuleState
-from fx2onnx.capture.provenance.definitions import noting_definitions
+from fx2onnx.capture.provenance.definitions import logging_definitions
 from fx2onnx.capture.shapes.input_sizes import InputSizes
 from fx2onnx.capture.tracer.dispatch import decompositions_for
 from fx2onnx.capture.tracer.tracer import Tracer
@@ -30,17 +30,19 @@ class OperatorCall:
     op: OpOverload
     arguments: dict[str, Any]  # by the schema's names, with nodes in place of tensors
     results: tuple[Any, ...]
-    composite: Callable[..., Any] | None  # our definition of the operator, if that was expanded
+    composite: Callable[..., Any] | None  # our definition of the operator, if that was traced in its place
 
 
 @dataclass(frozen=True)
 class ModuleOutput:
+    """The tensors that one call of a module returned."""
+
     module: str
     tensors: dict[Path, fx.Node]
 
 
 class CallLog:
-    """Tells of the last attempt at a trace, also if that failed."""
+    """The calls and module outputs of the latest trace, also if that failed."""
 
     tracer: Tracer
     sizes: InputSizes
@@ -53,25 +55,26 @@ class CallLog:
 
     @contextmanager
     def following(self, tracer: Tracer, sizes: InputSizes, members: ModuleState) -> Iterator[None]:
+        """Within this, the log is of a new trace by `tracer`."""
         self.tracer, self.sizes, self.members, self.module_outputs = tracer, sizes, members, []
-        with watching(members, self._is_watched, self._note_output):
+        with hooking_outputs(members, self._is_watched, self._log_output):
             yield
 
-    def noting(self, route: Callable[..., Any]) -> Callable[..., Any]:
-        """A route for the tracer that decides as this one does."""
-        return functools.partial(self._note_call, noting_definitions(route))
+    def noting(self, dispatch: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a dispatch function so that it logs each outermost call."""
+        return functools.partial(self._log_call, logging_definitions(dispatch))
 
-    def _note_call(
-        self, route: Any, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+    def _log_call(
+        self, dispatch: Any, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         if self._is_in_a_call:
-            return route(tracer, op, args, kwargs)
+            return dispatch(tracer, op, args, kwargs)
         graph = tracer.graph
         last = last_node(graph)
         arguments = {name: map_nested(self._peek, arg) for name, arg in bind(op, args, kwargs).items()}
         self._is_in_a_call = True
         try:
-            result = route(tracer, op, args, kwargs)
+            result = dispatch(tracer, op, args, kwargs)
         finally:
             self._is_in_a_call = False
         nodes = nodes_after(last, graph)
@@ -90,14 +93,14 @@ class CallLog:
         present = view.storage.node
         return present if view.parent is None and isinstance(present, fx.Node) else view.node
 
-    def _note_output(self, module: str, tensors: dict[Path, torch.Tensor]) -> None:
+    def _log_output(self, module: str, tensors: dict[Path, torch.Tensor]) -> None:
         with torch._C.DisableTorchFunction():
             nodes = {path: self.tracer.argument(tensor) for path, tensor in tensors.items()}
         self.module_outputs.append(ModuleOutput(module, nodes))
 
 
 @contextmanager
-def watching(
+def hooking_outputs(
     members: ModuleState,
     is_watched: Callable[[str], bool],
     note: Callable[[str, dict[Path, torch.Tensor]], None],

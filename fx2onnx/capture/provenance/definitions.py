@@ -19,13 +19,13 @@ _FOLDERS = (
 )
 
 
-def noting_definitions(route: Callable[..., Any]) -> Callable[..., Any]:
-    """A route that decides as this one does, and leaves a path and a line in `meta["defined_at"]`."""
+def logging_definitions(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a dispatch function so that it leaves a path and a line in `meta["defined_at"]`."""
 
     def noted(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         graph = tracer.graph
         last = last_node(graph)
-        result = route(tracer, op, args, kwargs)
+        result = dispatch(tracer, op, args, kwargs)
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and not frame.f_code.co_filename.startswith(_FOLDERS):
             frame = frame.f_back

@@ -10,10 +10,10 @@ from sympy.logic.boolalg import Boolean
 from torch import fx
 from torch._ops import OpOverload
 
-from fx2onnx.capture.provenance.definitions import noting_definitions
+from fx2onnx.capture.provenance.definitions import logging_definitions
 from fx2onnx.capture.shapes.inference import call_key
 from fx2onnx.capture.tracer.decomposer import Decomposer, Decomposition
-from fx2onnx.capture.tracer.dispatch import route
+from fx2onnx.capture.tracer.dispatch import dispatch
 from fx2onnx.capture.tracer.torch_decompositions import decompositions_of
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Refusal
@@ -37,25 +37,27 @@ _ELEMENTARY = frozenset(
 )
 _RECURRENT = frozenset(overloads_of(aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu))
 _COPIES = ("aten::to", "aten::_to_copy", "aten::clone", "aten::contiguous", "aten::detach")
-_MOST_TURNS_UNROLLED = 8
+_MOST_STEPS_UNROLLED = 8
 
 
 @dataclass
-class Steps:
+class ElementaryGraph:
+    """An operator's steps: its decomposition, flattened to elementary operators."""
+
     graph: fx.Graph = field(default_factory=fx.Graph)  # takes the operator's tensor arguments, in order
     assumptions: list[Boolean] = field(default_factory=list)  # it is right only where these hold
 
 
 class Elementary:
-    """Calling it gives a node's steps, or None if it has none. Alike calls share one answer."""
+    """Gives a node's `ElementaryGraph`, or None if it has none. Equal calls share one graph."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._shape_env = tracer.shape_env
-        self._decompose = Decomposer(tracer.shape_env, tracer.infer, noting_definitions(_route))
-        self._known: dict[tuple[Any, ...], Steps | None] = {}
+        self._decompose = Decomposer(tracer.shape_env, tracer.infer, logging_definitions(_dispatch))
+        self._known: dict[tuple[Any, ...], ElementaryGraph | None] = {}
         self._under_way: list[OpOverload] = []
 
-    def __call__(self, node: fx.Node) -> Steps | None:
+    def __call__(self, node: fx.Node) -> ElementaryGraph | None:
         op = node.target
         if not isinstance(op, OpOverload) or op.is_view or op in _ELEMENTARY or op in self._under_way:
             return None
@@ -81,8 +83,8 @@ class Elementary:
             return None
         return decomposition
 
-    def _flatten(self, decomposition: Decomposition) -> Steps:
-        flat = Steps(assumptions=list(decomposition.assumptions))
+    def _flatten(self, decomposition: Decomposition) -> ElementaryGraph:
+        flat = ElementaryGraph(assumptions=list(decomposition.assumptions))
         values: dict[fx.Node, Any] = {}
         for node in decomposition.graph.nodes:
             if node.target is operator.getitem and isinstance(items := values[node.args[0]], (tuple, list)):
@@ -110,19 +112,19 @@ def tensors_of(node: fx.Node) -> list[fx.Node]:
     return [arg for arg in flattened([node.args, list(node.kwargs.values())]) if isinstance(arg, fx.Node)]
 
 
-def copy_steps(steps: Steps, tensors: list[fx.Node], graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+def copy_steps(steps: ElementaryGraph, tensors: list[fx.Node], graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     """Appends the steps to a graph, applied to these of its nodes. Returns the copy of each."""
     copies = dict(zip(steps.graph.find_nodes(op="placeholder"), tensors))
     graph.graph_copy(steps.graph, copies)
     return copies
 
 
-def _route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Our `native_batch_norm` for inference leads back to `batch_norm`, so PyTorch's is taken."""
+def _dispatch(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """As `dispatch`, but with torch's `native_batch_norm` for inference: ours leads back to `batch_norm`."""
     if op is aten.native_batch_norm.default and not bind(op, args, kwargs)["training"]:
         with tracer.reentered():
             return decompositions_of(op)[-1](*args, **kwargs)
-    return route(tracer, op, args, kwargs)
+    return dispatch(tracer, op, args, kwargs)
 
 
 def _type_of(arg: Any) -> Any:
@@ -130,21 +132,21 @@ def _type_of(arg: Any) -> Any:
 
 
 def _is_no_plainer(step: fx.Node, whole: fx.Node) -> bool:
-    """What is defined in terms of itself, or of `prims`, is at the bottom of aten already."""
+    """Whether a step is the operator itself or one of `prims`, so that aten has nothing simpler."""
     name = name_of(step.target) or ""
     return name == name_of(whole.target) or (name.startswith("prims::") and "convert_element" not in name)
 
 
 def _is_long(recurrence: fx.Node) -> bool:
-    """PyTorch unrolls a recurrent layer, and a thousand turns show no more than a few do."""
+    """Whether a recurrent layer has too many time steps to show, since PyTorch unrolls them."""
     x = tensors_of(recurrence)[0].meta["type"]
     is_packed = isinstance(recurrence.args[1], fx.Node) and len(x.shape) == 2
     length = x.shape[1 if not is_packed and recurrence.args[-1] else 0]
-    return not isinstance(length, int) or length > _MOST_TURNS_UNROLLED
+    return not isinstance(length, int) or length > _MOST_STEPS_UNROLLED
 
 
 def _changes_nothing(node: fx.Node) -> bool:
-    """A copy, or a product with one, as `addmm` makes with its `alpha` and `beta`."""
+    """Whether a node is a copy, or a product with 1, as `addmm` makes with its `alpha` and `beta`."""
     is_copy = name_of(node.target) in _COPIES
     is_by_one: Any = node.target in (aten.mul.Tensor, aten.mul.Scalar) and node.args[1] == 1
     return (is_copy or is_by_one) and _type_of(node.args[0]).dtype == node.meta["type"].dtype

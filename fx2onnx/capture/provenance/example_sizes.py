@@ -15,7 +15,7 @@ class Unknown(Exception):
 
 
 class ExampleSizes:
-    """Calling it turns nodes into their types, and each symbol into its number. Lists become tuples."""
+    """Maps nodes to their types, and symbols to their values in the example. Lists become tuples."""
 
     def __init__(self, shape_env: TracingShapeEnv) -> None:
         self._shape_env = shape_env

@@ -23,6 +23,8 @@ _MOST_SUGGESTIONS = 6
 
 @dataclass(frozen=True)
 class Intermediate:
+    """A value from inside the model that is an output of the graph."""
+
     name: str  # of the graph's output
     value: str  # such as "layer1.0" or "bn:rsqrt"
     node: fx.Node
@@ -42,28 +44,33 @@ class Choice:
 
     @property
     def is_of_steps(self) -> bool:
+        """Whether this names steps of operators, and not modules' outputs."""
         return ":" in self.text
 
     def concerns(self, module: str) -> bool:
+        """Whether the MODULE part matches this module's name."""
         return re.fullmatch(_pattern(re.split(r"[:#\[]", self.text)[0]), module) is not None
 
     def selects(self, value: str) -> bool:
-        """A name also stands for each later call of a module, and for each of several results."""
+        """Whether this names the value. A name also covers a module's later calls, and all its results."""
         return re.fullmatch(_pattern(self.text) + r"(#\d+)?(\[.*\])?", value) is not None
 
 
 def choices_of(option: Sequence[str] | Mapping[str, str]) -> list[Choice]:
+    """The items of the `intermediates` option."""
     if isinstance(option, Mapping):
         return [Choice(text, name) for name, text in option.items()]
     return [Choice(text) for text in option]
 
 
 def call_log_for(choices: Sequence[Choice]) -> CallLog | None:
+    """A call log that watches the chosen modules, or None if nothing is chosen."""
     of_outputs = [choice for choice in choices if not choice.is_of_steps]
     return CallLog(lambda module: any(c.concerns(module) for c in of_outputs)) if choices else None
 
 
 def add_intermediates(call_log: CallLog, choices: Sequence[Choice]) -> list[Intermediate]:
+    """Appends the chosen values to the traced graph's outputs, and returns them."""
     graph = call_log.tracer.graph
     returned = [(output.module, output.tensors) for output in call_log.module_outputs]
     candidates = {value: _Candidate(node) for value, node in name_module_outputs(returned)}
@@ -101,7 +108,7 @@ def name_module_outputs(returned: Sequence[tuple[str, Mapping[Path, T]]]) -> Ite
 
 
 def _pattern(text: str) -> str:
-    """A star stands for any text within one part of a dotted name."""
+    """The regex for a name in which a star stands for any text within one dotted part."""
     return re.escape(text).replace(r"\*", "[^.:]*")
 
 
@@ -121,7 +128,7 @@ def _steps(call_log: CallLog, choices: Sequence[Choice]) -> dict[str, _Candidate
 def _in_main_graph(
     value: str, candidate: _Candidate, graph: fx.Graph, copies: dict[TracedOperation, dict[fx.Node, fx.Node]]
 ) -> fx.Node:
-    """Steps are computed beside their operator, which still gives the model's result."""
+    """The candidate's node in the main graph. Steps are copied in beside their operator, which stays."""
     node, operation = candidate
     whole = node if operation is None else operation.calls[0]
 
@@ -152,7 +159,8 @@ def _nothing_matches(choice: Choice, call_log: CallLog, values: list[str]) -> In
     what = f"The intermediate {choice.text!r} is no value of the model"
     if own or not any(map(choice.concerns, modules)):
         close = difflib.get_close_matches(choice.text, own or modules, _MOST_SUGGESTIONS, cutoff=0)
-        remedy = f"The closest are {', '.join(close)}. " * bool(close) + "`explain` shows every name."
+        suggestion = f"The closest are {', '.join(close)}. " if close else ""
+        remedy = f"{suggestion}`explain` shows every name."
     elif choice.is_of_steps:
         remedy = "That module runs no operator itself. Name the submodule that does, as `explain` shows it."
     else:

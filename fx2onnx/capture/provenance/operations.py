@@ -11,7 +11,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from fx2onnx.capture.provenance.call_log import CallLog, OperatorCall
-from fx2onnx.capture.provenance.elementary import Elementary, Steps
+from fx2onnx.capture.provenance.elementary import Elementary, ElementaryGraph
 from fx2onnx.core.errors import Location
 from fx2onnx.core.fx_graph import bodies_of
 from fx2onnx.core.op_schemas import bind
@@ -28,6 +28,8 @@ _PRIMITIVES_ARGUMENTS: dict[Any, tuple[str, ...]] = {
 
 @dataclass(eq=False)
 class TracedOperation:
+    """One call by the model, with the nodes that it led to and the names of its steps."""
+
     target: Any  # as the model called it, in place or not
     arguments: dict[str, Any]
     results: tuple[Any, ...]
@@ -35,29 +37,32 @@ class TracedOperation:
     enclosures: tuple[Enclosure, ...]  # outermost first
     composite: Callable[..., Any] | None = None
     name: str = ""
-    decomposition: Steps | None = None  # of its only node
+    decomposition: ElementaryGraph | None = None  # of its only node
     steps: dict[fx.Node, str] = field(default_factory=dict)  # its own nodes or the decomposition's, by name
 
     @property
     def location(self) -> Location:
+        """The line and module that made the call."""
         return self.nodes[-1].meta["location"]
 
     @property
     def calls(self) -> list[fx.Node]:
-        """Its nodes, less those that only pick one of several results, or take a stale view anew."""
+        """The operation's nodes, less those that only pick one of several results or replay a view op."""
         calls = [node for node in self.nodes if node.target is not operator.getitem]
         return calls if self.composite else [node for node in calls if not _is_view(node)] or calls[-1:]
 
     @property
     def own_nodes(self) -> list[fx.Node]:
-        """None for a branch or a loop of the model's, since what is inside has operations of its own."""
+        """The operation's nodes. Empty for a branch or loop of the model's, which holds other operations."""
         return [] if bodies_of(self.nodes[0]) and "call" not in self.nodes[0].meta else self.nodes
 
     @property
     def full_name(self) -> str:
+        """The name as `intermediates` takes it: "MODULE:NAME"."""
         return f"{self.location.module}:{self.name}"
 
     def named_results(self) -> dict[fx.Node, str]:
+        """The name of each result that is a node."""
         results = [result for result in self.results if isinstance(result, fx.Node)]
         if len(results) == 1:
             return {results[0]: self.name}
@@ -109,14 +114,14 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def _computes_nothing(node: fx.Node) -> bool:
-    """A question such as `can_cast`, which is answered while tracing, or a branch with empty arms."""
+    """Whether a node is a query such as `can_cast`, decided while tracing, or an empty If."""
     if bodies := bodies_of(node):
         return node.meta["type"] == () and all(len(body.nodes) == 1 for body in bodies)
     return isinstance(node.meta["type"], (int, float, torch.dtype))
 
 
 def _is_incidental(step: fx.Node, operation: TracedOperation, steps: Set[fx.Node]) -> bool:
-    """A view that serves one other step at most gets no name: it is shown as a part of that step."""
+    """Whether a step is a view that serves at most one other step, and is shown as a part of that."""
     is_single = not isinstance(step.meta["type"], tuple) and step not in operation.results
     return _is_view(step) and is_single and len(step.users) <= 1 and step.users.keys() <= steps
 

@@ -1,4 +1,4 @@
-"""What an operator returns, given its arguments' types. Each distinct call is worked out once."""
+"""Infers an operator's result types from its arguments' types, once for each distinct call."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -26,16 +26,19 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Inferred:
+    """The result types of one call, its aliasing, and the conditions on sizes that they rest on."""
+
     result: Any  # a type, a number, None, or a tuple of those
     is_view: bool = False  # of the first argument
     is_identity: bool = False  # eager returns the first argument itself
     depends_on_data: bool = False
     requirements: tuple[Boolean, ...] = ()
     assumptions: tuple[Boolean, ...] = ()
-    may_alias: bool = False  # it is a view of the first argument at some sizes, and a copy at others
+    may_alias: bool = False  # a view of the first argument at some sizes, and a copy at others
 
 
 def sizes_in(types: Any) -> set[sympy.Basic]:
+    """The symbolic sizes of the tensor types in a nest."""
     tensors = (typed for typed in flattened(types) if isinstance(typed, TensorType))
     return {size.expr for typed in tensors for size in typed.shape if isinstance(size, Symbolic)}
 
@@ -43,7 +46,10 @@ def sizes_in(types: Any) -> set[sympy.Basic]:
 def call_key(
     shape_env: TracingShapeEnv, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
-    """Equal for calls that behave alike. 1, 1.0 and True differ, as do branches that know other facts."""
+    """A key that is equal for calls that behave alike.
+
+    1, 1.0 and True differ, as do calls in branches that know different facts.
+    """
     given = list(flattened((args, tuple(kwargs.values()))))
     numbers = [repr(x) for x in given if isinstance(x, (bool, float))]
     facts = _facts_on(shape_env, given) if len(shape_env.facts.maps) > 1 else []
@@ -68,19 +74,19 @@ def _facts_on(shape_env: TracingShapeEnv, arguments: list[Any]) -> list[Any]:
 
 
 class Inference:
-    """Runs torch's shape functions on fake tensors. Layers that repeat cost a dictionary lookup each."""
+    """Runs meta functions on fake tensors, with a cache, so that repeated layers cost a lookup each."""
 
     def __init__(self, shape_env: TracingShapeEnv) -> None:
         self._shape_env = shape_env
         self._mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=False)
-        self._mode.cache_enabled = False  # it is slower than a miss when sizes are symbolic
+        self._mode.cache_enabled = False  # torch's cache is slower than a miss when sizes are symbolic
         self._known: dict[tuple[Any, ...], Inferred] = {}
         self._earlier: dict[Any, Inferred] = {}
         self._inputs: frozenset[Any] = frozenset()  # their symbols, each with the example's value
         self._fakes: dict[tuple[TensorType, bool], torch.Tensor] = {}
 
     def __call__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
-        """Tensors in the arguments are given as their types, and symbolic numbers as `Symbolic`."""
+        """Infers a call. Tensors are given as their types, and symbolic numbers as `Symbolic`."""
         key = call_key(self._shape_env, op, args, kwargs)
         inferred = self._known.get(key)
         if inferred is None:
@@ -114,35 +120,35 @@ class Inference:
 
     def _infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
         shape_env = self._shape_env
-        drawn = shape_env.unbacked_symint_counter
+        unbacked_before = shape_env.unbacked_symint_counter
         sizes = sizes_in((args, tuple(kwargs.values())))
-        exploration = GuardSensitivity(shape_env, lambda: self._run(op, args, kwargs), sizes)
-        inferred, inquiry = exploration.result, exploration.inquiry
-        depends_on_data = shape_env.unbacked_symint_counter != drawn
+        sensitivity = GuardSensitivity(shape_env, lambda: self._run(op, args, kwargs), sizes)
+        inferred, handler = sensitivity.result, sensitivity.handler
+        depends_on_data = shape_env.unbacked_symint_counter != unbacked_before
         shape_env.pending_fresh_unbacked_symbols.clear()
 
-        result, assumptions = inferred.result, list(inquiry.assumptions)
+        result, assumptions = inferred.result, list(handler.assumptions)
         if not depends_on_data and not is_guard_free(op):
-            for condition, other in exploration.alternatives():
-                # It followed from our answer, since the operator also runs without it.
-                inquiry.requirements = [c for c in inquiry.requirements if c != condition]
+            for condition, other in sensitivity.alternatives():
+                # The meta function also succeeds with this guard reversed, so it is no precondition.
+                handler.requirements = [c for c in handler.requirements if c != condition]
                 inferred = replace(
                     inferred,
                     is_identity=inferred.is_identity and other.is_identity,
                     may_alias=inferred.may_alias or inferred.is_view != other.is_view,
                 )
-                if _outline(other.result) == _outline(result):
-                    result = self._either(result, other.result)
+                if _type_key(other.result) == _type_key(result):
+                    result = self._joined(result, other.result)
                 else:
                     assumptions.append(condition)
 
-        simpler = dict(_simpler_last(c) for c in inquiry.requirements if isinstance(c, sympy.Eq))
-        result = map_nested(lambda typed: self._tidy(typed, simpler), result)
+        simpler = dict(_simpler_last(c) for c in handler.requirements if isinstance(c, sympy.Eq))
+        result = map_nested(lambda typed: self._simplified(typed, simpler), result)
         return replace(
             inferred,
             result=result,
             depends_on_data=depends_on_data,
-            requirements=tuple(dict.fromkeys(inquiry.requirements)),
+            requirements=tuple(dict.fromkeys(handler.requirements)),
             assumptions=tuple(dict.fromkeys(assumptions)),
         )
 
@@ -163,7 +169,7 @@ class Inference:
     def _run_pointwise(
         self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[TensorType]
     ) -> Inferred:
-        """Torch is asked for the dtype alone, on tensors of one element: its rule for strides is slow."""
+        """Infers a pointwise call. Torch gives only the dtype, since its stride computation is slow."""
 
         def shrunk(arg: Any) -> Any:
             return (
@@ -200,17 +206,18 @@ class Inference:
             return TensorType(result.dtype, tuple(map(unwrap, result.shape)), strides)
         return unwrap(result) if isinstance(result, SYMBOLIC_TYPES) else result
 
-    def _either(self, result: Any, other: Any) -> Any:
+    def _joined(self, result: Any, other: Any) -> Any:
         """The result, with a new symbol for each size that has another formula under other conditions."""
         if isinstance(result, tuple):
-            return tuple(map(self._either, result, other))
+            return tuple(map(self._joined, result, other))
         if not isinstance(result, TensorType) or result.shape == other.shape:
             return result
         new_size, hint = self._shape_env.new_size, self._shape_env.hint
         shape = [a if a == b else new_size(hint(expr_of(a))) for a, b in zip(result.shape, other.shape)]
         return TensorType.contiguous(result.dtype, shape)
 
-    def _tidy(self, typed: Any, simpler: dict[sympy.Basic, sympy.Basic]) -> Any:
+    def _simplified(self, typed: Any, simpler: dict[sympy.Basic, sympy.Basic]) -> Any:
+        """The type with each size in its simplest known form, and complex sizes named."""
         if not isinstance(typed, TensorType):
             return typed
         chosen = (
@@ -229,23 +236,25 @@ def _are_dynamic_and_contiguous(tensors: list[TensorType]) -> bool:
     return bool(sizes_in(tensors)) and all(typed.is_contiguous for typed in tensors)
 
 
-def _outline(result: Any) -> Any:
+def _type_key(result: Any) -> Any:
     return map_nested(lambda t: (t.dtype, len(t.shape)) if isinstance(t, TensorType) else t, result)
 
 
 def _simpler_last(equality: sympy.Eq) -> tuple[sympy.Basic, sympy.Basic]:
-    def intricacy(side: sympy.Basic) -> tuple[int, int]:
+    """The sides of an equality, with last the one that has older symbols or fewer operations."""
+
+    def complexity(side: sympy.Basic) -> tuple[int, int]:
         serials = [
             int("".join(filter(str.isdigit, s.name))) + 10**9 * (s.name[0] == "u") for s in side.free_symbols
         ]
         return max(serials, default=-1), sympy.count_ops(side)
 
-    simple, intricate = sorted(equality.args, key=intricacy)
-    return intricate, simple
+    simple, complicated = sorted(equality.args, key=complexity)
+    return complicated, simple
 
 
 def _without_floor(stride: Any) -> Any:
-    """Torch writes max(1, n) in strides for the sake of empty tensors, whose strides do not matter."""
+    """The stride without torch's max(1, n), which matters only for empty tensors."""
     if not isinstance(stride, Symbolic) or not stride.expr.has(Max):
         return stride
     floors = {m: m.args[1] for m in stride.expr.atoms(Max) if len(m.args) == 2 and m.args[0] == 1}

@@ -18,12 +18,16 @@ from fx2onnx.core.symbolic import Size, Symbolic, from_expr
 
 @dataclass
 class InputSize:
+    """A dynamic dimension, and the axes of the inputs that have it."""
+
     dimension: Dimension
     # Each an input and an axis. The graph checks that they agree.
     axes: list[tuple[str, int]] = field(default_factory=list)
 
 
 class InputSizes:
+    """Maps between the user's dimension names and the trace's symbols."""
+
     def __init__(self, shape_env: TracingShapeEnv, static: Collection[str]) -> None:
         self._shape_env, self._static = shape_env, static
         self._named: dict[str, sympy.Symbol] = {}
@@ -32,6 +36,7 @@ class InputSizes:
         self._resolved: dict[sympy.Basic, Any] = {}
 
     def shape_of(self, name: str, example: torch.Tensor, dimensions: dict[int, Dimension]) -> list[Size]:
+        """An input's shape, with a symbol for each dimension that has not been specialized."""
         shape: list[Size] = list(example.shape)
         for axis, dimension in dimensions.items():
             if dimension.name in self._static:
@@ -64,6 +69,7 @@ class InputSizes:
         return self.numbers.get(symbol) or next((d.name for d in sharing if d.required), None)
 
     def decided_by_declared_ranges(self, condition: Boolean) -> bool | None:
+        """The condition's value if the dimensions' declared ranges decide it, else None."""
         ranges = {
             symbol: ValueRanges(
                 size.dimension.least, int_oo if size.dimension.most is None else size.dimension.most
@@ -75,7 +81,7 @@ class InputSizes:
         return bool(bounds.lower) if bounds.is_singleton() else None
 
     def optional_names(self, expr: sympy.Basic) -> set[str]:
-        """The dimensions in a final expression, if the model is free to fix them all."""
+        """The dimensions in a resolved expression if all may be specialized, else an empty set."""
         originals = {
             resolved.expr: s
             for s, resolved in self._resolved.items()
@@ -87,12 +93,12 @@ class InputSizes:
         return {size.dimension.name for s, size in self.sizes.items() if self._shape_env.replace(s) in roots}
 
     def with_user_names(self, expr: sympy.Basic) -> sympy.Basic:
-        """The expression as it now stands, in the user's names."""
+        """The expression after all substitutions so far, with symbols named as the user names them."""
         expr = self._shape_env.replace(expr)
         return expr.xreplace({symbol: self._renamed(symbol) for symbol in expr.free_symbols})
 
     def resolved(self, number: Any) -> Any:
-        """What a traced number is in the graph. For use once the trace is over."""
+        """A traced number as the graph holds it. Valid only once the trace is over."""
         if not isinstance(number, Symbolic):
             return number
         if number.expr not in self._resolved:
@@ -102,7 +108,7 @@ class InputSizes:
         return self._resolved[number.expr]
 
     def update(self, entry: Input) -> None:
-        """Drops the dimensions that the model fixed, and renames those that it found equal to another."""
+        """Drops an input's specialized dimensions, and renames those that were unified with another."""
         for axis, dimension in list(entry.dimensions.items()) if entry.kind != "sequence" else ():
             symbol = self._shape_env.replace(self._named.get(dimension.name, sympy.Integer(0)))
             if symbol.is_Integer:

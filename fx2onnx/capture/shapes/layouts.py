@@ -32,6 +32,7 @@ def dense_type(dtype: torch.dtype, shape: Sequence[Size], order: DimOrder) -> Te
 
 
 def permuted(typed: TensorType, order: DimOrder) -> TensorType:
+    """The type of `tensor.permute(order)`."""
     return TensorType(typed.dtype, *(tuple(part[a] for a in order) for part in (typed.shape, typed.strides)))
 
 
@@ -59,7 +60,7 @@ def contiguous_when(typed: TensorType) -> Boolean:
 
 @functools.lru_cache(maxsize=1024)
 def is_always_viewable(typed: TensorType, shape: tuple[Size, ...], is_layout_known: bool) -> bool:
-    """Whether reshaping certainly gives a view. Only spellings are compared, which is quick."""
+    """Whether reshaping certainly gives a view. Sizes are compared structurally, which is quick."""
     cuts = set(_inner_sizes(shape))
     axes = [axis for axis, size in enumerate(typed.shape) if size != 1]
     return all(
@@ -91,6 +92,7 @@ def viewable_when(typed: TensorType, shape: tuple[Size, ...]) -> Boolean:
 
 
 def same_sizes_when(a: Sequence[Size], b: Sequence[Size]) -> Boolean:
+    """The condition under which two shapes are equal."""
     return sympy.And(*map(_equal, a, b)) if len(a) == len(b) else sympy.false
 
 

@@ -1,7 +1,7 @@
-"""Answers what torch's shape functions and decompositions ask about sizes, and finds which answers mattered.
+"""Decides the guards of meta functions and decompositions, and finds which of them matter.
 
-They ask a great deal, mostly about strides, about sizes 0 and 1, and to validate arguments. None of that
-limits the export. To find the few answers that do, the function is run again with each one reversed.
+Those functions guard a great deal: on strides, on sizes 0 and 1, and to validate arguments. None of that
+limits the export. To find the few guards that do, the function is run again with each one reversed.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -21,44 +21,50 @@ _LARGE = 3
 
 
 class MetaGuardHandler:
-    """The questions of one run, answered for sizes of 2 or more that are otherwise like the example's."""
+    """The `GuardHandler` for one run of a meta function, which it takes through the general case.
+
+    Sizes are taken to be 2 or more, and otherwise like the example's. `forced` overrides single guards.
+    """
 
     def __init__(
         self,
         shape_env: TracingShapeEnv,
         sizes: Collection[sympy.Basic] = (),
         forced: dict[Boolean, bool] | None = None,
-        is_rehearsal: bool = False,
+        is_probe: bool = False,
     ) -> None:
         self._shape_env, self._outer = shape_env, shape_env.guard_handler
         self._sizes = sizes
         self.forced = forced or {}
-        self.is_rehearsal = is_rehearsal  # a run whose result is only compared
-        self.about_small_sizes: dict[Boolean, bool] = {}
-        self.answers: dict[Boolean, bool] = {}
+        self.is_probe = is_probe  # a run whose result is only compared
+        self.small_size_guards: dict[Boolean, bool] = {}
+        self.guards: dict[Boolean, bool] = {}
         self.requirements: list[Boolean] = []
         self.assumptions: list[Boolean] = []
 
     def guard_bool(self, condition: Boolean, default: bool | None) -> bool:
+        """The guard's value in the general case."""
         if default is None and self._shape_env.guard_handler is not self and self._is_flag_in_data(condition):
             # C++ branches on a tensor, and no other run will try the reverse.
             raise NeedsStaticSize(condition)
         if default is not None and self._shape_env.hint(condition) is None:
-            return self._answer(condition) if self._is_about_small_sizes(condition) else default
-        return self._answer(condition)
+            return self._decide(condition) if self._is_about_small_sizes(condition) else default
+        return self._decide(condition)
 
     def guard_int(self, expr: sympy.Expr) -> Any:
-        if self.is_rehearsal:
+        """Has the outer handler specialize the expression. A probe run may not specialize."""
+        if self.is_probe:
             raise NeedsStaticSize(expr)
         value = self._outer.guard_int(expr)
         self.assumptions.append(sympy.Eq(expr, value))
         return value
 
     def expect_true(self, condition: Boolean) -> bool:
+        """Records a precondition. Returns False if the example certainly violates it."""
         if not isinstance(condition, sympy.Eq):
             atoms = condition.atoms(Relational)
             condition = condition.xreplace(
-                {a: self._answer(a) for a in atoms if self._is_about_small_sizes(a)}
+                {a: self._decide(a) for a in atoms if self._is_about_small_sizes(a)}
             )
         if condition in (True, False):
             return bool(condition)
@@ -68,40 +74,43 @@ class MetaGuardHandler:
         return True
 
     def refine(self, condition: Boolean) -> None:
+        """Records a precondition of an operator that the function called."""
         self.requirements.append(condition)
 
     def assume_with_check(self, condition: Boolean, reason: str = "") -> None:
+        """Records a condition that the graph must check."""
         self.assumptions.append(condition)
 
-    def doubtful_answers(self) -> dict[Boolean, bool]:
-        """Those that the example contradicts or cannot confirm."""
-        given = self.about_small_sizes | self.answers
+    def doubtful_guards(self) -> dict[Boolean, bool]:
+        """The guards whose values the example contradicts or cannot confirm."""
+        given = self.small_size_guards | self.guards
         return {
-            c: answer
-            for c, answer in given.items()
-            if not self._shape_env.is_sure_of(c) or self._shape_env.hint(c) != answer
+            c: value
+            for c, value in given.items()
+            if not self._shape_env.is_sure_of(c) or self._shape_env.hint(c) != value
         }
 
-    def _answer(self, condition: Boolean) -> bool:
+    def _decide(self, condition: Boolean) -> bool:
         if isinstance(condition, (sympy.And, sympy.Or)):
-            return (all if isinstance(condition, sympy.And) else any)(map(self._answer, condition.args))
+            return (all if isinstance(condition, sympy.And) else any)(map(self._decide, condition.args))
         if isinstance(condition, (sympy.Not, sympy.Ne)):
-            return not self._answer(sympy.Not(condition))
+            return not self._decide(sympy.Not(condition))
         if condition in self.forced:
             return self.forced[condition]
         if (known := self._shape_env.known(condition)) is not None:
             return bool(known)
         if not self._is_about_small_sizes(condition):
-            if condition not in self.answers:
-                self.answers[condition] = bool(self._shape_env.guess(condition))
-            return self.answers[condition]
-        if condition not in self.about_small_sizes:
+            if condition not in self.guards:
+                self.guards[condition] = bool(self._shape_env.guess(condition))
+            return self.guards[condition]
+        if condition not in self.small_size_guards:
             size = max(condition.args, key=lambda side: not side.is_Integer)
             typical = min(self._shape_env.bounds(size).upper, _LARGE)
-            self.about_small_sizes[condition] = bool(condition.xreplace({size: sympy.Integer(typical)}))
-        return self.about_small_sizes[condition]
+            self.small_size_guards[condition] = bool(condition.xreplace({size: sympy.Integer(typical)}))
+        return self.small_size_guards[condition]
 
     def _is_flag_in_data(self, condition: Boolean) -> bool:
+        """Whether the condition tests a bool that was read from a tensor."""
         shape_env = self._shape_env
         flag = condition.lhs if isinstance(condition, (sympy.Eq, sympy.Ne)) else None
         if not isinstance(flag, sympy.Symbol) or flag in shape_env.hints or flag in shape_env.definitions:
@@ -109,6 +118,7 @@ class MetaGuardHandler:
         return not flag.is_nonnegative and shape_env.var_to_range[flag].upper == 1
 
     def _is_about_small_sizes(self, condition: Boolean) -> bool:
+        """Whether the condition only tells sizes 0 and 1 from larger ones."""
         if not isinstance(condition, Relational):
             return False
         size, bound = condition.args if condition.rhs.is_Integer else condition.args[::-1]
@@ -126,56 +136,59 @@ class MetaGuardHandler:
 
 
 class GuardSensitivity(Generic[T]):
-    """A run of a function whose tensors have these `sizes`. If it raises, other answers are tried."""
+    """Runs a function on tensors of these `sizes`, and finds which guards its result depends on.
+
+    If the first run raises, the function is tried again with doubtful guards reversed.
+    """
 
     def __init__(
         self, shape_env: TracingShapeEnv, function: Callable[[], T], sizes: Collection[sympy.Basic]
     ) -> None:
         self._shape_env, self._function, self._sizes = shape_env, function, sizes
-        self.inquiry = MetaGuardHandler(shape_env, sizes)
+        self.handler = MetaGuardHandler(shape_env, sizes)
         try:
-            self.result = self._run(self.inquiry)
+            self.result = self._run(self.handler)
         except Refusal:
             raise
         except Exception:
-            if not any(map(self._succeeds_with, self._other_answers())):
+            if not any(map(self._succeeds_with, self._reversals())):
                 raise
 
     def alternatives(self) -> Iterator[tuple[Boolean, T]]:
-        """For each condition that the result rests on, the result where that condition fails."""
-        for condition, answer in self.inquiry.answers.items():
-            forced = self.inquiry.forced | {condition: not answer}
+        """Each guard as it held, with the result of a probe run in which that guard is reversed."""
+        for condition, value in self.handler.guards.items():
+            forced = self.handler.forced | {condition: not value}
             try:
-                result = self._run(MetaGuardHandler(self._shape_env, self._sizes, forced, is_rehearsal=True))
-            except Exception:  # the condition validates the arguments, so eager has no answer without it
+                result = self._run(MetaGuardHandler(self._shape_env, self._sizes, forced, is_probe=True))
+            except Exception:  # the condition validates the arguments, so eager raises without it
                 continue
-            yield _holding(condition, answer), result
+            yield _holding(condition, value), result
 
-    def _run(self, inquiry: MetaGuardHandler) -> T:
-        with self._shape_env.handling_guards(inquiry):
+    def _run(self, handler: MetaGuardHandler) -> T:
+        with self._shape_env.handling_guards(handler):
             return self._function()
 
     def _succeeds_with(self, forced: dict[Boolean, bool]) -> bool:
-        self.inquiry = MetaGuardHandler(self._shape_env, self._sizes, forced)
+        self.handler = MetaGuardHandler(self._shape_env, self._sizes, forced)
         try:
-            self.result = self._run(self.inquiry)
+            self.result = self._run(self.handler)
         except Exception:
             return False
-        self.inquiry.requirements += [_holding(condition, answer) for condition, answer in forced.items()]
+        self.handler.requirements += [_holding(condition, value) for condition, value in forced.items()]
         return True
 
-    def _other_answers(self) -> Iterator[dict[Boolean, bool]]:
-        """Each doubtful answer reversed alone; then all of them, as each failure brings more to light."""
-        first = self.inquiry.doubtful_answers()
+    def _reversals(self) -> Iterator[dict[Boolean, bool]]:
+        """Guards to force: each doubtful one reversed alone, then all, as failures bring more to light."""
+        first = self.handler.doubtful_guards()
         for condition in reversed(first):
             yield {condition: not first[condition]}
         forced: dict[Boolean, bool] = {}
         doubtful = first
-        while untrue := {c: not answer for c, answer in doubtful.items() if self._shape_env.is_sure_of(c)}:
+        while untrue := {c: not value for c, value in doubtful.items() if self._shape_env.is_sure_of(c)}:
             forced = forced | untrue
             yield forced
-            doubtful = self.inquiry.doubtful_answers()
+            doubtful = self.handler.doubtful_guards()
 
 
-def _holding(condition: Boolean, answer: bool) -> Boolean:
-    return condition if answer else sympy.Not(condition)
+def _holding(condition: Boolean, value: bool) -> Boolean:
+    return condition if value else sympy.Not(condition)

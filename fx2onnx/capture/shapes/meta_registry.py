@@ -1,6 +1,6 @@
-"""Shape functions of our own, for operators where torch's fix a size, or hold for the example only.
+"""Our own meta functions, for operators where torch's specialize a size or hold only for the example.
 
-A rule is written like a meta kernel: it takes fake tensors and `SymInt`s, and returns fake tensors.
+A meta function takes fake tensors and `SymInt`s, and returns fake tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,8 +17,8 @@ aten = torch.ops.aten
 
 META_FUNCTIONS: dict[OpOverload, Callable[..., Any]] = {}
 
-# Their results' sizes have one formula, whatever their shape functions ask along the way.
-_ONE_FORMULA = frozenset(
+# Their results' sizes have one formula, whatever guards their meta functions evaluate.
+_GUARD_FREE = frozenset(
     overloads_of(
         *(aten.addmm, aten.baddbmm, aten.bmm, aten.linear, aten.matmul, aten.mm, aten.einsum),
         *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.embedding),
@@ -31,24 +31,28 @@ LARGEST_SIZE = 2**62
 
 
 def register_meta(*operators: Operators) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        META_FUNCTIONS.update(dict.fromkeys(overloads_of(*operators), rule))
-        return rule
+    """Registers a meta function for these operators, in place of torch's."""
+
+    def register(meta_function: Callable[..., Any]) -> Callable[..., Any]:
+        META_FUNCTIONS.update(dict.fromkeys(overloads_of(*operators), meta_function))
+        return meta_function
 
     return register
 
 
 def is_guard_free(op: OpOverload) -> bool:
-    return op in META_FUNCTIONS or op in _ONE_FORMULA or is_pointwise(op)
+    """Whether one formula gives the result's sizes, so that the guards need no probe runs."""
+    return op in META_FUNCTIONS or op in _GUARD_FREE or is_pointwise(op)
 
 
 def is_pointwise(op: OpOverload) -> bool:
-    is_tagged = torch.Tag.pointwise in op.tags and op not in _ONE_FORMULA
+    """Whether the operator works element by element on its broadcast arguments."""
+    is_tagged = torch.Tag.pointwise in op.tags and op not in _GUARD_FREE
     return is_tagged or op._opname in ("__and__", "__or__", "__xor__", "gelu", "hardswish")
 
 
 def broadcast(*shapes: Sequence[Any]) -> list[Any]:
-    """As `torch.broadcast_shapes`, which asks several times as many questions."""
+    """As `torch.broadcast_shapes`, which evaluates several times as many guards."""
     result: list[Any] = []
     for axis in range(-max(map(len, shapes)), 0):
         size: Any = 1
@@ -64,11 +68,12 @@ def broadcast(*shapes: Sequence[Any]) -> list[Any]:
 
 
 def shape_env_of(fake: Tensor) -> TracingShapeEnv:
+    """The shape environment that a fake tensor's sizes belong to."""
     return fake.fake_mode.shape_env  # type: ignore[attr-defined]
 
 
 def data_dependent_size(fake: Tensor) -> torch.SymInt:
-    """A size that the contents of the arguments decide."""
+    """A new unbacked size: one that the contents of the arguments decide."""
     size = shape_env_of(fake).create_unbacked_symint()
     shape_env_of(fake).constrain_symbol_range(size.node.expr, 0, LARGEST_SIZE)
     return size
@@ -90,12 +95,6 @@ def _attention(
 
 @register_meta(aten._grouped_mm.default)
 def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
-    """Torch's own has the limits of its GPU kernel."""
+    """Replaces torch's meta function, which has the limits of the GPU kernel."""
     groups = () if a.ndim != b.ndim else (a.shape[0] if offs is None else offs.shape[0],)
     return a.new_empty([*groups, a.shape[-2], b.shape[-1]])
-
-
-@register_meta(aten.rand.generator, aten.randn.generator)
-def _samples(size: Any, *, generator: Any, **options: Any) -> Tensor:
-    """Unlike the overloads without a generator, torch's own take plain sizes only."""
-    return aten.empty.memory_format(size, **options)

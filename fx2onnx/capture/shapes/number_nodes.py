@@ -34,14 +34,17 @@ _Method = Callable[..., "NumberNode"]
 
 
 def is_nan(expr: sympy.Expr) -> Boolean:
+    """The condition that a float is NaN."""
     return float_comparison(operator.ne, expr, expr)
 
 
 def is_infinite(expr: sympy.Expr) -> Boolean:
+    """The condition that a number is an infinity."""
     return float_comparison(operator.eq, opaque.FloatAbs(as_float(expr)), _INFINITY)
 
 
 def is_finite(expr: sympy.Expr) -> Boolean:
+    """The condition that a number is neither an infinity nor NaN."""
     return float_comparison(operator.lt, opaque.FloatAbs(as_float(expr)), _INFINITY)
 
 
@@ -52,6 +55,7 @@ def is_whole(expr: sympy.Expr) -> Boolean:
 
 @functools.lru_cache(maxsize=1024)
 def is_zero(expr: sympy.Expr) -> Boolean:
+    """The condition that an int or a float is zero."""
     if isinstance(expr, opaque.ToFloat):
         return sympy.Eq(expr.args[0], 0)
     return (
@@ -60,7 +64,7 @@ def is_zero(expr: sympy.Expr) -> Boolean:
 
 
 def _adopted(node: SymNode) -> Any:
-    """A new node of torch's, made one of ours so that further arithmetic on it is too."""
+    """Makes a new `SymNode` a `NumberNode`, so that further arithmetic on it follows Python too."""
     node.__class__ = NumberNode
     return node
 
@@ -96,9 +100,8 @@ def _bitwise(of_bools: Callable[[Boolean, Boolean], Boolean], function: Any) -> 
 
 def _extreme(of_ints: Callable[..., SymNode], beats: Callable[[Any, Any], Any]) -> _Method:
     def method(a: "NumberNode", b: "NumberNode") -> "NumberNode":
-        if (
-            a.pytype is float or b.pytype is float
-        ):  # the first stays unless it is beaten, and NaN beats nothing
+        if a.pytype is float or b.pytype is float:
+            # Python keeps the first unless the second beats it, and NaN beats nothing.
             return a.of(float_comparison(beats, b.expr, a.expr)).sym_ite(b.sym_float(), a.sym_float())
         return _adopted(of_ints(_promoted(a), _promoted(b)))
 
@@ -141,7 +144,10 @@ def _product(a: "NumberNode", b: "NumberNode") -> SymNode:
 
 
 class NumberNode(SymNode):
-    """Python and C++ both do their arithmetic through these methods."""
+    """A `SymNode` with Python's arithmetic. Python and C++ both compute through these methods.
+
+    Methods without a docstring override `SymNode`'s, and mean the same.
+    """
 
     shape_env: Any
 
@@ -323,6 +329,7 @@ class NumberNode(SymNode):
     # Ranges
 
     def is_nonnegative(self, expr: sympy.Expr) -> bool:
+        """Whether an int is known never to be negative."""
         return bool(expr.is_nonnegative or self.shape_env.bounds(expr).lower >= 0)
 
     def usually_fits(self, value: sympy.Expr) -> bool:

@@ -25,7 +25,7 @@ _TO_INT = (opaque.Floor, opaque.Ceil, opaque.Trunc, opaque.Round)
 
 
 class FloatRange(NamedTuple):
-    """A float is between these bounds, which may be infinite, or else it is NaN."""
+    """The bounds of a float, which may be infinite, and whether it may be NaN instead."""
 
     lower: float = -math.inf
     upper: float = math.inf
@@ -33,32 +33,35 @@ class FloatRange(NamedTuple):
 
     @staticmethod
     def union(ranges: Iterable["FloatRange"]) -> "FloatRange":
+        """The smallest range that holds all of these."""
         lowers, uppers, nans = zip(*ranges)
         return FloatRange(min(lowers), max(uppers), any(nans))
 
     @property
     def magnitude(self) -> float:
+        """The largest absolute value in the range."""
         return max(-self.lower, self.upper)
 
     @property
     def has_zero(self) -> bool:
+        """Whether zero is in the range."""
         return self.lower <= 0 <= self.upper
 
 
 @functools.lru_cache(maxsize=4096)
 def _bounds(expr: sympy.Basic, ranges: tuple[tuple[Any, ValueRanges[Any]], ...]) -> ValueRanges[Any]:
-    """Each trace of a model asks much the same as the last."""
+    """A cached `bound_sympy`, since each trace of a model bounds much the same expressions."""
     return bound_sympy(expr, dict(ranges))
 
 
 class RangeAnalysis:
-    """The bounds hold wherever Python computes the expression without raising."""
+    """Bounds expressions, given their symbols' ranges. The bounds hold wherever Python does not raise."""
 
     def __init__(self, ints: Mapping[Any, ValueRanges[Any]], floats: Mapping[Any, FloatRange]) -> None:
         self._ints, self._floats = ints, floats
 
     def of(self, expr: sympy.Basic) -> ValueRanges[Any]:
-        """The range of an int or a bool. Of a float it tells nothing, since it cannot allow for NaN."""
+        """The range of an int or a bool. A float's is unknown, since `ValueRanges` cannot allow for NaN."""
         kind = opaque.kind_of_expr(expr)
         if kind is float:
             return ValueRanges.unknown()
@@ -72,7 +75,7 @@ class RangeAnalysis:
             return ValueRanges.unknown_bool() if kind is bool else ValueRanges.unknown()
 
     def of_float(self, expr: sympy.Basic) -> FloatRange:
-        """Rounding is monotonic, so the same operation on the bounds gives bounds."""
+        """The range of a float. Rounding is monotonic, so the same operation on the bounds gives bounds."""
         if opaque.is_constant(expr):
             return FloatRange() if math.isnan(value := float(expr)) else FloatRange(value, value, False)
         if expr.is_Symbol:

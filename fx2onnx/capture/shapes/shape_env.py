@@ -1,7 +1,7 @@
 """The symbols of one trace, and what is known about them.
 
-This is a `ShapeEnv` that proves little and remembers no guards. Whenever torch or the model asks about
-a symbol and the answer is not plain, it hands the question to a listener, which knows who is asking.
+The `ShapeEnv` here proves little and stores no guards. A guard that ranges and facts do not decide goes to
+the current `GuardHandler`: one serves the model's own code, and another serves meta functions.
 """
 
 # mypy: disable-error-code="override"
@@ -32,29 +32,33 @@ from fx2onnx.core.errors import Refusal
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Number, Symbolic, expr_of, from_expr, label, size_symbol
 
 _WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
-_GUESS = 8  # stands in for a data-dependent number where some answer must be tried first
+_GUESS = 8  # the value tried first for a data-dependent number
 _MOST_FUNCTIONS_IN_A_SIZE = 2
 _MOST_TERMS_IN_A_FLOAT = 24
 
 
 class GuardHandler(Protocol):
+    """Decides the guards that the shape environment cannot."""
+
     def guard_bool(self, condition: Boolean, default: bool | None) -> bool:
-        """Someone branches on a condition. If they gave a `default`, that answer is right at every size."""
+        """The value of a condition that code branches on. A `default`, if given, is right at any size."""
 
     def guard_int(self, expr: sympy.Expr) -> Any:
-        """Someone needs a plain number."""
+        """The value of an expression that code needs as a plain number."""
 
     def expect_true(self, condition: Boolean) -> bool:
-        """Eager raises unless the condition holds. Returning False makes it raise now."""
+        """Takes note that eager raises unless the condition holds. Returning False raises now."""
 
     def refine(self, condition: Boolean) -> None:
-        """An operator that was just recorded needs the condition, in eager as in the graph."""
+        """Takes note of a precondition of the operator just recorded, in eager as in the graph."""
 
     def assume_with_check(self, condition: Boolean, reason: str = "") -> None:
-        """What was just recorded is right only where the condition holds."""
+        """Takes note that the nodes just recorded are right only where the condition holds."""
 
 
 class TracingShapeEnv(ShapeEnv):
+    """Makes symbols, and holds their hints, ranges and definitions, and each branch's facts."""
+
     guard_handler: GuardHandler
 
     def __init__(self) -> None:
@@ -64,7 +68,7 @@ class TracingShapeEnv(ShapeEnv):
         self.substitutions: dict[sympy.Symbol, sympy.Expr] = {}
         self.definitions: dict[sympy.Symbol, sympy.Expr] = {}
         self.facts: ChainMap[Any, Any] = ChainMap()
-        self._abbreviations: dict[sympy.Expr, sympy.Symbol] = {}
+        self._symbol_for: dict[sympy.Expr, sympy.Symbol] = {}
         self._float_ranges: dict[sympy.Symbol, FloatRange] = {}
         self._proofs: dict[sympy.Basic, Any] = {}
         self._wrapped: dict[sympy.Basic, Any] = {}
@@ -75,11 +79,12 @@ class TracingShapeEnv(ShapeEnv):
     # Making symbols. Torch tells those with no example value by their names' first letters.
 
     def new_size(self, hint: int | None) -> Symbolic:
-        """A size that follows from other symbols, or from the inputs."""
+        """A new symbol for a size. `hint` is its value in the example, or None if the data decides."""
         symbol = size_symbol(f"{'u_' if hint is None else 's'}{next(self._serial)}")
         return self._declare(symbol, hint, ValueRanges(0, int_oo))
 
     def new_number(self, kind: type, hint: Number | None = None) -> Symbolic:
+        """A new symbol for an int, a float or a bool."""
         if kind is float:
             symbol = sympy.Symbol(f"{'zuf_' if hint is None else 'zf'}{next(self._serial)}", real=True)
             return self._declare(symbol, hint, ValueRanges.unknown())
@@ -90,7 +95,7 @@ class TracingShapeEnv(ShapeEnv):
         return Symbolic(sympy.Eq(symbol, 1))
 
     def name_subexpression(self, size: Any) -> Any:
-        """A symbol for a size that has grown intricate, so that a deep network's sizes stay small."""
+        """A symbol for a size whose expression has grown complex, so that deep networks stay cheap."""
         if (
             not isinstance(size, Symbolic)
             or len(size.expr.atoms(sympy.Function, Max)) <= _MOST_FUNCTIONS_IN_A_SIZE
@@ -107,7 +112,7 @@ class TracingShapeEnv(ShapeEnv):
 
     def define(self, expr: sympy.Expr, cases: Sequence[sympy.Expr]) -> Symbolic:
         """A symbol that stands for an expression, whose value is always one of `cases`."""
-        if expr not in self._abbreviations:
+        if expr not in self._symbol_for:
             hint = self.hint(expr)
             if Symbolic(cases[0]).kind is float:
                 symbol = self.new_number(float, hint).expr
@@ -116,8 +121,8 @@ class TracingShapeEnv(ShapeEnv):
                 bounds = functools.reduce(operator.or_, map(self.bounds, cases))
                 symbol = (self.new_size(hint) if bounds.lower >= 0 else self.new_number(int, hint)).expr
                 self.var_to_range[symbol] = bounds if bounds.is_int else self.var_to_range[symbol]
-            self._abbreviations[expr], self.definitions[symbol] = symbol, expr
-        return Symbolic(self._abbreviations[expr])
+            self._symbol_for[expr], self.definitions[symbol] = symbol, expr
+        return Symbolic(self._symbol_for[expr])
 
     def choice(self, condition: Boolean, if_true: sympy.Expr, if_false: sympy.Expr) -> Symbolic:
         """A symbol for `if_true if condition else if_false`, of two ints or two floats."""
@@ -153,6 +158,7 @@ class TracingShapeEnv(ShapeEnv):
 
     @staticmethod
     def unwrap(number: Any) -> Any:
+        """A `SymInt`, `SymFloat` or `SymBool` as a `Symbolic`, or as a plain number if it is constant."""
         if not isinstance(number, SYMBOLIC_TYPES):
             return number
         plain = from_expr(number.node.expr)
@@ -167,21 +173,22 @@ class TracingShapeEnv(ShapeEnv):
         return self.guess(expr)
 
     def is_sure_of(self, condition: Boolean) -> bool:
-        """Whether the example tells. It does not for the data, or in a branch that it may not take."""
+        """Whether the example decides the condition: not if it is data-dependent, nor inside a branch."""
         return len(self.facts.maps) == 1 and self.hint(condition) is not None
 
     def usual_answer(self, condition: Boolean) -> bool | None:
-        """The example's answer, or for whether a selection is empty, that it is not. Otherwise None."""
+        """The condition's value in the example, or else when no selection is empty. Otherwise None."""
         if (hint := self.hint(condition)) is not None:
             return hint
         are_sizes = all(
             self.var_to_range[symbol].lower == 0 < self.var_to_range[symbol].upper - 1
             for symbol in condition.free_symbols
         )
-        answer = self.bounds(condition, dict.fromkeys(condition.free_symbols, ValueRanges(1, int_oo)))
-        return bool(answer.lower) if are_sizes and answer.is_singleton() else None
+        outcome = self.bounds(condition, dict.fromkeys(condition.free_symbols, ValueRanges(1, int_oo)))
+        return bool(outcome.lower) if are_sizes and outcome.is_singleton() else None
 
     def guess(self, expr: sympy.Basic) -> Any:
+        """The expression's value in the example, with a typical number for each data-dependent symbol."""
         if isinstance(expr, opaque.Select):  # the other side may divide by zero
             return self.guess(expr.args[1 if self.guess(expr.args[0]) else 2])
         values = {symbol: self.hints.get(symbol, sympy.Integer(_GUESS)) for symbol in expr.free_symbols}
@@ -197,6 +204,7 @@ class TracingShapeEnv(ShapeEnv):
         return self.range_analysis(ranges).of(expr)
 
     def range_analysis(self, ranges: dict[Any, ValueRanges[Any]] | None = None) -> RangeAnalysis:
+        """An analysis over the symbols' ranges, with these `ranges` in place of their own."""
         return RangeAnalysis(
             ChainMap(ranges, self.var_to_range) if ranges else self.var_to_range, self._float_ranges
         )
@@ -215,7 +223,7 @@ class TracingShapeEnv(ShapeEnv):
     def implied(self, condition: Boolean) -> bool | None:
         """As `known`, but also from the bounds that the enclosing branches put on its symbols.
 
-        Torch's shape functions are not told this much, since they reject sizes that a graph can take.
+        Meta functions are not told this much, since they reject sizes that a graph can take.
         """
         if (known := self.known(condition)) is not None:
             return bool(known)
@@ -279,21 +287,22 @@ class TracingShapeEnv(ShapeEnv):
             raise Refusal(
                 f"{otherwise}, which ONNX cannot hold. Keep to numbers for which {label(condition)}."
             )
-        # Only the listener to the model's own code records checks. Shape functions compute sizes, which fit.
+        # Only the handler for the model's own code records checks. Meta functions compute sizes, which fit.
         if known is None and (check := getattr(self.guard_handler, "check", None)):
             check(condition)
 
     def substitute(self, symbol: sympy.Symbol, replacement: Number) -> None:
+        """Replaces a symbol from now on, as when it is specialized or unified with another."""
         change = {symbol: expr_of(replacement)}
         self.substitutions = {old: new.xreplace(change) for old, new in self.substitutions.items()} | change
         self._replacements_version_counter += 1
 
     def current(self, size: Any) -> Any:
-        """A size with what has since been learnt of its symbols."""
+        """A size after all substitutions so far."""
         return from_expr(self.replace(size.expr)) if isinstance(size, Symbolic) else size
 
     def roots(self, expr: sympy.Basic) -> set[sympy.Symbol]:
-        """The symbols that an expression comes down to, once abbreviations are spelt out."""
+        """The symbols that an expression depends on, once named subexpressions are expanded."""
         seen: set[sympy.Symbol] = set()
         waiting = list(expr.free_symbols)
         while waiting:
@@ -304,6 +313,7 @@ class TracingShapeEnv(ShapeEnv):
 
     @contextmanager
     def handling_guards(self, handler: GuardHandler) -> Iterator[None]:
+        """Within this, guards go to `handler`."""
         outer, self.guard_handler = self.guard_handler, handler
         try:
             yield
@@ -313,17 +323,21 @@ class TracingShapeEnv(ShapeEnv):
     # ShapeEnv's side. Its own methods are typed as the caches that wrap them.
 
     def replace(self, expr: Any) -> Any:
+        """The expression after all substitutions so far."""
         return expr.xreplace(self.substitutions) if self.substitutions else expr
 
     def simplify(self, expr: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only substitutes, since sympy's simplification is slow."""
         return self.replace(expr)
 
     def evaluate_sym_node(
         self, sym_node: SymNode, size_oblivious: bool = False, fallback_value: Any = None
     ) -> Any:
+        """As `evaluate_expr`, for a node's expression."""
         return self.evaluate_expr(sym_node.expr, fallback_value=fallback_value)
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, fallback_value: Any = None, **kwargs: Any) -> Any:
+        """The expression's value if it is known, or else what the guard handler decides."""
         if (known := self.known(orig_expr)) is not None:
             return known
         if Symbolic(orig_expr).kind is bool:
@@ -331,6 +345,7 @@ class TracingShapeEnv(ShapeEnv):
         return self.guard_handler.guard_int(orig_expr)
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
+        """Serves `torch._check`. A condition that is not known goes to the guard handler."""
         known = self.known(orig_expr)
         return self.guard_handler.expect_true(orig_expr) if known is None else known
 
@@ -338,7 +353,7 @@ class TracingShapeEnv(ShapeEnv):
         return opaque.constant(self.hint(expr) if compute_hint else self.known(expr))
 
     def constrain_symbol_range(self, s: sympy.Symbol, compiler_min: int, compiler_max: int) -> None:
-        # Only the lower bound of a new size is kept. Torch's upper bounds leave out sizes 0 and 1.
+        """Keeps only a new size's lower bound, since torch's upper bounds leave out sizes 0 and 1."""
         if (s not in self.hints and len(self.facts.maps) == 1) or s in self.pending_fresh_unbacked_symbols:
             self.var_to_range[s] &= ValueRanges(min(compiler_min, 0), int_oo)
             self._proofs = {expr: known for expr, known in self._proofs.items() if not expr.has(s)}

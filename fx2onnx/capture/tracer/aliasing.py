@@ -115,7 +115,7 @@ def is_copy_layout_known(op: OpOverload) -> bool:
 
 
 def shared_when(link: AliasLink) -> Boolean | None:
-    """The condition under which the two ends of a link are one memory in eager, or None if it is unknown."""
+    """The condition under which the two ends of a link share storage in eager, or None if it is unknown."""
     source = link.source.type
     if not link.source.storage.is_layout_known:
         return None

@@ -10,6 +10,7 @@ _MOST_ELEMENTS_KEPT = 4096
 
 
 def is_constant(node: fx.Node) -> bool:
+    """Whether the node's value follows from weights and literals alone."""
     return node.meta.get("constant", False)
 
 

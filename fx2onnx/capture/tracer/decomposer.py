@@ -26,27 +26,29 @@ from fx2onnx.core.types import TensorType
 
 @dataclass(frozen=True)
 class Decomposition:
+    """The traced decomposition of one node."""
+
     graph: fx.Graph  # takes the node's tensor arguments, in order
     function: Callable[..., Any]
     assumptions: tuple[Boolean, ...]  # the graph is right only where these hold
 
 
-class _SizesAreSettled(MetaGuardHandler):
-    """Once the model is traced, it is too late to make a size static."""
+class _NoSpecialization(MetaGuardHandler):
+    """Refuses to specialize a size, since the model has been traced already."""
 
     def guard_int(self, expr: sympy.Expr) -> Any:
         raise NeedsStaticSize(expr)
 
 
 class Decomposer:
-    """Decompositions are cached by operator and argument types."""
+    """Traces PyTorch's decompositions, cached by operator and argument types."""
 
-    def __init__(self, shape_env: TracingShapeEnv, infer: Inference, route: Callable[..., Any]) -> None:
-        self._shape_env, self._infer, self._route = shape_env, infer, route
+    def __init__(self, shape_env: TracingShapeEnv, infer: Inference, dispatch: Callable[..., Any]) -> None:
+        self._shape_env, self._infer, self._dispatch = shape_env, infer, dispatch
         self._known: dict[tuple[Any, ...], Decomposition] = {}
 
     def __call__(self, node: fx.Node) -> Decomposition | None:
-        """None if torch has no decomposition. Raises `Refusal` if it has, but not for these arguments."""
+        """The node's decomposition, or None. Raises `Refusal` if torch's fails for these arguments."""
         op = node.target
         if not isinstance(op, OpOverload):
             return None
@@ -58,7 +60,7 @@ class Decomposer:
             try:
                 with (
                     quiet_shape_functions(),
-                    self._shape_env.handling_guards(_SizesAreSettled(self._shape_env)),
+                    self._shape_env.handling_guards(_NoSpecialization(self._shape_env)),
                 ):
                     self._known[key] = self._explore(op, function, args, kwargs)
                 break
@@ -73,38 +75,39 @@ class Decomposer:
     ) -> Decomposition:
         sizes = sizes_in((args, tuple(kwargs.values())))
         try:
-            exploration = GuardSensitivity(
+            sensitivity = GuardSensitivity(
                 self._shape_env, lambda: self._trace(op, function, args, kwargs), sizes
             )
         except Refusal:
             raise
         except Exception as error:
-            if "symbolic sizes" in str(error) and sizes:
+            if sizes and needs_static_sizes(error):
                 raise NeedsStaticSize(sympy.Tuple(*sizes)) from None
             raise Refusal(f"PyTorch cannot decompose it here ({brief(error)[:120]}).") from error
-        graph = exploration.result
-        forks = [
-            condition for condition, other in exploration.alternatives() if _outline(other) != _outline(graph)
+        graph = sensitivity.result
+        key = _structural_key(graph)
+        sensitive = [
+            condition for condition, other in sensitivity.alternatives() if _structural_key(other) != key
         ]
         return Decomposition(
-            graph, function, tuple(dict.fromkeys([*exploration.inquiry.assumptions, *forks]))
+            graph, function, tuple(dict.fromkeys([*sensitivity.handler.assumptions, *sensitive]))
         )
 
     def _trace(
         self, op: OpOverload, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> fx.Graph:
-        tracer = Tracer(self._shape_env, self._infer, Locator({}), self._route)
+        tracer = Tracer(self._shape_env, self._infer, Locator({}), self._dispatch)
 
-        def stand_in(arg: Any) -> Any:
+        def proxy_for(arg: Any) -> Any:
             if isinstance(arg, tuple):
-                return [stand_in(item) for item in arg]
+                return [proxy_for(item) for item in arg]
             if isinstance(arg, TensorType):
                 return tracer.results(tracer.placeholder("x", arg))
             return self._shape_env.wrap(arg)
 
         try:
             with tracer.tracing(), torch._C.DisableTorchFunction():
-                result = function(*stand_in(args), **{name: stand_in(arg) for name, arg in kwargs.items()})
+                result = function(*proxy_for(args), **{name: proxy_for(arg) for name, arg in kwargs.items()})
                 if result is NotImplemented:
                     raise NotImplementedError("not for these arguments")
                 tracer.graph.output(map_nested(tracer.argument, result))
@@ -113,12 +116,17 @@ class Decomposer:
         return tracer.graph
 
 
+def needs_static_sizes(error: Exception) -> bool:
+    """Whether C++ failed by reading a symbolic size as an int. Only the message tells; a test pins it."""
+    return "symbolic sizes" in str(error)
+
+
 def _type_of(arg: Any) -> Any:
-    """Layouts are dropped: a decomposition's result does not depend on them, so more calls share one."""
+    """An argument's type without its layout, which no result depends on, so that more calls share a key."""
     if not isinstance(arg, fx.Node):
         return arg
     return TensorType.contiguous(arg.meta["type"].dtype, arg.meta["type"].shape)
 
 
-def _outline(graph: fx.Graph) -> list[Any]:
+def _structural_key(graph: fx.Graph) -> list[Any]:
     return [(node.target, str(node.args), str(node.kwargs)) for node in graph.nodes]

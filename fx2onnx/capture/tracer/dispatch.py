@@ -1,4 +1,18 @@
-"""Decides what becomes of each operator that reaches the tracer: answered, expanded or recorded."""
+"""Decides what becomes of each operator that reaches the tracer.
+
+An operator's definition is looked up in this order. The first that takes the call is used.
+
+1. A function override (`function_mode.overrides`), before torch dispatches anything.
+2. A trace-time handler (`_TRACE_TIME_HANDLERS`), for calls such as `item` that need the tracer itself.
+3. Our decomposition (`register_decomposition`), the one for complex arguments first.
+4. Functionalization, if the operator writes: its functional variant is dispatched from step 2, and the
+   result is written back. With no such variant, torch's decomposition is traced at once.
+5. A lowering. The tracer records a node, and the interpreter looks for its lowering later.
+6. Torch's decomposition (`Decomposer`), which the interpreter traces if no lowering takes the node.
+
+Steps 1 and 3 decline a call by returning `NotImplemented`; steps 3 and 5 also by raising `Refusal`.
+An operator for which the user gave a lowering goes from step 1 to step 5 (`CustomOperators`).
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,13 +32,14 @@ from fx2onnx.core.pytree import flattened
 aten = torch.ops.aten
 
 
-def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def dispatch(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Traces one call of an operator, by steps 2 to 5 above, and returns what the model sees."""
     if op in _TRACE_TIME_HANDLERS:
         return _TRACE_TIME_HANDLERS[op](tracer, *args, **kwargs)
     refusal = None
-    for composite in decompositions_for(op, args, kwargs):
+    for decomposition in decompositions_for(op, args, kwargs):
         try:
-            if (result := _expand(tracer, op, composite, args, kwargs)) is not NotImplemented:
+            if (result := _decompose(tracer, op, decomposition, args, kwargs)) is not NotImplemented:
                 return result
         except Refusal as error:
             refusal = error  # reported if no lowering takes the operator either
@@ -32,20 +47,21 @@ def route(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str,
         return tracer.record(op, args, kwargs, refusal)
     if (result := functionalize.apply_in_place(tracer, op, args, kwargs)) is not NotImplemented:
         return result
-    if (decomposition := torch_decomposition_of(op)) is None:
+    if (fallback := torch_decomposition_of(op)) is None:
         what = f"{op} writes to its arguments, and has no functional form."
         tracer.abort(what, "Use an operator that returns its result.")
-    return _expand_with_checks(tracer, op, decomposition, args, kwargs)
+    return _decompose_with_checks(tracer, op, fallback, args, kwargs)
 
 
 def is_handled_while_tracing(op: OpOverload) -> bool:
-    """Whether the tracer deals with the operator itself, so that it needs no lowering or composite."""
+    """Whether the tracer deals with the operator itself, so that it needs no lowering or decomposition."""
     return op in _TRACE_TIME_HANDLERS or op in _VIEWS_OF_SEVERAL or op.overloadpacket in _SIZE_QUERIES
 
 
 def decompositions_for(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Callable[..., Any]]:
+    """Our decompositions that apply to a call, in the order in which they are tried."""
     found = [DECOMPOSITIONS[op]] if op in DECOMPOSITIONS else []
     if op in COMPLEX_DECOMPOSITIONS and has_complex(args, kwargs):
         found.insert(0, COMPLEX_DECOMPOSITIONS[op])
@@ -55,6 +71,7 @@ def decompositions_for(
 
 
 def has_complex(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether any argument is a complex tensor, number or dtype."""
     return any(map(_is_complex, flattened((args, tuple(kwargs.values())))))
 
 
@@ -63,17 +80,21 @@ def _is_complex(arg: Any) -> bool:
     return isinstance(arg, complex) or (isinstance(dtype, torch.dtype) and dtype.is_complex)
 
 
-def _expand(
-    tracer: Tracer, op: OpOverload, composite: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+def _decompose(
+    tracer: Tracer,
+    op: OpOverload,
+    decomposition: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
 ) -> Any:
     tracer.decomposing.append(op)
     try:
         with tracer.reentered():
-            result = composite(*args, **kwargs)
+            result = decomposition(*args, **kwargs)
     finally:
         tracer.decomposing.pop()
     if result is not NotImplemented and not tracer.decomposing and op not in _KEEP_LAYOUTS:
-        # A composite has the values of eager's kernel, but not always its strides.
+        # A decomposition has the values of eager's kernel, but not always its strides.
         tensors = (x for x in flattened((args, tuple(kwargs.values()))) if isinstance(x, torch.Tensor))
         inputs = [tracer.traced(x).storage_view for x in tensors]
         if has_complex(args, kwargs) or not aliasing.has_known_layout(op, kwargs, inputs):
@@ -81,16 +102,16 @@ def _expand(
     return result
 
 
-def _expand_with_checks(
+def _decompose_with_checks(
     tracer: Tracer, op: OpOverload, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """A decomposition that writes cannot be run again to see which answers mattered, so all are checked."""
-    shape_env, inquiry = tracer.shape_env, MetaGuardHandler(tracer.shape_env)
-    with shape_env.handling_guards(inquiry):
-        result = _expand(tracer, op, function, args, kwargs)
-    for condition in inquiry.requirements:
+    """Traces a decomposition that writes. It cannot have probe runs, so every guard is checked."""
+    shape_env, handler = tracer.shape_env, MetaGuardHandler(tracer.shape_env)
+    with shape_env.handling_guards(handler):
+        result = _decompose(tracer, op, function, args, kwargs)
+    for condition in handler.requirements:
         shape_env.guard_handler.refine(condition)
-    for condition in (*inquiry.assumptions, *(c if answer else ~c for c, answer in inquiry.answers.items())):
+    for condition in (*handler.assumptions, *(c if value else ~c for c, value in handler.guards.items())):
         shape_env.guard_handler.assume_with_check(condition)
     return result
 
@@ -112,9 +133,9 @@ def _copy_of_new_tensor(tracer: Tracer, data: torch.Tensor) -> torch.Tensor:
 _VIEWS_OF_SEVERAL = frozenset(
     overloads_of(aten.broadcast_tensors, aten.meshgrid, aten.atleast_1d, aten.atleast_2d, aten.atleast_3d)
 )
-# Their composites are the ones that eager runs.
+# Their decompositions are the ones that eager runs.
 _KEEP_LAYOUTS = _VIEWS_OF_SEVERAL | {aten.reshape_as.default}
-# A traced tensor answers these without dispatching them.
+# A traced tensor serves these without dispatching them.
 _SIZE_QUERIES = (
     aten.sym_size,
     aten.sym_numel,

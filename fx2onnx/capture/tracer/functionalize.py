@@ -1,4 +1,4 @@
-"""Turns each in-place operator into its functional twin and a write, which every alias then sees."""
+"""Turns each in-place operator into its functional variant and a write, which every alias then sees."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -23,14 +23,14 @@ aten = torch.ops.aten
 
 
 def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Returns NotImplemented if the operator has no functional twin."""
-    twin = functional_variant(op)
-    if twin is None:
+    """Traces an operator that writes. Returns NotImplemented if it has no functional variant."""
+    variant = functional_variant(op)
+    if variant is None:
         return NotImplemented
     given = bind(op, args, kwargs)
     written = [argument for argument in arguments_of(op) if argument.is_written]
     targets = [given[argument.name] for argument in written]
-    kept = {argument.name for argument in arguments_of(twin)}
+    kept = {argument.name for argument in arguments_of(variant)}
     options = {name: value for name, value in kwargs.items() if name in kept}
     if "dtype" in kept and given.get("dtype") is None and written[0].is_out:
         options["dtype"] = targets[0].dtype
@@ -39,19 +39,19 @@ def apply_in_place(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: 
         tracer.cut_gradients(args)  # autograd takes the write for one that every path makes
 
     with tracer.reentered():
-        # The twin may lack a default that the operator has.
-        results = twin(*(given[a.name] for a in arguments_of(op) if not a.is_keyword), **options)
+        # The variant may lack a default that the operator has.
+        results = variant(*(given[a.name] for a in arguments_of(op) if not a.is_keyword), **options)
         if torch.Tag.inplace_view in op.tags:
             return rebind(tracer, targets[0], results)
-        results = list(results) if len(twin._schema.returns) > 1 else [results]
-        # A twin returns the operator's own results, if it has any, before the updated arguments.
+        results = list(results) if len(variant._schema.returns) > 1 else [results]
+        # A variant returns the operator's own results, if it has any, before the updated arguments.
         returned, updates = results[: -len(targets)], results[-len(targets) :]
         for argument, target, update in zip(written, targets, updates):
             for tensor, value in zip(flattened(target), flattened(update)):
                 if argument.is_out and _is_resized(tracer, tensor, value):
                     old = tracer.traced(tensor).storage_view
                     rebind(tracer, tensor, value.to(tensor.dtype, copy=True))
-                    if 0 not in old.type.shape:  # eager may have reused that memory
+                    if 0 not in old.type.shape:  # eager may have reused that storage
                         _overwrite(tracer, old.storage, MaybeClobbered(tracer.locator.here()))
                 elif tensor is not None:
                     write(tracer, tensor, value)
@@ -85,9 +85,9 @@ def write(tracer: Tracer, target: Tensor, value: Tensor) -> None:
 def _write_through_links(
     tracer: Tracer, view: View, value: Tensor, came_by: AliasLink | None
 ) -> dict[Storage, list[AliasLink]]:
-    """Writes to a window, and under its condition to the other end of each link. The links form a tree.
+    """Writes to a view, and under its condition to the other end of each link. The links form a tree.
 
-    Returns each memory that was written, with those of its links that could not be followed.
+    Returns each storage that was written, with those of its links that could not be followed.
     """
     _store(tracer, view, value)
     storage = view.storage
@@ -114,7 +114,7 @@ def _write_through_links(
 
 
 def _maybe_clobbered(written: dict[Storage, list[AliasLink]]) -> list[Storage]:
-    """The memory that a write may or may not have reached."""
+    """The storages that a write may or may not have reached."""
     origin = next(iter(written))
     found: dict[Storage, None] = {}
     waiting = [(other, False) for storage in written for other in storage.may_alias]
@@ -141,12 +141,12 @@ def _overwrite(tracer: Tracer, storage: Storage, node: fx.Node | MaybeClobbered)
 
 
 def _is_outer(tracer: Tracer, x: Tensor) -> bool:
-    """Whether the tensor's memory comes from outside the present branch or loop."""
+    """Whether the tensor's storage comes from outside the present branch or loop."""
     return tracer.traced(x).storage_view.storage.depth < len(tracer.scopes)
 
 
 def _store(tracer: Tracer, view: View, value: Tensor) -> None:
-    """Scatters a view's new content into its memory."""
+    """Scatters a view's new content into its storage."""
     refreshed = []
     while view.parent is not None and view.step is not None:
         refreshed.append((view, tracer.argument(value)))
@@ -176,7 +176,7 @@ def rebind(tracer: Tracer, target: Tensor, source: Tensor) -> Tensor:
 def as_strided(
     tracer: Tracer, x: Tensor, size: Sequence[Any], stride: Sequence[Any], offset: Any = None
 ) -> Tensor:
-    """Strides count in the memory under x, so the view is taken from that memory, laid out flat."""
+    """Traces `as_strided` as a view of x's flattened storage, in which the strides count."""
     base, _ = _derivation(tracer, x)
     if (storage := base.storage_view.storage) in tracer.guessed_strides:
         tracer.guessed_strides[storage] = None  # strides made from the tensor's own suit any layout
@@ -197,7 +197,10 @@ def as_strided(
 
 
 def storage_offset(tracer: Tracer, x: Tensor) -> Any:
-    """Types leave it out, so that all rows of a tensor share one. It is found by taking the views anew."""
+    """The tensor's storage offset, found by replaying its view ops on the elements' positions.
+
+    Types leave the offset out, so that all rows of a tensor share one type.
+    """
     base, steps = _derivation(tracer, x)
     if all(step.op in _KEEP_THE_START for step in steps):
         return 0
@@ -207,7 +210,7 @@ def storage_offset(tracer: Tracer, x: Tensor) -> Any:
 
 
 def _derivation(tracer: Tracer, x: Tensor) -> tuple[Traced, list[ViewOp]]:
-    """The tensor that owns x's memory, and the views that lead from it to x."""
+    """The tensor that owns x's storage, and the views that lead from it to x."""
     steps: list[ViewOp] = []
     view = tracer.traced(x).storage_view
     while view.parent is not None and view.step is not None:
@@ -221,7 +224,9 @@ def _derivation(tracer: Tracer, x: Tensor) -> tuple[Traced, list[ViewOp]]:
 
 @functools.cache
 def functional_variant(op: OpOverload) -> OpOverload | None:
-    def outline(candidate: OpOverload) -> list[tuple[str, bool]]:
+    """The overload that returns what `op` writes, such as `add` for `add_`, or None."""
+
+    def schema_key(candidate: OpOverload) -> list[tuple[str, bool]]:
         shown = (a for a in arguments_of(candidate) if not a.is_out and a.name not in _FACTORY_OPTIONS)
         return [(a.type, a.is_keyword) for a in shown]
 
@@ -229,7 +234,7 @@ def functional_variant(op: OpOverload) -> OpOverload | None:
     plain = f"__{name[3:]}" if name.startswith("__i") and name.endswith("__") else name.removesuffix("_")
     namespace = getattr(torch.ops, op.namespace)
     packets = [getattr(namespace, n) for n in (f"{plain}_functional", plain) if hasattr(namespace, n)]
-    return next((twin for twin in overloads_of(*packets) if outline(twin) == outline(op)), None)
+    return next((other for other in overloads_of(*packets) if schema_key(other) == schema_key(op)), None)
 
 
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
@@ -244,7 +249,7 @@ def _take_view(parent: Tensor, step: ViewOp) -> Tensor:
 
 
 def _scatter_by_position(parent: Tensor, content: Tensor, step: ViewOp) -> Tensor:
-    """Works for any view: take the same view of the elements' positions, and scatter to those."""
+    """Scatters through any view, by taking the same view of the elements' positions."""
     positions = _take_view(torch.arange(parent.numel()).view(parent.shape), step)
     return parent.reshape(-1).scatter(0, positions.reshape(-1), content.reshape(-1)).view(parent.shape)
 

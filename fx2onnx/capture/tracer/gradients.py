@@ -19,6 +19,7 @@ class GradientCuts:
         self._cuts: list[tuple[Any, Location]] = []  # each an autograd node
 
     def add(self, values: Iterable[Any], location: Location) -> None:
+        """Records that these values' histories end here. Aborts at once for a forward-mode tangent."""
         with torch._C.DisableTorchFunction():
             for value in values:
                 if not isinstance(value, Tensor):
@@ -58,4 +59,4 @@ def _has_tangent(x: Tensor) -> bool:
 
 def _refusal(location: Location) -> Abort:
     what = "A derivative is taken through a branch, a loop or a list that depends on the inputs."
-    return Abort(Problem(what, location, "Choose with torch.where, or make the number of turns static."))
+    return Abort(Problem(what, location, "Choose with torch.where, or make the number of iterations static."))

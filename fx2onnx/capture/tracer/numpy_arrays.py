@@ -42,7 +42,7 @@ def _with_number(operation: Callable[[Any, Any], Any], reflected: bool = False) 
 
 
 class TracedArray:
-    """Stands for an array. It can be cast, scaled, shifted and handed to torch; all else is refused."""
+    """A proxy for an array. It can be cast, scaled, shifted and handed to torch; all else is refused."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.traced_tensor = tensor
@@ -53,13 +53,16 @@ class TracedArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """As `ndarray.dtype`."""
         return next(ours for ours, theirs in _DTYPES.items() if theirs == self.traced_tensor.dtype)
 
     @property
     def shape(self) -> tuple[Any, ...]:
+        """As `ndarray.shape`, with symbolic sizes."""
         return tuple(self.traced_tensor.shape)
 
     def astype(self, dtype: Any) -> "TracedArray":
+        """As `ndarray.astype`."""
         return TracedArray(self.traced_tensor.to(_torch_dtype(dtype), copy=True))
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -71,7 +74,7 @@ class TracedArray:
     __mul__ = __rmul__ = _with_number(operator.mul)
     __sub__, __rsub__ = _with_number(operator.sub), _with_number(operator.sub, reflected=True)
     __truediv__, __rtruediv__ = _with_number(operator.truediv), _with_number(operator.truediv, reflected=True)
-    # Python's defaults for these would answer otherwise than an array does.
+    # Python's defaults for these would behave otherwise than an array does.
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __eq__ = __ne__ = __bool__ = __repr__ = _refuse
     __len__ = __getitem__ = __setitem__ = __array_ufunc__ = __array_function__ = _refuse
 
@@ -82,12 +85,12 @@ def from_numpy(original: Callable[[Any], Tensor], array: Any, /) -> Tensor:
 
 
 def _must_vary(numbers: Any) -> bool:
-    """Whether these are ints that cannot all be fixed at the example's. If they can, NumPy does the work."""
+    """Whether these are ints that cannot all be specialized. If they can, NumPy does the work."""
     if not all(isinstance(number, _INTS) for number in numbers):
         return False
     exprs = [number.node.expr for number in numbers if type(number) is torch.SymInt]
-    listener: Any = active_tracer().shape_env.guard_handler
-    return bool(exprs) and not listener.may_be_fixed(sympy.Tuple(*exprs))
+    handler: Any = active_tracer().shape_env.guard_handler
+    return bool(exprs) and not handler.may_be_fixed(sympy.Tuple(*exprs))
 
 
 def _arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:

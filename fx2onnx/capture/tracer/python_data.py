@@ -13,13 +13,14 @@ aten = torch.ops.aten
 
 
 def is_traced_data(data: Any) -> bool:
+    """Whether Python data holds a tensor, a symbolic number or a list of dynamic length."""
     return hasattr(data, "is_traced") or any(
         isinstance(x, (Tensor, *SYMBOLIC_TYPES)) for x in flattened(data)
     )
 
 
 def tensor_of(data: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """As `torch.tensor`, which would ask for every number's value."""
+    """As `torch.tensor`, which would specialize every symbolic number."""
     data = getattr(data, "traced_tensor", data)  # of a `TracedArray`
     if isinstance(data, Tensor):
         return data.to(dtype or data.dtype, copy=True)

@@ -1,4 +1,4 @@
-"""The tables of composites."""
+"""The tables of our decompositions, which the `decompositions` package fills."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,13 +14,13 @@ COMPLEX_DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 
 def register_decomposition(*operators: Operators, complex: bool = False) -> Callable[[F], F]:
-    """Registers an operator's definition in PyTorch. With `complex`, only for complex arguments."""
+    """Registers a decomposition of these operators. With `complex`, only for complex arguments."""
     table = COMPLEX_DECOMPOSITIONS if complex else DECOMPOSITIONS
 
-    def register(composite: F) -> F:
+    def register(decomposition: F) -> F:
         for op in overloads_of(*operators):
-            if table.setdefault(op, composite) is not composite:
-                raise ValueError(f"{op} has two composites")
-        return composite
+            if table.setdefault(op, decomposition) is not decomposition:
+                raise ValueError(f"{op} has two decompositions")
+        return decomposition
 
     return register

@@ -1,4 +1,4 @@
-"""Between one-element tensors and Python numbers."""
+"""Converts one-element tensors to Python numbers, which are symbolic unless they are constant."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ DTYPE_OF_KIND = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def kind_of(number: Any) -> type:
+    """The Python type of a plain or symbolic number: bool, int or float."""
     if isinstance(number, SYMBOLIC_TYPES):
         return number.node.pytype
     return next(kind for kind in DTYPE_OF_KIND if isinstance(number, kind))

@@ -1,4 +1,4 @@
-"""`x[...]` with symbolic integers, and with tensors as integers, which torch would ask the value of."""
+"""Indexing by symbolic integers and by 0-d tensors, which torch would specialize."""
 
 from typing import Any
 
@@ -10,10 +10,12 @@ from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 
 
 def getitem(x: Tensor, index: Any) -> Tensor:
+    """As `x[index]`."""
     return Tensor.__getitem__(*_prepared(x, index))
 
 
 def setitem(x: Tensor, index: Any, value: Any) -> None:
+    """As `x[index] = value`."""
     Tensor.__setitem__(
         *_prepared(x, index), tensor_of(value, x.dtype) if isinstance(value, SYMBOLIC_TYPES) else value
     )

@@ -1,4 +1,4 @@
-"""What Python asks about a tensor's sizes, strides and address, which ATen would answer from the example."""
+"""Queries of a tensor's sizes, strides and address, for which ATen would give the example's values."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from fx2onnx.core.symbolic import Size, equal, expr_of, from_expr, is_static
 
 aten = torch.ops.aten
 
-_ADDRESS_SPACE = 1 << 48  # of each traced tensor's memory. Real addresses lie in the first.
+_ADDRESS_SPACE = 1 << 48  # of each traced tensor's storage. Real addresses lie in the first.
 
 
 def _is_same_size(tracer: Tracer, input: Tensor, other: Tensor) -> Any:
@@ -45,7 +45,7 @@ def _is_contiguous(
 
 
 def _stride(tracer: Tracer, x: Tensor, dim: int | None = None) -> Any:
-    """The strides of an unknown layout are good for `as_strided` alone. The trace's end checks for that."""
+    """Notes a read of uncertain strides, which only `as_strided` may use. The trace's end checks that."""
     if not isinstance(x, Traced):
         return NotImplemented
     storage, shape = x.storage_view.storage, x.storage_view.type.shape
@@ -68,9 +68,9 @@ def _dim_order(tracer: Tracer, x: Tensor, **options: Any) -> Any:
     return NotImplemented
 
 
-def _require_known_layout(tracer: Tracer, x: Traced, question: str) -> None:
+def _require_known_layout(tracer: Tracer, x: Traced, query: str) -> None:
     if not x.storage_view.storage.is_layout_known:
-        raise Abort(unknown_layout(question, tracer.locator.here()))
+        raise Abort(unknown_layout(query, tracer.locator.here()))
 
 
 def _data_ptr(tracer: Tracer, x: Tensor) -> Any:
@@ -113,10 +113,10 @@ def _is_set_to(tracer: Tracer, x: Tensor, tensor: Tensor) -> Any:
     return _are_equal(tracer, *places)
 
 
-def _refuse(question: str, tracer: Tracer, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _refuse(query: str, tracer: Tracer, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(x, Traced):
         tracer.abort(
-            f"The model asks for a tensor's {question}, which ONNX does not have.",
+            f"The model asks for a tensor's {query}, which ONNX does not have.",
             "Use its shape, or compare `data_ptr()`.",
         )
     return NotImplemented

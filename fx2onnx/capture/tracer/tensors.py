@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class MaybeClobbered:
-    """In place of a node: a write at `location` may or may not have reached this memory."""
+    """A storage's content after a write at `location` that may or may not have reached it."""
 
     location: Location
 
@@ -35,16 +35,16 @@ class ViewOp(NamedTuple):
 
 
 class Storage:
-    """What one tensor and all its views share. `node` is that tensor's present value."""
+    """What one tensor and all its views share. `node` is that tensor's current value."""
 
     __slots__ = ("__weakref__", "depth", "is_layout_known", "links", "may_alias", "node")
 
     def __init__(self, node: fx.Node, depth: int) -> None:
         self.node: fx.Node | MaybeClobbered = node
         self.depth = depth  # of the branches and loops that it was made in
-        self.may_alias: dict[Storage, None] = {}  # memory that it is the same as on some paths only
+        self.may_alias: dict[Storage, None] = {}  # the storages that are this one on some paths only
         self.links: list[AliasLink] = []
-        self.is_layout_known = True  # whether its windows' strides are eager's
+        self.is_layout_known = True  # whether its views' strides are eager's
 
 
 class AliasLink:
@@ -59,18 +59,22 @@ class AliasLink:
         copy.storage.links.append(self)
 
     def other_end(self, storage: Storage) -> Storage | None:
+        """The storage that the link joins this one to, or None if that has been freed."""
         return self.copy() if storage is self.source.storage else self.source.storage
 
 
 def mark_may_alias(storage: Storage | None, *others: Storage | None) -> None:
-    """Notes that these are the same memory in some runs, so that a write to one clouds the rest."""
+    """Marks storages as may-alias. After a write to one, reading another is an error."""
     for other in {o: None for first in others if first for o in (first, *first.may_alias)}:
         if storage is not None and other is not storage:
             storage.may_alias[other] = other.may_alias[storage] = None
 
 
 class View:
-    """A tensor's view of its memory. Its node is up to date while the memory's is still `seen`."""
+    """A view of a `Storage`.
+
+    `node` is valid while the storage still holds `seen`. After a write, the next read replays the view ops.
+    """
 
     __slots__ = ("node", "parent", "seen", "step", "storage", "type")
 
@@ -111,6 +115,7 @@ class Traced(torch.Tensor):
         return op(*args, **kwargs)
 
     def outside_its_trace(self) -> torch.Tensor:
+        """The real value of a tensor that outlived its trace. Raises unless it is constant."""
         view = self.storage_view
         if view.seen is not view.storage.node or not is_constant(view.node):
             raise CaptureError(

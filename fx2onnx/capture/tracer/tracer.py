@@ -37,34 +37,38 @@ MAX_NESTING = 28
 
 
 def active_tracer() -> "Tracer":
+    """The tracer of the trace that is running in this context."""
     return _active.get()
 
 
 def is_plain_tensor(x: torch.Tensor) -> bool:
-    """Not a subclass of the user's, nor one of the wrappers that `vmap` and `grad` make."""
+    """Whether a tensor is neither of a user's subclass nor a wrapper made by `vmap` or `grad`."""
     return type(x) in PLAIN_TENSORS and not torch._C._functorch.is_functorch_wrapped_tensor(x)
 
 
 @dataclass(eq=False)
 class Scope:
-    """The main graph, an arm of a branch, or the body of a loop. Its nodes read outer ones directly."""
+    """The main graph, a branch, or the body of a loop. Its nodes read outer ones directly."""
 
     graph: fx.Graph = field(default_factory=fx.Graph)
     facts: dict[Any, Any] = field(default_factory=dict)
-    written: dict[Storage, fx.Node | MaybeClobbered] = field(
-        default_factory=dict
-    )  # its last writes to outer memory
+    # For each outer storage that the scope writes: its last content, and its content before the scope.
+    written: dict[Storage, fx.Node | MaybeClobbered] = field(default_factory=dict)
     overwritten: dict[Storage, fx.Node | MaybeClobbered] = field(default_factory=dict)
     data_dependent_calls: dict[Any, fx.Node] = field(default_factory=dict)
     undo_log: list[tuple[Storage, fx.Node | MaybeClobbered]] = field(default_factory=list)
 
 
 class Tracer(TorchDispatchMode):
-    """Holds the graph being traced. Which operators are expanded or recorded is for `route` to decide."""
+    """The dispatch mode that holds the graph being traced. `dispatch` decides what each operator becomes.
 
-    def __init__(self, shape_env: TracingShapeEnv, infer: Inference, locator: Locator, route: Any) -> None:
+    The tracer functionalizes as it goes. A write to a view becomes a scatter into its base, and other views
+    are recomputed when next read.
+    """
+
+    def __init__(self, shape_env: TracingShapeEnv, infer: Inference, locator: Locator, dispatch: Any) -> None:
         super().__init__()
-        self.shape_env, self.infer, self.locator, self._route = shape_env, infer, locator, route
+        self.shape_env, self.infer, self.locator, self._dispatch = shape_env, infer, locator, dispatch
         self.scopes = [Scope()]
         self.operator_count = 0
         self.on_stored: Callable[[Any], None] = lambda item: None  # told of what goes into a varying list
@@ -73,14 +77,14 @@ class Tracer(TorchDispatchMode):
         self.weight_names: dict[tuple[Any, ...], str] = {}
         self.variable_weights: dict[str, TensorType] = {}  # state, which must not be taken for constant
         self.weights: dict[tuple[Any, ...], tuple[fx.Node, Traced]] = {}
-        self.decomposing: list[OpOverload] = []  # the composites being run, outermost first
+        self.decomposing: list[OpOverload] = []  # the operators being decomposed, outermost first
         self.numpy = NumpySharing(self)
         self.gradient_cuts = GradientCuts()
-        self.addresses: dict[Storage, int] = {}  # made up, for memory whose `data_ptr` was asked for
+        self.addresses: dict[Storage, int] = {}  # made up, for storages whose `data_ptr` was asked for
         # Where the strides of an unknown layout were asked for, and whether `as_strided` then took them back.
         self.guessed_strides: dict[Storage, Location | None] = {}
         self._by_storage: defaultdict[int, list[tuple[fx.Node, Storage]]] = defaultdict(list)
-        self._twins: dict[int, tuple[torch.Tensor, Traced]] = {}
+        self._proxies: dict[int, tuple[torch.Tensor, Traced]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -92,10 +96,11 @@ class Tracer(TorchDispatchMode):
         self.operator_count += 1
         self.has_run_with_grad |= torch.is_grad_enabled()
         with torch._C.DisableTorchFunction():
-            return self._route(self, op, args, kwargs or {})
+            return self._dispatch(self, op, args, kwargs or {})
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
+        """Within this, the tracer is active and torch calls are traced."""
         token = _active.set(self)
         try:
             # Below autograd, operators such as `linear` arrive whole.
@@ -113,6 +118,7 @@ class Tracer(TorchDispatchMode):
 
     @property
     def graph(self) -> fx.Graph:
+        """The graph of the innermost scope, to which nodes are added."""
         return self.scopes[-1].graph
 
     @contextmanager
@@ -161,6 +167,7 @@ class Tracer(TorchDispatchMode):
             self.gradient_cuts.add(flattened(values), self.locator.here())
 
     def abort(self, what: str, remedy: str) -> NoReturn:
+        """Ends the trace with a problem at the model's current line."""
         raise Abort(Problem(what, self.locator.here(), remedy))
 
     # Recording
@@ -170,11 +177,11 @@ class Tracer(TorchDispatchMode):
     ) -> Any:
         """Records an operator that writes to nothing, and returns its traced results."""
         inputs: list[Any] = []
-        windows: list[View] = []
+        input_views: list[View] = []
 
         def as_input(arg: Any) -> Any:
             if isinstance(arg, torch.Tensor):
-                windows.append(self.traced(arg).storage_view)
+                input_views.append(self.traced(arg).storage_view)
             arg = self.argument(arg)
             inputs.append(arg)
             return arg
@@ -214,24 +221,29 @@ class Tracer(TorchDispatchMode):
         if copy is not None:
             AliasLink(op, self.traced(args[0]).storage_view, result.storage_view)
             result.storage_view.storage.is_layout_known = aliasing.is_copy_layout_known(op)
-        elif not aliasing.has_known_layout(op, kwargs, windows):
-            aliasing.forget_layouts(result, windows)
+        elif not aliasing.has_known_layout(op, kwargs, input_views):
+            aliasing.forget_layouts(result, input_views)
         return result
 
     def once(self, key: Any, record: Callable[[], fx.Node]) -> fx.Node:
-        """The same call gives the same symbols, so that `a[mask]` and `b[mask]` are known to match."""
+        """The node of an equal data-dependent call in scope, or else a new one from `record`.
+
+        Equal calls thus share their symbols, so that `a[mask]` and `b[mask]` are known to match.
+        """
         for scope in self.scopes:
             if key in scope.data_dependent_calls:
                 return scope.data_dependent_calls[key]
         return self.scopes[-1].data_dependent_calls.setdefault(key, record())
 
     def primitive(self, target: Primitive, args: Sequence[Any], typed: Any) -> fx.Node:
+        """Adds a node for one of our primitives, with the result type `typed`."""
         self.cut_gradients(args)
         return self.node(target, map_nested(self.argument, args), {}, typed)
 
     def node(
         self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], typed: Any, name: str = ""
     ) -> fx.Node:
+        """Adds a call node with the result type `typed`, located at the model's current line."""
         name = name or (target._opname if isinstance(target, OpOverload) else str(target))
         node = self.graph.create_node("call_function", target, args, kwargs, name=name)
         node.meta = {"type": typed, "location": self.locator.here()}
@@ -240,11 +252,13 @@ class Tracer(TorchDispatchMode):
         return node
 
     def placeholder(self, name: str, typed: Any) -> fx.Node:
+        """Adds an input to the innermost graph."""
         node = self.graph.placeholder(name)
         node.meta["type"] = typed
         return node
 
     def item_of(self, node: fx.Node, index: int) -> fx.Node:
+        """Adds a node that picks one of a node's several results."""
         item = self.node(operator.getitem, (node, index), {}, node.meta["type"][index], name=node.name)
         item.meta["constant"] = is_constant(node)
         return item
@@ -271,7 +285,7 @@ class Tracer(TorchDispatchMode):
         return CPU if isinstance(arg, torch.device) else arg
 
     def read(self, view: View) -> fx.Node:
-        """The window's present value. A view is taken anew if its memory has been written since."""
+        """The view's current node. Its view ops are replayed if the storage has been written since."""
         present = self.present(view.storage)
         if view.parent is None or view.step is None:
             return present
@@ -282,6 +296,7 @@ class Tracer(TorchDispatchMode):
         return view.node
 
     def present(self, storage: Storage) -> fx.Node:
+        """The storage's current node. Aborts if that may be clobbered, or is out of scope."""
         if storage in self.numpy.borrowed:
             self.numpy.before_read(storage)
         if isinstance(storage.node, MaybeClobbered):
@@ -300,6 +315,7 @@ class Tracer(TorchDispatchMode):
         return storage.node
 
     def overwrite(self, storage: Storage, node: fx.Node | MaybeClobbered) -> None:
+        """Sets the storage's content, and logs the write so that the scope can undo or export it."""
         scope = self.scopes[-1]
         scope.undo_log.append((storage, storage.node))
         if storage.depth < len(self.scopes):
@@ -310,13 +326,13 @@ class Tracer(TorchDispatchMode):
     # Real tensors
 
     def traced(self, tensor: torch.Tensor) -> Traced:
-        """The tensor itself, or the twin that stands for a real one, so that a write never reaches it."""
+        """The tensor itself if it is traced, or else its proxy, so that no write reaches a real tensor."""
         if isinstance(tensor, Traced) and tensor.tracer is self:
             return tensor
-        if id(tensor) not in self._twins:
+        if id(tensor) not in self._proxies:
             real = tensor.outside_its_trace() if isinstance(tensor, Traced) else tensor
-            self._twins[id(tensor)] = tensor, self._weight(real)
-        return self._twins[id(tensor)][1]
+            self._proxies[id(tensor)] = tensor, self._weight(real)
+        return self._proxies[id(tensor)][1]
 
     def literal(self, tensor: torch.Tensor) -> Traced:
         """A new tensor with this content."""
@@ -343,13 +359,13 @@ class Tracer(TorchDispatchMode):
                 weight, typed or TensorType(tensor.dtype, tuple(tensor.shape), tensor.stride())
             )
             node.meta["constant"] &= typed is None
-            twin = Traced(self, View(node, Storage(node, depth=1)))
-            self._link_overlapping(node, twin.storage_view.storage)
-            self.weights[identity] = node, twin
+            proxy = Traced(self, View(node, Storage(node, depth=1)))
+            self._link_overlapping(node, proxy.storage_view.storage)
+            self.weights[identity] = node, proxy
         return self.weights[identity][1]
 
     def _link_overlapping(self, node: fx.Node, storage: Storage) -> None:
-        """Real tensors that are different views of one storage cannot follow each other's writes."""
+        """Marks overlapping weights as may-alias, since they cannot follow each other's writes."""
         tensor = node.meta["weight"].tensor
         neighbours = self._by_storage[tensor.untyped_storage()._cdata]
         for other_node, other in neighbours:
@@ -370,9 +386,9 @@ class Tracer(TorchDispatchMode):
         return self.traced(arg).storage_view.type if isinstance(arg, torch.Tensor) else self.argument(arg)
 
 
-def unknown_layout(question: str, location: Location) -> Problem:
-    """The problem with a question whose answer rests on a layout that the trace does not know."""
-    what = f"The result of {question} depends on a memory layout that is known only at run time."
+def unknown_layout(query: str, location: Location) -> Problem:
+    """The problem with a query whose result rests on a layout that the trace does not know."""
+    what = f"The result of {query} depends on a memory layout that is known only at run time."
     return Problem(what, location, "Call `.contiguous()` on the tensor first, whatever its layout.")
 
 

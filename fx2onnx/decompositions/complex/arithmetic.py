@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from fx2onnx.capture.tracer.registry import register_decomposition
-from fx2onnx.decompositions.complex.parts import call, expands_each, is_complex, parts, promoted_dtype
+from fx2onnx.decompositions.complex.parts import call, is_complex, parts, promoted_dtype, register_complex
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -46,7 +46,7 @@ register_decomposition(aten.rsub, complex=True)(lambda x, y, alpha=1: sub(y, x, 
 
 
 def _product(times: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
-    """For any `times` that is linear in both operands."""
+    """The complex product under any `times` that is linear in both operands."""
     if not x.is_complex():
         return torch.complex(*(times(x, part) for part in parts(y)))
     if not y.is_complex():
@@ -98,7 +98,7 @@ def einsum(equation: str, operands: list[Tensor], path: Any = None) -> Tensor:
     return aten.einsum.default.decompose(equation, operands, path=path)
 
 
-@expands_each(
+@register_complex(
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution),
     *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
 )
@@ -140,7 +140,7 @@ def where(condition: Tensor, x: Any, y: Any) -> Tensor:
 register_decomposition(prims.where, complex=True)(where)
 
 
-@expands_each(
+@register_complex(
     *(aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not),
     *(aten.all, aten.any, aten.nonzero, aten.count_nonzero),
 )
@@ -207,7 +207,7 @@ def _rotated(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]
 
 
 def _shifted(z: Tensor, shift: float) -> Tensor:
-    """Keeps the sign of a zero imaginary part, which picks the side of a branch cut."""
+    """As `z + shift`, but keeps the sign of a zero imaginary part, which picks the side of a branch cut."""
     a, b = parts(z)
     return torch.complex(a + shift, b)
 
@@ -263,5 +263,5 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "isfinite": lambda z: torch.view_as_real(z).isfinite().all(-1),
 }
 for _name, _function in _FUNCTIONS.items():
-    _twins = [getattr(space, _name).default for space in (aten, prims) if hasattr(space, _name)]
-    register_decomposition(*_twins, complex=True)(_function)
+    _overloads = [getattr(space, _name).default for space in (aten, prims) if hasattr(space, _name)]
+    register_decomposition(*_overloads, complex=True)(_function)

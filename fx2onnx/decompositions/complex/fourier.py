@@ -39,14 +39,14 @@ def _signal(z: Tensor, dims: Sequence[int], normalization: int, length: Any) -> 
 
 
 def _resized(x: Tensor, axis: int, length: Any) -> Tensor:
-    """Cut, or padded with zeros."""
+    """The tensor cut, or padded with zeros, to this length along an axis."""
     if not statically_known_true(length <= x.shape[axis]):
         x = F.pad(x, [0, 0] * (x.ndim - 1 - axis) + [0, torch.sym_max(length - x.shape[axis], 0)])
     return x if statically_known_true(length == x.shape[axis]) else x.narrow(axis, 0, length)
 
 
 def _axes_and_lengths(x: Tensor, sizes: Sizes, dims: Sizes) -> tuple[list[int], list[Any]]:
-    """A length is None where the caller leaves it to the input."""
+    """The axes to transform, and their lengths. A length is None where it is left to the input."""
     if dims is None:
         dims = range(-(x.ndim if sizes is None else len(sizes)), 0)
     lengths = [None if isinstance(n, int) and n == -1 else n for n in sizes or [None] * len(dims)]
@@ -94,8 +94,8 @@ def _register(name: str, transform: Callable[..., Tensor], forward: bool) -> Non
     def along_one(x: Tensor, size: Any = None, dim: int = -1, norm: str | None = None) -> Tensor:
         return along_many(x, [size], [dim], norm)
 
-    for suffix, composite in (("", along_one), ("2", along_two), ("n", along_many)):
-        register_decomposition(getattr(aten, f"fft_{name}{suffix}"))(composite)
+    for suffix, decomposition in (("", along_one), ("2", along_two), ("n", along_many)):
+        register_decomposition(getattr(aten, f"fft_{name}{suffix}"))(decomposition)
 
 
 _to_half = functools.partial(_whole, onesided=True)
@@ -131,7 +131,7 @@ def _without_tracer(function: Callable[..., Tensor], tracer: Any, *args: Any, **
     return NotImplemented if kwargs.get("out") is not None else function(*args, **kwargs)
 
 
-# Their schemas take a plain int, which would fix a dynamic size.
+# Their schemas take a plain int, which would specialize a dynamic size.
 overrides(torch.fft.fftfreq)(functools.partial(_without_tracer, fftfreq))
 overrides(torch.fft.rfftfreq)(functools.partial(_without_tracer, rfftfreq))
 

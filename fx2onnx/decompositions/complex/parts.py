@@ -19,10 +19,12 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def is_complex(operand: Any) -> bool:
+    """Whether a tensor or a number is complex."""
     return operand.is_complex() if isinstance(operand, Tensor) else isinstance(operand, complex)
 
 
 def promoted_dtype(*operands: Any) -> torch.dtype:
+    """The dtype of an elementwise result of these operands."""
     return elementwise_dtypes(*operands, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
 
 
@@ -40,16 +42,16 @@ def parts(z: Any) -> tuple[Any, Any]:
     return z.real, z.imag
 
 
-def expands_each(*operators: Operators) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Registers one complex composite for many operators. It gets the overload, and its arguments by name."""
+def register_complex(*operators: Operators) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers one complex decomposition of many operators. It gets the overload and named arguments."""
 
-    def register(composite: Callable[..., Any]) -> Callable[..., Any]:
+    def register(decomposition: Callable[..., Any]) -> Callable[..., Any]:
         def expand(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-            return composite(op, bind(op, args, kwargs))
+            return decomposition(op, bind(op, args, kwargs))
 
         for op in overloads_of(*operators):
             register_decomposition(op, complex=True)(functools.partial(expand, op))
-        return composite
+        return decomposition
 
     return register
 
@@ -65,7 +67,7 @@ def call(op: OpOverload, given: dict[str, Any]) -> Any:
 
 @register_meta(aten.view_as_complex.default)
 def _view_as_complex(x: Tensor) -> Tensor:
-    """Never refused for its strides, since composites view whatever they have computed."""
+    """Accepts any strides, since decompositions view whatever they have computed."""
     torch._check(x.shape[-1] == 2, lambda: "Tensor must have a last dimension of size 2")
     layout = x if statically_known_true(x.stride(-1) == 1) else x.new_empty(x.shape)
     strides = [stride // 2 * 2 for stride in layout.stride()[:-1]]
@@ -130,7 +132,7 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 _FILLS = ("fill_value", "value", "s", "start", "end")
 
 
-@expands_each(
+@register_complex(
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten.eye),
     *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten.ones, aten.ones_like, aten.new_ones),
     *(aten.full, aten.full_like, aten.new_full, aten.fill.Scalar, aten.scalar_tensor, aten.linspace),

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.core.pytree import flattened, map_nested
-from fx2onnx.decompositions.complex.parts import call, expands_each, parts, promoted_dtype
+from fx2onnx.decompositions.complex.parts import call, parts, promoted_dtype, register_complex
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -29,7 +29,7 @@ def _data_of(given: dict[str, Any]) -> tuple[dict[str, Any], torch.dtype]:
     }, dtype
 
 
-@expands_each(
+@register_complex(
     *(aten.alias, aten.detach, aten.clone, aten.contiguous, aten.unsqueeze, aten.squeeze.dim),
     *(aten.squeeze.dims, aten.transpose, aten.select, aten.slice.Tensor, aten.narrow.default),
     *(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.chunk),
@@ -52,7 +52,7 @@ def along_axes(op: OpOverload, given: dict[str, Any]) -> Any:
     return map_nested(torch.view_as_complex, result.mT if op.overloadpacket in _APPENDING_AN_AXIS else result)
 
 
-@expands_each(
+@register_complex(
     *(aten.index.Tensor, aten._unsafe_index, aten.index_put, aten._unsafe_index_put, aten.gather, aten.take),
     *(aten.scatter.src, aten.scatter.value, aten.scatter_add, aten.index_copy, aten.index_fill, aten.put),
     *(aten.masked_fill, aten.masked_select, aten.masked_scatter, aten.embedding, aten.diagonal_scatter),
@@ -96,7 +96,7 @@ def index_add(z: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1
     return torch.complex(*(part.index_add(dim, index, addend) for part, addend in pairs))
 
 
-@expands_each(aten.var.correction, aten.std.correction)
+@register_complex(aten.var.correction, aten.std.correction)
 def spread(op: OpOverload, given: dict[str, Any]) -> Tensor:
     real, imag = (call(op, given | {"self": part}) for part in parts(given["self"]))
     return real + imag if op is aten.var.correction else torch.hypot(real, imag)
@@ -107,13 +107,13 @@ def vector_norm(z: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tens
     return aten.linalg_vector_norm(z.to(dtype or z.dtype).abs(), *args)
 
 
-@expands_each(aten.var_mean.correction, aten.std_mean.correction)
+@register_complex(aten.var_mean.correction, aten.std_mean.correction)
 def spread_and_mean(op: OpOverload, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     alone = aten.var.correction if op is aten.var_mean.correction else aten.std.correction
     return spread(alone, given), given["self"].mean(given["dim"], given["keepdim"])
 
 
-@expands_each(aten.prod, aten.cumprod)
+@register_complex(aten.prod, aten.cumprod)
 def product(op: OpOverload, given: dict[str, Any]) -> Tensor:
     """Lengths multiply, and angles add up."""
     z = given["self"].to(given["dtype"] or given["self"].dtype)

@@ -21,7 +21,6 @@ from fx2onnx.decompositions.linalg.matrices import (
     exchanged,
     first_failure,
     identity,
-    iterate,
     nonzero_or_one,
     pivot_sizes,
     positions,
@@ -31,6 +30,7 @@ from fx2onnx.decompositions.linalg.matrices import (
     square,
     unpermuted,
 )
+from fx2onnx.decompositions.tensor.iteration import iterate
 
 aten = torch.ops.aten
 
@@ -148,7 +148,7 @@ register_decomposition(aten.lu_solve)(lambda b, lu, pivots: lu_solve(lu, pivots,
 
 
 def holds_vectors(a: Tensor, b: Tensor) -> bool:
-    """Whether b is one vector for each matrix. Eager goes by the sizes, so this does as in the example."""
+    """Whether b is one vector for each matrix. Eager goes by the sizes, so the example's decide."""
     if b.ndim == 1 or b.ndim != a.ndim - 1:
         return b.ndim == 1
     return as_in_example(functools.reduce(operator.and_, (m == n for m, n in zip(a.shape, b.shape))))
@@ -206,7 +206,7 @@ def det_and_factor(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @register_decomposition(aten.linalg_det)
 def det(a: Tensor) -> Any:
-    """ONNX Runtime's Det takes only float32 matrices that are not empty."""
+    """Leaves to the lowering only what ONNX Runtime's Det takes: float32 matrices that are not empty."""
     n = square(a).shape[-1]
     return NotImplemented if a.dtype == torch.float32 and isinstance(n, int) and n else det_and_factor(a)[0]
 

@@ -16,7 +16,6 @@ from fx2onnx.decompositions.linalg.matrices import (
     diagonal,
     exchanged,
     first_failure,
-    iterate,
     nonzero_or_one,
     pivot_sizes,
     positions,
@@ -25,6 +24,7 @@ from fx2onnx.decompositions.linalg.matrices import (
     square,
     unpermuted,
 )
+from fx2onnx.decompositions.tensor.iteration import iterate
 
 aten = torch.ops.aten
 

@@ -1,42 +1,21 @@
-"""What the algorithms of linear algebra share.
+"""The building blocks of the linear algebra algorithms.
 
 Each works on whole batches of matrices. A step picks rows and columns with masks, so sizes never change.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.control_flow.structured import Iteration, condition_of, loop
+from fx2onnx.capture.control_flow.structured import condition_of
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.primitives import Primitive
 
-_MOST_STEPS_UNROLLED = 3
-
-
-def iterate(count: Any, step: Callable[..., Sequence[Tensor]], *state: Tensor) -> Sequence[Tensor]:
-    """Applies `step(k, *state)` for each k below `count`. A step must keep the sizes of the state."""
-    if isinstance(count, int) and count <= _MOST_STEPS_UNROLLED:
-        for k in range(count):
-            state = tuple(step(k, *state))
-        return [x.clone() for x in state]
-    return iterate_while(count, lambda *arguments: (True, *step(*arguments)), *state)
-
-
-def iterate_while(limit: Any, step: Callable[..., Sequence[Any]], *state: Tensor) -> Sequence[Tensor]:
-    """As `iterate`, but a step returns whether to go on before the state."""
-
-    def turn(k: Any, *carried: Tensor) -> Iteration:
-        keep_going, *results = step(k, *carried)
-        return Iteration([new.expand(old.shape) for new, old in zip(results, carried)], keep_going=keep_going)
-
-    return [x.clone() for x in loop(limit, [x.clone() for x in state], turn)[0]]
-
 
 def square(a: Tensor) -> Tensor:
+    """The matrices, after checking that they are square."""
     torch._check(a.ndim >= 2 and a.shape[-1] == a.shape[-2], lambda: "expected batches of square matrices")
     return a
 
@@ -47,23 +26,27 @@ def positions(a: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def row(a: Tensor, k: Any) -> Tensor:
+    """Row k of each matrix, as a matrix of one row."""
     return a.select(-2, k).unsqueeze(-2)
 
 
 def column(a: Tensor, k: Any) -> Tensor:
+    """Column k of each matrix, as a matrix of one column."""
     return a.select(-1, k).unsqueeze(-1)
 
 
 def diagonal(a: Tensor) -> Tensor:
+    """The main diagonal of each matrix."""
     return a.diagonal(dim1=-2, dim2=-1)
 
 
 def shorter_side(a: Tensor) -> Any:
+    """The lesser of the numbers of rows and columns."""
     return torch.sym_min(a.shape[-2], a.shape[-1])
 
 
 def identity(like: Tensor, rows: Any, columns: Any) -> Tensor:
-    """One for each matrix of the batch."""
+    """An identity matrix for each matrix in the batch of `like`."""
     ones = (torch.arange(rows)[:, None] == torch.arange(columns)).to(like.dtype)
     return ones.expand(*like.shape[:-2], rows, columns)
 
@@ -74,15 +57,17 @@ def batched_like(b: Tensor, a: Tensor) -> Tensor:
 
 
 def rows_at(a: Tensor, order: Tensor) -> Tensor:
-    """The order is a column of row numbers for each matrix."""
+    """The rows of each matrix in this order, which is a column of row numbers."""
     return a.gather(-2, order.expand(a.shape))
 
 
 def unpermuted(a: Tensor) -> Tensor:
+    """The order of rows that moves none, for each matrix."""
     return positions(a)[0].expand(*a.shape[:-1], 1)
 
 
 def exchanged(rows: Tensor, first: Any, second: Any) -> Tensor:
+    """The row numbers with two of them swapped."""
     return torch.where(rows == first, second, torch.where(rows == second, first, rows))
 
 
@@ -99,10 +84,12 @@ def hermitian(lower: Tensor) -> Tensor:
 
 
 def squared_length(x: Tensor) -> Tensor:
+    """The squared absolute value of each element, as a real tensor."""
     return (x * x.conj()).real
 
 
 def nonzero_or_one(x: Tensor) -> Tensor:
+    """The tensor with 1 in place of each 0, so that it is safe to divide by."""
     return torch.where(x == 0, 1, x)
 
 

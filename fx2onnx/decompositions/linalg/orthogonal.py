@@ -9,13 +9,13 @@ from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.linalg.matrices import (
     column,
     identity,
-    iterate,
     nonzero_or_one,
     positions,
     row,
     shorter_side,
     squared_length,
 )
+from fx2onnx.decompositions.tensor.iteration import iterate
 from fx2onnx.decompositions.tensor.precision import in_double
 
 aten = torch.ops.aten

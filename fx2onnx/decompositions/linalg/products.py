@@ -10,7 +10,8 @@ from torch import Tensor
 from fx2onnx.capture.function_mode import overrides
 from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import Tracer
-from fx2onnx.decompositions.linalg.matrices import identity, iterate, iterate_while, square
+from fx2onnx.decompositions.linalg.matrices import identity, square
+from fx2onnx.decompositions.tensor.iteration import iterate, iterate_while
 from fx2onnx.decompositions.tensor.precision import in_double
 
 aten = torch.ops.aten
@@ -55,11 +56,11 @@ def multi_dot(matrices: Sequence[Tensor]) -> Any:
 
 @register_decomposition(aten.linalg_cross)
 def cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
-    def turned(x: Tensor, by: int) -> Tensor:
+    def rolled(x: Tensor, by: int) -> Tensor:
         torch._check(x.shape[dim] == 3, lambda: f"a cross product needs size 3 in dimension {dim}")
         return x.index_select(dim, (torch.arange(3) + by) % 3)
 
-    return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)
+    return rolled(a, 1) * rolled(b, 2) - rolled(a, 2) * rolled(b, 1)
 
 
 @register_decomposition(aten.cross.default)
@@ -86,7 +87,7 @@ def cross_along_first_of_three(a: Tensor, b: Tensor, dim: int | None = None) -> 
 
 @overrides(torch.cross, Tensor.cross)
 def _cross(tracer: Tracer, input: Tensor, other: Tensor, dim: int | None = None, *, out: Any = None) -> Any:
-    """Under autograd, ATen would choose the axis before the composite is reached."""
+    """Under autograd, ATen would choose the axis before the decomposition is reached."""
     if dim is not None or out is not None:
         return NotImplemented
     return cross_along_first_of_three(input, other)

@@ -19,8 +19,6 @@ from fx2onnx.decompositions.linalg.matrices import (
     diagonal,
     hermitian,
     identity,
-    iterate,
-    iterate_while,
     nonzero_or_one,
     require,
     shorter_side,
@@ -28,6 +26,7 @@ from fx2onnx.decompositions.linalg.matrices import (
     squared_length,
 )
 from fx2onnx.decompositions.linalg.orthogonal import geqrf, ormqr
+from fx2onnx.decompositions.tensor.iteration import iterate, iterate_while
 from fx2onnx.decompositions.tensor.precision import in_double, widened
 
 aten = torch.ops.aten
@@ -38,7 +37,7 @@ _TOLERANCE = 2e-15
 
 
 def _rotation(norms: Tensor, couplings: Tensor, partners: Tensor) -> Rotation:
-    """Turns each column towards its partner so that their coupling vanishes."""
+    """The rotation of each column towards its partner that makes their coupling vanish."""
     own = torch.arange(partners.shape[0])
     gap = norms.index_select(-1, partners) - norms
     couplings = torch.where(own == partners, 0, couplings)
@@ -65,7 +64,7 @@ def _sweep(step: Callable[..., Sequence[Tensor]], is_coupled: Callable[[Tensor],
 
 
 def _normalised(a: Tensor) -> tuple[Tensor, Tensor]:
-    """Scaled so that squares stay in range and tolerances can be absolute; and the scale."""
+    """The matrices scaled so that squares stay in range and tolerances can be absolute, and the scale."""
     scale = nonzero_or_one(a.abs().sum((-2, -1)).unsqueeze(-1))
     return a / scale.unsqueeze(-1), scale
 
@@ -112,7 +111,7 @@ def _columns_are_coupled(w: Tensor) -> Tensor:
 @register_decomposition(aten.linalg_svd)
 @in_double
 def svd(a: Tensor, full_matrices: bool = True, driver: str | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """Right for any shape, but cheaper with the shorter side last."""
+    """One-sided Jacobi SVD. It is right for any shape, but cheaper with the shorter side last."""
     m, n = a.shape[-2:]
     if isinstance(m, int) and not statically_known_true(n <= m):
         u, values, vh = svd(a.mH, full_matrices)
@@ -232,15 +231,17 @@ def cond(a: Tensor, p: Any = None) -> Tensor:
 
 
 def polar(a: Tensor) -> tuple[Tensor, Tensor]:
+    """The polar decomposition: a unitary factor and a positive semidefinite one."""
     u, values, vh = svd(a, False)
     return u @ vh, (vh.mH * values.unsqueeze(-2)) @ vh
 
 
 def hermitian_root(a: Tensor) -> Tensor:
+    """The square root of a positive semidefinite matrix."""
     values, vectors = eigh(a)
     return (vectors * values.clamp(min=0).sqrt().unsqueeze(-2)) @ vectors.mH
 
 
-for _name, _composite in (("linalg_polar", polar), ("linalg_matrix_sqrth", hermitian_root)):
+for _name, _decomposition in (("linalg_polar", polar), ("linalg_matrix_sqrth", hermitian_root)):
     if hasattr(aten, _name):  # new in torch 2.14
-        register_decomposition(getattr(aten, _name))(_composite)
+        register_decomposition(getattr(aten, _name))(_decomposition)

@@ -1,4 +1,4 @@
-"""A shortcut past torch's shape functions for activations and arithmetic, which can take seconds."""
+"""Fast meta functions for activations and arithmetic, where torch's can take seconds."""
 
 from typing import Any
 
@@ -36,9 +36,9 @@ def _fits_into(operand: Any, x: Tensor) -> bool:
     return broadcasts and operand.dtype == x.dtype and _is_contiguous(operand)
 
 
-def _infer_quickly(op: OpOverload) -> None:
+def _register_fast_meta(op: OpOverload) -> None:
     @register_meta(op)
-    def rule(*args: Any, **kwargs: Any) -> Any:
+    def meta_function(*args: Any, **kwargs: Any) -> Any:
         operands = [*args, *kwargs.values()]
         for x in operands:
             if isinstance(x, Tensor) and x.is_floating_point() and all(_fits_into(y, x) for y in operands):
@@ -47,4 +47,4 @@ def _infer_quickly(op: OpOverload) -> None:
 
 
 for _op in overloads_of(*_OPERATORS):
-    _infer_quickly(_op)
+    _register_fast_meta(_op)

@@ -1,4 +1,4 @@
-"""Shape rules for the common layers. Torch's are slow on symbolic sizes."""
+"""Meta functions for the common layers. Torch's are slow on symbolic sizes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,12 +37,13 @@ def new_images(x: Tensor, shape: Sequence[Size], *others: Tensor, dtype: torch.d
 
 
 def require_rank(x: Tensor, spatial_rank: int) -> None:
+    """Raises unless x has a channel axis, and at most a batch axis, before its spatial axes."""
     if x.ndim - spatial_rank not in (1, 2):
         raise RuntimeError(f"expected {spatial_rank + 1} or {spatial_rank + 2} dimensions, but got {x.ndim}")
 
 
 def require_some(x: Tensor, sizes: Sequence[Size]) -> None:
-    """Only static sizes are checked: nothing is gained from knowing this of a dynamic one."""
+    """Raises if a static output size is below 1. Nothing is gained from checking a dynamic one."""
     if any(isinstance(size, int) and size < 1 for size in sizes):
         raise RuntimeError(
             f"an input of shape {list(x.shape)} is too small: the output would be {list(sizes)}"

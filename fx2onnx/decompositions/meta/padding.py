@@ -1,4 +1,4 @@
-"""The shapes of padded tensors. Torch's own shape functions fix the sizes."""
+"""Meta functions for padding. Torch's specialize the sizes."""
 
 import functools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The shapes of views, by formulas that hold at every size."""
+"""Meta functions for views, by formulas that hold at every size."""
 
 import math
 from collections.abc import Sequence
@@ -85,7 +85,8 @@ def _select(x: Tensor, dim: int, index: Any) -> Tensor:
     return _strided(x, x.shape[:dim] + x.shape[dim + 1 :], x.stride()[:dim] + x.stride()[dim + 1 :])
 
 
-def _spelt_out(x: Tensor, shape: Sequence[Any]) -> list[Any]:
+def _inferred_shape(x: Tensor, shape: Sequence[Any]) -> list[Any]:
+    """The shape with its -1 worked out, after checking that it fits x."""
     free = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size == -1]
     sizes, others = list(shape), math.prod(size for axis, size in enumerate(shape) if axis not in free)
     if len(free) > 1 or (free and statically_known_true(others == 0)):
@@ -115,7 +116,7 @@ def _view_strides(x: Tensor, shape: Sequence[Any]) -> Sequence[Any] | None:
 
 @register_meta(aten.reshape.default)
 def _reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
-    shape = _spelt_out(x, shape)
+    shape = _inferred_shape(x, shape)
     strides = _view_strides(x, shape)
     return x.new_empty(shape) if strides is None else _strided(x, shape, strides)
 
@@ -132,8 +133,8 @@ def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 @register_meta(aten.view.default, aten._unsafe_view.default)
 def _view(x: Tensor, shape: Sequence[Any]) -> Tensor:
-    """Never refused for its strides: eager's kernels may have laid x out otherwise than its fake."""
-    shape = _spelt_out(x, shape)
+    """Accepts any strides, since eager's kernels may have laid x out otherwise than its fake tensor."""
+    shape = _inferred_shape(x, shape)
     shape_env = shape_env_of(x)
     dense = map(shape_env.wrap, contiguous_strides([shape_env.unwrap(size) for size in shape]))
     return _strided(x, shape, _view_strides(x, shape) or list(dense))
@@ -142,7 +143,7 @@ def _view(x: Tensor, shape: Sequence[Any]) -> Tensor:
 @register_meta(aten.unflatten.int)
 def _unflatten(x: Tensor, dim: int, sizes: Sequence[Any]) -> Tensor:
     dim = _axis(x, dim)
-    sizes = _spelt_out(x.new_empty([x.shape[dim]]), sizes)
+    sizes = _inferred_shape(x.new_empty([x.shape[dim]]), sizes)
     strides = [x.stride(dim) * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
     return _strided(
         x,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fx2onnx.capture.tracer.python_data import tensor_of
 from fx2onnx.capture.tracer.registry import register_decomposition
-from fx2onnx.decompositions.linalg.matrices import iterate
 from fx2onnx.decompositions.nn.losses import MEAN, NONE
+from fx2onnx.decompositions.tensor.iteration import iterate
 
 aten = torch.ops.aten
 Lengths = Tensor | Sequence[Any]

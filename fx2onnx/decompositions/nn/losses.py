@@ -15,6 +15,7 @@ NONE, MEAN, SUM = range(3)
 
 
 def reduced(losses: Tensor, reduction: int) -> Tensor:
+    """The losses under one of torch's reductions."""
     return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
 
 

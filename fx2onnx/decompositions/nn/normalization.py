@@ -1,4 +1,4 @@
-"""Normalisations that update running statistics, which their schemas do not admit to."""
+"""Normalizations that update running statistics, though their schemas declare no write."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Pooling: shape rules that hold at every size, and windows that are dynamic or irregular."""
+"""Pooling: meta functions that hold at every size, and windows that are dynamic or irregular."""
 
 import functools
 from collections.abc import Sequence
@@ -37,16 +37,16 @@ def _output_sizes(x: Tensor, rank: int, given: dict[str, Any]) -> Sequence[Size]
     return sizes
 
 
-def _infer_pooling(op: OpOverload, rank: int) -> None:
+def _register_pooling_meta(op: OpOverload, rank: int) -> None:
     @register_meta(op)
-    def rule(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def meta_function(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         shape = [*plain(x.shape[:-rank]), *_output_sizes(x, rank, bind(op, (x, *args), kwargs))]
         values = new_images(x, shape)
         return values if len(op._schema.returns) == 1 else (values, new_images(x, shape, dtype=torch.int64))
 
 
 def _allow_dynamic_windows(function: Any, op: OpOverload, rank: int, values_only: bool = False) -> None:
-    """The schema says `int[]`, so torch would fix a dynamic size. The tracer itself takes one."""
+    """Overrides a pooling function, whose `int[]` arguments torch would specialize."""
 
     @overrides(function)
     def override(tracer: Tracer, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ def _register(rank: int) -> None:
     names = ("avg_pool{}d", "max_pool{}d", "max_pool{}d_with_indices", "adaptive_avg_pool{}d")
     for name in (name.format(rank) for name in (*names, "adaptive_max_pool{}d")):
         op = getattr(aten, name).default
-        _infer_pooling(op, rank)
+        _register_pooling_meta(op, rank)
         if name.startswith("adaptive_max"):
             _allow_dynamic_windows(getattr(F, name), op, rank, values_only=True)
             _allow_dynamic_windows(getattr(F, f"{name}_with_indices"), op, rank)
@@ -81,8 +81,8 @@ def _register(rank: int) -> None:
 
 for _rank in (1, 2, 3):
     _register(_rank)
-_infer_pooling(aten._adaptive_avg_pool2d.default, 2)
-_infer_pooling(aten._adaptive_avg_pool3d.default, 3)
+_register_pooling_meta(aten._adaptive_avg_pool2d.default, 2)
+_register_pooling_meta(aten._adaptive_avg_pool3d.default, 3)
 
 
 @register_meta(aten.max_unpool2d, aten.max_unpool3d)

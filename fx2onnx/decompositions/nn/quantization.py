@@ -1,4 +1,4 @@
-"""Fake quantisation. Torch's shape functions for it read the data, and its fused form writes to buffers."""
+"""Fake quantization. Torch's meta functions for it read the data, and its fused form writes to buffers."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ def observe_and_fake_quantize(
     per_channel: bool = False,
     symmetric: bool = False,
 ) -> Tensor:
-    """Even when it does not observe, eager works the scale out anew from the observed range. So it is run."""
+    """Runs the kernel once for its scale, which it recomputes even when it does not observe."""
     tracer = active_tracer()
     nodes = [tracer.argument(buffer) for buffer in (is_observing, is_enabled, lowest, highest, scale, zero)]
     if not all(map(is_constant, nodes)) or is_observing.item():

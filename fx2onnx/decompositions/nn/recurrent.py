@@ -1,4 +1,4 @@
-"""Recurrent layers and packed sequences. Torch's shape functions for them unroll the sequence, or read it."""
+"""Recurrent layers and packed sequences. Torch's meta functions for them unroll the sequence, or read it."""
 
 import operator
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ def _pad(
 
 
 def _with_known_batch(tracer: Tracer, x: Tensor, axis: int, batch_sizes: Tensor) -> Tensor:
-    """Torch reads the batch size from the data. If the model did the packing, it is a size that we know."""
+    """x narrowed to the batch size, if the model did the packing. Torch reads that from the data."""
     node = tracer.argument(batch_sizes)
     if node.target is not operator.getitem or node.args[0].target is not aten._pack_padded_sequence.default:
         return x
@@ -62,7 +62,7 @@ def _with_known_batch(tracer: Tracer, x: Tensor, axis: int, batch_sizes: Tensor)
 
 @overrides(torch._pad_packed_sequence)
 def _pad_packed(tracer: Tracer, data: Tensor, batch_sizes: Tensor, batch_first: bool, *rest: Any) -> Any:
-    """The schema says `int`, so torch would fix the total length. The tracer itself takes a dynamic one."""
+    """Records the operator directly, since torch would specialize its `int` total length."""
     x, lengths = tracer.record(aten._pad_packed_sequence.default, (data, batch_sizes, batch_first, *rest), {})
     return (
         _with_known_batch(tracer, x, 0 if batch_first else 1, batch_sizes),
@@ -70,7 +70,7 @@ def _pad_packed(tracer: Tracer, data: Tensor, batch_sizes: Tensor, batch_first: 
     )
 
 
-def _expand_packed(op: OpOverload) -> None:
+def _register_packed(op: OpOverload) -> None:
     @register_decomposition(op)
     def network(data: Tensor, batch_sizes: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         tracer = active_tracer()
@@ -79,4 +79,4 @@ def _expand_packed(op: OpOverload) -> None:
 
 
 for _network in _NETWORKS:
-    _expand_packed(_network.data)
+    _register_packed(_network.data)

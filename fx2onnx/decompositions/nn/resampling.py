@@ -1,4 +1,4 @@
-"""Interpolation and grids: shape rules, and scale factors that are themselves dynamic."""
+"""Interpolation and grids: meta functions, and scale factors that are themselves dynamic."""
 
 import math
 from collections.abc import Sequence
@@ -49,9 +49,9 @@ def _scaled(size: Size, scale: Any) -> Size:
     return math.floor(size * scale)
 
 
-def _infer_interpolation(op: OpOverload) -> None:
+def _register_interpolation_meta(op: OpOverload) -> None:
     @register_meta(op)
-    def rule(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def meta_function(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         given, shape = bind(op, (x, *args), kwargs), plain(x.shape)
         scales = plain(given.get("scale_factors"))
         sizes = plain(given["output_size"]) or [
@@ -62,7 +62,7 @@ def _infer_interpolation(op: OpOverload) -> None:
 
 
 for _op in overloads_of(*_OPERATORS.values()):
-    _infer_interpolation(_op)
+    _register_interpolation_meta(_op)
 
 
 @overrides(F.interpolate)
@@ -76,7 +76,7 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Any:
-    """The schemas say `float[]`, so torch would fix a dynamic scale factor. The tracer itself takes one."""
+    """Records the operator directly where torch would specialize its `float[]` scale factors."""
     if mode == "area":  # which is pooling
         settings = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
         return with_overrides_inside(F.interpolate, tracer, x, *settings)
@@ -110,7 +110,7 @@ def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool) -> Ten
 def _affine_grid_function(
     tracer: Tracer, theta: Tensor, size: Sequence[Any], align_corners: Any = None
 ) -> Any:
-    """Torch's own looks for the smallest size, only to warn of it."""
+    """Skips `F.affine_grid`'s search for the smallest size, which guards only to warn."""
     if is_static(*plain(size)):
         return NotImplemented
     return aten.affine_grid_generator(theta, size, bool(align_corners))

@@ -50,35 +50,41 @@ class _Bessel:
         return y / x if self._order else y
 
     def far_waves(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """J and Y."""
+        """J and Y, far from zero."""
         p, q, cos, sin, root = self._in_phase(1 / x), self._in_quadrature(1 / x), x.cos(), x.sin(), x.sqrt()
         return (p * cos - q * sin) / root, (p * sin + q * cos) / root
 
     def far_scaled_k(self, x: Tensor) -> Tensor:
+        """K, times exp(x), far from zero."""
         return self._k_far(1 / x) / x.sqrt()
 
     def _by_parity(self, y: Tensor, x: Tensor) -> Tensor:
         return torch.where(x < 0, -y, y) if self._order else y
 
     def scaled_i(self, x: Tensor) -> Tensor:
+        """I, times exp(-|x|)."""
         size = x.abs()
         far = self._by_parity(self._i_far(1 / size) / size.sqrt(), x)
         return torch.where(size < _FAR, self._with_power(self._i_near(size), x), far)
 
     def i(self, x: Tensor) -> Tensor:
+        """The modified function of the first kind."""
         return self.scaled_i(x) * x.abs().exp()
 
     def _near_j(self, x: Tensor) -> Tensor:
         return self._with_power(self._j_near(x * x), x)
 
     def j(self, x: Tensor) -> Tensor:
+        """The function of the first kind."""
         return torch.where(x.abs() < _FAR, self._near_j(x), self._by_parity(self.far_waves(x.abs())[0], x))
 
     def y(self, x: Tensor) -> Tensor:
+        """The function of the second kind."""
         near = self._over_power(self._y_near(x * x), x) + 2 / math.pi * x.log() * self._near_j(x)
         return torch.where(x == 0, -math.inf, torch.where(x < _FAR, near, self.far_waves(x)[1]))
 
     def scaled_k(self, x: Tensor) -> Tensor:
+        """K, times exp(x)."""
         i = self._with_power(self._i_near(x), x) * x.exp()
         near = self._over_power(self._k_near(x * x), x) - (-1) ** self._order * x.log() * i
         return torch.where(
@@ -86,6 +92,7 @@ class _Bessel:
         )
 
     def k(self, x: Tensor) -> Tensor:
+        """The modified function of the second kind."""
         return self.scaled_k(x) * (-x).exp()
 
 
@@ -95,7 +102,7 @@ _AIRY = Fit(mpmath.airyai, *_AIRY_NEAR)
 
 
 def _airy(x: Tensor) -> Tensor:
-    """Away from zero it is made of Bessel functions of order 1/3."""
+    """Airy's Ai, which away from zero is made of Bessel functions of order 1/3."""
     root = x.abs().sqrt()
     phase = x.abs() * root * (2 / 3)
     j, y = _THIRD.far_waves(phase)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.decompositions.complex.parts import promoted_dtype
-from fx2onnx.decompositions.linalg.matrices import iterate_while
 from fx2onnx.decompositions.special.series import floating_dtype
+from fx2onnx.decompositions.tensor.iteration import iterate_while
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

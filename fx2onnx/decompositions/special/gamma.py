@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fx2onnx.capture.tracer.registry import register_decomposition
-from fx2onnx.decompositions.linalg.matrices import iterate_while
 from fx2onnx.decompositions.special.normal import log_ndtr
 from fx2onnx.decompositions.special.series import polynomial, special
+from fx2onnx.decompositions.tensor.iteration import iterate_while
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -47,12 +47,13 @@ def _erfcx(x: Tensor) -> Tensor:
 
 
 def _erfc(x: Tensor) -> Tensor:
-    """1 - erf(x) would have no digits left in the tail."""
+    """erfc, computed directly: 1 - erf(x) would have no digits left in the tail."""
     tail = _erfcx_of_size(x) * (-x * x).exp()
     return torch.where(x < 0, 2 - tail, tail)
 
 
 def log_ndtr(x: Tensor) -> Tensor:
+    """The logarithm of the standard normal distribution function."""
     log_tail = (_erfcx_of_size(x / math.sqrt(2)) / 2).log() - x * x / 2
     return torch.where(x < 0, log_tail, (-log_tail.exp()).log1p())
 

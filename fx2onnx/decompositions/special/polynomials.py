@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fx2onnx.capture.tracer.registry import register_decomposition
-from fx2onnx.decompositions.linalg.matrices import iterate_while
 from fx2onnx.decompositions.special.series import as_tensor, floating_dtype
+from fx2onnx.decompositions.tensor.iteration import iterate_while
 
 aten = torch.ops.aten
 
@@ -19,8 +19,8 @@ Recurrence = Callable[[Tensor, Any, Tensor, Tensor], Tensor]
 
 
 def _evaluate(first: Callable[[Tensor], Tensor], following: Recurrence, x: Tensor, n: Tensor) -> Tensor:
-    def step(turn: Any, last: Tensor, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        k = turn + 1
+    def step(iteration: Any, last: Tensor, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        k = iteration + 1
         return (n > k + 1).any(), torch.where(n > k, following(x, k, last, before), last), last
 
     start = first(x).expand((x + n).shape)

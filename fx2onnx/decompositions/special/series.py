@@ -18,17 +18,19 @@ _FOR_FLOAT32, _FOR_FLOAT64 = 1e-10, 2e-15
 
 
 def floating_dtype(*operands: Any) -> torch.dtype:
+    """The dtype of an elementwise result for which integers are promoted to floats."""
     return elementwise_dtypes(*operands, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.INT_TO_FLOAT)[1]
 
 
 def as_tensor(operand: Any, dtype: torch.dtype) -> Tensor:
+    """A tensor or a number as a tensor of this dtype."""
     return operand.to(dtype) if isinstance(operand, Tensor) else torch.scalar_tensor(operand, dtype=dtype)
 
 
 def special(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The elementwise operator that a function of float64 tensors computes."""
 
-    def composite(*operands: Any) -> Tensor:
+    def decomposition(*operands: Any) -> Tensor:
         dtype = floating_dtype(*operands)
         token = _tolerance.set(_FOR_FLOAT64 if dtype == torch.float64 else _FOR_FLOAT32)
         try:
@@ -36,11 +38,11 @@ def special(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         finally:
             _tolerance.reset(token)
 
-    return composite
+    return decomposition
 
 
 def polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
-    """The constant term comes first."""
+    """The polynomial with these coefficients, the constant term first, at x."""
     total = x * coefficients[-1]
     for coefficient in reversed(coefficients[1:-1]):
         total = (total + coefficient) * x

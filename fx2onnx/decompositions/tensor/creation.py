@@ -65,7 +65,7 @@ def _length(count: Any) -> Any:
 
 
 def _spaced(start: Any, end: Any, steps: Any, dtype: torch.dtype, wide: torch.dtype) -> Tensor:
-    """Eager counts from the nearer end, so that both ends are exact."""
+    """Evenly spaced values, counted from the nearer end as in eager, so that both ends are exact."""
     first, last = (
         (bound.to(dtype) if isinstance(bound, Tensor) else torch.full((), bound, dtype=dtype)).to(wide)
         for bound in (start, end)
@@ -100,7 +100,7 @@ def logspace(
 
 
 def _arange(op: OpOverload, *bounds: Any, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
-    """The shape function. Torch's own has a formula for each of several cases."""
+    """The meta function of `arange`. Torch's has a formula for each of several cases."""
     if not _is_dynamic(bounds, {}):
         return op(*bounds, dtype=dtype, **placement)
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
@@ -118,10 +118,10 @@ for _op in overloads_of(aten.arange):
 
 
 def _window(name: str, shape: Callable[..., Tensor]) -> None:
-    """`shape` maps positions from 0 to 1, and any further arguments, to the window's heights."""
+    """Registers a window function. `shape` maps positions from 0 to 1, and further arguments, to heights."""
 
     @_creates(name)
-    def storage_view(
+    def window(
         window_length: Any, periodic: bool = True, *args: Any, dtype: Any = None, **kwargs: Any
     ) -> Tensor:
         length = _length(window_length)

@@ -29,7 +29,7 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Te
 
 
 def _outer_edges(x: Tensor, given: Range, margin: float) -> tuple[Tensor, Tensor]:
-    """Those given, or else the extremes of the vector x. Edges that coincide move apart by the margin."""
+    """The given range, or else the extremes of the vector x. Equal edges move apart by the margin."""
     if given is not None:
         low, high = (x.new_full([], edge) for edge in given)
     else:
@@ -49,7 +49,7 @@ def histc(x: Tensor, count: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
 
 
 def _even_edges(low: Tensor, high: Tensor, count: int) -> Tensor:
-    """Rounded as linspace does it: from the nearer end, and once."""
+    """Evenly spaced edges, rounded as linspace does it: from the nearer end, and once."""
     steps, width = torch.arange(count + 1), ((high - low) / count).double()
     edges = torch.where(steps < (count + 1) // 2, low + width * steps, high - width * (count - steps))
     return edges.to(low.dtype)

@@ -20,10 +20,12 @@ _SUM, _MEAN, _MAX = range(3)
 
 
 def is_mask(index: Tensor | None) -> bool:
+    """Whether an index selects by truth values."""
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
 def check_mask(x: Tensor, mask: Tensor, axis: int) -> None:
+    """Raises IndexError unless the mask has x's sizes from this axis on."""
     message = f"a mask of shape {list(mask.shape)} does not fit {list(x.shape)} at dimension {axis}"
     torch._check_index(axis + mask.ndim <= x.ndim, lambda: message)
     for own, masked in zip(x.shape[axis:], mask.shape):
@@ -31,7 +33,7 @@ def check_mask(x: Tensor, mask: Tensor, axis: int) -> None:
 
 
 def without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Each mask becomes the positions where it is true. One mask always gives one symbolic count."""
+    """The indices with each mask as the positions where it is true. One mask gives one symbolic count."""
     plain: list[Tensor | None] = []
     for index in indices:
         if index is None or not is_mask(index):
@@ -51,6 +53,7 @@ register_decomposition(aten._unsafe_index.Tensor)(lambda x, indices: aten.index(
 
 
 def clamped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The indices, clamped to the sizes of x."""
     return [i if i is None else i.clamp(-size, size - 1) for i, size in zip(indices, x.shape)]
 
 
@@ -127,7 +130,7 @@ def _one_hot(tracer: Tracer, tensor: Tensor, num_classes: Any = -1) -> Any:
 
 @register_decomposition(aten.combinations)
 def combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
-    """In torch 2.13, ATen's own definition fixes the length."""
+    """In torch 2.13, ATen's own definition specializes the length."""
     if x.ndim != 1 or r < 1:
         return NotImplemented
     grids = torch.meshgrid([torch.arange(x.shape[0])] * r, indexing="ij")

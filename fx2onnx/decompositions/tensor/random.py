@@ -17,7 +17,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 @register_meta(aten.rand.generator, aten.randn.generator, aten.randint.generator, aten.randint.low_generator)
 def _drawn(*arguments: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    """These overloads' own shape functions take static sizes only. Bounds, if any, precede the sizes."""
+    """Replaces torch's meta functions, which take static sizes only. Bounds, if any, precede the sizes."""
     return torch.empty(arguments[-1], dtype=dtype or (torch.int64 if len(arguments) > 1 else None))
 
 
@@ -31,7 +31,7 @@ def _uniform(like: Tensor, generator: Any = None) -> Tensor:
 
 
 def _exponential(like: Tensor, generator: Any = None) -> Tensor:
-    """Never 0, since callers divide by it."""
+    """Exponential samples of rate 1. They are never 0, since callers divide by them."""
     samples = _uniform(like, generator)
     return -torch.log(samples.clamp(min=torch.finfo(samples.dtype).tiny))
 
@@ -116,12 +116,12 @@ def multinomial(weights: Tensor, count: Any, replacement: bool = False, *, gener
 def _arrivals(limit: Tensor, wait: Callable[[], Tensor]) -> Tensor:
     """How many events come by `limit`, each after a `wait`. The loop runs as often as the largest count."""
 
-    def turn(_: Any, time: Tensor, count: Tensor) -> Iteration:
+    def iteration(_: Any, time: Tensor, count: Tensor) -> Iteration:
         time = time + wait()
         is_in_time = time <= limit
         return Iteration([time, count + is_in_time], keep_going=(is_in_time & limit.isfinite()).any())
 
-    return loop(None, [torch.zeros_like(limit), torch.zeros_like(limit)], turn)[0][1]
+    return loop(None, [torch.zeros_like(limit), torch.zeros_like(limit)], iteration)[0][1]
 
 
 @register_decomposition(aten.poisson.default)
@@ -143,14 +143,14 @@ def standard_gamma(concentration: Tensor, generator: Any = None) -> Tensor:
     alpha = concentration.double()
     centre = alpha + 2 / 3
 
-    def turn(_: Any, kept: Tensor, is_done: Tensor) -> Iteration:
+    def iteration(_: Any, kept: Tensor, is_done: Tensor) -> Iteration:
         z = _samples(torch.randn, alpha, generator)
         cube = (1 + z / (9 * centre).sqrt()) ** 3
         is_accepted = -_exponential(alpha, generator) < z * z / 2 + centre * (1 - cube + cube.log())
         now_done = is_done | is_accepted
         return Iteration([torch.where(is_done, kept, centre * cube), now_done], keep_going=~now_done.all())
 
-    (boosted, _), _ = loop(None, [alpha, ~((alpha > 0) & alpha.isfinite())], turn)
+    (boosted, _), _ = loop(None, [alpha, ~((alpha > 0) & alpha.isfinite())], iteration)
     samples = (boosted * _uniform(alpha, generator) ** (1 / alpha)).to(concentration.dtype)
     return samples.clamp(min=torch.finfo(samples.dtype).tiny)
 

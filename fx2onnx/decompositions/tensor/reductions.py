@@ -1,4 +1,4 @@
-"""Reductions whose shape functions fail on dynamic sizes."""
+"""Reductions whose meta functions fail on dynamic sizes."""
 
 from collections.abc import Sequence
 
