@@ -45,7 +45,10 @@ _BITS = 63  # of an int64's magnitude
 
 
 class Arithmetic:
-    """Values are int64, float64 or bool, of shape [] or [1]. `compute` gives that of an argument."""
+    """Emits the nodes of symbolic expressions. `compute` returns the value of a subexpression.
+
+    Values are int64, float64 or bool, of shape [] or [1].
+    """
 
     def __init__(self, g: "Emitter", compute: Callable[[sympy.Basic], Value]) -> None:
         self._g, self._compute = g, compute
@@ -53,7 +56,7 @@ class Arithmetic:
 
     @contextmanager
     def speculating(self) -> Iterator[None]:
-        """Within this nothing may fail, since Python may never compute it, as in `a // n if n else 0`."""
+        """A context for code that must not fail, since Python may skip it, as in `a // n if n else 0`."""
         outer, self._is_speculating = self._is_speculating, True
         try:
             yield
@@ -61,6 +64,7 @@ class Arithmetic:
             self._is_speculating = outer
 
     def constant(self, number: bool | int | float) -> Value:
+        """The number as a literal. Refuses an int that does not fit int64."""
         if isinstance(number, int) and not -(2**_BITS) <= number < 2**_BITS:
             raise Refusal(
                 f"ONNX cannot compute with {number}, which has more than 64 bits. Use a smaller int."
@@ -68,6 +72,7 @@ class Arithmetic:
         return self._g.constant(number)
 
     def emit(self, expr: sympy.Basic) -> Value:
+        """The value of an expression that is not a bare symbol or number."""
         g, compute, kind, args = self._g, self._compute, type(expr), expr.args
         if kind in FLOAT_LOWERINGS:
             result = FLOAT_LOWERINGS[kind](g, *map(compute, args))
@@ -126,7 +131,7 @@ class Arithmetic:
 
 
 def _power(g: "Emitter", base: Value, exponent: Value) -> Value:
-    """By repeated squaring. ONNX Runtime's Pow goes through a double, which holds only the powers of two."""
+    """An integer power, by repeated squaring. ONNX Runtime's Pow rounds through a double."""
     if base.literal is not None and base.literal == 2:
         return g.Pow(base, exponent)
     # Larger powers fit only if the base is -1, 0 or 1, and then only the exponent's parity matters.
@@ -144,7 +149,7 @@ def _bit_length(g: "Emitter", x: Value) -> Value:
 
 
 def _square_root(g: "Emitter", x: Value) -> Value:
-    """The root of the nearest double is right, or one too large."""
+    """The integer square root. The root of the nearest double is right, or one too large."""
     root = g.cast(g.Sqrt(g.cast(x, DType.DOUBLE)), DType.INT64)
     return g.Sub(root, g.cast(g.Greater(g.Mul(root, root), x), DType.INT64))
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from fx2onnx.builder.emitter import Emitter, Origin
-from fx2onnx.builder.sizes import CHECK
+from fx2onnx.builder.metadata import CHECK
 from fx2onnx.builder.values import Operand, Type, Value, outputs_of
 from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Problem
+from fx2onnx.core.onnx_schemas import schema_of
 from fx2onnx.core.symbolic import Number, Size, Symbolic, is_static, product
 from fx2onnx.targets import PORTABLE, Target, target_named
 
@@ -19,7 +22,10 @@ _MOST_ELEMENTS_SPELT_OUT = 64
 
 
 class Builder(Emitter):
-    """Capitalised methods are ONNX operators. The others emit as little as they can, or nothing."""
+    """Emits ONNX nodes into a model.
+
+    Capitalised methods are ONNX operators. The others emit as few nodes as they can, or none.
+    """
 
     def __init__(self, model: ir.Model, target: Target | str = PORTABLE) -> None:
         super().__init__(model)
@@ -32,12 +38,22 @@ class Builder(Emitter):
 
     @property
     def result(self) -> Type:
+        """The traced type of the first result of the operator being lowered."""
         return self.results[0]
+
+    def supports(self, op_type: str, dtype: DType | None = None, *, version: int = 1) -> bool:
+        """Whether the opset has the standard operator and the target runs it, on `dtype` if that is given.
+
+        `version` is the opset that gave the operator a feature which the caller needs.
+        """
+        if self.opset < version or not onnx.defs.has(op_type, self.opset):
+            return False
+        return self.target.supports(schema_of(op_type, self.opset), dtype)
 
     # Shapes
 
     def reshape(self, x: Value, dims: Sequence[Size]) -> Value:
-        """As in PyTorch: one size may be -1, and 0 means empty."""
+        """`x` with these sizes. As in PyTorch, one size may be -1, and 0 means empty."""
         dims = list(dims)
         if -1 in dims:
             others = product(size for size in dims if size != -1)
@@ -50,6 +66,7 @@ class Builder(Emitter):
         return self.Reshape(x, dims, allowzero=1, outputs=typed)
 
     def flatten(self, x: Value) -> Value:
+        """`x` as a vector."""
         return self.reshape(x, [-1])
 
     def expand(self, x: Value, dims: Sequence[Size]) -> Value:
@@ -61,23 +78,28 @@ class Builder(Emitter):
         return self.Expand(x, shape, outputs=Type(x.dtype, tuple(dims)))
 
     def permute(self, x: Value, order: Sequence[int]) -> Value:
+        """`x` with its axes in this order."""
         order = [axis % x.rank for axis in order]
         return x if order == sorted(order) else self.Transpose(x, perm=order)
 
     def transpose(self, x: Value, first: int = -2, second: int = -1) -> Value:
+        """`x` with two axes swapped."""
         order = list(range(x.rank))
         order[first], order[second] = order[second], order[first]
         return self.permute(x, order)
 
     def movedim(self, x: Value, source: int, destination: int) -> Value:
+        """`x` with one axis moved, and the others in their order."""
         order = list(range(x.rank))
         order.insert(destination % x.rank, order.pop(source))
         return self.permute(x, order)
 
     def unsqueeze(self, x: Value, *axes: int) -> Value:
+        """`x` with new axes of size 1, at these positions of the result."""
         return self.Unsqueeze(x, sorted(axis % (x.rank + len(axes)) for axis in axes)) if axes else x
 
     def squeeze(self, x: Value, *axes: int) -> Value:
+        """`x` without these axes of size 1."""
         return self.Squeeze(x, sorted(axis % x.rank for axis in axes)) if axes else x
 
     def slice(
@@ -97,20 +119,24 @@ class Builder(Emitter):
         return result
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        """The parts joined along an existing axis."""
         return parts[0] if len(parts) == 1 else self.Concat(*parts, axis=axis % parts[0].rank)
 
     def stack(self, parts: Sequence[Value], axis: int) -> Value:
+        """The parts joined along a new axis."""
         return self.concat([self.unsqueeze(part, axis) for part in parts], axis)
 
     # New tensors
 
     def full(self, dims: Sequence[Size], fill: Number | Value, dtype: DType) -> Value:
+        """A tensor filled with one number. A small static one is a literal."""
         scalar = self.value(fill, dtype)
         if scalar.literal is not None and is_static(*dims) and product(dims) <= _MOST_ELEMENTS_SPELT_OUT:
             return self.constant(np.full(dims, scalar.literal))
         return self.expand(scalar, dims)
 
     def arange(self, start: Size, end: Size, step: Size = 1) -> Value:
+        """Python's `range` as an int64 vector."""
         if is_static(start, end, step) and len(range(start, end, step)) <= _MOST_ELEMENTS_SPELT_OUT:
             return self.constant(range(start, end, step), DType.INT64)
         return self.Range(start, end, step)
@@ -136,24 +162,28 @@ class Builder(Emitter):
         if_true: Callable[[], Sequence[Operand]],
         if_false: Callable[[], Sequence[Operand]],
     ) -> tuple[Value, ...]:
+        """The results of an If, whose branches are what the two functions emit and return."""
         test = self.value(condition, DType.BOOL)
         has_checks = []
 
-        def arm(body: Callable[[], Sequence[Operand]]) -> Sequence[Operand]:
+        def with_checks(body: Callable[[], Sequence[Operand]]) -> Sequence[Operand]:
             results = body()
             has_checks.append(bool(self._checks))
             # Checks get an output of their own, so that they hold whichever of the others are used.
             return [*results, self._sum_of_checks(self.constant([0]))]
 
-        branches = self.subgraph([], lambda: arm(if_true)), self.subgraph([], lambda: arm(if_false))
-        for branch in () if any(has_checks) else branches:
-            branch.outputs.pop()
+        branches = [self.subgraph([], partial(with_checks, body)) for body in (if_true, if_false)]
+        if not any(has_checks):
+            for branch in branches:
+                branch.outputs.pop()
         pairs = zip(*map(outputs_of, branches), strict=True)
-        if not (types := [self._either(a.typed, b.typed) for a, b in pairs]):
+        if not (types := [self._join_types(a.typed, b.typed) for a, b in pairs]):
             return ()
         results = self.If(test, then_branch=branches[0], else_branch=branches[1], outputs=types)
-        self._checks += results[-1:] if any(has_checks) else []
-        return results[:-1] if any(has_checks) else results
+        if not any(has_checks):
+            return results
+        self._checks.append(results[-1])
+        return results[:-1]
 
     def loop(
         self,
@@ -163,10 +193,10 @@ class Builder(Emitter):
         condition: Operand | None = None,
         carry_types: Sequence[Type] | None = None,
     ) -> tuple[Value, ...]:
-        """Runs `body(index, *carries)` at most `count` times. Returns the last carries, then the stacks.
+        """Runs `body(index, *carries)` at most `count` times. Returns final carries, then scan outputs.
 
-        The body returns the next carries, then any values to stack. If the loop has a `condition` to start,
-        the body returns the condition to go on before those. Carries that change size need `carry_types`.
+        The body returns the next carries, then one slice of each scan output. If the loop has an initial
+        `condition`, the body returns the next one first. Carries that change size need `carry_types`.
         """
         types = list(carry_types or (carry.typed for carry in carries))
 
@@ -178,10 +208,10 @@ class Builder(Emitter):
         start = self.value(True if condition is None else condition, DType.BOOL)
         graph = self.subgraph([Type(DType.INT64, ()), Type(DType.BOOL, ()), *types], step)
         length = count if condition is None and isinstance(count, (int, Symbolic)) else self.new_size()
-        rows = outputs_of(graph)[1 + len(types) :]
-        finals = [self._either(carry.typed, typed) for carry, typed in zip(carries, types)]
-        stacks = [Type(row.dtype, (length, *row.dims)) for row in rows]
-        return self.Loop(trips, start, *carries, body=graph, outputs=finals + stacks)
+        scanned = outputs_of(graph)[1 + len(types) :]
+        finals = [self._join_types(carry.typed, typed) for carry, typed in zip(carries, types)]
+        scan_outputs = [Type(item.dtype, (length, *item.dims)) for item in scanned]
+        return self.Loop(trips, start, *carries, body=graph, outputs=finals + scan_outputs)
 
     def check(self, condition: bool | Symbolic | Value, message: str) -> None:
         """Makes the run fail with this message unless the one-element condition holds."""
@@ -206,7 +236,7 @@ class Builder(Emitter):
         else:  # before 1.27, ONNX Runtime takes adding an empty constant for adding 0
             shape = self.Max(self.Shape(x), self._sum_of_checks(self._checks.pop()))
         checked = self.Reshape(x, shape, allowzero=1, outputs=x.typed)
-        checked.producer().meta[CHECK] = ""
+        CHECK.set(checked.producer(), "")
         return checked
 
     def _sum_of_checks(self, total: Value) -> Value:
@@ -214,7 +244,8 @@ class Builder(Emitter):
             total = self.Add(total, self._checks.pop())
         return total
 
-    def _either(self, a: Type, b: Type) -> Type:
+    def _join_types(self, a: Type, b: Type) -> Type:
+        """The type that covers both: a size on which they differ becomes unknown."""
         if (a.dtype, a.rank, a.container) != (b.dtype, b.rank, b.container):
             raise TypeError(f"one value cannot be both {a} and {b}")
         return replace(a, dims=self.known_dims([m if m == n else None for m, n in zip(a.dims, b.dims)]))

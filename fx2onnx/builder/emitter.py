@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from fx2onnx.builder.adapters import adapt
+from fx2onnx.builder.metadata import WEIGHT_NAME, MetaKey
 from fx2onnx.builder.shape_inference import Dims, infer
 from fx2onnx.builder.sizes import Sizes
 from fx2onnx.builder.values import Operand, Type, Value, active_emitter
@@ -27,18 +29,24 @@ _MOST_SIZES_IN_A_VECTOR = 16
 
 @dataclass(frozen=True)
 class Origin:
-    """What a node was made for."""
+    """The provenance of a node: the line and the traced node that it was emitted for."""
 
     location: Location = field(default_factory=Location)
     step: str = ""  # the name of the traced node
     passes: tuple[str, ...] = ()  # the rewrites that led to the node, in order
 
 
+ORIGIN = MetaKey[Origin]("origin")
+_SERIAL = MetaKey[Iterator[int]]("serial")  # shared by all builders of a model
+
+
 def origin_of(node: ir.Node) -> Origin:
-    return node.meta.get("origin") or Origin()
+    """The node's origin, which is empty if no builder made the node."""
+    return ORIGIN.get(node) or Origin()
 
 
 def empty_model(opset: int) -> ir.Model:
+    """A model with an empty graph at this opset."""
     graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="main")
     oldest_format = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     # Metadata on nodes came with version 10 of the format.
@@ -58,12 +66,12 @@ class Emitter:
         self.origin = Origin()
         self.emitted: list[ir.Node] = []  # for callers to read and clear
         self.sizes = Sizes(self)
-        self._serial = model.meta.setdefault("serial", itertools.count())
+        self._serial = _SERIAL.setdefault(model, itertools.count())
         self._constants: dict[tuple[Any, ...], Value] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Within this, operators on values emit here."""
+        """A context in which Python's operators on values emit their nodes through this emitter."""
         token = active_emitter.set(self)
         try:
             yield
@@ -87,7 +95,8 @@ class Emitter:
         `outputs` is their number or their types. Given a number or a list, the result is a tuple.
         """
         schema = schema_of(op_type, self.opset)
-        inputs = self._inputs(schema, operands)
+        adapted, attributes = adapt(op_type, self.opset, operands, attributes)
+        inputs = self._inputs(schema, adapted)
         given = {name: _plain(value) for name, value in attributes.items() if value is not None}
         for name in given.keys() - schema.attribute_types.keys():
             raise TypeError(f"{op_type} has no attribute {name!r} at opset {self.opset}")
@@ -145,7 +154,7 @@ class Emitter:
         """A weight, stored under `name`, or a close one if another weight has it when the graph is done."""
         value = self._initializer(tensor)
         value.is_weight = True
-        value.meta["name"] = name
+        WEIGHT_NAME.set(value, name)
         return value
 
     def value(self, operand: Operand, dtype: DType | None = None) -> Value:
@@ -159,6 +168,7 @@ class Emitter:
         return operand if dtype is None else self.cast(operand, dtype)
 
     def cast(self, x: Value, dtype: DType) -> Value:
+        """`x` in this dtype. No node is emitted if it has the dtype already, or is a scalar literal."""
         if x.dtype == dtype:
             return x
         if x.literal is not None and x.rank == 0:
@@ -166,10 +176,11 @@ class Emitter:
         return self.op("Cast", x, to=dtype, outputs=replace(x.typed, dtype=dtype))
 
     def new_size(self) -> Symbolic:
-        """A size that only the run can tell. It is read from the first value that has it."""
+        """A new symbol for a size known only at run time. It is read from the first value that has it."""
         return Symbolic(size_symbol(f"unk{next(self._serial)}"))
 
     def known_dims(self, dims: Dims) -> tuple[Size, ...]:
+        """The sizes, with a new symbol for each that is None."""
         return tuple(self.new_size() if dim is None else dim for dim in dims)
 
     def new_value(self, typed: Type) -> Value:
@@ -213,7 +224,7 @@ class Emitter:
         node = ir.Node(
             domain, op_type, inputs, attributes, outputs=results, name=op_type, metadata_props=metadata
         )
-        node.meta["origin"] = self.origin
+        ORIGIN.set(node, self.origin)
         if self.insert_before is None:
             self.graph.append(node)
         else:

@@ -5,18 +5,20 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from fx2onnx.builder.builder import Builder
+from fx2onnx.builder.metadata import MetaKey
 from fx2onnx.builder.values import outputs_of
 from fx2onnx.core.symbolic import Size, Symbolic
 
 # Eager raises where one of these would have no window.
 _WINDOWED = frozenset(("Conv", "ConvTranspose", "MaxPool", "AveragePool"))
+_MAY_BE_ZERO = MetaKey[dict[Symbolic, bool]]("may_be_zero")
 
 
 def may_be_zero(g: Builder, size: Size) -> bool:
     """Whether the size can be 0 although no input of the graph is empty."""
     if not isinstance(size, Symbolic):
         return size == 0
-    known = g.model.meta.setdefault("may_be_zero", {})
+    known = _MAY_BE_ZERO.setdefault(g.model, {})
     if size not in known:
         inputs = set(g.sizes.input_axes)
         known[size] = not _is_positive(size.expr, inputs)

@@ -18,7 +18,7 @@ _SPLITTER = 2.0**27 + 1  # Veltkamp's, for two halves of 26 bits
 
 
 def select(g: "Emitter", condition: Value, if_true: Value, if_false: Value) -> Value:
-    """As Where, whose kernel in ONNX Runtime turns -0.0 into 0.0."""
+    """A Where that keeps -0.0, which ONNX Runtime's kernel turns into 0.0."""
     sides = (if_false, if_true)
     if all(side.literal is not None and (side.literal or not np.signbit(side.literal)) for side in sides):
         return g.Where(condition, if_true, if_false)
@@ -95,7 +95,7 @@ def _product_error(g: "Emitter", a: Value, b: float, product: Value) -> Value:
 
 
 def _round(g: "Emitter", x: Value, ndigits: Value) -> Value:
-    """Python rounds the exact value: 2.675 is just below a tie, although `2.675 * 100` is 267.5."""
+    """Python's `round`, of the exact value: 2.675 is just below a tie, although `2.675 * 100` is 267.5."""
     digits = int(np.asarray(ndigits.literal))
     if digits == 0:
         return g.Round(x)

@@ -1,7 +1,7 @@
-"""Brings in nodes that were built elsewhere, as a small graph whose inputs stand for values of ours.
+"""Emits a fragment: a small graph that was built elsewhere, whose inputs stand for the builder's values.
 
 Passes need the type of every value and know only standard operators. A fragment that they could misread
-stays sealed in one node while they run.
+is held as an opaque subgraph, in one node, while they run.
 """
 
 from collections.abc import Sequence
@@ -12,13 +12,15 @@ import onnx
 import onnx_ir as ir
 
 from fx2onnx.builder.builder import Builder
-from fx2onnx.builder.emitter import origin_of
+from fx2onnx.builder.emitter import ORIGIN, origin_of
+from fx2onnx.builder.metadata import MetaKey
 from fx2onnx.builder.values import Type, Value, outputs_of
 from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Refusal
 from fx2onnx.core.symbolic import Size
 
-_SEALED = "fx2onnx.sealed"
+_OPAQUE_DOMAIN = "fx2onnx.opaque"
+_FRAGMENT = MetaKey[ir.Graph]("fragment")
 
 
 def emit_fragment(
@@ -32,9 +34,9 @@ def emit_fragment(
     sizes = {str(dim): dim for value in inputs for dim in value.dims}
     _forget_other_sizes(fragment, sizes)
     known = dict(zip(fragment.outputs, results, strict=True))
-    if not all(_is_ordinary(node, known) for node in fragment):
-        values = g.custom_op(_SEALED, "Fragment", *inputs, outputs=results)
-        g.emitted[-1].meta["fragment"] = fragment
+    if not all(_is_transparent(node, known) for node in fragment):
+        values = g.custom_op(_OPAQUE_DOMAIN, "Fragment", *inputs, outputs=results)
+        _FRAGMENT.set(g.emitted[-1], fragment)
         return values
 
     ours: dict[Any, Any] = {None: None, **dict(zip(fragment.inputs, inputs, strict=True))}
@@ -47,29 +49,29 @@ def emit_fragment(
 def inline_opaque_subgraphs(g: Builder) -> None:
     """Replaces each opaque node by the nodes that it holds. No pass may run after this."""
     model = g.model
-    if model.opset_imports.pop(_SEALED, None) is None:
+    if model.opset_imports.pop(_OPAQUE_DOMAIN, None) is None:
         return
-    for sealed in [node for node in model.graph.all_nodes() if node.domain == _SEALED]:
-        fragment: ir.Graph = sealed.meta["fragment"]
-        results = [Value(old.typed, old.name) for old in outputs_of(sealed)]
+    for opaque in [node for node in model.graph.all_nodes() if node.domain == _OPAQUE_DOMAIN]:
+        fragment = _FRAGMENT.of(opaque)
+        results = [Value(old.typed, old.name) for old in outputs_of(opaque)]
         fragment.extend(
             [ir.Node("", "Identity", [x], outputs=[y]) for x, y in zip(fragment.outputs, results)]
         )
         fragment.outputs.clear()
-        ir.convenience.replace_all_uses_with(list(fragment.inputs), sealed.inputs)  # type: ignore[arg-type]
+        ir.convenience.replace_all_uses_with(list(fragment.inputs), opaque.inputs)  # type: ignore[arg-type]
         for node in fragment.all_nodes():
-            node.meta["origin"] = origin_of(sealed)
-            node.metadata_props.update(sealed.metadata_props)
+            ORIGIN.set(node, origin_of(opaque))
+            node.metadata_props.update(opaque.metadata_props)
         nodes = list(fragment)
         fragment.remove(nodes)
-        assert sealed.graph is not None
-        sealed.graph.insert_before(sealed, nodes)
-        ir.convenience.replace_all_uses_with(sealed.outputs, results, replace_graph_outputs=True)
-        sealed.graph.remove(sealed, safe=True)
+        assert opaque.graph is not None
+        opaque.graph.insert_before(opaque, nodes)
+        ir.convenience.replace_all_uses_with(opaque.outputs, results, replace_graph_outputs=True)
+        opaque.graph.remove(opaque, safe=True)
 
 
 def _forget_other_sizes(fragment: ir.Graph, sizes: dict[str, Size]) -> None:
-    """Inference makes names up, and the same name in two fragments would claim the same size."""
+    """Drops the names that inference made up: equal names in two fragments would claim equal sizes."""
     carried = (value for graph in fragment.subgraphs() for value in graph.inputs)
     for value in [*carried, *(value for node in fragment.all_nodes() for value in node.outputs)]:
         if value.shape is not None:
@@ -78,7 +80,8 @@ def _forget_other_sizes(fragment: ir.Graph, sizes: dict[str, Size]) -> None:
             )
 
 
-def _is_ordinary(node: ir.Node, known: dict[ir.Value, Type]) -> bool:
+def _is_transparent(node: ir.Node, known: dict[ir.Value, Type]) -> bool:
+    """Whether passes can read the node: it is typed, has no subgraph or strings, and is a known operator."""
     typed = (v in known or (isinstance(v.type, ir.TensorType) and v.shape is not None) for v in node.outputs)
     has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
     has_text = any(value.dtype == DType.STRING for value in node.outputs)

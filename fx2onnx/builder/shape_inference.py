@@ -1,6 +1,6 @@
 """The types of a node's outputs: ONNX's own inference, plus rules that keep symbolic sizes.
 
-Which dtypes an operator accepts is not checked here. The widening pass deals with that.
+Which dtypes an operator accepts is not checked here. Dtype legalization deals with that.
 """
 
 import functools
@@ -18,7 +18,7 @@ from fx2onnx.core.symbolic import Size, Symbolic, ceil_div, certainly, is_static
 
 # None stands for a size that only the run can tell.
 Dims: TypeAlias = Sequence[Size | None]
-_Outline: TypeAlias = tuple[DType, tuple[int | str | None, ...], bytes | None]
+_TypeKey: TypeAlias = tuple[DType, tuple[int | str | None, ...], bytes | None]
 
 _MOST_ELEMENTS_READ = 16
 
@@ -28,9 +28,9 @@ def infer(
 ) -> list[tuple[DType, Dims]]:
     """The dtype and sizes of each of `count` outputs."""
     names: dict[Symbolic, str] = {}
-    outlines = tuple(None if value is None else _outline(value, names) for value in inputs)
+    keys = tuple(None if value is None else _type_key(value, names) for value in inputs)
     frozen = tuple((name, _hashable(attribute)) for name, attribute in attributes.items())
-    inferred = _infer_outlines(schema, outlines, frozen, count)
+    inferred = _infer_cached(schema, keys, frozen, count)
     rule = _RULES.get(schema.definition.name)
     if rule and (dims := rule(*inputs, **attributes)) is not None:
         return [(dtype, dims) for dtype, _ in inferred]
@@ -42,8 +42,8 @@ def infer(
     return [(dtype, [d if isinstance(d, int) else sizes.get(d) for d in dims]) for dtype, dims in inferred]
 
 
-def _outline(value: Value, names: dict[Symbolic, str]) -> _Outline:
-    """A value with its sizes renamed in order of appearance, so that like nodes share one inference."""
+def _type_key(value: Value, names: dict[Symbolic, str]) -> _TypeKey:
+    """A cache key for the value's type. Symbols are numbered as they appear, so like nodes share one."""
     dims = tuple(d if isinstance(d, int) else names.setdefault(d, f"d{len(names)}") for d in value.dims)
     data = value.literal if value.const_value is not None and value.rank < 2 else None
     readable = data is not None and data.size <= _MOST_ELEMENTS_READ
@@ -57,25 +57,25 @@ def _hashable(attribute: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=8192)
-def _infer_outlines(
-    schema: Schema, inputs: tuple[_Outline | None, ...], attributes: tuple[tuple[str, Any], ...], count: int
+def _infer_cached(
+    schema: Schema, inputs: tuple[_TypeKey | None, ...], attributes: tuple[tuple[str, Any], ...], count: int
 ) -> list[tuple[DType, Any]]:
     op_type = schema.definition.name
     bound: dict[str, DType] = {}
     types, data = {}, {}
-    for index, outline in enumerate(inputs):
-        if outline is None:
+    for index, key in enumerate(inputs):
+        if key is None:
             continue
-        dtype, dims, content = outline
+        dtype, dims, content = key
         variable, name = schema.input_variable(index), f"in{index}"
         if bound.setdefault(variable, dtype) != dtype:
             raise TypeError(f"{op_type} got both {bound[variable]} and {dtype}")
         allowed = schema.allowed[variable]
-        stand_in = dtype if dtype in allowed else min(allowed)
-        if stand_in != dtype and DType.FLOAT not in allowed and not dtype.is_integer():
+        compute_dtype = dtype if dtype in allowed else min(allowed)
+        if compute_dtype != dtype and DType.FLOAT not in allowed and not dtype.is_integer():
             raise TypeError(f"input {index} of {op_type} cannot be {dtype}")
-        types[name] = onnx.helper.make_tensor_type_proto(stand_in, dims)
-        if content is not None and stand_in == dtype:
+        types[name] = onnx.helper.make_tensor_type_proto(compute_dtype, dims)
+        if content is not None and compute_dtype == dtype:
             data[name] = onnx.TensorProto(data_type=dtype, dims=dims, raw_data=content)  # type: ignore[arg-type]
 
     names = [f"out{index}" for index in range(count)]
@@ -105,12 +105,18 @@ def _attribute_proto(schema: Schema, name: str, value: Any) -> onnx.AttributePro
 
 
 def broadcast_dims(*shapes: Sequence[Size]) -> Dims:
+    """The sizes that the shapes broadcast to. None where different dynamic sizes meet."""
     result: list[Size | None] = []
-    for axis in range(-max(map(len, shapes)), 0):
-        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1} or {1}
+    for sizes in sizes_by_axis(*shapes):
         static = [size for size in sizes if isinstance(size, int)]
         result.append(static[0] if static else sizes.pop() if len(sizes) == 1 else None)
     return result
+
+
+def sizes_by_axis(*shapes: Sequence[Size]) -> list[set[Size]]:
+    """For each axis of a broadcast, the sizes other than 1 that meet there, or else {1}."""
+    axes = range(-max(map(len, shapes)), 0)
+    return [{shape[axis] for shape in shapes if len(shape) >= -axis} - {1} or {1} for axis in axes]
 
 
 def _unknown(shape: Value) -> Dims:
@@ -172,7 +178,7 @@ def _top_k(x: Value, k: Value, axis: int = -1, **_: int) -> Dims:
     return [count if index == axis % x.rank else size for index, size in enumerate(x.dims)]
 
 
-# A rule gets the node's inputs and attributes. None leaves the answer to ONNX.
+# A rule gets the node's inputs and attributes. It returns None to use ONNX's inference.
 _RULES: dict[str, Callable[..., Dims | None]] = {
     "Concat": _concat,
     "ConstantOfShape": lambda shape, **_: _unknown(shape) if shape.content is None else shape.content,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import sympy
 
 from fx2onnx.builder.arithmetic import Arithmetic
+from fx2onnx.builder.metadata import CHECK, MetaKey
 from fx2onnx.builder.values import Type, Value
 from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Refusal
@@ -18,31 +19,30 @@ from fx2onnx.core.symbolic import Number, Size, Symbolic, from_expr, label
 if TYPE_CHECKING:
     from fx2onnx.builder.emitter import Emitter
 
-# A node that carries a run-time check. No pass may rewrite it or look through it.
-CHECK = "check"
+_DEFINITIONS = MetaKey[dict[sympy.Basic, sympy.Basic]]("size_definitions")
+_INPUT_AXES = MetaKey[dict[sympy.Basic, list[tuple[Value, int | None]]]]("input_axes")
 
 
 class UnknownSize(Refusal):
-    """No value in reach has this size."""
+    """Raised for a size that no value in scope has."""
 
 
 class Sizes:
-    """Knows where each symbol can be read, and what has been computed in the graphs now open."""
+    """Records where each symbol can be read, and which expressions the open graphs have computed."""
 
     def __init__(self, g: "Emitter") -> None:
         self._g = g
-        self.definitions: dict[sympy.Basic, sympy.Basic] = g.model.meta.setdefault("size_definitions", {})
+        self.definitions = _DEFINITIONS.setdefault(g.model, {})
         # Where each symbol is in the graph's inputs: an axis, or None for a scalar's content.
         # If it is in several places, the graph checks that they agree.
-        self.input_axes: dict[sympy.Basic, list[tuple[Value, int | None]]]
-        self.input_axes = g.model.meta.setdefault("input_axes", {})
+        self.input_axes = _INPUT_AXES.setdefault(g.model, {})
         self._axes: ChainMap[sympy.Basic, tuple[Value, int]] = ChainMap()
         self._computed: ChainMap[Any, Value] = ChainMap()
         self._arithmetic = Arithmetic(g, self._compute)
 
     @contextmanager
     def scope(self, near: Sequence[Value | None] = ()) -> Iterator[None]:
-        """What is learnt within this is forgotten after it, as a subgraph's values are."""
+        """A scope whose sizes are forgotten at its end, as a subgraph's are. It observes `near` first."""
         outer = self._axes, self._computed
         self._axes, self._computed = self._axes.new_child(), self._computed.new_child()
         try:
@@ -65,6 +65,7 @@ class Sizes:
         self._computed[number.expr] = scalar
 
     def scalar(self, number: Symbolic) -> Value:
+        """The number as a value of rank 0."""
         return self._of_rank(0, number)
 
     def vector(self, items: Sequence[Number | Value]) -> Value:
@@ -87,7 +88,7 @@ class Sizes:
         zero = g.Gather(
             [0], g.cast(violation if violation.rank else g.Unsqueeze(violation, [0]), DType.INT64)
         )
-        zero.producer().meta[CHECK] = message
+        CHECK.set(zero.producer(), message)
         return zero
 
     def _part(self, item: Any) -> Value:
@@ -136,7 +137,7 @@ class Sizes:
     def _derive(self, expr: sympy.Basic) -> Value:
         if expr in self.input_axes:
             return self._read_inputs(expr)
-        if expr in self._axes and not all(map(self._is_at_hand, expr.free_symbols)):
+        if expr in self._axes and not all(map(self._is_in_scope, expr.free_symbols)):
             return self._read(*self._axes[expr])
         if expr in self.definitions:
             return self._compute(self.definitions[expr])
@@ -144,7 +145,7 @@ class Sizes:
             return self._arithmetic.emit(expr)
         raise UnknownSize(f"The size {label(expr)} cannot be computed at this point of the graph.")
 
-    def _is_at_hand(self, symbol: sympy.Basic) -> bool:
+    def _is_in_scope(self, symbol: sympy.Basic) -> bool:
         return symbol in self.input_axes or symbol in self._computed
 
     def _read(self, value: Value, axis: int | None) -> Value:
@@ -162,5 +163,5 @@ class Sizes:
         # The trace took them for equal, but eager might broadcast a 1 among them.
         spread = g.Abs(g.Sub(*sizes)) if len(sizes) == 2 else g.Sub(g.Max(*sizes), g.Min(*sizes))
         size = g.Gather(self._part(sizes[0]), spread)
-        size.producer().meta[CHECK] = f"all inputs must agree on {label(symbol)}"
+        CHECK.set(size.producer(), f"all inputs must agree on {label(symbol)}")
         return size

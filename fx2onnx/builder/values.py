@@ -22,7 +22,7 @@ active_emitter: ContextVar["Emitter"] = ContextVar("active_emitter")
 
 @dataclass(frozen=True)
 class Type:
-    """What a value holds. For a sequence or an optional, `dims` describe the tensors inside."""
+    """The dtype and sizes of a value. For a sequence or an optional, those of the tensors inside."""
 
     dtype: DType
     dims: tuple[Size, ...]
@@ -30,6 +30,7 @@ class Type:
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.dims)
 
     def __str__(self) -> str:
@@ -62,19 +63,23 @@ class Value(ir.Value):
         self.is_weight = False
 
     def retype(self, typed: Type) -> None:
+        """Sets the type, and with it what the ONNX file declares."""
         self.typed = typed
         self.type, self.shape = _declaration(typed)
 
     @property  # type: ignore[misc]
     def dtype(self) -> DType:
+        """The dtype of the elements."""
         return self.typed.dtype
 
     @property
     def dims(self) -> tuple[Size, ...]:
+        """The size of each axis, as an int or a symbolic expression."""
         return self.typed.dims
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.typed.dims)
 
     @property
@@ -107,6 +112,7 @@ def inputs_of(owner: ir.Node | ir.Graph) -> Sequence[Value]:
 
 
 def outputs_of(owner: ir.Node | ir.Graph) -> Sequence[Value]:
+    """The outputs as the typed values that they are."""
     return cast(Sequence[Value], owner.outputs)
 
 

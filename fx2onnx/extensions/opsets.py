@@ -52,7 +52,10 @@ def _means_the_same(node: ir.Node, opset: int) -> bool:
         return False
     if not onnx.defs.has(node.op_type, opset):
         return False
-    (old_inputs, old), (new_inputs, new) = _outline(node.op_type, written), _outline(node.op_type, opset)
+    (old_inputs, old), (new_inputs, new) = (
+        _schema_key(node.op_type, written),
+        _schema_key(node.op_type, opset),
+    )
     return (
         len(node.inputs) <= len(new_inputs)
         and old_inputs[: len(node.inputs)] == new_inputs[: len(node.inputs)]
@@ -63,7 +66,7 @@ def _means_the_same(node: ir.Node, opset: int) -> bool:
 
 
 @functools.cache
-def _outline(op_type: str, opset: int) -> tuple[list[str], dict[str, onnx.AttributeProto]]:
+def _schema_key(op_type: str, opset: int) -> tuple[list[str], dict[str, onnx.AttributeProto]]:
     """The names of the inputs, and each attribute's default."""
     schema = onnx.defs.get_schema(op_type, opset)
     defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()}

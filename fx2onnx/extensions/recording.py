@@ -23,7 +23,7 @@ def _operator(op_type: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 class Tensor(ir.Value):
-    """What the function computes with. Only its arguments know their shape and dtype, as in torch.onnx."""
+    """A value in an ONNX Script function. As in torch.onnx, only arguments know their shape and dtype."""
 
     __slots__ = ("opset",)
 
@@ -33,6 +33,7 @@ class Tensor(ir.Value):
 
     @property
     def rank(self) -> int | None:
+        """The number of axes, if it is known."""
         return None if self.shape is None else len(self.shape)
 
     def __mod__(self, other: Any) -> Any:
@@ -58,11 +59,12 @@ class Recorder:
         self.op = getattr(onnxscript, f"opset{opset}")
         graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="translation")
         self._model = ir.Model(graph, ir_version=10)
-        self._stand_ins: dict[Value, Tensor] = {}
+        self._proxies: dict[Value, Tensor] = {}
         self.sources: list[Value] = []  # what each input of the graph stands for
 
-    def stand_in(self, value: Value) -> Tensor:
-        if value not in self._stand_ins:
+    def proxy(self, value: Value) -> Tensor:
+        """The tensor that the function gets in place of one of the builder's values."""
+        if value not in self._proxies:
             if value.literal is not None and value.literal.size <= _LARGEST_LITERAL_SHOWN:
                 tensor = self._constant(value.literal)
             else:
@@ -70,8 +72,8 @@ class Recorder:
                 self._model.graph.inputs.append(tensor)
                 self.sources.append(value)
             tensor.type, tensor.shape = value.type, value.shape
-            self._stand_ins[value] = tensor
-        return self._stand_ins[value]
+            self._proxies[value] = tensor
+        return self._proxies[value]
 
     def finish(self, results: Sequence[Any]) -> ir.Model:
         """The model that computes these results, with every function inlined."""
@@ -80,6 +82,7 @@ class Recorder:
         return InlinePass()(self._model).model
 
     def eval_op(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Records a call to an operator. ONNX Script calls this."""
         if op.op_signature is None:  # an operator of the user's own domain
             inputs, attributes = (
                 [self._operand(arg) for arg in args],
@@ -90,6 +93,7 @@ class Recorder:
         return self._append(op, inputs, attributes, _output_count(op, inputs, kwargs))
 
     def eval_function(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Records a call to an ONNX Script function. ONNX Script calls this."""
         if function.traceable:
             return function.function(*args, **kwargs)
         for called in (function, *function.function_ir.get_called_functions().values()):

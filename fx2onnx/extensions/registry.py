@@ -22,16 +22,18 @@ _MODULES_OF_SIZE_ARITHMETIC = ("_operator", "math")
 
 @dataclass
 class Extensions:
-    """An operator is in `lowerings` or in `bodies`: whichever it was given last."""
+    """The user's lowerings, bodies and passes. An operator has a lowering or a body, whichever came last."""
 
     lowerings: dict[OpOverload, Lowering] = field(default_factory=dict)
     bodies: dict[OpOverload, Callable[..., Any]] = field(default_factory=dict)
     passes: list[Callable[[ir.Model], Any]] = field(default_factory=list)
 
     def copy(self) -> Self:
+        """A copy that later registrations do not change."""
         return replace(self, lowerings=dict(self.lowerings), bodies=dict(self.bodies), passes=[*self.passes])
 
     def set_lowering(self, op: OpOverload, lowering: Lowering) -> None:
+        """Registers a lowering. Refuses an operator that mutates its arguments."""
         if writes(op):
             raise InputError(
                 f"{op} writes to its arguments, which an ONNX node cannot. "
@@ -41,10 +43,12 @@ class Extensions:
         self.lowerings[op] = lowering
 
     def set_body(self, op: OpOverload, body: Callable[..., Any]) -> None:
+        """Registers the PyTorch code to trace in place of an operator."""
         self.lowerings.pop(op, None)
         self.bodies[op] = body
 
     def operators(self) -> CustomOperators:
+        """The operators that capture must keep whole, and those that it must trace through."""
         return CustomOperators(self.lowerings.keys(), self.bodies)
 
 
@@ -63,12 +67,13 @@ _in_force = ContextVar("extensions", default=Extensions())  # noqa: B039  (share
 
 
 def in_force() -> Extensions:
+    """The extensions that are registered in the current scope."""
     return _in_force.get()
 
 
 @contextmanager
 def scope() -> Iterator[None]:
-    """Whatever is registered within this is forgotten at its end."""
+    """A context at whose end everything registered within it is forgotten."""
     token = _in_force.set(in_force().copy())
     try:
         yield
@@ -95,6 +100,7 @@ def registered(translations: Mapping[Any, Callable[..., Any]] | None = None) -> 
 
 
 def name_of_function(function: Callable[..., Any]) -> str:
+    """The name of a callable, for messages."""
     return getattr(function, "__name__", type(function).__name__)
 
 

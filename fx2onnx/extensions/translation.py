@@ -21,6 +21,8 @@ from fx2onnx.lowering import LOWERINGS, Lowering, Promote
 
 
 def lowering_from(op: OpOverload, function: Callable[..., Any]) -> Lowering:
+    """The lowering that records an ONNX Script function and emits its nodes."""
+
     def lowering(g: Builder, *args: Any, **kwargs: Any) -> Any:
         with blaming(function):
             results = _translate(g, op, function, args, kwargs)
@@ -41,10 +43,10 @@ def _translate(
         if isinstance(arg, list):
             return [convert(item) for item in arg]
         if isinstance(arg, (Value, Symbolic)):
-            return recorder.stand_in(g.value(arg))
+            return recorder.proxy(g.value(arg))
         return str(arg) if isinstance(arg, (torch.device, torch.layout, torch.memory_format)) else arg
 
-    args, kwargs = _fitted(op, function, args, kwargs)
+    args, kwargs = _with_required_defaults(op, function, args, kwargs)
     with evaluator.default_as(recorder):
         returned = function(*map(convert, args), **{name: convert(arg) for name, arg in kwargs.items()})
         if _returns_several(op) and _is_sequence(returned, len(g.results)):
@@ -58,10 +60,10 @@ def _translate(
     return list(emit_fragment(g, fragment, recorder.sources, types))
 
 
-def _fitted(
+def _with_required_defaults(
     op: OpOverload, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """A call leaves out what is at the operator's default. The function gets it if it has no default."""
+    """The call's arguments, plus the operator's defaults for parameters that the function requires."""
     parameters = inspect.signature(function).parameters
     required = [p for p in parameters.values() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
     left_out = [a for a in arguments_of(op)[len(args) : len(required)] if not a.is_keyword]

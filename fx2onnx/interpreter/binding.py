@@ -26,6 +26,7 @@ class _Accepts(NamedTuple):
 
 
 def call_lowering(g: Builder, lowering: Lowering, node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls a lowering with the node's arguments. Refuses one that it would ignore, unless at its default."""
     op = node.target
     if not isinstance(op, OpOverload):
         return lowering.function(g, *args, **kwargs)
@@ -68,7 +69,7 @@ def _accepted_by(function: Callable[..., Any]) -> _Accepts:
 
 
 def _spread(value: Any, argument: Argument) -> Any:
-    """`stride=[2]` stands for a 2 on each axis."""
+    """The argument with one item for each axis: `stride=[2]` stands for a 2 on each."""
     if argument.length and isinstance(value, int):
         value = [value]
     return (
@@ -89,7 +90,7 @@ def _is_operand(argument: Argument, lowering: Lowering) -> bool:
 
 def _promoted(g: Builder, lowering: Lowering, operands: dict[str, Any]) -> dict[str, Any]:
     if lowering.promote is Promote.COMMON:
-        dtype = _common_dtype(tuple(_standing(x) for x in operands.values() if x is not None))
+        dtype = _common_dtype(tuple(_promotion_key(x) for x in operands.values() if x is not None))
     else:
         dtype = g.result.dtype
     wide = DType.FLOAT if lowering.promote is Promote.PRECISE and dtype in _HALVES else dtype
@@ -102,7 +103,7 @@ def _promoted(g: Builder, lowering: Lowering, operands: dict[str, Any]) -> dict[
     return {name: convert(operand) for name, operand in operands.items()}
 
 
-def _standing(operand: Any) -> Any:
+def _promotion_key(operand: Any) -> Any:
     """All that promotion looks at: a number's kind, or a tensor's dtype and whether it has dimensions."""
     if isinstance(operand, Value):
         return to_torch_dtype(operand.dtype), min(operand.rank, 1)
@@ -110,9 +111,10 @@ def _standing(operand: Any) -> Any:
 
 
 @functools.cache
-def _common_dtype(standings: tuple[Any, ...]) -> DType:
+def _common_dtype(keys: tuple[Any, ...]) -> DType:
     samples = [
-        s() if isinstance(s, type) else torch.empty([0] * s[1], dtype=s[0], device="cpu") for s in standings
+        key() if isinstance(key, type) else torch.empty([0] * key[1], dtype=key[0], device="cpu")
+        for key in keys
     ]
     return onnx_dtype(
         elementwise_dtypes(*samples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]

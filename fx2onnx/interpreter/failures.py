@@ -9,6 +9,7 @@ import onnx_ir as ir
 from torch import fx
 
 from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.builder.metadata import MetaKey
 from fx2onnx.core.errors import Problem, Refusal, UnsupportedError, brief
 from fx2onnx.core.pytree import flattened, map_nested
 from fx2onnx.core.symbolic import Symbolic
@@ -27,6 +28,9 @@ class Failure:
     cause: Exception
 
 
+FAILURE = MetaKey[Failure]("failure")  # on a placeholder node
+
+
 def emit_placeholder(g: Builder, types: TracedTypes, node: fx.Node, arguments: Any, error: Exception) -> Any:
     """Emits a node that stands for one that failed. Returns its results, arranged as the trace has them."""
     if (typed := node.meta["type"]) is None:
@@ -34,7 +38,7 @@ def emit_placeholder(g: Builder, types: TracedTypes, node: fx.Node, arguments: A
     inputs = [value for value in flattened(arguments) if isinstance(value, Value)]
     outputs = [_any_type(types, leaf) for leaf in flattened(typed) if leaf is not None]
     values = iter(g.custom_op(DOMAIN, "Unsupported", *inputs, outputs=outputs))
-    g.emitted[-1].meta["failure"] = _failure(types, node, error)
+    FAILURE.set(g.emitted[-1], _failure(types, node, error))
     result = map_nested(lambda leaf: None if leaf is None else next(values), typed)
     return types.check_result(result, typed) if isinstance(typed, Symbolic) else result
 
@@ -50,7 +54,7 @@ def failures_in(model: ir.Model) -> list[Failure]:
     """The failures in a graph. Remove dead code first: an operator whose result is unused does not matter."""
     if model.opset_imports.pop(DOMAIN, None) is None:
         return []
-    return [node.meta["failure"] for node in model.graph.all_nodes() if node.domain == DOMAIN]
+    return [FAILURE.of(node) for node in model.graph.all_nodes() if node.domain == DOMAIN]
 
 
 def report(failures: Sequence[Failure], model_name: str, opset: int) -> UnsupportedError:

@@ -27,7 +27,7 @@ pointwise(
 
 
 def _fits_attributes(x: Value, *numbers: Number) -> bool:
-    """ONNX stores a float attribute as a constant float32."""
+    """Whether the numbers can be float attributes, which ONNX stores as constant float32."""
     return x.dtype != DType.DOUBLE and all(isinstance(number, (int, float)) for number in numbers)
 
 
@@ -82,7 +82,7 @@ def celu(g: Builder, x: Value, alpha: Number) -> Value:
 
 @lowers(aten.gelu)
 def gelu(g: Builder, x: Value, *, approximate: str) -> Value:
-    if g.opset >= 20 and x.dtype != DType.DOUBLE:
+    if g.supports("Gelu", x.dtype):
         return g.Gelu(x, approximate=approximate)
     x = precise(g, x)
     if approximate == "tanh":
@@ -100,7 +100,7 @@ def softplus_(g: Builder, x: Value, beta: Number, limit: Number) -> Value:
 
 @lowers(aten.mish)
 def mish(g: Builder, x: Value) -> Value:
-    return g.Mish(x) if g.opset >= 18 and x.dtype != DType.DOUBLE else x * g.Tanh(softplus(g, x))
+    return g.Mish(x) if g.supports("Mish", x.dtype) else x * g.Tanh(softplus(g, x))
 
 
 @lowers(aten.log_sigmoid_forward)
@@ -133,5 +133,5 @@ def log_softmax(g: Builder, x: Value, dim: int, applied_dtype: object = None) ->
 
 @lowers(aten._safe_softmax, promote=Promote.RESULT)
 def safe_softmax(g: Builder, x: Value, dim: int) -> Value:
-    """A row of nothing but -inf gives zeros."""
+    """A softmax that gives zeros for a row of nothing but -inf."""
     return g.Where(any_of(g, ~g.Equal(x, -math.inf), dim, keepdims=True), softmax(g, x, dim), 0)

@@ -16,7 +16,7 @@ _FLOAT16 = torch.finfo(torch.float16)
 
 
 def _on_floats(function: Callable[[Builder, Value], Value]) -> Callable[[Builder, Value], Value]:
-    """A rounding, which leaves integers as they are."""
+    """A lowering for a rounding operator, which leaves integers as they are."""
     return lambda g, x: function(g, x) if x.dtype.is_floating_point() else x
 
 
@@ -168,7 +168,7 @@ def _repeated_product(g: Builder, x: Value, count: int) -> Value:
 
 
 def _integer_power(g: Builder, x: Value, exponent: Value) -> Value:
-    """Squares and multiplies, once for each bit of the largest exponent."""
+    """An integer power, by one squaring and one product for each bit of the largest exponent."""
 
     def step(_: Value, power: Value, square: Value, bits: Value) -> list[Operand]:
         rest = bits / 2
@@ -204,7 +204,7 @@ lowers(aten.clamp_max)(lambda g, x, high: clamp(g, x, None, high))
 
 @lowers(aten.lerp, promote=Promote.PRECISE)
 def lerp(g: Builder, start: Value, end: Value, weight: Value | Number) -> Value:
-    """Measured from the nearer end, so that the weights 0 and 1 give the ends exactly."""
+    """Interpolates from the nearer end, so that the weights 0 and 1 give the ends exactly."""
     span = end - start
     if isinstance(weight, (int, float)):
         return start + span * weight if abs(weight) < 0.5 else end - span * (1 - weight)
@@ -224,7 +224,7 @@ def addcdiv(g: Builder, x: Value, dividend: Value, divisor: Value, *, value: Num
 
 @lowers(aten.hypot, prims.hypot, promote=Promote.PRECISE)
 def hypot(g: Builder, x: Value, other: Value) -> Value:
-    """Scaled by the longer side, so that no square overflows."""
+    """The hypotenuse, scaled by the longer side so that no square overflows."""
     sides = g.Abs(x), g.Abs(other)
     longer = g.Max(*sides)
     ratio = g.Where(longer > 0, g.Min(*sides) / longer, 0)

@@ -25,6 +25,7 @@ class _Masking:
     rows: Value | None = None  # 0 for a query that may see no key, and otherwise 1
 
     def zeroed(self, result: Value) -> Value:
+        """The result, with zeros for each query that sees no key."""
         return result if self.rows is None else result * self.rows
 
 
@@ -73,6 +74,7 @@ def _default_scale(g: Builder, width: Size) -> float | Value:
 
 
 def dropped(g: Builder, x: Value, rate: Number) -> Value:
+    """`x` after dropout at this rate."""
     return x if rate == 0 else g.Where(g.RandomUniformLike(x, dtype=DType.FLOAT) >= rate, x / (1 - rate), 0)
 
 
@@ -81,7 +83,7 @@ def _weights(g: Builder, scores: Value, dropout: Number) -> Value:
 
 
 def _fits_standard_operator(g: Builder, query: Value, key: Value, value: Value, scale: Number | None) -> bool:
-    """Attention does not broadcast, takes the root of its scale, and takes no float64 or empty tensors."""
+    """Whether Attention applies. It does not broadcast, roots its scale, and takes no float64 or size 0."""
     return (
         query.rank == key.rank == value.rank == 4
         and query.dtype != DType.DOUBLE
@@ -127,7 +129,7 @@ def attention(
     scale: Number | None,
     enable_gqa: bool,
 ) -> Value:
-    if g.opset >= 23 and dropout == 0 and _fits_standard_operator(g, query, key, value, scale):
+    if g.supports("Attention") and dropout == 0 and _fits_standard_operator(g, query, key, value, scale):
         return _standard_attention(g, query, key, value, mask, is_causal, scale)
     masking = _masking(g, mask, is_causal, query, key)
     weights = _weights(g, _scores(g, query, key, masking, scale, enable_gqa), dropout)

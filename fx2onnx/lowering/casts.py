@@ -24,7 +24,7 @@ def convert(g: Builder, x: Value, *target: object, **options: object) -> Value:
     dtype = g.result.dtype
     if dtype == x.dtype or dtype not in _SATURATES:
         return g.cast(x, dtype)
-    if g.opset < 19:
+    if not g.supports("Cast", version=19):
         raise Refusal("ONNX has float8 from opset 19. Pass opset_version=19.")
     return g.Cast(x, to=dtype, saturate=_SATURATES[dtype], outputs=Type(dtype, x.dims))
 

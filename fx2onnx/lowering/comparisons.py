@@ -14,7 +14,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def _float_test(test: Callable[[Builder, Value], Value], otherwise: bool = False) -> Callable[..., Value]:
-    """A test that has one answer for all integers."""
+    """A lowering for a predicate that has the same value for all integers."""
     return lambda g, x: test(g, x) if x.dtype.is_floating_point() else g.full(x.dims, otherwise, DType.BOOL)
 
 

@@ -1,4 +1,4 @@
-"""The few operators that see a complex tensor whole. The rest are composites of its two parts."""
+"""The few operators that see a complex tensor whole. The rest are decompositions of its two parts."""
 
 import torch
 

@@ -25,6 +25,7 @@ class _Term(NamedTuple):
     labels: Labels
 
     def sizes(self, labels: Labels) -> list[Size]:
+        """The sizes of the axes with these labels."""
         return [self.value.dims[self.labels.index(label)] for label in labels]
 
     def arranged(self, g: Builder, labels: Labels) -> Value:
@@ -33,6 +34,7 @@ class _Term(NamedTuple):
         return g.unsqueeze(x, *(axis for axis, label in enumerate(labels) if label not in self.labels))
 
     def without(self, value: Value, axes: Collection[int]) -> "_Term":
+        """A term for `value`, which has lost these axes."""
         return _Term(value, [label for axis, label in enumerate(self.labels) if axis not in axes])
 
 
@@ -81,8 +83,8 @@ def contract(
         x = g.cast(x, DType.INT64) if x.dtype == DType.BOOL else x
         broadcast = [axis for axis, label in enumerate(labels) if x.dims[axis] == 1 and label in wide]
         terms.append(_diagonals(g, _Term(x, labels).without(g.squeeze(x, *broadcast), broadcast)))
-    for turn in range(len(terms) - 1):
-        first, second = sorted(path[2 * turn : 2 * turn + 2]) if path else (0, 1)
+    for step in range(len(terms) - 1):
+        first, second = sorted(path[2 * step : 2 * step + 2]) if path else (0, 1)
         b, a = terms.pop(second), terms.pop(first)
         kept = list(dict.fromkeys([*output, *(label for term in terms for label in term.labels)]))
         terms.insert(len(terms) if path else 0, _multiplied(g, a, b, kept))

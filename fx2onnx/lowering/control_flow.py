@@ -11,7 +11,7 @@ from fx2onnx.lowering.registry import lowers
 
 @lowers(Primitive.BRANCH, complex=True)
 def branch(g: Builder, condition: bool | Symbolic, if_true: Any, if_false: Any) -> Sequence[Value]:
-    if is_static(condition):  # decided by a size that the model fixed later on
+    if is_static(condition):  # decided by a size that was specialized later on
         return if_true() if condition else if_false()
     return g.cond(condition, if_true, if_false)
 
@@ -22,7 +22,7 @@ def loop(g: Builder, count: Size | None, starts: Any, carries: Sequence[Value], 
     if not types:
         return ()
     results = list(g.loop(count, carries, body, starts, body.input_types[1:]))
-    # After no turns at all, a runtime can only guess at the shape of a stack.
+    # After no iterations, a runtime can only guess at the shape of a scan output.
     for index in range(len(carries), len(results)):
         if not is_static(*types[index].dims[1:]):
             length = g.Shape(results[index], start=0, end=1)

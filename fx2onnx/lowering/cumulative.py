@@ -22,11 +22,11 @@ def doubling(
             carries = step(2**power, *carries)
         return carries
 
-    def turn(_: Value, stride: Value, *carried: Value) -> list[Operand]:
+    def iteration(_: Value, stride: Value, *carried: Value) -> list[Operand]:
         doubled = stride * 2
         return [doubled < limit, doubled, *step(stride, *carried)]
 
-    return g.loop(None, [g.value(1), *carries], turn, limit > 1)[1:]
+    return g.loop(None, [g.value(1), *carries], iteration, limit > 1)[1:]
 
 
 def _scan(
@@ -55,7 +55,7 @@ def cumsum(g: Builder, x: Value, dim: int) -> Value:
 
 @lowers(aten.cumprod, promote=Promote.RESULT)
 def running_product(g: Builder, x: Value, dim: int) -> Value:
-    """In float64, as in eager: a stretch of the row may overflow float32 although no prefix does."""
+    """The running product, in float64 as in eager: part of a row may overflow float32 if no prefix does."""
     wide = g.cast(x, DType.DOUBLE if x.dtype.is_floating_point() else DType.INT64)
     return _scan(g, [wide], dim, lambda earlier, later: [earlier * later])[0]
 
@@ -66,7 +66,7 @@ def logcumsumexp(g: Builder, x: Value, dim: int) -> Value:
 
 
 def _running_extreme(reaches: str, g: Builder, x: Value, dim: int) -> Sequence[Operand]:
-    """The latest of equal extremes counts, and NaN outdoes every number."""
+    """The running maximum or minimum. The latest of equal extremes counts, and NaN beats every number."""
     if x.rank == 0:
         return x, 0
 

@@ -58,8 +58,7 @@ def _transform(
         x = g.cast(x, DType.DOUBLE)
 
     typed = Type(x.dtype, (*x.dims[:axis], bins, *x.dims[axis + 1 : -1], 2))
-    axis_input, axis_attribute = (axis, None) if g.opset >= 20 else (None, axis)
-    z = g.DFT(x, None, axis_input, axis=axis_attribute, inverse=inverse, onesided=onesided, outputs=typed)
+    z = g.DFT(x, None, axis, inverse=inverse, onesided=onesided, outputs=typed)
     if power := inverse - normalization / 2:  # ONNX's inverse has divided by the length
         z = z * (length**power if isinstance(length, int) else g.Pow(g.value(length, z.dtype), power))
     return g.cast(z, dtype)

@@ -28,16 +28,21 @@ class Stretch:
         return g.value((self.size - 1) * minimum(self.count - 1, 1), dtype) / maximum(self.count - 1, 1)
 
     def ordinals(self, g: Builder, dtype: DType) -> Value:
+        """The index of each output sample."""
         return g.cast(g.arange(0, self.count), dtype)
 
 
 @dataclass(frozen=True)
 class Filter:
+    """An interpolation kernel: its radius, and the weight at each distance."""
+
     radius: int
     weigh: Callable[[Builder, Value], Value]  # given distances within the radius
 
 
 def cubic(a: float) -> Filter:
+    """The cubic convolution kernel with coefficient `a`."""
+
     def weigh(g: Builder, d: Value) -> Value:
         return g.Where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
 
@@ -54,6 +59,7 @@ LANCZOS = Filter(3, _lanczos)
 
 
 def nearest(g: Builder, x: Value, stretch: Stretch, step: Value, offset: float) -> Value:
+    """Nearest-neighbour resampling along one axis."""
     ordinals = stretch.ordinals(g, step.dtype)
     positions = g.cast((ordinals + offset if offset else ordinals) * step, DType.INT64)
     return g.Gather(x, g.Min(positions, stretch.size - 1), axis=stretch.axis)
@@ -65,7 +71,7 @@ def _weighted_sum(g: Builder, x: Value, axis: int, positions: Value, weights: Va
 
 
 def interpolated(g: Builder, x: Value, stretch: Stretch, step: Value, kind: Filter, aligned: bool) -> Value:
-    """Neighbours beyond the border repeat it."""
+    """`x` interpolated along one axis. Neighbours beyond the border repeat the border."""
     ordinals = g.unsqueeze(stretch.ordinals(g, x.dtype), 1)
     centres = ordinals * step if aligned else (ordinals + 0.5) * step - 0.5
     positions = g.Floor(centres) + list(range(1 - kind.radius, 1 + kind.radius))
@@ -74,7 +80,7 @@ def interpolated(g: Builder, x: Value, stretch: Stretch, step: Value, kind: Filt
 
 
 def antialiased(g: Builder, x: Value, stretch: Stretch, step: Value, kind: Filter, in_bytes: bool) -> Value:
-    """The filter widens with the step. Neighbours beyond the border are left out."""
+    """`x` resampled along one axis by a filter that widens with the step, and ends at the border."""
     width = g.Max(step, 1)
     centres = (g.unsqueeze(stretch.ordinals(g, x.dtype), 1) + 0.5) * step
     first = g.Max(g.Floor(centres - width * kind.radius + 0.5), 0)
@@ -90,7 +96,7 @@ def antialiased(g: Builder, x: Value, stretch: Stretch, step: Value, kind: Filte
 
 
 def _in_16_bits(g: Builder, weights: Value) -> Value:
-    """For bytes, eager rounds the weights to as many binary places as leave the largest within int16."""
+    """The weights as eager rounds them for bytes: to as many bits as leave the largest within int16."""
     units = g.constant([2**places for places in range(23)], weights.dtype)
     fits = reduce(g, "ReduceMax", weights) * units + 0.5 < 2**15
     unit = reduce(g, "ReduceMax", g.Where(fits, units, 1))

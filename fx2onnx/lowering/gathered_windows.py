@@ -28,6 +28,7 @@ class Runs:
 
 
 def sliding_runs(g: Builder, window: Window, size: Size) -> Runs:
+    """The elements that each sliding window covers along one axis, padding excluded."""
     step = window.dilation
     starts = g.unsqueeze(g.arange(0, window.count(size)), 1) * window.stride - window.before
     ends = starts + (window.span - 1)
@@ -38,6 +39,7 @@ def sliding_runs(g: Builder, window: Window, size: Size) -> Runs:
 
 
 def adaptive_runs(g: Builder, size: Size, count: Size) -> Runs:
+    """The elements that each window of adaptive pooling covers along one axis."""
     scaled = g.unsqueeze(g.arange(0, count), 1) * size
     divides = count == 1 or (is_static(size, count) and count and size % count == 0)
     longest = ceil_div(size, count) + (0 if divides else 1) if count != 0 else 1
@@ -45,7 +47,7 @@ def adaptive_runs(g: Builder, size: Size, count: Size) -> Runs:
 
 
 def maximum_of_runs(g: Builder, x: Value, runs: Sequence[Runs], with_indices: bool) -> Any:
-    """The last axis goes first, so that among equal maxima the first in memory wins, as in PyTorch."""
+    """Max pooling over runs, last axis first, so that the first of equal maxima wins as in PyTorch."""
     indices, stride = None, 1
     for axis, run in zip(reversed(range(x.rank)), reversed(runs)):
         size, positions = x.dims[axis], g.Min(run.reach(g), run.last)
@@ -64,7 +66,7 @@ def maximum_of_runs(g: Builder, x: Value, runs: Sequence[Runs], with_indices: bo
 
 
 def average_of_runs(g: Builder, x: Value, runs: Sequence[Runs], divisor: Size | None = None) -> Value:
-    """Without a `divisor`, each sum is divided by the number of its elements."""
+    """Average pooling over runs. Without a `divisor`, each sum is divided by its number of elements."""
     x = g.cast(x, DType.FLOAT) if x.dtype in (DType.FLOAT16, DType.BFLOAT16) else x
     area = None
     for axis, run in enumerate(runs, start=x.rank - len(runs)):

@@ -15,11 +15,12 @@ aten = torch.ops.aten
 
 
 def as_vector(g: Builder, x: Value) -> Value:
-    """Torch indexes a 0-d tensor as if it had one axis."""
+    """The tensor with at least one axis. PyTorch indexes a 0-d tensor as if it had one."""
     return x if x.rank else g.unsqueeze(x, 0)
 
 
 def as_index(g: Builder, index: Value) -> Value:
+    """The index in a dtype that ONNX indexes with."""
     return index if index.dtype == DType.INT32 else g.cast(index, DType.INT64)
 
 
@@ -32,11 +33,12 @@ class Subscript:
 
     @classmethod
     def of(cls, indices: Sequence[Value | None]) -> "Subscript":
+        """The subscript for a list of indices, in which None takes a whole axis."""
         return cls(*zip(*((axis, index) for axis, index in enumerate(indices) if index is not None)))
 
     @property
     def rank(self) -> int:
-        """That of the indices, once broadcast."""
+        """The rank of the indices, once broadcast."""
         return max(index.rank for index in self.indices)
 
     @property
@@ -62,6 +64,7 @@ def _broadcast(g: Builder, values: Sequence[Value]) -> Sequence[Size]:
 
 
 def inverse(order: Sequence[int]) -> list[int]:
+    """The inverse of a permutation."""
     return [order.index(axis) for axis in range(len(order))]
 
 

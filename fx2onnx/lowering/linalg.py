@@ -1,4 +1,4 @@
-"""The one operator of linear algebra that ONNX has. The rest are composites."""
+"""The one operator of linear algebra that ONNX has. The rest are decompositions."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Normalisations that leave their running statistics alone. The others are composites."""
+"""Normalisations that leave their running statistics alone. The others are decompositions."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ Maybe = Value | None
 
 
 def _alike(g: Builder, x: Value, *parameters: Maybe) -> list[Value]:
-    """A half-precision input may come with float32 parameters, and is then computed in float32."""
+    """The input and parameters in one dtype. A 16-bit input with float32 parameters becomes float32."""
     mixed = any(p is not None and p.dtype != x.dtype for p in parameters)
     return [v and g.cast(v, DType.FLOAT if mixed else x.dtype) for v in (x, *parameters)]  # type: ignore[misc]
 
@@ -80,7 +80,7 @@ def native_layer_norm(
 def rms_norm(g: Builder, x: Value, shape: Sequence[Size], weight: Maybe, eps: float | None) -> Value:
     precise = DType.DOUBLE if x.dtype == DType.DOUBLE else DType.FLOAT
     eps = float(np.finfo(precise.numpy()).eps) if eps is None else eps
-    if g.opset >= 23 and x.dtype != DType.DOUBLE and 0 not in shape:
+    if g.supports("RMSNormalization") and x.dtype != DType.DOUBLE and 0 not in shape:
         x, weight = _alike(g, x, weight)
         weight = _or_full(g, weight, x.dims[-len(shape) :], 1, x.dtype)
         return g.RMSNormalization(x, weight, axis=-len(shape), epsilon=float(eps), outputs=x.typed)

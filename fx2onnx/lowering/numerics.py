@@ -5,6 +5,7 @@ from fx2onnx.core.symbolic import Number
 
 
 def is_half(dtype: DType) -> bool:
+    """Whether the dtype is a 16-bit float."""
     return dtype in (DType.FLOAT16, DType.BFLOAT16)
 
 
@@ -14,6 +15,7 @@ def computing_dtype(dtype: DType) -> DType:
 
 
 def precise(g: Builder, x: Value) -> Value:
+    """`x` in the dtype that eager computes in."""
     return g.cast(x, computing_dtype(x.dtype))
 
 
@@ -25,16 +27,17 @@ def number_in(operand: Value | Number) -> float | None:
 
 
 def truncate(g: Builder, x: Value) -> Value:
+    """`x` rounded towards zero."""
     return g.Floor(g.Abs(x)) * g.Sign(x)
 
 
 def sign_bit(g: Builder, x: Value) -> Value:
-    """True for -0.0 too, whose reciprocal is negative. The sign of NaN cannot be read."""
+    """Whether the sign bit is set. -0.0 is told by its reciprocal; the sign of NaN cannot be read."""
     return (x < 0) | (g.Reciprocal(x) < 0)
 
 
 def copy_sign(g: Builder, x: Value, other: Value) -> Value:
-    """A product keeps the sign of a zero, which the runtime's Where does not."""
+    """`|x|` with the sign of `other`. A product keeps the sign of a zero, which Where does not."""
     return g.Abs(x) * g.Where(sign_bit(g, other), g.constant(-1, x.dtype), 1)
 
 
@@ -59,5 +62,6 @@ def softplus(g: Builder, x: Value) -> Value:
 
 
 def log_add_exp(g: Builder, x: Value, other: Value, log_of_base: float = 1.0) -> Value:
+    """The logarithm of a sum of two powers, without overflow."""
     gap = g.Where(g.Equal(x, other), 0, g.Abs(x - other))  # equal infinities have no difference
     return g.Max(x, other) + softplus(g, gap * -log_of_base) / log_of_base

@@ -13,8 +13,6 @@ from fx2onnx.builder.fragments import emit_fragment
 from fx2onnx.core.errors import Refusal
 from fx2onnx.lowering.registry import lowers
 
-_FIRST_OPSET_WITH_ROTARY_EMBEDDING = 23
-
 
 @lowers(torch.ops.onnx_symbolic._symbolic)
 def symbolic(g: Builder, inputs: Sequence[Value | None], op_type: str, dtype: int, **options: Any) -> Value:
@@ -32,11 +30,11 @@ def symbolic_multi_out(
         if needed > g.opset:
             raise Refusal(f"It asks for {op_type} of opset {needed}. Pass opset_version={needed}.")
     given = [value for value in inputs if value is not None]
-    stand_ins = [value and ir.Value() for value in inputs]
-    node = ir.node(op_type, stand_ins, _attributes(options), domain=domain, num_outputs=len(g.results))
+    proxies = [value and ir.Value() for value in inputs]
+    node = ir.node(op_type, proxies, _attributes(options), domain=domain, num_outputs=len(g.results))
     node.metadata_props.update(zip(options["metadata_props_keys"], options["metadata_props_values"]))
     opsets = {domain: version or g.model.opset_imports.get(domain, 1)}
-    fragment = ir.Graph(list(filter(None, stand_ins)), node.outputs, nodes=[node], opset_imports=opsets)
+    fragment = ir.Graph(list(filter(None, proxies)), node.outputs, nodes=[node], opset_imports=opsets)
     return list(emit_fragment(g, fragment, given, g.results))
 
 
@@ -61,7 +59,7 @@ def rotary_embedding(
     num_heads: int,
     rotary_embedding_dim: int,
 ) -> Any:
-    if g.opset < _FIRST_OPSET_WITH_ROTARY_EMBEDDING or not x.dtype == cos.dtype == sin.dtype:
+    if not g.supports("RotaryEmbedding") or not x.dtype == cos.dtype == sin.dtype:
         return NotImplemented
     return g.RotaryEmbedding(
         x,

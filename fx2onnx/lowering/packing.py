@@ -7,12 +7,16 @@ never computes the packed form, while one that does look at it gets the real thi
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
+from fx2onnx.builder.metadata import MetaKey
 from fx2onnx.core.symbolic import Number, Size
 from fx2onnx.lowering.reducing import reduce
 from fx2onnx.lowering.registry import lowers
 from fx2onnx.lowering.spatial import along
 
 aten = torch.ops.aten
+
+_LENGTHS = MetaKey[Value]("lengths")  # on batch sizes
+_PACKED_FROM = MetaKey[tuple[Value, Value]]("packed_from")  # on packed data: its padded form and batch sizes
 
 
 def _count_above(g: Builder, counts: Value) -> Value:
@@ -22,7 +26,8 @@ def _count_above(g: Builder, counts: Value) -> Value:
 
 
 def lengths_of(g: Builder, batch_sizes: Value) -> Value:
-    return batch_sizes.meta.get("lengths") or _count_above(g, batch_sizes)
+    """The length of each sequence."""
+    return _LENGTHS.get(batch_sizes) or _count_above(g, batch_sizes)
 
 
 def _is_present(g: Builder, batch_sizes: Value) -> Value:
@@ -31,17 +36,17 @@ def _is_present(g: Builder, batch_sizes: Value) -> Value:
 
 
 def packed(g: Builder, x: Value, batch_sizes: Value) -> Value:
+    """The packed form of sequences that are given as [time, batch, ...]."""
     places = g.transpose(g.NonZero(_is_present(g, batch_sizes)))
     data = g.GatherND(x, places, outputs=Type(x.dtype, (places.dims[0], *x.dims[2:])))
-    data.meta["packed from"] = x, batch_sizes
+    _PACKED_FROM.set(data, (x, batch_sizes))
     return data
 
 
 def padded(g: Builder, data: Value, batch_sizes: Value) -> Value:
     """The sequences as [time, batch, ...], with anything at all past their ends."""
-    source, sizes = data.meta.get("packed from", (None, None))
-    if sizes is batch_sizes:
-        return source
+    if (source := _PACKED_FROM.get(data)) and source[1] is batch_sizes:
+        return source[0]
     starts = g.unsqueeze(g.CumSum(batch_sizes, 0, exclusive=1), 1)
     rows = starts + g.arange(0, lengths_of(g, batch_sizes).dims[0])
     return g.Gather(data, g.Min(rows, data.dims[0] - 1))
@@ -50,7 +55,7 @@ def padded(g: Builder, data: Value, batch_sizes: Value) -> Value:
 @lowers(aten._pack_padded_sequence)
 def pack(g: Builder, x: Value, lengths: Value, batch_first: bool) -> tuple[Value, Value]:
     batch_sizes = _count_above(g, lengths)
-    batch_sizes.meta["lengths"] = lengths
+    _LENGTHS.set(batch_sizes, lengths)
     x = g.transpose(x, 0, 1) if batch_first else x
     return packed(g, g.narrow(x, 0, 0, batch_sizes.dims[0]), batch_sizes), batch_sizes
 

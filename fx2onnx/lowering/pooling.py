@@ -144,7 +144,7 @@ def max_unpool(g: Builder, x: Value, indices: Value, sizes: Sequence[Size], *win
 
 
 def _has_average_kernel(x: Value) -> bool:
-    """ONNX Runtime pools only in float32, which would round the other dtypes."""
+    """Whether AveragePool suits the dtype. ONNX Runtime pools in float32, which would round others."""
     return x.dtype.is_floating_point() and x.dtype != DType.DOUBLE
 
 

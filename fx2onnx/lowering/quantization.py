@@ -50,7 +50,9 @@ def _grid(
 
 
 def _storage_dtypes(g: Builder) -> list[DType]:
-    return [DType.UINT8, DType.INT8, *([DType.UINT16, DType.INT16] if g.opset >= 21 else [])]
+    return [
+        d for d in (DType.UINT8, DType.INT8, DType.UINT16, DType.INT16) if g.supports("DequantizeLinear", d)
+    ]
 
 
 def _levels(g: Builder, x: Value, grid: _Grid) -> Value:

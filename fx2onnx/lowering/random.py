@@ -1,4 +1,4 @@
-"""Uniform, normal and integer samples. The other distributions are composites of these."""
+"""Uniform, normal and integer samples. The other distributions are decompositions of these."""
 
 import math
 from collections.abc import Sequence
@@ -16,8 +16,6 @@ from fx2onnx.lowering.registry import lowers
 
 aten = torch.ops.aten
 
-# ONNX Runtime has no Random operators from this opset on. Dropout's mask is its only source of chance there.
-_FIRST_OPSET_WITHOUT_KERNELS = 22
 _WIDEST_SPAN_OF_ONE_DRAW = 2**32
 
 
@@ -37,8 +35,9 @@ def _uniform(g: Builder, dims: Sequence[Size], dtype: DType) -> Value:
     digits = _digits_of(dtype)
     if is_half(dtype):  # rounded down, so that none becomes 1
         return g.Floor(_uniform(g, dims, DType.FLOAT) * 2**digits) / 2**digits
-    if g.opset < _FIRST_OPSET_WITHOUT_KERNELS:
+    if g.supports("RandomUniform"):
         return _sample(g, "RandomUniform", dims, dtype)
+    # ONNX Runtime has no Random operators from opset 22. Dropout's mask is its only randomness there.
     ones = g.full([*dims, digits], 1, DType.FLOAT)
     _, coins = g.Dropout(ones, 0.5, True, outputs=[ones.typed, Type(DType.BOOL, ones.dims)])
     return reduce(g, "ReduceSum", g.cast(coins, dtype) * [0.5**place for place in range(1, digits + 1)], -1)
@@ -59,7 +58,7 @@ def rand(g: Builder, sizes: object, **options: object) -> Value:
 def randn(g: Builder, sizes: object, **options: object) -> Value:
     _refuse_generator(options)
     dims, dtype = g.result.dims, computing_dtype(g.result.dtype)
-    if g.opset < _FIRST_OPSET_WITHOUT_KERNELS:
+    if g.supports("RandomNormal"):
         return _sample(g, "RandomNormal", dims, dtype)
     radius = g.Sqrt(g.Log(1 - _uniform(g, dims, dtype)) * -2)  # the Box-Muller transform
     return radius * g.Cos(_uniform(g, dims, dtype) * math.tau)

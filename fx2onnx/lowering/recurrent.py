@@ -22,7 +22,7 @@ class _Cell:
 
 
 class _Weights(NamedTuple):
-    """Those of one direction of one layer."""
+    """The weights of one direction of one layer."""
 
     input: Value
     hidden: Value

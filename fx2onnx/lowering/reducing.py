@@ -1,4 +1,4 @@
-"""ONNX's reductions at every opset, for the lowerings that build on them."""
+"""ONNX's reductions, for the lowerings that build on them."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -16,6 +16,7 @@ def axes_of(x: Value, dim: Axes) -> list[int]:
 
 
 def reduced_dims(x: Value, axes: Sequence[int], keepdims: bool) -> tuple[Size, ...]:
+    """The sizes of the result of a reduction."""
     if keepdims:
         return tuple(1 if axis in axes else size for axis, size in enumerate(x.dims))
     return tuple(size for axis, size in enumerate(x.dims) if axis not in axes)
@@ -27,8 +28,6 @@ def reduce(g: Builder, op_type: str, x: Value, axes: Axes = None, keepdims: bool
         return reduce(g, op_type, g.unsqueeze(x, 0))
     axes = axes_of(x, axes)
     typed = Type(x.dtype, reduced_dims(x, axes, keepdims))
-    if g.opset < 18 and op_type != "ReduceSum":
-        return g.op(op_type, x, axes=axes, keepdims=keepdims, outputs=typed)
     return g.op(op_type, x, axes, keepdims=keepdims, outputs=typed)
 
 
@@ -38,6 +37,7 @@ def count_of(x: Value, axes: Axes) -> Size:
 
 
 def any_of(g: Builder, mask: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    """Whether any element of the mask is true along these axes."""
     # Booleans reduce only from opset 20, and then not over an empty axis.
     return reduce(g, "ReduceMax", g.cast(mask, DType.INT32), axes, keepdims) > 0
 

@@ -75,7 +75,7 @@ def mean(g: Builder, x: Value, dim: Axes = None, keepdim: bool = False) -> Value
 
 
 def _has_nan(g: Builder, x: Value, dim: Axes, keepdim: bool) -> Value:
-    """A sum of magnitudes is NaN only if one of them is. It takes one pass and no copy."""
+    """Whether any element is NaN, told in one pass: a sum of magnitudes is NaN only then."""
     return g.IsNaN(reduce(g, "ReduceL1", x, dim, keepdim))
 
 
@@ -88,9 +88,11 @@ def extreme(which: str, g: Builder, x: Value, dim: Axes = None, keepdim: bool = 
 
 
 def position_of_extreme(which: str, g: Builder, x: Value, dim: int | None, keepdim: bool) -> Value:
-    """Of the first NaN, or else of the first "Max" or "Min"."""
+    """The position of the first NaN, or else of the first "Max" or "Min"."""
     if dim is None or x.rank == 0:
-        return g.reshape(position_of_extreme(which, g, g.flatten(x), 0, False), [1] * x.rank * keepdim)
+        return g.reshape(
+            position_of_extreme(which, g, g.flatten(x), 0, False), [1] * x.rank if keepdim else []
+        )
     along = {"axis": dim % x.rank, "keepdims": keepdim}
     found = g.op(f"Arg{which}", x, **along)
     if not x.dtype.is_floating_point():

@@ -26,6 +26,8 @@ class Promote(enum.Enum):
 
 @dataclass(frozen=True)
 class Lowering:
+    """A function that emits an operator, and how it wants its arguments. See `lowers`."""
+
     function: Callable[..., Any]
     promote: Promote | None = None
     keep: tuple[str, ...] = ()  # tensor arguments that are no operands, such as a mask or indices

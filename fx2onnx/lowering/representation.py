@@ -26,6 +26,7 @@ class _Format:
 
     @staticmethod
     def of(dtype: DType) -> "_Format":
+        """The format of a floating-point dtype of 16 bits or more."""
         if dtype.bitwidth < 16:
             raise Refusal(f"The bits of {dtype.name.lower()} cannot be worked out. Cast to float16 first.")
         info = torch.finfo(to_torch_dtype(dtype))

@@ -46,7 +46,7 @@ def _resize(
     typed = Type(x.dtype, (*x.dims[:2], *counts))
     if scales:
         return g.Resize(x, None, g.constant([1, 1, *scales], DType.FLOAT), outputs=typed, **options)
-    if g.opset >= 18 and not is_static(*x.dims[:2]):
+    if g.supports("Resize", version=18) and not is_static(*x.dims[:2]):
         return g.Resize(x, None, None, list(counts), axes=range(2, x.rank), outputs=typed, **options)
     return g.Resize(x, None, None, list(typed.dims), outputs=typed, **options)
 
@@ -157,7 +157,7 @@ def _antialias(
 ) -> Value:
     stretches = _stretches(g, x, [None] if aligned else scales)
     is_plain = x.dtype.is_floating_point() and not aligned and all(s.scale is None for s in stretches)
-    if options and g.opset >= 18 and is_plain and _has_resize_kernel(x):
+    if options and g.supports("Resize", version=18) and is_plain and _has_resize_kernel(x):
         return _resize(g, x, [s.count for s in stretches], None, antialias=1, exclude_outside=1, **options)
     in_bytes = x.dtype == DType.UINT8
     x = g.cast(x, DType.DOUBLE if in_bytes or x.dtype == DType.DOUBLE else DType.FLOAT)

@@ -139,7 +139,7 @@ def scatter_reduce(
 
 def _reduce_into(g: Builder, x: Value, axis: int, index: Value, src: Value, reduction: str) -> Value:
     is_extremum = reduction in ("max", "min")
-    if is_extremum and g.opset < 18:
+    if is_extremum and not g.supports("ScatterElements", version=18):
         raise Refusal(f"ONNX scatters with {reduction} from opset 18. Pass opset_version=18.")
     x, src = (g.cast(value, _REDUCED_AS.get(value.dtype, value.dtype)) for value in (x, src))
     result = g.ScatterElements(x, index, src, axis=axis, reduction=reduction, outputs=x.typed)

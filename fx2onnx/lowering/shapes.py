@@ -13,6 +13,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def axis_of(x: Value, dim: int) -> int:
+    """The non-negative axis for `dim`. As in PyTorch, a scalar counts as having one."""
     return dim % max(x.rank, 1)
 
 
@@ -24,6 +25,7 @@ def wrapped(index: Size, size: Size) -> Size:
 
 
 def resized(x: Value, axis: int, size: Size) -> tuple[Size, ...]:
+    """The sizes of `x`, with one of them replaced."""
     return (*x.dims[:axis], size, *x.dims[axis + 1 :])
 
 
@@ -142,7 +144,7 @@ def as_strided(g: Builder, flat: Value, size: Sequence[Size], stride: Sequence[S
 
 
 def _grid(g: Builder, sizes: Sequence[Size], strides: Sequence[Size], offset: Size) -> Value:
-    """The position in memory of each element of a strided view."""
+    """The position in storage of each element of a strided view."""
     terms = [] if offset == 0 and sizes else [g.value(offset)]
     for axis, (size, stride) in enumerate(zip(sizes, strides)):
         steps = g.arange(0, size) if stride == 1 else g.arange(0, size) * stride

@@ -1,4 +1,4 @@
-"""Sorting, and searching what is sorted. Whatever is built on these is in the composites."""
+"""Sorting, and searching what is sorted. Whatever is built on these is in the decompositions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 @lowers(aten.topk)
 def topk(g: Builder, x: Value, k: Size, dim: int, largest: bool, is_sorted: bool = True) -> Sequence[Operand]:
-    """Sorted whether asked to or not, which is one of the orders allowed."""
+    """The top elements, always sorted, which is one of the orders that `sorted=False` allows."""
     if k == 0:  # ONNX wants a positive count
         return [g.full(typed.dims, 0, typed.dtype) for typed in g.results]
     if x.rank == 0:

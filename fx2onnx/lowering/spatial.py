@@ -12,6 +12,7 @@ def batched(g: Builder, x: Value, spatial_rank: int) -> Value:
 
 
 def unbatched(g: Builder, y: Value, like: Value) -> Value:
+    """`y` without the leading axes that `like` lacks."""
     return g.squeeze(y, *range(y.rank - like.rank))
 
 

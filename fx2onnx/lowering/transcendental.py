@@ -44,7 +44,7 @@ pointwise(
 
 
 def _logarithm(g: Builder, x: Value, base: int) -> Value:
-    """Exact at the powers of the base, since the result is often floored."""
+    """A logarithm that is exact at the powers of its base, since the result is often floored."""
     quotient = g.Log(x) / math.log(base)
     whole = g.Round(quotient)
     return g.Where(g.Equal(g.Pow(g.constant(base, x.dtype), whole), x), whole, quotient)

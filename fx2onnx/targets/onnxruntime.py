@@ -18,6 +18,8 @@ _FAILING = {
 
 
 class _CpuKernels(KernelTable):
+    """The kernel table, with the casts that the runtime inserts and the kernels that are known to fail."""
+
     def runs(self, schema: Schema, dtypes: Mapping[str, DType]) -> bool:
         if super().runs(schema, dtypes):
             return True

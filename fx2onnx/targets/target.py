@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fx2onnx.core.dtypes import DType
+from fx2onnx.core.onnx_schemas import Schema
 from fx2onnx.targets.kernels import KernelTable
 
 OPSETS = range(17, 24)
@@ -20,6 +22,21 @@ class Target:
     fusions: frozenset[str]  # by their names in `passes.fusions`
     opsets: range = OPSETS
     native_dtypes: bool = False  # whatever dtypes the standard allows are left to the runtime
+
+    def supports(self, schema: Schema, dtype: DType | None = None) -> bool:
+        """Whether the runtime has this version of the operator, and computes it in `dtype` without loss.
+
+        `dtype` is that of the first input. A 16-bit float may run in float32, by dtype legalization.
+        """
+        if self.kernels.last_runnable_opset(schema) is not None:
+            return False
+        if dtype is None:
+            return True
+        variable = (schema.input_variables or schema.output_variables)[0]
+        choices = (dtype, DType.FLOAT) if dtype in (DType.FLOAT16, DType.BFLOAT16) else (dtype,)
+        return any(
+            c in schema.allowed[variable] and self.kernels.runs(schema, {variable: c}) for c in choices
+        )
 
     def __str__(self) -> str:
         return self.name

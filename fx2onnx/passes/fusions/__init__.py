@@ -18,30 +18,34 @@ from fx2onnx.passes.simplify import layout
 
 class _Fusion(NamedTuple):
     name: str  # as targets list it
-    first_opset: int
+    op_type: str  # the operator that it emits
     rules: Rules
 
 
 # The second round would hide what the first looks for.
 _ROUNDS = (
     (
-        _Fusion("gelu", 20, gelu.rules),
-        _Fusion("rms_norm", 23, rms_norm.rules),
-        _Fusion("rotary", 23, rotary.rules),
-        _Fusion("attention", 23, Rules(attention.rules, attention_inputs.rules)),
+        _Fusion("gelu", "Gelu", gelu.rules),
+        _Fusion("rms_norm", "RMSNormalization", rms_norm.rules),
+        _Fusion("rotary", "RotaryEmbedding", rotary.rules),
+        _Fusion("attention", "Attention", Rules(attention.rules, attention_inputs.rules)),
     ),
-    (_Fusion("repeated_heads", 0, repeated_heads.rules), _Fusion("joined_heads", 23, joined_heads.rules)),
+    (
+        _Fusion("repeated_heads", "MatMul", repeated_heads.rules),
+        _Fusion("joined_heads", "Attention", joined_heads.rules),
+    ),
 )
+FUSION_NAMES = frozenset(fusion.name for fusions in _ROUNDS for fusion in fusions)
 
 
 def apply_fusions(g: Builder) -> bool:
     """Applies the fusions that the opset and the target allow. Returns whether any applied."""
     # A fusion leaves transposes and reshapes that cancel, and the next can look through them only then.
-    tidying = [layout.rules] if g.opset >= 23 else []
+    tidying = [layout.rules] if g.supports("Attention") else []
     applied = [
-        Rules(
-            *tidying, *(f.rules for f in fusions if f.name in g.target.fusions and g.opset >= f.first_opset)
-        )(g)
+        Rules(*tidying, *(f.rules for f in fusions if f.name in g.target.fusions and g.supports(f.op_type)))(
+            g
+        )
         for fusions in _ROUNDS
     ]
     return any(applied)

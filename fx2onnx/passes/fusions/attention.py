@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of
 from fx2onnx.builder.emptiness import may_be_zero
+from fx2onnx.builder.shape_inference import sizes_by_axis
 from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.core.symbolic import Size, is_static
 from fx2onnx.passes.fusions.terms import either_way, inner_step, scalar_of, scaling_of
@@ -40,6 +41,7 @@ class _Step(NamedTuple):
 
 @rules.rewrites("MatMul")
 def fuse_attention(g: Builder, node: ir.Node) -> Value | None:
+    """Replaces `softmax(q @ k * scale + masks) @ v` by Attention."""
     weights, value = inputs_of(node)
     softmax = inner_step(weights, "Softmax")
     if (
@@ -107,7 +109,7 @@ def _readings_of(node: ir.Node) -> list[_Step]:
 
 
 def _fit_together(query: Value, key: Value, value: Value) -> bool:
-    """Of all broadcasting, Attention does only that of one key head."""
+    """Whether Attention takes these shapes. It broadcasts nothing but a single key head."""
     if not 2 <= query.rank == key.rank == value.rank <= 4:
         return False
     allowed = [query.dims[:-2], (query.dims[0], 1)] if query.rank == 4 else [query.dims[:-2]]
@@ -160,7 +162,7 @@ def _is_small_constant(addend: Value) -> bool:
 
 
 def _batch_and_heads(query: Value) -> tuple[Size, ...]:
-    """Code that calls `bmm` has often just merged the two."""
+    """The batch size and head count, looking through the reshape that merges them for `bmm`."""
     if query.rank == 3 and (reshape := produced_by(query, "Reshape")):
         dims = first_input(reshape).dims
         if len(dims) == 4 and dims[2:] == query.dims[1:] and is_static(dims[1]):
@@ -197,11 +199,11 @@ def _masked(g: Builder, bias: Value | None, step: _Step) -> Value:
 
 def _broadcast(g: Builder, op_type: str, step: _Step, *operands: Value) -> Value:
     """An elementwise operator whose sizes are each 1 or that of the scores."""
-    rank = max(x.rank for x in operands)
-    dims = []
-    for axis in range(-rank, 0):
-        sizes = {x.dims[axis] for x in operands if x.rank >= -axis} - {1} or {1}
-        dims.append(sizes.pop() if len(sizes) == 1 else step.after.dims[axis])
+    meeting = sizes_by_axis(*(x.dims for x in operands))
+    dims = [
+        sizes.pop() if len(sizes) == 1 else step.after.dims[axis]
+        for axis, sizes in enumerate(meeting, -len(meeting))
+    ]
     return g.op(op_type, *operands, outputs=Type(DType.FLOAT, tuple(dims)))
 
 
@@ -217,9 +219,10 @@ def _laid_out(g: Builder, bias: Value, old: tuple[Size, ...], new: tuple[Size, .
 
 
 def _with_rows_as_in_eager(g: Builder, bias: Value) -> Value:
-    """Attention gives zeros for a row of -inf, and in ONNX Runtime for one of the lowest float.
+    """The bias, adjusted so that fully masked rows come out as in eager.
 
-    A softmax gives NaN for the first, and even weights for the second.
+    Attention gives zeros for a row of -inf, and in ONNX Runtime for one of the lowest float. A softmax
+    gives NaN for the first, and even weights for the second.
     """
     bias = g.unsqueeze(bias, *range(1 - bias.rank))
     highest = g.ReduceMax(bias, [-1], outputs=Type(bias.dtype, (*bias.dims[:-1], 1)))

@@ -12,12 +12,13 @@ rules = Rules()
 
 
 def is_basic(attention: ir.Node) -> bool:
-    """Whether it has heads on an axis of their own, no past and only one result."""
+    """Whether an Attention has heads on an axis of their own, no past and only one result."""
     return len(attention.inputs) <= 4 and len(attention.outputs) == 1 and result_of(attention).rank == 4
 
 
 @rules.rewrites("Attention")
 def repeat_heads_in_attention(g: Builder, node: ir.Node) -> Value | None:
+    """Drops the repetition of key and value heads, which Attention does by itself."""
     query, *repeated = inputs_of(node)[:3]
     key, value = map(before_repeating, repeated)
     if not is_basic(node) or key is None or value is None or key.dims[1] != value.dims[1]:
@@ -27,6 +28,7 @@ def repeat_heads_in_attention(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Attention")
 def append_in_attention(g: Builder, node: ir.Node) -> Value | None:
+    """Moves the Concats that extend a cache into Attention's past inputs and present outputs."""
     query, key, value = inputs_of(node)[:3]
     keys, values = _appending(key, node), _appending(value, node)
     # With a past, the diagonal of is_causal lies elsewhere.
@@ -38,7 +40,7 @@ def append_in_attention(g: Builder, node: ir.Node) -> Value | None:
     inputs = query, new_key, new_value, operand(node, 3), past_key, past_value
     y, *presents = emit_like(g, node, *inputs, outputs=[result_of(node).typed, key.typed, value.typed])
     for concat, present in zip((keys, values), presents):
-        for trim in _other_readers(result_of(concat), node):
+        for trim in _other_consumers(result_of(concat), node):
             g.graph.remove(trim)
             g.graph.insert_after(node, trim)
         replace_node(g, concat, present, "append_in_attention")
@@ -52,12 +54,14 @@ def _appending(cache: Value, attention: ir.Node) -> ir.Node | None:
         return None
     if concat.graph is not attention.graph or is_used_once(cache) or attention.inputs.count(cache) > 1:
         return None
-    for reader in _other_readers(cache, attention):
-        is_trim = reader.op_type == "Slice" and is_rewritable(reader) and reader.graph is attention.graph
-        if not is_trim or result_of(reader).use_count:
+    for consumer in _other_consumers(cache, attention):
+        is_trim = (
+            consumer.op_type == "Slice" and is_rewritable(consumer) and consumer.graph is attention.graph
+        )
+        if not is_trim or result_of(consumer).use_count:
             return None
     return concat
 
 
-def _other_readers(value: Value, node: ir.Node) -> list[ir.Node]:
-    return [reader for reader in value.consumers() if reader is not node]
+def _other_consumers(value: Value, node: ir.Node) -> list[ir.Node]:
+    return [consumer for consumer in value.consumers() if consumer is not node]

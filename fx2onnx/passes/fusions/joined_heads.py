@@ -23,6 +23,7 @@ _FEWEST_KEYS_FOR_TILING = 1024
 
 @rules.rewrites("Attention")
 def join_heads(g: Builder, node: ir.Node) -> list[Value] | None:
+    """Rewrites a 4-D Attention to read the projections' layout, so that its transposes cancel."""
     query, key, value, *rest = inputs_of(node)
     if query.rank != 4 or len(node.outputs) > 3 or not is_static(*query.dims[1::2], *value.dims[1::2]):
         return None
@@ -69,7 +70,7 @@ def zero_rows_of_joined_heads(g: Builder, node: ir.Node) -> Value | None:
 
 
 def _gains_by_tiling(attention: ir.Node) -> bool:
-    """It tiles only without masks, and its heads are all of one size."""
+    """Whether MultiHeadAttention would tile this attention: long, unmasked, with heads of one size."""
     query, key, value, *masks_and_past = inputs_of(attention)
     is_alike = query.dtype == DType.FLOAT and query.dims[1::2] == key.dims[1::2] == value.dims[1::2]
     has_extras = (

@@ -13,6 +13,8 @@ _DEEPEST = 12
 
 
 class Pairs(NamedTuple):
+    """A tensor whose last axis is read as pairs: of neighbours if `interleaved`, else across its halves."""
+
     whole: Value
     interleaved: bool
 

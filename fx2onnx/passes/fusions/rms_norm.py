@@ -15,6 +15,7 @@ rules = Rules()
 
 @rules.rewrites("Div")
 def fuse_rms_norm(g: Builder, node: ir.Node) -> Value | None:
+    """Replaces `x / sqrt(mean(x ** 2) + eps)` by RMSNormalization with a scale of ones."""
     x, divisor = inputs_of(node)
     root = inner_step(divisor, "Sqrt")
     if root is None or x.dtype != DType.FLOAT or x.dims != result_of(node).dims:
@@ -29,6 +30,7 @@ def fuse_rms_norm(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Mul")
 def scale_in_rms_norm(g: Builder, node: ir.Node) -> Value | None:
+    """Moves the weight that multiplies an unscaled RMSNormalization into it."""
     for normalised, weight in either_way(node):
         if norm := inner_step(normalised, "RMSNormalization"):
             x, scale = inputs_of(norm)

@@ -65,7 +65,7 @@ def fuse_rotation_of_members(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Concat")
 def rotate_in_place(g: Builder, node: ir.Node) -> Value | None:
-    """The operator can turn the first features and pass the rest on."""
+    """Merges the Split and Concat around a partial rotation into `rotary_embedding_dim`."""
     rotary = inner_step(first_input(node), "RotaryEmbedding")
     split = None if rotary is None else inner_step(first_input(rotary), "Split")
     if rotary is None or split is None or attribute(rotary, "rotary_embedding_dim") or len(node.inputs) != 2:
@@ -116,7 +116,7 @@ def _first_members(g: Builder, table: Value, pairs: Pairs) -> Value:
 
 
 def _rotated(g: Builder, pairs: Pairs, cos: Value, sin: Value) -> Value | None:
-    """None unless the tables are the same for all heads, which are the second or the third of four axes."""
+    """A RotaryEmbedding, or None unless all heads (the second or third of four axes) share the tables."""
     x = pairs.whole
     if x.rank != 4 or x.dtype not in (DType.FLOAT, DType.FLOAT16) or 0 in x.dims:
         return None

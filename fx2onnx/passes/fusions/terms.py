@@ -21,7 +21,7 @@ def either_way(node: ir.Node | None) -> list[tuple[Value, Value]]:
 
 
 def inner_step(value: Value, *op_types: str) -> ir.Node | None:
-    """Like `produced_by`, for a value that would go with its only reader."""
+    """Like `produced_by`, for a value that would go with its only consumer."""
     return produced_by(value, *op_types) if is_used_once(value) else None
 
 

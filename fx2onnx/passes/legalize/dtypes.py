@@ -1,4 +1,4 @@
-"""Computes each operator in a dtype that ONNX and the target accept for it."""
+"""Dtype legalization: computes each operator in a dtype that ONNX and the target accept for it."""
 
 import functools
 import itertools
@@ -22,28 +22,28 @@ _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 _MOST_ELEMENTS_STORED_WIDE = 64
 _TOP_BIT = -(2**63)
 
-# They take any dtype, or their type variables do not stand for one dtype each.
+# These operators take any dtype, or their type variables do not stand for one dtype each.
 _LEFT_ALONE = frozenset(("BitCast", "Cast", "CastLike", "Identity", "If", "Loop", "Scan"))
-# Their results are elements of their inputs, so they never overflow or round.
+# Operators whose results are elements of their inputs, so they never overflow or round.
 _MOVING = frozenset(("Expand", "GatherElements", "OneHot", "Pad", "Tile", "Trilu", "Where"))
-# Only the order of their inputs matters.
+# Operators for which only the order of the inputs matters.
 _ORDERING = frozenset(
     (
         *("ArgMax", "ArgMin", "Clip", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "TopK", "Unique"),
         *("Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
     )
 )
-# They give the same bits for signed and unsigned integers.
+# Operators that give the same bits for signed and unsigned integers.
 _SIGN_BLIND = _MOVING | {"Add", "CumSum", "Einsum", "Equal", "MatMul", "Mul", "Neg", "NonZero", "Sub"}
 # Sums of products of even small integers outgrow float32.
 _ACCUMULATING = frozenset(("Conv", "ConvTranspose", "Gemm"))
-# They would turn a rounding that was skipped into a jump.
+# Discontinuous operators, which would turn a skipped rounding into a jump.
 _STEPPED = frozenset(("Ceil", "Floor", "Mod", "Round", "Sign"))
 
 _exact_spellings = Rules()
 # ONNX Runtime removes a needless pair of casts itself, and then fails if a subgraph reads the second.
-_after_widening = Rules()
-_after_widening.rewrites("Cast")(merge_casts)
+_cleanup = Rules()
+_cleanup.rewrites("Cast")(merge_casts)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def legalize_dtypes(g: Builder) -> None:
     """Casts around each operator whose dtypes the standard or the target lacks. Warns of lost precision."""
     target, model = g.target, g.model
     _exact_spellings(g)
-    widener = _Widener(g)
+    legalizer = _Legalizer(g)
     losses: dict[str, Location] = {}
     problems: dict[str, Problem] = {}
     unrunnable: dict[str, Problem] = {}
@@ -74,12 +74,12 @@ def legalize_dtypes(g: Builder) -> None:
             what = f"{node.op_type} cannot be computed in {_names(*given.values())}"
             problems.setdefault(what, Problem(what, origin_of(node).location, "Cast to another dtype first."))
         elif plan.dtypes != given:
-            widener.widen(node, schema, plan)
+            legalizer.legalize(node, schema, plan)
             if plan.loss:
                 losses.setdefault(plan.loss, origin_of(node).location)
     if problems:
         raise UnsupportedError.of(*problems.values())
-    _after_widening(g)
+    _cleanup(g)
     g.warnings += unrunnable.values()
     if losses:
         lacking = "ONNX" if target.native_dtypes else target.kernels.runtime
@@ -90,7 +90,7 @@ def legalize_dtypes(g: Builder) -> None:
 
 @_exact_spellings.rewrites("Relu")
 def integer_relu_as_max(g: Builder, node: ir.Node) -> Value | None:
-    """Relu has no kernel for the wide integers, and no float holds them."""
+    """Spells a 64-bit integer Relu as Max: Relu has no kernel for it, and no float holds it."""
     x = first_input(node)
     return g.Max(x, 0) if x.dtype in (DType.INT64, DType.UINT64) else None
 
@@ -117,7 +117,7 @@ def _plan(
     """The nearest dtypes that the operator accepts: exact ones if there are any."""
     op_type = schema.definition.name
     choices = [
-        [c for c in _stand_ins(op_type, dtype) if c[0] in schema.allowed[name]] for name, dtype in given
+        [c for c in _compute_dtypes(op_type, dtype) if c[0] in schema.allowed[name]] for name, dtype in given
     ]
     for choice in sorted(
         itertools.product(*choices), key=lambda choice: sum(not exact for _, exact in choice)
@@ -133,7 +133,7 @@ def _plan(
     return None
 
 
-def _stand_ins(op_type: str, dtype: DType) -> list[tuple[DType, bool]]:
+def _compute_dtypes(op_type: str, dtype: DType) -> list[tuple[DType, bool]]:
     """The dtypes that could be computed in, best first, and whether each is exact."""
     if dtype.is_floating_point() and dtype.bitwidth >= 16:
         return [(other, holds_exactly(other, dtype)) for other in dict.fromkeys((dtype, *_FLOATS))]
@@ -152,7 +152,7 @@ def _names(*dtypes: DType) -> str:
     return " and ".join(spelt.get(dtype, dtype.name.lower()) for dtype in dict.fromkeys(dtypes))
 
 
-class _Widener:
+class _Legalizer:
     """Replaces nodes, in graph order, with as few casts as it can."""
 
     def __init__(self, g: Builder) -> None:
@@ -161,7 +161,8 @@ class _Widener:
         # For a result that was cast back: what it was before, and whether the cast changed nothing.
         self._before_cast: dict[Value, tuple[Value, bool]] = {}
 
-    def widen(self, node: ir.Node, schema: Schema, plan: _Plan) -> None:
+    def legalize(self, node: ir.Node, schema: Schema, plan: _Plan) -> None:
+        """Replaces the node by one that computes in the plan's dtypes, between casts."""
         g = self._g
         with emitting_before(g, node):
             inputs = [
@@ -206,9 +207,9 @@ class _Widener:
         return result
 
 
-def _is_shifted(node: ir.Node, dtype: DType, stand_in: DType) -> bool:
-    """With its top bit flipped, uint64 has the same order as int64."""
-    return (dtype, stand_in) == (DType.UINT64, DType.INT64) and node.op_type in _ORDERING
+def _is_shifted(node: ir.Node, dtype: DType, compute_dtype: DType) -> bool:
+    """Whether uint64 is ordered as int64 here, which is exact once its top bit is flipped."""
+    return (dtype, compute_dtype) == (DType.UINT64, DType.INT64) and node.op_type in _ORDERING
 
 
 def _tolerates_precision(node: ir.Node, value: Value) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from fx2onnx.builder import origin_of
-from fx2onnx.builder.sizes import CHECK
+from fx2onnx.builder.metadata import CHECK, LAZY_STEPS, WEIGHT_NAME
 
 
 class UniqueNames:
@@ -17,6 +17,7 @@ class UniqueNames:
         self._repeats = Counter[str]()
 
     def claim(self, wanted: str) -> str:
+        """The wanted name, or that name with a number if it is taken."""
         name = wanted
         while name in self._taken:
             self._repeats[wanted] += 1
@@ -26,7 +27,7 @@ class UniqueNames:
 
 
 def name_everything(model: ir.Model, output_names: Sequence[str]) -> None:
-    """Inputs keep their names, weights get theirs, and other values are named after their traced step."""
+    """Names all values and nodes. Inputs and weights keep their names; the rest take their traced step's."""
     graph = model.graph
     names = UniqueNames([*(value.name or "" for value in graph.inputs), *output_names])
     nodes = list(graph.all_nodes())
@@ -34,9 +35,9 @@ def name_everything(model: ir.Model, output_names: Sequence[str]) -> None:
     # Stored in order of use, which also drops the ones that nothing uses.
     used = {value: None for node in nodes for value in node.inputs if value and value.is_initializer()}
     graph.initializers.clear()
-    # A weight as the model has it comes by its name before one that was computed from it.
-    for value in sorted(used, key=lambda value: ("name" not in value.meta, "lazy_steps" in value.meta)):
-        value.name = names.claim(value.meta.get("name", "const"))
+    # A model's own weight claims its name before any weight that was computed from it.
+    for value in sorted(used, key=lambda value: (WEIGHT_NAME not in value.meta, LAZY_STEPS in value.meta)):
+        value.name = names.claim(WEIGHT_NAME.get(value) or "const")
     for value in used:
         graph.register_initializer(value)
 
@@ -50,7 +51,7 @@ def name_everything(model: ir.Model, output_names: Sequence[str]) -> None:
     for node in nodes:
         step = origin_of(node).step or node.op_type.lower()
         # A runtime names the node that failed, so a check's name is its message.
-        node.name = node_names.claim(node.meta.get(CHECK) or f"{step}.{node.op_type}")
+        node.name = node_names.claim(CHECK.get(node) or f"{step}.{node.op_type}")
     for node in reversed(nodes):  # so that a step's result, not its first helper, has the step's name
         for value in node.outputs:
             if value.graph is not graph or not value.is_graph_output():

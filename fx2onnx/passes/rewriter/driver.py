@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Type, Value, inputs_of, origin_of, outputs_of
+from fx2onnx.builder.emitter import ORIGIN
 from fx2onnx.builder.sizes import UnknownSize
 from fx2onnx.core.onnx_graph import attributes_of, nodes_inside, nodes_of
 from fx2onnx.core.symbolic import is_static
@@ -34,6 +35,8 @@ class Rules:
                 self.by_root[op_type] += rules
 
     def rewrites(self, *op_types: str) -> Callable[[_AnyRule], _AnyRule]:
+        """A decorator that adds a rule, to be tried on each node of these operators."""
+
         def register(rule: _AnyRule) -> _AnyRule:
             for op_type in op_types:
                 self.by_root[op_type].append(rule)
@@ -70,11 +73,11 @@ class Rules:
                 except UnknownSize:
                     continue
                 if result is not None:
-                    readers = [user for value in node.outputs for user in value.consumers()]
+                    consumers = [user for value in node.outputs for user in value.consumers()]
                     inputs = inputs_of(node)
                     replace_node(g, node, result, rule.__name__)
-                    sole_readers = [x.consumers()[0] for x in inputs if x and x.use_count == 1]
-                    return rule.__name__, g.emitted + sole_readers + readers
+                    sole_consumers = [x.consumers()[0] for x in inputs if x and x.use_count == 1]
+                    return rule.__name__, g.emitted + sole_consumers + consumers
         if g.emitted:
             remove_if_unused(g.emitted)
         return None
@@ -96,7 +99,7 @@ def emit_like(g: Builder, node: ir.Node, *inputs: Value | None, **changes: objec
 
 
 def replace_node(g: Builder, node: ir.Node, replacement: Replacement, rule: str) -> None:
-    """Rewires the node's readers, removes what is left unused, and notes which rule did it.
+    """Rewires the node's consumers, removes what is left unused, and notes which rule did it.
 
     The builder must be emitting before the node.
     """
@@ -108,7 +111,7 @@ def replace_node(g: Builder, node: ir.Node, replacement: Replacement, rule: str)
         if (old.dtype, old.rank) != (new.dtype, new.rank):
             raise TypeError(f"{rule} replaced {old.typed} with {new.typed}")
         if new.producer() in created:
-            new.retype(_most_telling(g, old.typed, new.typed))
+            new.retype(_most_precise(g, old.typed, new.typed))
             new.content = new.content or old.content
         replace_value(g, old, new)
     record(g.model, remove_if_unused(g.emitted), rule, "unused")
@@ -122,13 +125,15 @@ def replace_node(g: Builder, node: ir.Node, replacement: Replacement, rule: str)
     g.on_rewrite(rule, origin_of(node))
 
 
-def _outcome(heir: Value | None, created: Container[ir.Node]) -> tuple[Outcome, str]:
-    if heir is None:
+def _outcome(replacement: Value | None, created: Container[ir.Node]) -> tuple[Outcome, str]:
+    if replacement is None:
         return "unused", ""
-    if heir.const_value is not None:
+    if replacement.const_value is not None:
         return "folded into a constant", ""
-    if (producer := heir.producer()) is None:
-        return "same as", heir.name if heir.name and not heir.name.startswith("%") else "a carried value"
+    if (producer := replacement.producer()) is None:
+        return "same as", replacement.name if replacement.name and not replacement.name.startswith(
+            "%"
+        ) else "a carried value"
     return "folded into" if producer in created else "same as", origin_of(producer).step
 
 
@@ -136,15 +141,15 @@ def tag_with_rule(node: ir.Node, rule: str) -> None:
     """Notes in the node's origin that the rule made or moved it."""
     origin = origin_of(node)
     if rule not in origin.passes:
-        node.meta["origin"] = replace(origin, passes=(*origin.passes, rule))
+        ORIGIN.set(node, replace(origin, passes=(*origin.passes, rule)))
 
 
 def replace_value(g: Builder, old: Value, new: Value) -> None:
-    """Makes every reader of `old` read `new`. The builder must be emitting in the graph of `old`."""
+    """Makes every consumer of `old` read `new`. The builder must be emitting in the graph of `old`."""
     for user, index in old.uses():
         user.replace_input_with(index, new)
     if old.is_graph_output():
-        typed = _most_telling(g, old.typed, new.typed)
+        typed = _most_precise(g, old.typed, new.typed)
         if not can_be_output(new, g.graph):
             new = g.Identity(new, outputs=typed)
         new.retype(typed)
@@ -152,7 +157,7 @@ def replace_value(g: Builder, old: Value, new: Value) -> None:
 
 
 def can_be_output(value: Value, graph: ir.Graph) -> bool:
-    """Each output of a graph is a value of its own, made in that graph."""
+    """Whether the value can become an output: it must be made in this graph, and not be an output yet."""
     producer = value.producer()
     return producer is not None and producer.graph is graph and not value.is_graph_output()
 
@@ -174,7 +179,7 @@ def remove_if_unused(nodes: Iterable[ir.Node]) -> list[ir.Node]:
     return removed
 
 
-def _most_telling(g: Builder, old: Type, new: Type) -> Type:
+def _most_precise(g: Builder, old: Type, new: Type) -> Type:
     """Of two true types, each size as a number if possible, or else in terms of the inputs."""
     if old == new:
         return old

@@ -1,4 +1,4 @@
-"""Questions that rules ask about nodes and values."""
+"""Predicates and accessors with which rules match nodes and values."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of, outputs_of
-from fx2onnx.builder.sizes import CHECK
+from fx2onnx.builder.metadata import CHECK
 from fx2onnx.core.onnx_graph import nodes_inside
 from fx2onnx.core.symbolic import Size, Symbolic
 
@@ -49,23 +49,27 @@ def produced_by(value: Value | None, *op_types: str) -> ir.Node | None:
 
 
 def is_used(value: Value) -> bool:
+    """Whether the value has a consumer or is a graph output."""
     return value.use_count > 0 or value.is_graph_output()
 
 
 def is_used_once(value: Value) -> bool:
+    """Whether the value has exactly one use, and is no graph output."""
     return value.use_count == 1 and not value.is_graph_output()
 
 
 def operand(node: ir.Node, index: int) -> Value | None:
-    """An optional input."""
+    """The node's input at this index, or None if it is left out."""
     return inputs_of(node)[index] if index < len(node.inputs) else None
 
 
 def first_input(node: ir.Node) -> Value:
+    """The node's first input."""
     return inputs_of(node)[0]
 
 
 def result_of(node: ir.Node) -> Value:
+    """The node's first output."""
     return outputs_of(node)[0]
 
 

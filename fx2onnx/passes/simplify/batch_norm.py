@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, origin_of
+from fx2onnx.builder.metadata import WEIGHT_NAME, MetaKey
 from fx2onnx.core.dtypes import to_torch_dtype
 from fx2onnx.core.onnx_graph import attribute, attributes_of
 from fx2onnx.core.symbolic import is_static
@@ -29,6 +30,8 @@ _SCALES, _SHIFTS = {"BatchNormalization", "Mul", "Div"}, {"BatchNormalization", 
 _STEPS = sorted(_SCALES | _SHIFTS)
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _LARGEST_UNCHECKED_SCALE = 2**16  # a float32 weight that overflows by this is above 5e33 already
+# On a weight: the fused weight and bias for each run of steps, or None where fusing is unsafe.
+_FUSED = MetaKey[dict[Any, Any]]("fused")
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class _Step:
 
 @rules.rewrites(*_STEPS)
 def fuse_batch_norm(g: Builder, node: ir.Node) -> Value | None:
-    """Takes a whole run of steps at once, from its last node, so that the weight is rounded only once."""
+    """Folds a run of scales and shifts into its layer, all at once so that the weight is rounded once."""
     result = result_of(node)
     if result.rank < 2 or (is_used_once(result) and _as_step(result.consumers()[0])):
         return None
@@ -59,7 +62,7 @@ def fuse_batch_norm(g: Builder, node: ir.Node) -> Value | None:
         return None
 
     # A layer that is called twice gets one fused weight.
-    fused = inputs_of(layer)[1].meta.setdefault("fused", {})
+    fused = _FUSED.setdefault(inputs_of(layer)[1], {})
     settings = (layer.op_type, *(attribute(layer, name) for name in ("group", "transB", "beta")))
     key = (settings, operand(layer, 2), *steps)
     if key not in fused:
@@ -75,7 +78,7 @@ def fuse_batch_norm(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("BatchNormalization")
 def flatten_before_product(g: Builder, node: ir.Node) -> Value | None:
-    """For a linear layer whose tokens are flattened to be normalised. Flattened first, it can fuse."""
+    """Moves the flattening of tokens ahead of a linear layer, so that the BatchNorm after it can fold."""
     flat, *statistics = inputs_of(node)
     reshape = produced_by(flat, "Flatten", "Reshape")
     if reshape is None or flat.rank != 2 or not is_used_once(flat) or not _as_step(node):
@@ -110,7 +113,7 @@ def _in_float32(g: Builder, x: Value, nodes: Sequence[ir.Node]) -> Value:
 
 
 def _as_step(node: ir.Node) -> tuple[Value, _Step] | None:
-    """What the node reads, and what it does to it."""
+    """The node's input and the step applied to it, if the node scales or shifts each channel."""
     if node.op_type not in _STEPS or not is_rewritable(node):
         return None
     x, *constants = inputs_of(node)
@@ -141,7 +144,7 @@ def _can_absorb(layer: ir.Node) -> bool:
     # Beyond two axes, a product's features are last and BatchNorm's channels are not.
     if layer.op_type == "MatMul" and (x.rank, weight.rank) != (2, 2):
         return False
-    is_tied = any(reader.op_type != layer.op_type for reader in weight.consumers())
+    is_tied = any(consumer.op_type != layer.op_type for consumer in weight.consumers())
     return weight.dtype.is_floating_point() and is_static(result_of(layer).dims[1]) and not is_tied
 
 
@@ -195,9 +198,9 @@ def _fused_parameters(g: Builder, layer: ir.Node, steps: Sequence[_Step]) -> tup
         old = 0.0 if bias is None else _read(bias, np.float64) * attributes.get("beta", 1.0)
         return (old * scale + shift).astype(weight.dtype.numpy())
 
-    name = weight.meta.get("name", f"{origin_of(layer).step}.weight")
+    name = WEIGHT_NAME.get(weight) or f"{origin_of(layer).step}.weight"
     sibling = name.removesuffix("weight") + "bias"
-    bias_name = sibling if bias is None else bias.meta.get("name", sibling)
+    bias_name = sibling if bias is None else WEIGHT_NAME.get(bias) or sibling
     bias_type = Type(weight.dtype, (channels,))
     if bias is not None:
         bias_type = replace(bias_type, dims=(*bias.dims[:-1], channels))

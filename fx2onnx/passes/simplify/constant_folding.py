@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, origin_of, outputs_of
+from fx2onnx.builder.metadata import LAZY_STEPS, WEIGHT_NAME
 from fx2onnx.core.arrays import contiguous
 from fx2onnx.core.onnx_graph import attribute, attributes_of
 from fx2onnx.core.symbolic import is_static
@@ -27,13 +28,14 @@ weight_rules = Rules()
 
 _MOST_BYTES_ADDED = 16 << 10
 _MOST_BYTES_FILLED = 256
-_MOST_READERS = 64
+_MOST_CONSUMERS = 64
 # A lazy weight is recomputed from the originals on each read, so this bounds its time and its stack.
 _MOST_LAZY_STEPS = 32
 
 
 @literal_rules.rewrites(*EVALUATORS)
 def fold_literals(g: Builder, node: ir.Node) -> list[Value] | None:
+    """Computes an operator whose inputs are all literals."""
     inputs = inputs_of(node)
     if any(value is not None and (value.const_value is None or value.is_weight) for value in inputs):
         return None
@@ -49,19 +51,20 @@ def fold_literals(g: Builder, node: ir.Node) -> list[Value] | None:
 
 @weight_rules.rewrites(*EVALUATORS)
 def fold_weights(g: Builder, node: ir.Node) -> list[Value] | None:
+    """Replaces an operator on weights by lazy weights, unless the file would grow."""
     inputs = [value for value in inputs_of(node) if value is not None]
     weights = [value for value in inputs if value.is_weight]
     if not weights or any(value.const_value is None for value in inputs) or not _can_evaluate(node):
         return None
     steps = 1 + _steps_behind(weights)
-    is_shared = not all(_is_only_read_by(weight, node) for weight in weights)
+    is_shared = not all(_is_only_consumed_by(weight, node) for weight in weights)
     widens = node.op_type == "Cast" and result_of(node).dtype.bitwidth > weights[0].dtype.bitwidth
-    # A shared weight's norm is small, and with it known the weight's other reader folds too.
+    # A shared weight's norm is small, and with it known the weight's other consumer folds too.
     allowance = 0 if is_shared and node.op_type != "ReduceL2" else _MOST_BYTES_ADDED
     if widens or steps > _MOST_LAZY_STEPS or not _is_worth_storing(node, allowance):
         return None
 
-    name = weights[0].meta["name"]
+    name = WEIGHT_NAME.of(weights[0])
     if is_shared or len(weights) > 1 or math.prod(result_of(node).dims) != math.prod(weights[0].dims):
         name = f"{name}.{origin_of(node).step or 'folded'}"
     evaluate = _evaluator(node)
@@ -74,7 +77,7 @@ def fold_weights(g: Builder, node: ir.Node) -> list[Value] | None:
 
 @weight_rules.rewrites("Cast")
 def fold_widened_weights(g: Builder, node: ir.Node) -> Value | None:
-    """Arithmetic on a narrow weight that is done in float32 folds only as a whole, with the cast back."""
+    """Folds float32 arithmetic on a narrower weight as a whole, together with the cast back."""
     nodes, weights = [node], []
     for step in nodes:
         for value in filter(None, inputs_of(step)):
@@ -91,12 +94,12 @@ def fold_widened_weights(g: Builder, node: ir.Node) -> Value | None:
     if steps > _MOST_LAZY_STEPS or result.typed != weights[0].typed:
         return None
     evaluate = _evaluator(node)
-    return lazy_weight(g, lambda: evaluate()[0], result.typed, weights[0].meta["name"], steps)
+    return lazy_weight(g, lambda: evaluate()[0], result.typed, WEIGHT_NAME.of(weights[0]), steps)
 
 
 @literal_rules.rewrites("Shape", "Size")
 def fold_sizes(g: Builder, node: ir.Node) -> Value | None:
-    """Static sizes are literals. A value that is only measured need not be computed."""
+    """Replaces a Shape or Size by a literal, or by the inputs' sizes if nothing else uses its operand."""
     x = first_input(node)
     dims = list(x.dims[attribute(node, "start") : attribute(node, "end")])
     if not is_static(*dims):
@@ -116,19 +119,22 @@ def lazy_weight(
     """A weight that takes no memory until it is read. `compute` must hold tensors, not nodes."""
     shape = ir.Shape(map(int, typed.dims))
     weight = g.weight(_LazyArray(lambda: ir.Tensor(compute(), typed.dtype), typed.dtype, shape), name)
-    weight.meta["lazy_steps"] = steps
+    LAZY_STEPS.set(weight, steps)
     return weight
 
 
 class _LazyArray(ir.LazyTensor):
-    """A transposed weight is read as a view, so that saving can stream it."""
+    """A lazy tensor that keeps a transposed weight as a view, so that saving can stream it."""
 
     def tobytes(self) -> bytes:
         return contiguous(self.numpy()).tobytes()
 
 
 def _can_evaluate(node: ir.Node) -> bool:
-    """Not 8-bit floats, which saturate, nor packed dtypes, nor float ranges, which runtimes round apart."""
+    """Whether NumPy gives what a runtime would.
+
+    Not for 8-bit floats, which saturate, packed dtypes, or float ranges, which runtimes round apart.
+    """
     for value in (*inputs_of(node), *outputs_of(node)):
         if value is not None and value.dtype.bitwidth < (16 if value.dtype.is_floating_point() else 8):
             return False
@@ -142,12 +148,12 @@ def _can_evaluate(node: ir.Node) -> bool:
 def _evaluator(node: ir.Node) -> Callable[[], list[np.ndarray]]:
     """Computes the node's results, also after it is gone."""
     function, types = EVALUATORS[node.op_type], [value.typed for value in outputs_of(node)]
-    readers = [_reader(value) for value in node.inputs]
+    loaders = [_loader(value) for value in node.inputs]
     attributes = {name: value for name, value in attributes_of(node).items() if name not in DEFAULTS_ONLY}
 
     def evaluate() -> list[np.ndarray]:
         with np.errstate(all="ignore"):
-            results = function(*(read() for read in readers), **attributes)
+            results = function(*(load() for load in loaders), **attributes)
             return [
                 np.asarray(result).astype(typed.dtype.numpy(), copy=False).reshape(typed.dims)
                 for result, typed in zip(
@@ -158,7 +164,7 @@ def _evaluator(node: ir.Node) -> Callable[[], list[np.ndarray]]:
     return evaluate
 
 
-def _reader(value: ir.Value | None) -> Callable[[], np.ndarray | None]:
+def _loader(value: ir.Value | None) -> Callable[[], np.ndarray | None]:
     if value is None:
         return lambda: None
     if value.const_value is not None:
@@ -170,43 +176,43 @@ def _reader(value: ir.Value | None) -> Callable[[], np.ndarray | None]:
 
 
 def _steps_behind(weights: Sequence[Value]) -> int:
-    return sum(weight.meta.get("lazy_steps", 0) for weight in weights)
+    return sum(LAZY_STEPS.get(weight) or 0 for weight in weights)
 
 
 def _is_worth_storing(node: ir.Node, allowance: int) -> bool:
     """Whether the file grows by no more than the allowance, or by a reduction, which is no second copy."""
     added = _bytes_of(outputs_of(node))
     if node.op_type in ("Expand", "ConstantOfShape") and added > _MOST_BYTES_FILLED:
-        readers = result_of(node).consumers()
-        if all(reader.op_type in ELEMENTWISE for reader in readers):
+        consumers = result_of(node).consumers()
+        if all(consumer.op_type in ELEMENTWISE for consumer in consumers):
             return False  # they can broadcast
     if added <= allowance or (node.op_type.startswith("Reduce") and added < _bytes_of([first_input(node)])):
         return True
     inputs = [value for value in dict.fromkeys(inputs_of(node)) if value is not None]
     if allowance == 0:
         inputs = [value for value in inputs if value.is_weight]
-    freed = _bytes_of([value for value in inputs if _is_only_read_by(value, node)])
+    freed = _bytes_of([value for value in inputs if _is_only_consumed_by(value, node)])
     return added <= freed + allowance or _is_cut_into_parts(inputs[0])
 
 
-def _is_only_read_by(value: Value, node: ir.Node) -> bool:
+def _is_only_consumed_by(value: Value, node: ir.Node) -> bool:
     return value.use_count == node.inputs.count(value)
 
 
 def _is_cut_into_parts(whole: Value) -> bool:
-    """Whether all its readers will fold, into no more than it takes now."""
-    if whole.use_count > _MOST_READERS:
+    """Whether all the value's consumers will fold, into no more bytes than it takes now."""
+    if whole.use_count > _MOST_CONSUMERS:
         return False
-    readers = whole.consumers()
-    for reader in readers:
-        others = [value for value in inputs_of(reader)[1:] if value is not None]
+    consumers = whole.consumers()
+    for consumer in consumers:
+        others = [value for value in inputs_of(consumer)[1:] if value is not None]
         if (
-            reader.op_type not in ("Gather", "Slice")
-            or not is_rewritable(reader)
+            consumer.op_type not in ("Gather", "Slice")
+            or not is_rewritable(consumer)
             or any(v.literal is None for v in others)
         ):
             return False
-    parts = [result_of(reader) for reader in readers]
+    parts = [result_of(consumer) for consumer in consumers]
     return all(is_static(*part.dims) for part in parts) and _bytes_of(parts) <= _bytes_of([whole])
 
 

@@ -1,11 +1,11 @@
-"""Simplifies If and Loop: known conditions, unused and unchanging values, lists that are really stacks."""
+"""Simplifies If and Loop: known conditions, unused and unchanging values, lists that can be scan outputs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Type, Value, inputs_of, outputs_of
-from fx2onnx.builder.sizes import CHECK
+from fx2onnx.builder.metadata import CHECK
 from fx2onnx.core.onnx_graph import attribute, attributes_of, nodes_inside, subgraphs_of
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.rewriter.driver import Rules
@@ -28,6 +28,7 @@ _MOST_KNOWN_ITEMS = 64
 
 @rules.rewrites("If")
 def inline_known_branch(g: Builder, node: ir.Node) -> Sequence[Value] | None:
+    """Replaces an If on a literal by the branch that it takes."""
     condition = first_input(node).literal
     if condition is None:
         return None
@@ -61,6 +62,7 @@ def prune_if(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
 
 @rules.rewrites("If")
 def swap_negated_branches(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
+    """Drops a Not before an If by swapping the branches."""
     negation = produced_by(first_input(node), "Not")
     if negation is None:
         return None
@@ -70,7 +72,7 @@ def swap_negated_branches(g: Builder, node: ir.Node) -> Sequence[Value | None] |
 
 @rules.rewrites("Loop")
 def prune_loop(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
-    """Drops the carries that never change, and the carries and stacks that no result depends on."""
+    """Drops the carries that never change, and the carries and scan outputs that no result needs."""
     body = attribute(node, "body")
     starts, carries = inputs_of(node)[_FIRST_CARRY_IN:], list(inputs_of(body)[_FIRST_CARRY_IN:])
     nexts = outputs_of(body)[_FIRST_CARRY_OUT:]
@@ -121,6 +123,7 @@ def stack_appended_list(g: Builder, node: ir.Node) -> Sequence[Value | None] | N
 
 @rules.rewrites("ConcatFromSequence")
 def restack(g: Builder, node: ir.Node) -> Value | None:
+    """Replaces the stacking of a tensor that was just unbound by a move of its axis."""
     split = produced_by(first_input(node), "SplitToSequence")
     if (
         split is None
@@ -134,6 +137,7 @@ def restack(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("SequenceInsert")
 def append_to_known_list(g: Builder, node: ir.Node) -> Value | None:
+    """Replaces an append to a list of known items by one SequenceConstruct."""
     items, item, *position = inputs_of(node)
     known = produced_by(items, "SequenceEmpty", "SequenceConstruct")
     if known is None or position or len(known.inputs) > _MOST_KNOWN_ITEMS:

@@ -23,6 +23,7 @@ rules = Rules()
 
 @rules.rewrites("Conv")
 def pad_in_conv(g: Builder, node: ir.Node) -> Value | None:
+    """Moves zero padding into Conv's `pads`."""
     x, *parameters = inputs_of(node)
     pad = produced_by(x, "Pad")
     if (
@@ -47,6 +48,7 @@ def pad_in_conv(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Gemm", "MatMul")
 def transpose_in_gemm(g: Builder, node: ir.Node) -> Value | None:
+    """Moves the transpose of a matrix into Gemm's `transA` or `transB`."""
     if not _is_matrix_product(node):
         return None
     inputs, flags = list(inputs_of(node)), {}
@@ -59,6 +61,7 @@ def transpose_in_gemm(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Add")
 def bias_in_gemm(g: Builder, node: ir.Node) -> Value | None:
+    """Moves a weight that is added to a matrix product into Gemm's bias."""
     a, b = inputs_of(node)
     for product, bias in (a, b), (b, a):
         layer = produced_by(product, "Gemm", "MatMul")
@@ -81,7 +84,7 @@ def bias_in_gemm(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("MatMul")
 def broadcast_in_matmul(g: Builder, node: ir.Node) -> Value | None:
-    """MatMul broadcasts its leading axes by itself."""
+    """Drops an Expand of leading axes, which MatMul broadcasts by itself."""
     for index, value in enumerate(inputs_of(node)):
         if (expand := produced_by(value, "Expand")) is None:
             continue
@@ -95,7 +98,7 @@ def broadcast_in_matmul(g: Builder, node: ir.Node) -> Value | None:
 
 
 def _has_non_finite_elements(weight: Value) -> bool:
-    """Such a weight times a padded zero is NaN, where a Conv may skip its own padding."""
+    """Whether the weight has inf or NaN. Times a padded zero that is NaN, but Conv may skip its padding."""
     try:
         return weight.const_value is not None and not np.isfinite(weight.const_value.numpy()).all()
     except ValueError:  # a weight on the meta device

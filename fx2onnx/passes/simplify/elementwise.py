@@ -30,13 +30,14 @@ _OPPOSITE = {
 
 @rules.rewrites("Identity")
 def drop_identity(g: Builder, node: ir.Node) -> Value | None:
+    """Drops an Identity, unless a graph output needs it."""
     x = first_input(node)
     return x if can_be_output(x, g.graph) or not result_of(node).is_graph_output() else None
 
 
 @rules.rewrites("Cast")
 def merge_casts(g: Builder, node: ir.Node) -> Value | None:
-    """A cast that loses nothing need not precede another."""
+    """Drops a Cast to the same dtype, and a lossless Cast before another."""
     x, to = first_input(node), result_of(node).dtype
     if x.dtype == to:
         return x
@@ -56,6 +57,7 @@ def merge_casts(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites(*_NEUTRAL)
 def drop_neutral_operand(g: Builder, node: ir.Node) -> Value | None:
+    """Drops an operation that changes nothing, such as `x * 1`."""
     a, b = inputs_of(node)
     for x, other in [(a, b), (b, a)] if node.op_type in _COMMUTATIVE else [(a, b)]:
         if is_filled_with(other, _NEUTRAL[node.op_type]):
@@ -79,6 +81,7 @@ def divide_by_root(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("And", "Or")
 def drop_decided_logic(g: Builder, node: ir.Node) -> Value | None:
+    """Simplifies `x & False`, `x | True`, `x & x` and `x | x`."""
     a, b = inputs_of(node)
     decisive = node.op_type == "Or"
     if is_filled_with(a, decisive) or is_filled_with(b, decisive):
@@ -88,13 +91,14 @@ def drop_decided_logic(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Not", "Neg")
 def drop_double_negation(g: Builder, node: ir.Node) -> Value | None:
+    """Drops two Nots or two Negs in a row."""
     inner = produced_by(first_input(node), node.op_type)
     return first_input(inner) if inner else None
 
 
 @rules.rewrites("Not")
 def invert_comparison(g: Builder, node: ir.Node) -> Value | None:
-    """Only for integers: NaN fails a comparison and its opposite."""
+    """Replaces a negated comparison of integers by its opposite. Not for floats: NaN fails both."""
     inner = produced_by(first_input(node), *_OPPOSITE)
     if inner is None or not is_used_once(first_input(node)) or not first_input(inner).dtype.is_integer():
         return None
@@ -103,6 +107,7 @@ def invert_comparison(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Where")
 def simplify_where(g: Builder, node: ir.Node) -> Value | None:
+    """Simplifies a Where whose condition is known or negated, or that is really And or Or."""
     condition, a, b = inputs_of(node)
     typed = result_of(node).typed
     if a is b or is_filled_with(condition, True):
@@ -120,6 +125,7 @@ def simplify_where(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Expand")
 def merge_expands(g: Builder, node: ir.Node) -> Value | None:
+    """Drops an Expand that changes nothing, and merges two in a row."""
     x = first_input(node)
     if x.dims == result_of(node).dims:
         return x
@@ -129,7 +135,7 @@ def merge_expands(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites(*ELEMENTWISE)
 def expand_afterwards(g: Builder, node: ir.Node) -> Value | None:
-    """Computes on the smaller operand. Often the others broadcast it, and the Expand goes."""
+    """Moves an Expand behind an elementwise operator, or drops it if the other operands broadcast."""
     for index, value in enumerate(node.inputs):
         if (expand := produced_by(value, "Expand")) is None:  # type: ignore[arg-type]
             continue

@@ -22,7 +22,7 @@ from fx2onnx.passes.rewriter.matching import (
 )
 
 rules = Rules()
-# They hide what a model spelt out, so they come after every pass that looks for it.
+# These rules hide the patterns that others match, so they come last.
 final_rules = Rules()
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -30,6 +30,7 @@ _MOST_INDICES = 256
 
 
 def perm_of(transpose: ir.Node) -> list[int]:
+    """A Transpose's permutation, which by default reverses the axes."""
     return list(attribute(transpose, "perm") or reversed(range(first_input(transpose).rank)))
 
 
@@ -44,6 +45,7 @@ def merge_transposes(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Transpose")
 def merge_transposes_around_elementwise(g: Builder, node: ir.Node) -> Value | None:
+    """Merges two transposes that have an elementwise operator between them."""
     x = first_input(node)
     between = produced_by(x, *ELEMENTWISE)
     if between is None or not is_used_once(x):
@@ -60,6 +62,7 @@ def merge_transposes_around_elementwise(g: Builder, node: ir.Node) -> Value | No
 
 @rules.rewrites("Transpose")
 def reshape_if_only_units_move(g: Builder, node: ir.Node) -> Value | None:
+    """Replaces a Transpose that moves only axes of size 1 by a Reshape."""
     x, dims = first_input(node), result_of(node).dims
     order = [axis for axis in perm_of(node) if x.dims[axis] != 1]
     if order != sorted(order) or constant_shape(x.dims, dims) is None or _may_misreport_sizes(x):
@@ -69,7 +72,7 @@ def reshape_if_only_units_move(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites(*_RESHAPES)
 def merge_reshapes(g: Builder, node: ir.Node) -> Value | None:
-    """Only the last of a run of reshapes matters."""
+    """Replaces a run of reshapes by one, or by none."""
     x, dims = first_input(node), result_of(node).dims
     if _may_misreport_sizes(x):
         return None
@@ -154,5 +157,8 @@ def _added_units(short: Sequence[Size], long: Sequence[Size]) -> list[int] | Non
 
 
 def _may_misreport_sizes(x: Value) -> bool:
-    """After no iterations, ONNX Runtime gives a stack 0 for each dynamic size. A Reshape puts that right."""
+    """Whether `x` is a scan output with dynamic sizes, which ONNX Runtime gives as 0 after no iterations.
+
+    The Reshape that follows restores them, so it must stay.
+    """
     return produced_by(x, "Loop", "Scan") is not None and not is_static(*x.dims[1:])

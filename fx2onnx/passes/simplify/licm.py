@@ -1,10 +1,11 @@
-"""Lifts out of a loop the work that is the same in every iteration."""
+"""Loop-invariant code motion: lifts out of a loop the work that is the same in every iteration."""
 
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, inputs_of, origin_of
+from fx2onnx.builder.shape_inference import sizes_by_axis
 from fx2onnx.core.onnx_graph import attribute, nodes_inside, nodes_of
 from fx2onnx.core.symbolic import Size, product
 from fx2onnx.passes.rewriter.driver import tag_with_rule
@@ -14,6 +15,7 @@ _NEVER_FAILING = frozenset(("Flatten", "Shape", "Size", "Softmax", "Transpose", 
 
 
 def hoist_invariants(g: Builder) -> None:
+    """Moves invariant nodes before their loop, unless they could fail where the loop would not run."""
     # Inner loops come first, so that their work can leave the outer ones too.
     for loop in reversed(nodes_of(g.model.graph)):
         if loop.op_type not in ("Loop", "Scan") or not is_rewritable(loop):
@@ -29,7 +31,7 @@ def hoist_invariants(g: Builder) -> None:
 
 
 def _is_invariant(node: ir.Node, body: ir.Graph) -> bool:
-    reads = (value for reader in (node, *nodes_inside(node)) for value in reader.inputs if value)
+    reads = (value for consumer in (node, *nodes_inside(node)) for value in consumer.inputs if value)
     if any(value.graph is body for value in reads) or any(value.is_graph_output() for value in node.outputs):
         return False
     return is_rewritable(node) and is_pure(node)
@@ -70,5 +72,4 @@ def _cannot_fail(node: ir.Node) -> bool:
 
 
 def _broadcast_together(shapes: Sequence[Sequence[Size]]) -> bool:
-    axes = range(-max(map(len, shapes)), 0)
-    return all(len({dims[axis] for dims in shapes if len(dims) >= -axis} - {1}) <= 1 for axis in axes)
+    return all(len(sizes) == 1 for sizes in sizes_by_axis(*shapes))

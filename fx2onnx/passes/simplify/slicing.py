@@ -60,6 +60,7 @@ def _axis_of(node: ir.Node) -> int:
 
 @rules.rewrites("Slice")
 def drop_whole_slice(g: Builder, node: ir.Node) -> Value | None:
+    """Drops a Slice that keeps everything."""
     x, starts, ends = inputs_of(node)[:3]
     axes, steps = operand(node, 3), operand(node, 4)
     cut = range(x.rank) if axes is None else axes.content
@@ -74,6 +75,7 @@ def drop_whole_slice(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Slice")
 def merge_slices(g: Builder, node: ir.Node) -> Value | None:
+    """Merges two Slices of different axes."""
     inner = produced_by(first_input(node), "Slice")
     if inner is None or not is_used_once(first_input(node)):
         return None
@@ -94,7 +96,7 @@ def merge_slices(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Slice")
 def slice_of_concat(g: Builder, node: ir.Node) -> Value | None:
-    """A slice that is exactly one of the parts."""
+    """Replaces a Slice of a Concat by the part that it selects."""
     concat = produced_by(first_input(node), "Concat")
     span = None if concat is None else _span_of(node)
     if concat is None or span is None or span[0] != _axis_of(concat):
@@ -104,7 +106,7 @@ def slice_of_concat(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Gather")
 def gather_of_concat(g: Builder, node: ir.Node) -> Value | None:
-    """Taking one item out of a stack."""
+    """Replaces a Gather of one item of a stack by that item."""
     x, index = inputs_of(node)
     concat, axis = produced_by(x, "Concat"), _axis_of(node)
     if (
@@ -122,7 +124,7 @@ def gather_of_concat(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Gather")
 def drop_needless_gather(g: Builder, node: ir.Node) -> Value | None:
-    """Taking all of an axis in order, or the only item of one."""
+    """Drops a Gather of a whole axis in order, or of the only item of one."""
     (x, index), axis = inputs_of(node), _axis_of(node)
     if index.literal is None or index.rank > 1 or index.literal.size != x.dims[axis]:
         return None
@@ -160,6 +162,7 @@ def flatten_concat(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Concat")
 def concat_of_split(g: Builder, node: ir.Node) -> Value | None:
+    """Drops a Concat that undoes a Split."""
     split = produced_by(first_input(node), "Split")
     if split is None or _axis_of(split) != _axis_of(node) or tuple(split.outputs) != tuple(node.inputs):
         return None
@@ -168,6 +171,7 @@ def concat_of_split(g: Builder, node: ir.Node) -> Value | None:
 
 @rules.rewrites("Split")
 def drop_single_split(g: Builder, node: ir.Node) -> Value | None:
+    """Drops a Split into one part."""
     return first_input(node) if len(node.outputs) == 1 else None
 
 
@@ -204,10 +208,10 @@ def _parts_of(concat: ir.Node) -> dict[range, Value]:
 
 
 def _is_nested(value: Value, axis: int) -> bool:
-    reader = value.consumers()[0] if is_used_once(value) else None
+    consumer = value.consumers()[0] if is_used_once(value) else None
     return (
-        reader is not None
-        and reader.op_type == "Concat"
-        and is_rewritable(reader)
-        and _axis_of(reader) == axis
+        consumer is not None
+        and consumer.op_type == "Concat"
+        and is_rewritable(consumer)
+        and _axis_of(consumer) == axis
     )
