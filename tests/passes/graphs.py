@@ -8,6 +8,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from fx2onnx.builder import Builder, DType, Type, Value, empty_model
+from fx2onnx.core.onnx_graph import subgraphs_of
 from fx2onnx.core.symbolic import Symbolic, size_symbol
 from fx2onnx.passes import OPTIMIZATIONS, remove_dead_code
 from fx2onnx.passes.legalize.naming import name_everything
@@ -72,11 +73,33 @@ def sample(typed, sizes, rng):
     return np.asarray(data > 0 if typed.dtype == DType.BOOL else data).astype(typed.dtype.numpy())
 
 
+def check_graph(graph, outer=frozenset()):
+    """Asserts what each pass must preserve: typed values, defined before use, with true use-def links."""
+    defined = {*outer, *graph.inputs, *graph.initializers.values()}
+    for node in graph:
+        assert node.graph is graph, node
+        for index, value in enumerate(node.inputs):
+            assert value is None or value in defined, f"{node} reads {value}, which is not in scope"
+            assert value is None or (node, index) in value.uses(), node
+        for subgraph in subgraphs_of(node):
+            check_graph(subgraph, defined)
+        for value in node.outputs:
+            assert isinstance(value, Value), node
+            assert value.producer() is node, node
+            assert all(consumer.graph is not None for consumer in value.consumers()), node
+        defined.update(node.outputs)
+    assert len(set(graph.outputs)) == len(graph.outputs), "an output is listed twice"
+    assert all(value.producer() and value.producer().graph is graph for value in graph.outputs)
+
+
 def optimize(model, target):
+    """Runs the optimizations, and checks the graph after each."""
     remove_dead_code(model)
+    check_graph(model.graph)
     with (g := Builder(model, target)).active():
         for onnx_pass in OPTIMIZATIONS:
             onnx_pass(g)
+            check_graph(model.graph)
 
 
 def optimized(body, *types, sizes=SIZES, tolerance=0.0):

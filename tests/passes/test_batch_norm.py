@@ -3,8 +3,8 @@ import onnx_ir as ir
 import pytest
 
 from fx2onnx.builder import DType, Origin, Type, origin_of
-from fx2onnx.passes import optimize
-from tests.passes.graphs import B, N, build, f32, finish, ops, optimized, weight
+from fx2onnx.passes.rewriter.provenance import history_of
+from tests.passes.graphs import B, N, build, f32, finish, ops, optimize, optimized, weight
 
 STATISTICS = ("weight", "bias", "running_mean", "running_var")
 
@@ -133,7 +133,7 @@ def test_the_history_says_where_it_went():
 
     model = optimized(body, IMAGE, tolerance=1e-5)
     assert origin_of(model.graph[0]) == Origin(step="conv1", passes=("fuse_batch_norm",))
-    assert {step: str(fate) for step, fate in model.meta["history"].items()} == {"bn1": "folded into conv1"}
+    assert {step: str(record) for step, record in history_of(model).items()} == {"bn1": "folded into conv1"}
 
 
 def test_tokens_that_are_flattened_to_be_normalised():

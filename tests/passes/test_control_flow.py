@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from fx2onnx.builder import DType, Type
-from fx2onnx.passes import optimize
-from tests.passes.graphs import SIZES, B, N, bools, build, f32, i64, op_counts, ops, optimized, run
+from tests.passes.graphs import SIZES, B, N, bools, build, f32, i64, op_counts, ops, optimize, optimized, run
 
 # Loops below run N times.
 TRIPS = (*SIZES, {"B": 2, "N": 0})

@@ -3,6 +3,7 @@ import pytest
 
 from fx2onnx.builder import Origin
 from fx2onnx.passes import remove_dead_code
+from fx2onnx.passes.rewriter.provenance import history_of
 from tests.passes.graphs import B, N, bools, build, f32, op_counts, ops, optimize, optimized, run
 
 
@@ -17,7 +18,7 @@ def test_equal_work_is_done_once_and_recorded():
 
     model = optimized(body, f32(N), f32(N))
     assert ops(model) == ["Mul", "Concat"]
-    assert str(model.meta["history"]["mul_1"]) == "same as mul"
+    assert str(history_of(model)["mul_1"]) == "same as mul"
 
 
 def test_equal_outputs_stay_distinct_values():
@@ -90,7 +91,7 @@ def test_dead_code_goes_from_bodies_too():
     model = build(body, f32(B))
     remove_dead_code(model)
     assert op_counts(model) == {"Loop": 1, "Add": 1, "Identity": 1}
-    assert str(model.meta["history"]["cos"]) == "unused"
+    assert str(history_of(model)["cos"]) == "unused"
     assert run(model, np.float32([1, 2]))[0].tolist() == [3, 6]
 
 

@@ -101,7 +101,7 @@ def test_every_dtype_runs_and_integers_are_exact(dtype, opset):
     finish(widened(body, *[Type(outer, (3, 3))] * 2, opset=opset, native=True))
 
 
-def test_small_integers_wrap_between_widened_nodes():
+def test_small_integers_wrap_between_legalized_nodes():
     model = widened(lambda g, x: g.ReduceSum(x @ x, [0], keepdims=0) / 3, Type(DType.UINT8, (N, N)))
     for size in (2, 4):
         x = np.arange(100, 100 + size * size, dtype=np.uint8).reshape(size, size)

@@ -3,9 +3,8 @@ import onnx_ir as ir
 import pytest
 
 from fx2onnx.builder import DType, Type
-from fx2onnx.passes import optimize
 from fx2onnx.passes.simplify.evaluation import EVALUATORS
-from tests.passes.graphs import B, N, build, f32, finish, i64, ops, optimized, weight
+from tests.passes.graphs import B, N, build, f32, finish, i64, ops, optimize, optimized, weight
 
 REALS = np.float32([[-2.5, -0.0, 0.5], [1.5, 3.0, 7.25]])
 WHOLE = np.int64([[-7, 7, 0], [5, -5, 9]])
