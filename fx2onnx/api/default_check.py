@@ -16,7 +16,10 @@ _MOST_BYTES_WITH_CONTROL_FLOW = 2 << 30
 
 
 def check_by_default(program: Program) -> Problem | None:
-    """Raises VerificationError on a mismatch. Returns a warning if a check is due and cannot be made."""
+    """Compares the export with eager if it converted control flow and is small enough.
+
+    Raises VerificationError on a mismatch. Returns a warning if a check is due and cannot be made.
+    """
     conversion, graph = program.conversion, program.model.graph
     if not conversion.captured.has_converted_python or conversion.warnings.has(*_KNOWN_DIFFERENCES):
         return None
@@ -35,10 +38,10 @@ def check_by_default(program: Program) -> Problem | None:
     except ExportError:
         return _unverified("ONNX Runtime cannot be imported", "Install onnxruntime, or pass verify=False.")
 
-    from fx2onnx.verification import CannotLoad, verify_unasked
+    from fx2onnx.verification import CannotLoad, verify_briefly
 
     try:
-        verify_unasked(program.model, conversion, is_on_cpu=all(tensor.is_cpu for tensor in tensors))
+        verify_briefly(program.model, conversion, is_on_cpu=all(tensor.is_cpu for tensor in tensors))
     except CannotLoad as error:
         return _unverified(error.problems[0].what, "If it is meant for another runtime, pass verify=False.")
     return None

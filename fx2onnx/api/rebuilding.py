@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from fx2onnx.core.errors import InputError, Problem
+from fx2onnx.core.onnx_graph import structural_key
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.pipeline.stages import build
 
@@ -17,7 +18,7 @@ def has_folded_weights(model: ir.Model) -> bool:
 
 def require_unedited(model: ir.Model, conversion: Conversion) -> None:
     """Raises unless the model computes just what the conversion builds."""
-    if _outline(model) != _outline(build(conversion)):
+    if structural_key(model.graph) != structural_key(build(conversion).graph):
         what = "This needs the graph to be built again, which would lose the edits made to program.model"
         raise InputError.of(Problem(what, None, "Make them afterwards, or with fx2onnx.extend.add_pass."))
 
@@ -25,7 +26,8 @@ def require_unedited(model: ir.Model, conversion: Conversion) -> None:
 def take_weights(model: ir.Model, old: Conversion, new: Conversion, given: Collection[str]) -> None:
     """Gives the model the weights that `new` builds. Its nodes stay, and so do any edits to them."""
     present, rebuilt = model.graph.initializers, build(new)
-    if _outline(rebuilt) != _outline(model) and _outline(rebuilt) != _outline(build(old)):
+    key = structural_key(rebuilt.graph)
+    if key != structural_key(model.graph) and key != structural_key(build(old).graph):
         what = "The graph's nodes were chosen for the values of its weights, and do not fit the new ones"
         raise InputError.of(Problem(what, None, "Load the weights into the model, and export again."))
     weights = rebuilt.graph.initializers
@@ -59,24 +61,3 @@ def copy_labels(source: ir.Model, target: ir.Model) -> None:
 def _type_of(value: ir.Value) -> tuple[Any, ...]:
     tensor = value.const_value
     return () if tensor is None else (tensor.dtype, tensor.shape.numpy())
-
-
-def _outline(model: ir.Model) -> list[Any]:
-    """What the graph computes, leaving aside names and the contents of its initializers."""
-    numbers: dict[ir.Value | None, int] = {}
-
-    def numbered(values: Any) -> list[int]:
-        return [numbers.setdefault(value, len(numbers)) for value in values]
-
-    def attributes(node: ir.Node) -> dict[str, str]:
-        return {n: str(a.value) for n, a in node.attributes.items() if a.type != ir.AttributeType.GRAPH}
-
-    graph = model.graph
-    return [
-        numbered(graph.inputs),
-        *(
-            (n.domain, n.op_type, numbered(n.inputs), numbered(n.outputs), attributes(n))
-            for n in graph.all_nodes()
-        ),
-        numbered(graph.outputs),
-    ]

@@ -47,3 +47,29 @@ def sources_of(values: Iterable[ir.Value]) -> set[ir.Value]:
             waiting += [result for graph in subgraphs_of(node) for result in graph.outputs]
         found.add(value)
     return found
+
+
+def structural_key(graph: ir.Graph) -> list[Any]:
+    """A key that is equal for graphs with the same nodes, attributes and wiring.
+
+    The names of values and the contents of initializers do not count. Attributes are compared as
+    serialized, so that a graph matches its saved file, which holds floats in single precision.
+    """
+    numbers: dict[ir.Value | None, int] = {}
+
+    def numbered(values: Iterable[ir.Value | None]) -> list[int]:
+        return [numbers.setdefault(value, len(numbers)) for value in values]
+
+    def attribute_key(attr: ir.Attr) -> Any:
+        if attr.type == ir.AttributeType.GRAPH:
+            return graph_key(attr.as_graph())
+        return ir.serde.serialize_attribute(attr).SerializeToString()
+
+    def node_key(node: ir.Node) -> tuple[Any, ...]:
+        attributes = {name: attribute_key(attr) for name, attr in sorted(node.attributes.items())}
+        return node.domain, node.op_type, numbered(node.inputs), numbered(node.outputs), attributes
+
+    def graph_key(graph: ir.Graph) -> list[Any]:
+        return [numbered(graph.inputs), *map(node_key, graph), numbered(graph.outputs)]
+
+    return graph_key(graph)

@@ -16,7 +16,7 @@ _AXES = {1: ["times"], 2: ["rows", "columns"], 3: ["planes", "rows", "columns"]}
 
 
 def equivalent_of(name: str, given: Mapping[str, Any]) -> str:
-    """Defines `convolution(x, weight, bias)` with this call's settings. Tensors are given as types."""
+    """Source code for `convolution(x, weight, bias)` with this call's settings. Tensors come as types."""
     kernel = given["weight"].shape[2:]
     windows = convolution_windows(kernel, given["stride"], given["padding"], given["dilation"])
     is_batched = len(given["input"].shape) == len(kernel) + 2

@@ -1,4 +1,4 @@
-"""Multiply-adds at the example's sizes. Each real multiplication or division is one; all else is free."""
+"""Counts multiply-adds at the example's sizes. Only multiplications and divisions count."""
 
 import math
 import re
@@ -29,11 +29,15 @@ _ONCE = "how often it runs depends on the data, so it is counted once"
 
 @dataclass(frozen=True)
 class Count:
+    """A number of multiply-adds, and why it is inexact if it is."""
+
     multiply_adds: int = 0
     caveat: str = ""
 
 
 class CostCounter:
+    """Counts the multiply-adds of traced nodes: by a rule, or else through their elementary steps."""
+
     def __init__(self, example: ExampleSizes, elementary: Elementary) -> None:
         self._example, self._elementary = example, elementary
 
@@ -65,13 +69,14 @@ class CostCounter:
         return Count(caveat="" if is_free else _NO_RULE)
 
     def _runs(self, node: fx.Node, body: fx.Graph) -> int | None:
+        """How often the example runs a body of a branch or loop. None if that depends on the data."""
         try:
             if node.target is Primitive.BRANCH:
                 return int(self._example(node.args[0]) == (body is node.args[1]))
-            count, starts, goes_on = self._example([*node.args[:2], body.output_node().args[0][0]])  # type: ignore[index]
+            count, starts, keep_going = self._example([*node.args[:2], body.output_node().args[0][0]])  # type: ignore[index]
         except Unknown:
             return None
-        return max(count, 0) if isinstance(count, int) and starts is True and goes_on is True else None
+        return max(count, 0) if isinstance(count, int) and starts is True and keep_going is True else None
 
 
 def _total(counts: Iterable[Count]) -> Count:
@@ -93,7 +98,7 @@ def _numel(tensor: TensorType) -> int:
 
 @_counts("mul multiply div divide true_divide reciprocal square lerp addcmul addcdiv outer ger")
 def _one_for_each_result(result: Any, *_: Any) -> int:
-    """Arithmetic on integers is mostly on indices, and is left out."""
+    """One for each element of the result. Integer arithmetic is mostly on indices, and is free."""
     is_real = isinstance(result, TensorType) and (result.dtype.is_floating_point or result.dtype.is_complex)
     return _numel(result) if is_real else 0
 
@@ -164,7 +169,7 @@ def _attention(result: Any, query: Any, key: Any, value: Any, *_: Any) -> int:
 
 @_counts("lstm gru rnn_tanh rnn_relu")
 def _recurrence(result: Any, x: Any, *options: Any) -> int:
-    """Each token meets each matrix once. The parameters are the last list among the arguments."""
+    """One product of each token with each weight matrix. The parameters are the last list argument."""
     parameters = [option for option in options if isinstance(option, tuple)][-1]
     return math.prod(x.shape[:-1]) * sum(_numel(p) for p in parameters if len(p.shape) == 2)
 

@@ -30,12 +30,12 @@ from fx2onnx.explanation.places import (
     place_of_line,
     place_of_lowering,
 )
-from fx2onnx.explanation.records import Operation, Outcome, Place, Step, is_readable, lineage_of
+from fx2onnx.explanation.records import Operation, Outcome, Place, Step, enclosing_modules, is_readable
 from fx2onnx.lowering import LOWERINGS, Lowering
 
 
 class Describer:
-    """Works on whatever the journal holds, which is less than the whole model if the trace failed."""
+    """Describes the operations in a call log, which holds only part of the model if the trace failed."""
 
     def __init__(
         self, call_log: CallLog, custom_lowerings: Mapping[Any, Lowering], updates: Sequence[Update]
@@ -52,6 +52,7 @@ class Describer:
         self.operations = operations_of(call_log, elementary)
 
     def describe(self, operation: TracedOperation, outcome: Outcome) -> Operation:
+        """The full record of one traced operation."""
         count = self._counter.count(operation.own_nodes, operation.enclosures)
         arguments = self._at_the_example(operation)
         name, dispatches = name_of(operation.target), self._dispatches_of(operation.target, arguments)
@@ -81,12 +82,12 @@ class Describer:
         source = replace(place_of_line(location.path, location.line), file=location.file)
         owner = location.module
         if not location.file.startswith("torch/"):
-            lineage = reversed(lineage_of(location.module))
-            owner = next((module for module in lineage if not self._is_torchs(module, location)), "")
+            enclosing = reversed(enclosing_modules(location.module))
+            owner = next((module for module in enclosing if not self._is_torchs(module, location)), "")
         return Operation(name, operator, location.module, source, owner, onnx=outcome)
 
     def module_types(self) -> dict[str, str]:
-        """The modules of an ExportedProgram are bare, but its nodes remember what they were."""
+        """The class name of each module. For an ExportedProgram, these come from its nodes."""
         real = {name: kind.__name__ for name, kind in self._classes.items() if kind is not nn.Module}
         return {o.location.module: o.location.module_type for o in self.operations} | real
 
@@ -160,7 +161,7 @@ class Describer:
         return f"the {'true' if body is node.args[1] else 'false'} arm at {place}"
 
     def _shown(self, value: Any, names: Mapping[fx.Node, str] | None = None) -> str:
-        """Shows a tensor by its name or its type, and an intricate size by its value at the example."""
+        """A value as text: a tensor by its name or type, and a complex size by its value at the example."""
         if isinstance(value, fx.Node):
             return (names or {}).get(value) or self._shown(value.meta["type"])
         if isinstance(value, (tuple, list)):
@@ -177,7 +178,7 @@ class Describer:
 
 
 def _given(operation: TracedOperation) -> dict[str, Any]:
-    """The arguments that say something: neither None nor at their default."""
+    """The operation's arguments, except those that are None or at their default."""
     known = arguments_of(operation.target) if name_of(operation.target) else ()
     defaults = {argument.name: map_nested(lambda item: item, argument.default) for argument in known}
     return {

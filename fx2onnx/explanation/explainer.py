@@ -1,4 +1,4 @@
-"""`explain`: an export that keeps a journal, and goes on as far as it can."""
+"""`explain`: an export that keeps a call log, and goes on as far as it can."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from fx2onnx.capture.provenance.call_log import CallLog
 from fx2onnx.core.errors import CaptureError, Location, Problem
 from fx2onnx.explanation.describing import Describer
-from fx2onnx.explanation.outcomes import Build, outcomes_of
+from fx2onnx.explanation.outcomes import ExportRecorder, outcomes_of
 from fx2onnx.explanation.records import Outcome
 from fx2onnx.explanation.result import Explanation
 from fx2onnx.extensions import registered
@@ -43,9 +43,9 @@ def explain(
         state_as_inputs=state_as_inputs,
     )
     source, options = prepare(model, args, kwargs, examples, options)
-    call_log, build = CallLog(), Build()
+    call_log, recorder = CallLog(), ExportRecorder()
     try:
-        blockers = build.run(source, options, call_log)
+        blockers = recorder.run(source, options, call_log)
     except CaptureError as error:
         blockers, warnings = error.problems or (Problem(str(error), None, ""),), []
         describer = Describer(call_log, options.extensions.lowerings, updates=())
@@ -54,9 +54,9 @@ def explain(
             outcome = Outcome(blocker=f"{problem.what} {problem.remedy}")
             operations.append(describer.at(problem.location or Location(), "", "tracing stops here", outcome))
     else:
-        warnings, options = list(build.conversion.warnings), build.conversion.options
-        describer = Describer(call_log, options.extensions.lowerings, build.conversion.captured.updates)
-        outcomes = outcomes_of(build, describer.operations)
+        warnings, options = list(recorder.conversion.warnings), recorder.conversion.options
+        describer = Describer(call_log, options.extensions.lowerings, recorder.conversion.captured.updates)
+        outcomes = outcomes_of(recorder, describer.operations)
         operations = [describer.describe(operation, outcome) for operation, outcome in outcomes.items()]
 
     return Explanation(

@@ -1,4 +1,4 @@
-"""Builds the ONNX graph, and finds each operation's share of it before and after the passes."""
+"""Watches an export, and finds each operation's ONNX nodes before and after the passes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,19 +25,20 @@ _LONGEST_LITERAL = 4
 _NO_NODE = "needs no node: its result is a constant, or is at hand already"
 
 
-class Build(Observer):
-    """Watches an export. If an operator blocks it, `model` stays as the lowerings emitted it."""
+class ExportRecorder(Observer):
+    """Records the graph of an export. If an operator blocks the export, `model` stays as it was lowered."""
 
     conversion: Conversion
     model: ir.Model
     emitted: list[tuple[str, str]]  # the step and the operator of each node, before any pass
 
     def lowered(self, conversion: Conversion, model: ir.Model, values: Mapping[fx.Node, Any]) -> None:
+        """Notes the nodes that the lowerings emitted."""
         self.conversion, self.model = conversion, model
         self.emitted = [(origin_of(n).step, n.op_type) for n in model.graph.all_nodes() if _is_real(n)]
 
     def run(self, source: Source, options: Options, call_log: CallLog) -> tuple[Problem, ...]:
-        """Exports as far as it can. Returns the operators that block the export."""
+        """Exports as far as possible. Returns the problems that block the export."""
         try:
             self.model = convert(source, options, observer=self, call_log=call_log).model
         except UnsupportedError as error:
@@ -46,14 +47,17 @@ class Build(Observer):
         return ()
 
 
-def outcomes_of(build: Build, operations: Sequence[TracedOperation]) -> dict[TracedOperation, Outcome]:
+def outcomes_of(
+    recorder: ExportRecorder, operations: Sequence[TracedOperation]
+) -> dict[TracedOperation, Outcome]:
+    """What each operation became in ONNX."""
     # A branch's or loop's own operations come after it, and so take their nodes from it.
     owners = {node.name: operation for operation in operations for node in with_inner_nodes(operation.nodes)}
     lowered, nodes, blockers = defaultdict(list), defaultdict(list), {}
     rules = defaultdict[TracedOperation | None, list[str]](list)
-    for step, op_type in build.emitted:
+    for step, op_type in recorder.emitted:
         lowered[owners.get(step)].append(op_type)
-    for position, node in enumerate(build.model.graph.all_nodes()):
+    for position, node in enumerate(recorder.model.graph.all_nodes()):
         origin = origin_of(node)
         owner = owners.get(origin.step)
         if _is_real(node):
@@ -62,20 +66,20 @@ def outcomes_of(build: Build, operations: Sequence[TracedOperation]) -> dict[Tra
         else:
             blockers[owner] = node.meta["failure"].problem.remedy
 
-    stories = _Stories(build.model, owners, operations)
+    history = _PassHistory(recorder.model, owners, operations)
 
     def outcome(operation: TracedOperation) -> Outcome:
-        story = stories.of(operation, bool(nodes[operation]), rules[operation])
+        phrases = history.of(operation, bool(nodes[operation]), rules[operation])
         blocker = blockers.get(operation, "")
-        if not (lowered[operation] or story or blocker):
-            story = (_NO_NODE,)
-        return Outcome(tuple(lowered[operation]), tuple(nodes[operation]), story, blocker)
+        if not (lowered[operation] or phrases or blocker):
+            phrases = (_NO_NODE,)
+        return Outcome(tuple(lowered[operation]), tuple(nodes[operation]), phrases, blocker)
 
     return {operation: outcome(operation) for operation in operations}
 
 
-class _Stories:
-    """What the passes did, told of whole operations, where the history knows only traced nodes."""
+class _PassHistory:
+    """What the passes did to each operation, gathered from the removal records of its traced nodes."""
 
     def __init__(
         self, model: ir.Model, owners: dict[str, TracedOperation], operations: Sequence[TracedOperation]
@@ -83,40 +87,44 @@ class _Stories:
         self._owners = owners
         self._sizes = Counter(operation.location.module for operation in operations)
         alive = {origin_of(node).step for node in model.graph.all_nodes()}
-        history = {step: fate for step, fate in history_of(model).items() if step in owners}
-        gone = {step: fate for step, fate in history.items() if step not in alive}
-        self._fates: defaultdict[TracedOperation, list[RemovalRecord]] = defaultdict(list)
+        history = {step: removal for step, removal in history_of(model).items() if step in owners}
+        gone = {step: removal for step, removal in history.items() if step not in alive}
+        self._removals: defaultdict[TracedOperation, list[RemovalRecord]] = defaultdict(list)
         self._absorbed: defaultdict[TracedOperation, list[str]] = defaultdict(list)
-        for step, fate in history.items():
-            owner, heir = owners[step], owners.get(_last_heir(fate, gone))
-            if heir is not owner:
-                self._fates[owner].append(
-                    RemovalRecord(step, fate.rule, fate.outcome, _last_heir(fate, gone))
+        for step, removal in history.items():
+            owner, replacement = owners[step], owners.get(_final_replacement(removal, gone))
+            if replacement is not owner:
+                self._removals[owner].append(
+                    RemovalRecord(step, removal.rule, removal.outcome, _final_replacement(removal, gone))
                 )
-                if heir is not None and fate.outcome == "folded into":
-                    self._absorbed[heir].append(self._label(owner))
+                if replacement is not None and removal.outcome == "folded into":
+                    self._absorbed[replacement].append(self._label(owner))
 
     def of(self, operation: TracedOperation, has_nodes: bool, rules: Sequence[str]) -> tuple[str, ...]:
-        told = []
-        fates = self._fates[operation]
-        # Most expansions leave a step unused, which says nothing of the operation.
-        for fate in [fate for fate in fates if fate.outcome != "unused"] or ([] if has_nodes else fates):
-            into = self._label(self._owners[fate.into]) if fate.into in self._owners else fate.into
-            told.append(f"{'partly ' * has_nodes}{fate.outcome} {into}".strip() + f" ({fate.rule})")
+        """The phrases for one operation, such as "folded into conv1 (fuse_batch_norm)"."""
+        phrases = []
+        removals = self._removals[operation]
+        # Most decompositions leave a step unused, which says nothing of the operation.
+        for removal in [removal for removal in removals if removal.outcome != "unused"] or (
+            [] if has_nodes else removals
+        ):
+            into = self._label(self._owners[removal.into]) if removal.into in self._owners else removal.into
+            outcome = f"partly {removal.outcome}" if has_nodes else removal.outcome
+            phrases.append(f"{outcome} {into}".strip() + f" ({removal.rule})")
         if absorbed := self._absorbed[operation]:
-            told.append(f"absorbs {', '.join(dict.fromkeys(absorbed))}")
+            phrases.append(f"absorbs {', '.join(dict.fromkeys(absorbed))}")
         if rules:
-            told.append(f"rewritten by {', '.join(dict.fromkeys(rules))}")
-        return tuple(dict.fromkeys(told))
+            phrases.append(f"rewritten by {', '.join(dict.fromkeys(rules))}")
+        return tuple(dict.fromkeys(phrases))
 
     def _label(self, operation: TracedOperation) -> str:
         module = operation.location.module
         return module if module and self._sizes[module] == 1 else operation.full_name
 
 
-def _last_heir(fate: RemovalRecord, gone: dict[str, RemovalRecord]) -> str:
-    """What a step went into may have gone into another since."""
-    seen, into = {fate.step}, fate.into
+def _final_replacement(removal: RemovalRecord, gone: dict[str, RemovalRecord]) -> str:
+    """The step that finally replaced a removed one, since a replacement may be replaced in turn."""
+    seen, into = {removal.step}, removal.into
     while into in gone and into not in seen and gone[into].into:
         seen.add(into)
         into = gone[into].into
@@ -124,6 +132,7 @@ def _last_heir(fate: RemovalRecord, gone: dict[str, RemovalRecord]) -> str:
 
 
 def _is_real(node: ir.Node) -> bool:
+    """Whether the node is more than the placeholder of an operator that could not be lowered."""
     return "failure" not in node.meta
 
 
@@ -135,7 +144,7 @@ def _described(node: ir.Node, position: int) -> OnnxNode:
 
 
 def _operand(value: ir.Value | None) -> str:
-    """A small literal is shown for what it is. Weights are never read."""
+    """An operand as text: a small literal by its value, anything else by name. Weights are never read."""
     if value is None:
         return "None"
     literal = value.const_value

@@ -16,16 +16,15 @@ _CONTEXT = 2
 
 
 def page_of(facts: dict[str, Any]) -> str:
-    """`facts` are an explanation's JSON. The paths of this machine are left out."""
+    """The HTML page for an explanation's JSON, without the paths of this machine."""
     listings = list(_listings(facts["lines"]))
     facts, shared = _without_paths(facts), dict[str, int]()
     for operation in facts["operations"]:
         for name in _SHARED_FIELDS:
             operation[name] = shared.setdefault(json.dumps(operation[name]), len(shared))
     facts |= {"listings": listings, "sharedFields": _SHARED_FIELDS, "shared": list(map(json.loads, shared))}
-    data = json.dumps(facts, separators=(",", ":")).replace(
-        "<", r"\u003c"
-    )  # so that it cannot end its script
+    # Without "<", the data cannot close its script element.
+    data = json.dumps(facts, separators=(",", ":")).replace("<", r"\u003c")
     assets = resources.files(__package__)
     page, style, script = (
         assets.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")

@@ -12,7 +12,7 @@ import torch
 
 from fx2onnx.capture.environment.locations import is_ours, relative_path
 from fx2onnx.capture.provenance.aten_kernels import Dispatch
-from fx2onnx.explanation.records import Kernel, Place
+from fx2onnx.explanation.records import NativeKernel, Place
 from fx2onnx.lowering import Lowering
 
 _BESIDE_TORCH = Path(torch.__file__).parent.parent
@@ -20,16 +20,18 @@ _LONGEST_HEADER = 200  # lines of decorators, or of a table, before the one that
 
 
 def operator_name(target: Any) -> str:
+    """An operator's name, without the overload if that is the default one."""
     return str(target).removesuffix(".default")
 
 
 @functools.cache
 def place_of_line(path: str, line: int) -> Place:
+    """The place of a line, with its text."""
     return Place(_short(path), line, linecache.getline(path, line).strip(), path)
 
 
 def place_of_function(function: Callable[..., Any]) -> Place | None:
-    """None if it is not written in Python."""
+    """The place of a function's `def`. None if the function is not written in Python."""
     function = inspect.unwrap(function)
     while isinstance(function, functools.partial):
         function = inspect.unwrap(function.func)
@@ -40,7 +42,7 @@ def place_of_function(function: Callable[..., Any]) -> Place | None:
 
 
 def place_of_lowering(lowering: Lowering, target: Any) -> Place | None:
-    """A row of a table has no function of its own, so it is found from where the table is registered."""
+    """The place of a lowering's function, or of its row if a table defines the lowering."""
     place = place_of_function(lowering.function)
     path, line = lowering.registered_at
     is_row = place is None or (is_ours(place.path) and "<locals>" in lowering.function.__qualname__)
@@ -50,9 +52,10 @@ def place_of_lowering(lowering: Lowering, target: Any) -> Place | None:
     return place
 
 
-def kernel_of(dispatch: Dispatch) -> Kernel:
+def kernel_of(dispatch: Dispatch) -> NativeKernel:
+    """The record of the native kernel that eager dispatches to."""
     source = Place(_short(dispatch.file), dispatch.line, dispatch.function, dispatch.file)
-    return Kernel(operator_name(dispatch.op), dispatch.key, dispatch.backend, source)
+    return NativeKernel(operator_name(dispatch.op), dispatch.key, dispatch.backend, source)
 
 
 @functools.cache

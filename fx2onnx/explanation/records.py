@@ -13,6 +13,8 @@ _LONGEST_FORMULA = 24
 
 @dataclass(frozen=True)
 class Place:
+    """A line of source code."""
+
     file: str = ""  # from its top package down
     line: int = 0
     code: str = ""  # the line's text, or the name of the function that starts there
@@ -24,6 +26,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Step:
+    """One elementary operator within an operation."""
+
     name: str  # after "MODULE:", it names an intermediate
     call: str  # such as "rsqrt(add)"
     result: str
@@ -32,7 +36,9 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class NativeKernel:
+    """A native kernel of PyTorch that eager runs for an operation."""
+
     operator: str
     dispatch_key: str
     backend: str  # for a convolution, the implementation chosen for these inputs
@@ -45,6 +51,8 @@ class Kernel:
 
 @dataclass(frozen=True)
 class OnnxNode:
+    """One node of the exported graph."""
+
     position: int  # in the graph, counting the nodes of branches and loops where they stand
     op_type: str
     inputs: tuple[str, ...]
@@ -82,7 +90,7 @@ class Operation:
     equivalent: str = ""  # for a convolution, runnable code
     decomposition: Place | None = None  # PyTorch's
     lowerings: tuple[Place, ...] = ()
-    kernels: tuple[Kernel, ...] = ()
+    kernels: tuple[NativeKernel, ...] = ()
     onnx: Outcome = Outcome()
     multiply_adds: int = 0
     caveat: str = ""  # why that number is not exact
@@ -92,13 +100,15 @@ class Operation:
 
 @dataclass(frozen=True)
 class Cost:
+    """The arithmetic and the memory of some operations."""
+
     multiply_adds: int
     parameter_bytes: int
     buffer_bytes: int
 
     @classmethod
     def of(cls, operations: Iterable[Operation]) -> Self:
-        """A tensor that several of the operations read is counted once."""
+        """The total cost of the operations. A tensor that several of them read is counted once."""
         multiply_adds, parameters, buffers = 0, dict[str, int](), dict[str, int]()
         for operation in operations:
             multiply_adds += operation.multiply_adds
@@ -108,6 +118,7 @@ class Cost:
 
 
 def costs_by(keys_of: Callable[[Operation], Iterable[K]], operations: Iterable[Operation]) -> dict[K, Cost]:
+    """The cost of each group of operations. `keys_of` gives the groups that an operation belongs to."""
     groups = defaultdict(list)
     for operation in operations:
         for key in keys_of(operation):
@@ -115,8 +126,8 @@ def costs_by(keys_of: Callable[[Operation], Iterable[K]], operations: Iterable[O
     return {key: Cost.of(members) for key, members in groups.items()}
 
 
-def lineage_of(module: str) -> list[str]:
-    """The root, which is "", and each module down to this one."""
+def enclosing_modules(module: str) -> list[str]:
+    """The names of the root, which is "", and of each module down to this one."""
     parts = module.split(".") if module else []
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 

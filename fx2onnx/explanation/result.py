@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from fx2onnx.core.errors import InputError, Problem
 from fx2onnx.explanation.page import page_of
-from fx2onnx.explanation.records import Cost, Operation, costs_by, lineage_of
+from fx2onnx.explanation.records import Cost, Operation, costs_by, enclosing_modules
 from fx2onnx.explanation.text import summary_of, tree_of
 from fx2onnx.serialization.atomic import replacing
 from fx2onnx.serialization.destination import as_save_error, check_destination, is_device, path_of, real_path
@@ -34,19 +34,21 @@ class Explanation:
 
     @property
     def multiply_adds(self) -> int:
+        """The multiply-adds of all operations, at the example's sizes."""
         return Cost.of(self.operations).multiply_adds
 
     @property
     def parameter_bytes(self) -> int:
+        """The bytes of the parameters that the operations read."""
         return Cost.of(self.operations).parameter_bytes
 
     def only(self, module: str | None = None, *, operator: str | None = None) -> Self:
-        """Narrows to a module and all within it ("layer1.*.bn1"), or to the operators whose name has this."""
+        """The part within a module ("layer1.*.bn1"), or of the operators whose name contains a text."""
         operations = self.operations
         if module:
-            names = {name for o in operations for name in lineage_of(o.module)}
+            names = {name for o in operations for name in enclosing_modules(o.module)}
             chosen = {name for name in names if name == module or fnmatch.fnmatchcase(name, module)}
-            operations = tuple(o for o in operations if chosen.intersection(lineage_of(o.module)))
+            operations = tuple(o for o in operations if chosen.intersection(enclosing_modules(o.module)))
             if not operations:
                 raise _nothing_called("module", module, names - {""})
         if operator:
@@ -68,8 +70,9 @@ class Explanation:
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
+        """The totals, the costs by module, line and operator, and every operation, as plain data."""
         operations = self.operations
-        modules = costs_by(lambda o: lineage_of(o.module), operations)
+        modules = costs_by(lambda o: enclosing_modules(o.module), operations)
         lines = costs_by(lambda o: [o.source], operations)
         operators = costs_by(lambda o: [o.operator], operations)
         return {
@@ -109,7 +112,7 @@ class Explanation:
         return self.as_text()
 
     def _repr_html_(self) -> str:
-        """A frame keeps the page's styles and script apart from the notebook's."""
+        """The page for a notebook, in a frame that isolates its styles and script."""
         style, page = "width: 100%; height: 760px; border: 1px solid #8884", html.escape(self.as_html())
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 

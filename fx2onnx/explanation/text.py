@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from fx2onnx.explanation.records import Cost, Operation, Outcome, Place, Step, costs_by, lineage_of
+from fx2onnx.explanation.records import Cost, Operation, Outcome, Place, Step, costs_by, enclosing_modules
 
 if TYPE_CHECKING:
     from fx2onnx.explanation.result import Explanation
@@ -17,6 +17,8 @@ _WIDEST_ALIGNED_STEP = 48
 
 
 def tree_of(explanation: "Explanation", is_detailed: bool) -> Iterator[str]:
+    """The lines of the tree of modules, source lines and operations."""
+
     def branches(entries: Sequence[_Entry]) -> Iterator[list[str]]:
         for level, grouped in itertools.groupby(entries, lambda entry: next(iter(entry[0]), None)):
             inner = [(levels[1:], operation) for levels, operation in grouped]
@@ -33,6 +35,7 @@ def tree_of(explanation: "Explanation", is_detailed: bool) -> Iterator[str]:
 
 
 def summary_of(explanation: "Explanation") -> Iterator[str]:
+    """The lines below the tree: totals, the costliest operators, blockers and warnings."""
     operations, total = explanation.operations, Cost.of(explanation.operations)
     sizes = ", ".join(f"{name}={size}" for name, size in explanation.sizes.items())
     yield f"{total.multiply_adds:,} multiply-adds" + (f" at {sizes} (as are sizes marked ~)" if sizes else "")
@@ -54,9 +57,9 @@ def summary_of(explanation: "Explanation") -> Iterator[str]:
 
 
 def _levels(operation: Operation) -> list[_Level]:
-    outer = lineage_of(operation.source_module)[1:]
+    outer = enclosing_modules(operation.source_module)[1:]
     line = [operation.source] if operation.source.file else []
-    return [*outer, *line, *lineage_of(operation.module)[1 + len(outer) :][-1:]]
+    return [*outer, *line, *enclosing_modules(operation.module)[1 + len(outer) :][-1:]]
 
 
 def _drawn(branches: Iterable[list[str]]) -> Iterator[str]:

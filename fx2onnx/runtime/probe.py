@@ -22,7 +22,7 @@ _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataTy
 
 
 class RunFailure(Exception):
-    """The runtime cannot load or run a graph. `node` is the one that it names, if any."""
+    """The runtime cannot load or run a graph. `node` is the node that its error names, if any."""
 
     def __init__(self, message: str, node: ir.Node | None) -> None:
         super().__init__(message)
@@ -30,9 +30,10 @@ class RunFailure(Exception):
 
 
 class ExtractedSubgraph:
-    """A model of its own, with the nodes that lead from `known` to `wanted`, even from inside a body.
+    """A model made of the nodes that lead from `known` to `wanted`, even from inside a body.
 
-    The original is not changed. `inputs` are those of its values that the excerpt takes, by their new names.
+    The original is not changed. `inputs` are the original values that the new model takes, by their new
+    names.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class ExtractedSubgraph:
         self._known, self._weights_as_inputs = known, weights_as_inputs
         self._copies: dict[ir.Value, ir.Value] = {}
         self._serial = itertools.count()
-        self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports), name="excerpt")
+        self._graph = ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports), name="extracted")
         needed = nodes_between(known, wanted)
         self._graph.extend([self._node(node) for node in _in_order(model.graph, needed)])
         for index, value in enumerate(wanted):
@@ -53,6 +54,7 @@ class ExtractedSubgraph:
         self.model = ir.Model(self._graph, ir_version=model.ir_version, functions=[*model.functions.values()])
 
     def original_of(self, copy: ir.Node) -> ir.Node:
+        """The node of the original model that `copy` was made from."""
         return self.originals[int((copy.name or "").strip("node_"))]
 
     def _node(self, node: ir.Node) -> ir.Node:
@@ -103,35 +105,38 @@ class ExtractedSubgraph:
 
 
 class Probe:
-    """Unless the runtime is to optimise, weights are fed where they lie, so a session starts at once."""
+    """A session that computes the `wanted` values of a graph from the `known` ones.
+
+    Without `optimize`, weights are fed as inputs and not copied, so that the session starts at once.
+    """
 
     def __init__(
         self, model: ir.Model, known: Known, wanted: Sequence[ir.Value], *, optimize: bool = False
     ) -> None:
         self._wanted = list(dict.fromkeys(wanted))
-        self._excerpt = ExtractedSubgraph(model, known, self._wanted, weights_as_inputs=not optimize)
-        self._prepare(self._excerpt)
+        self._extracted = ExtractedSubgraph(model, known, self._wanted, weights_as_inputs=not optimize)
+        self._prepare(self._extracted)
         self._weights = {
             name: as_tensor(value.const_value).contiguous()
-            for name, value in self._excerpt.inputs.items()
+            for name, value in self._extracted.inputs.items()
             if value.const_value is not None
         }
         try:
             self._session = Session(
-                self._excerpt.model, functools.partial(start_session, optimize=optimize, spins=False)
+                self._extracted.model, functools.partial(start_session, optimize=optimize, spins=False)
             )
         except Exception as error:
             raise self._failure(error) from None
 
     def run(self, known: Known, seconds: float | None = None) -> dict[ir.Value, Any]:
-        """Raises `RunFailure`, or TimeoutError after `seconds`."""
+        """The wanted values. Raises `RunFailure`, or TimeoutError after `seconds`."""
         return dict(zip(self._wanted, self._outputs(known, seconds)))
 
-    def _prepare(self, excerpt: ExtractedSubgraph) -> None:
-        """A subclass may edit the excerpt here, before its session starts."""
+    def _prepare(self, extracted: ExtractedSubgraph) -> None:
+        """Lets a subclass edit the extracted model before its session starts."""
 
     def _outputs(self, known: Known, seconds: float | None) -> list[Any]:
-        inputs = self._excerpt.inputs
+        inputs = self._extracted.inputs
         feeds = {name: known[value] for name, value in inputs.items() if name not in self._weights}
         try:
             return self._session.run(feeds | self._weights, seconds)
@@ -139,12 +144,14 @@ class Probe:
             raise self._failure(error.__context__ or error) from None
 
     def close(self) -> None:
+        """Frees the session and its weights."""
         self._session.close()
         self._weights = {}
 
     def _failure(self, error: BaseException) -> RunFailure:
+        """The runtime's error as a `RunFailure`. Its text names the failing node, innermost last."""
         numbers = re.findall(r"\bnode(\d+)_", str(error))
-        return RunFailure(str(error), self._excerpt.originals[int(numbers[-1])] if numbers else None)
+        return RunFailure(str(error), self._extracted.originals[int(numbers[-1])] if numbers else None)
 
 
 def evaluate(model: ir.Model, known: Known, wanted: Sequence[ir.Value]) -> dict[ir.Value, Any]:
@@ -182,7 +189,10 @@ def visible_values(graph: ir.Graph) -> list[ir.Value]:
 
 
 def as_tensor(stored: ir.TensorProtocol) -> torch.Tensor:
-    """Shares the memory. NumPy's bfloat16 is unknown to torch, so that goes as integers."""
+    """An ONNX tensor as a torch tensor in the same memory.
+
+    Torch does not know NumPy's bfloat16, so that goes by way of integers.
+    """
     array = stored.numpy()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")

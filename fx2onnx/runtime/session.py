@@ -28,6 +28,7 @@ _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.uint16}
 
 
 def import_onnxruntime() -> Any:
+    """The `onnxruntime` module. Raises ExportError if it is not installed."""
     try:
         import onnxruntime
     except ImportError:
@@ -38,6 +39,7 @@ def import_onnxruntime() -> Any:
 
 
 def session_settings() -> Any:
+    """New session options under which errors are raised and not also logged."""
     settings = import_onnxruntime().SessionOptions()
     settings.log_severity_level = _ERRORS_ARE_RAISED_NOT_LOGGED
     return settings
@@ -50,7 +52,10 @@ def start_session(
     spins: bool = True,
     providers: Sequence[Any] = (CPU_PROVIDER,),
 ) -> Any:
-    """Without `spins`, idle threads sleep at once, and leave the cores to whatever runs between calls."""
+    """A new `InferenceSession` for a path or a serialized model.
+
+    Without `spins`, idle threads sleep at once, and leave the cores to whatever runs between calls.
+    """
     ort, settings = import_onnxruntime(), session_settings()
     if not spins:
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -64,7 +69,10 @@ class RuntimeRejection(InputError):
 
 
 class Session:
-    """A large model goes through a temporary file, so that its weights are not held in memory twice."""
+    """An ONNX Runtime session that takes and returns torch tensors.
+
+    A large model goes through a temporary file, so that its weights are not held in memory twice.
+    """
 
     def __init__(self, model: ir.Model, start: Callable[[str | bytes], Any] = start_session) -> None:
         self._inputs = {value.name: value for value in model.graph.inputs}
@@ -88,9 +96,10 @@ class Session:
             self._remove_folder = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
 
     def run(self, feeds: Mapping[str, Any], seconds: float | None = None) -> list[Any]:
-        """Takes tensors, numbers, lists of tensors and None by input name. Complex ones become pairs.
+        """The outputs for feeds by input name: tensors, numbers, lists of tensors or None.
 
-        Raises TimeoutError if the run takes more than `seconds`, as a `Stopwatch` counts them.
+        Complex tensors become pairs of reals. Raises TimeoutError if the run takes more than `seconds`, as
+        a `Stopwatch` counts them.
         """
         ort = import_onnxruntime()
         values = _as_tensors(feeds, self._inputs)
@@ -113,13 +122,14 @@ class Session:
         return [convert(result) for result in results]
 
     def close(self) -> None:
+        """Frees the session, and removes any temporary file that it still had mapped."""
         self.session = None
         self._remove_folder()
 
 
 @contextmanager
 def _terminating(ort: Any, seconds: float) -> Iterator[Any]:
-    """Gives run options that end the run in time."""
+    """Yields run options that end the run after `seconds`, and then raises TimeoutError."""
     settings, has_ended, stopwatch = ort.RunOptions(), threading.Event(), Stopwatch()
     settings.log_severity_level = _ERRORS_ARE_RAISED_NOT_LOGGED
 
@@ -139,7 +149,7 @@ def _terminating(ort: Any, seconds: float) -> Iterator[Any]:
 
 
 def run_reference(model: ir.Model, feeds: Mapping[str, Any]) -> list[Any]:
-    """As `Session.run`, in the evaluator that defines what ONNX's operators mean."""
+    """The outputs as `Session.run` gives them, from ONNX's reference evaluator."""
     from onnx.reference import ReferenceEvaluator
 
     values = _as_tensors(feeds, {value.name: value for value in model.graph.inputs})
@@ -149,7 +159,7 @@ def run_reference(model: ir.Model, feeds: Mapping[str, Any]) -> list[Any]:
 
 
 def from_ort(value: Any) -> torch.Tensor:
-    """Shares the memory of an `OrtValue`."""
+    """An `OrtValue` as a torch tensor in the same memory."""
     dtype = to_torch_dtype(ir.DataType(value.element_type()))
     if 0 in value.shape():
         return torch.empty(value.shape(), dtype=dtype)
@@ -186,7 +196,7 @@ def _from_numpy(value: Any) -> Any:
 
 
 def _to_ort(ort: Any, tensor: torch.Tensor) -> Any:
-    """Shares the tensor's memory. The dtypes that NumPy lacks go as integers of the same width."""
+    """A tensor as an `OrtValue` in the same memory. Dtypes that NumPy lacks go as integers."""
     if not _numpy_lacks(tensor.dtype):
         return ort.OrtValue.ortvalue_from_numpy(tensor.numpy())
     integers = tensor.view(_INTEGER_OF_WIDTH[tensor.itemsize]).numpy()

@@ -4,7 +4,7 @@ import time
 
 
 class Stopwatch:
-    """Starts when it is made."""
+    """Measures the time since its construction."""
 
     def __init__(self) -> None:
         self._wall, self._processor = time.monotonic(), time.process_time()

@@ -1,6 +1,6 @@
-"""Compares an exported graph with eager PyTorch, and finds where and why they part."""
+"""Compares an exported graph with eager PyTorch, and finds where and why they diverge."""
 
-from fx2onnx.verification.by_default import verify_unasked
+from fx2onnx.verification.by_default import verify_briefly
 from fx2onnx.verification.checker import CannotLoad
 from fx2onnx.verification.diagnosis.records import Diagnosis
 from fx2onnx.verification.files import load_graph, verify_file
@@ -14,6 +14,6 @@ __all__ = [
     "Report",
     "load_graph",
     "verify",
+    "verify_briefly",
     "verify_file",
-    "verify_unasked",
 ]

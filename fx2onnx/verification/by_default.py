@@ -1,6 +1,6 @@
-"""The check that an export gets by default if it rewrote the model's Python or merged paths through it.
+"""The check that an export gets by default if it converted the model's Python control flow.
 
-Nobody asked for it, so it is brief, and raises only for a definite fault.
+The caller did not ask for this check, so it is brief, and raises only for a definite fault.
 """
 
 import onnx_ir as ir
@@ -22,13 +22,17 @@ _WHY = Problem(
 )
 
 
-def verify_unasked(model: ir.Model, conversion: Conversion, *, is_on_cpu: bool) -> None:
-    """Raises VerificationError on a mismatch, and `CannotLoad` if the runtime cannot load the graph."""
+def verify_briefly(model: ir.Model, conversion: Conversion, *, is_on_cpu: bool) -> None:
+    """Checks a few calls against eager, within a short time.
+
+    Raises VerificationError on a mismatch, and `CannotLoad` if the runtime cannot load the graph.
+    """
     least_rtol = 0.0 if is_on_cpu else _RTOL_OF_ACCELERATORS
-    checker = Checker(GraphUnderTest.of(model), Strictness(least_rtol=least_rtol))
-    checker.feeds_weights = True
-    verifier = Verifier(ReferenceModel.of(conversion), checker, QUICK)
-    verifier.is_unasked, verifier.checks = True, ANY_FAILURE if checks_in(model, conversion) else ()
+    checker = Checker(GraphUnderTest.of(model), Strictness(least_rtol=least_rtol), feeds_weights=True)
+    expected = ANY_FAILURE if checks_in(model, conversion) else ()
+    verifier = Verifier(
+        ReferenceModel.of(conversion), checker, QUICK, expected_failures=expected, is_default_check=True
+    )
     try:
         verifier.run()
     except CannotLoad:

@@ -1,4 +1,4 @@
-"""Runs one call both ways, and reports every output that differs."""
+"""Runs one call in the graph, compares the results with eager's, and reports every output that differs."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ from typing import Any
 from fx2onnx.core.errors import ExportError, InputError, Problem, VerificationError, brief
 from fx2onnx.runtime.probe import Known, Probe, RunFailure
 from fx2onnx.runtime.session import RuntimeRejection, Session
-from fx2onnx.verification.compare.doubts import is_undetermined
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
+from fx2onnx.verification.compare.indeterminacy import is_undetermined
 from fx2onnx.verification.compare.trial import LENIENT, Strictness, TestCall, Verdict
 from fx2onnx.verification.diagnosis.localize import investigate
 from fx2onnx.verification.diagnosis.records import Mismatch
@@ -25,11 +25,11 @@ _LEAST_SECONDS, _MOST_SLOWDOWN = 20, 200  # past these, a graph with a loop is t
 
 
 class Refused(Exception):
-    """The graph fails on the call, in a way that the user has been told of."""
+    """The graph fails on the call with an expected failure: one that the export warned of."""
 
 
 class Inconclusive(Exception):
-    """The graph differs on a call for which eager has no one right answer."""
+    """The graph differs on a call for which eager has no one right result."""
 
 
 class CannotLoad(VerificationError):
@@ -37,46 +37,65 @@ class CannotLoad(VerificationError):
 
 
 class Checker:
-    """Close it to free its sessions."""
+    """Checks test calls against one graph. `close` frees its sessions."""
 
-    def __init__(self, subject: GraphUnderTest, strictness: Strictness, script: ScriptPath = None) -> None:
+    def __init__(
+        self,
+        tested: GraphUnderTest,
+        strictness: Strictness,
+        script: ScriptPath = None,
+        *,
+        is_file: bool = False,
+        feeds_weights: bool = False,
+    ) -> None:
+        """Raises InputError for a bad tolerance or script path.
+
+        Args:
+            script: Where to write a reproducer of a mismatch.
+            is_file: Whether the graph comes from a file, and not from an export in this process.
+            feeds_weights: Whether weights go in as inputs, so that the session starts at once, unoptimised.
+        """
         for name, bound in (("rtol", strictness.rtol), ("atol", strictness.atol)):
             if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
                 raise InputError(f"{name} cannot be {bound!r}. Give a number that is not negative.")
         if script is not None:
             check_script_path(script)
-        self.subject = subject
-        self.is_file = False  # one that this process did not export
-        self.feeds_weights = False  # as inputs, so that the session starts at once, without its optimiser
+        self.tested, self.is_file, self._feeds_weights = tested, is_file, feeds_weights
         self._strictness, self._script = strictness, script
-        self._has_loops = any(node.op_type == "Loop" for node in subject.model.graph.all_nodes())
+        self._has_loops = any(node.op_type == "Loop" for node in tested.model.graph.all_nodes())
         self._sessions = ExitStack()
         self._run: Callable[[Known, float | None], Known] | None = None
-        self._decisions: Probe | None = None
+        self._discontinuity_probe: Probe | None = None
 
     def close(self) -> None:
+        """Frees the sessions. A later check starts new ones."""
         self._sessions.close()
-        self._run = self._decisions = None
+        self._run = self._discontinuity_probe = None
 
     def runs(self, feeds: Mapping[str, Any]) -> bool:
         """Whether the graph gives a result for the feeds. False before the first check."""
         try:
-            return self._run is not None and bool(self._run(self.subject.given(feeds), _LEAST_SECONDS))
+            return self._run is not None and bool(self._run(self.tested.given(feeds), _LEAST_SECONDS))
         except (RunFailure, TimeoutError):
             return False
 
     def check(
-        self, description: str, trial: TestCall, excuses: Sequence[str] = (), *, is_forgiving: bool = False
+        self,
+        description: str,
+        test_call: TestCall,
+        expected_failures: Sequence[str] = (),
+        *,
+        is_forgiving: bool = False,
     ) -> Verdict:
-        """Raises VerificationError on a mismatch.
+        """Compares the graph with eager on one call. Raises VerificationError on a mismatch.
 
         Args:
-            excuses: If the runtime fails with a message that holds one of these, `Refused` is raised.
-            is_forgiving: Whether any rounding is excused, and `Inconclusive` may be raised.
+            expected_failures: If the runtime's error holds one of these texts, `Refused` is raised.
+            is_forgiving: Whether any rounding noise passes, and `Inconclusive` may be raised.
         """
-        subject, given = self.subject, self.subject.given(trial.feeds)
-        self._run = self._run or self._start(trial)
-        seconds = _LEAST_SECONDS + _MOST_SLOWDOWN * trial.seconds if self._has_loops else None
+        tested, given = self.tested, self.tested.given(test_call.feeds)
+        self._run = self._run or self._start(test_call)
+        seconds = _LEAST_SECONDS + _MOST_SLOWDOWN * test_call.seconds if self._has_loops else None
         try:
             results = self._run(given, seconds)
         except TimeoutError:
@@ -84,28 +103,29 @@ class Checker:
             raise VerificationError.of(problem, headline=_headline(description)) from None
         except RunFailure as failure:
             message = " ".join(str(failure).split())
-            if any(" ".join(excuse.split()) in message for excuse in excuses):
+            if any(" ".join(text.split()) in message for text in expected_failures):
                 raise Refused from None
             results, verdict, faults = {}, Verdict(), [f"ONNX Runtime rejects the call: {brief(failure)}"]
         else:
-            decisions = functools.cache(lambda: self._around_decisions(given))
-            verdict = trial.judge(subject, results, self._strictness, decisions)
+            read_discontinuities = functools.cache(lambda: self._around_discontinuities(given))
+            verdict = test_call.judge(tested, results, self._strictness, read_discontinuities)
             if verdict.faults and is_forgiving:
                 lenient = replace(LENIENT, least_rtol=self._strictness.least_rtol)
-                if not (second := trial.judge(subject, results, lenient, decisions)).faults:
+                if not (second := test_call.judge(tested, results, lenient, read_discontinuities)).faults:
                     verdict = second
-            faults = [f"{subject.outputs[index].name} {fault}" for index, fault in verdict.faults.items()]
-            lacking = trial.reference.further_outputs
+            faults = [f"{tested.outputs[index].name} {fault}" for index, fault in verdict.faults.items()]
+            lacking = test_call.reference.further_outputs
             faults += (f"PyTorch also returns {name}, which the graph lacks" for name in lacking)
         if not faults:
             return verdict
-        if is_forgiving and is_undetermined(trial, subject, list(verdict.faults)):
+        if is_forgiving and is_undetermined(test_call, tested, list(verdict.faults)):
             raise Inconclusive
-        raise self._mismatch(description, trial, faults, results, list(verdict.faults))
+        raise self._mismatch(description, test_call, faults, results, list(verdict.faults))
 
-    def _start(self, trial: TestCall) -> Callable[[Known, float | None], Known]:
-        model, what = self.subject.model, ""
-        if not self.feeds_weights:
+    def _start(self, test_call: TestCall) -> Callable[[Known, float | None], Known]:
+        """Starts a session, and returns the function that runs it."""
+        model, what = self.tested.model, ""
+        if not self._feeds_weights:
             try:
                 return functools.partial(
                     self._in_session, self._sessions.enter_context(closing(Session(model)))
@@ -115,14 +135,14 @@ class Checker:
             except Exception as error:
                 what = f"ONNX Runtime cannot load the graph: {error}"
         try:
-            probe = Probe(model, self.subject.given(trial.feeds), list(self.subject.outputs.values()))
+            probe = Probe(model, self.tested.given(test_call.feeds), list(self.tested.outputs.values()))
         except RunFailure as failure:
             remedy = "If the graph is meant for another runtime, do without verifying."
             what = what or f"ONNX Runtime cannot load the graph: {failure}"
             raise CannotLoad.of(Problem(what, None, remedy)) from None
         self._sessions.enter_context(closing(probe))
         if what:
-            raise self._mismatch("any input", trial, [what], {})
+            raise self._mismatch("any input", test_call, [what], {})
         return probe.run
 
     def _in_session(self, session: Session, given: Known, seconds: float | None) -> Known:
@@ -130,25 +150,33 @@ class Checker:
             outputs = session.run({value.name or "": feed for value, feed in given.items()}, seconds)
         except RuntimeRejection as error:
             raise RunFailure(str(error.__context__), None) from None
-        return dict(zip(self.subject.model.graph.outputs, outputs))
+        return dict(zip(self.tested.model.graph.outputs, outputs))
 
-    def _around_decisions(self, given: Known) -> Known:
-        """From a session like the first, so that it rounds alike."""
-        if self._decisions is None:
-            wanted = [*self.subject.outputs.values(), *self.subject.around_decisions]
-            probe = Probe(self.subject.model, given, wanted, optimize=not self.feeds_weights)
-            self._decisions = self._sessions.enter_context(closing(probe))
-        return self._decisions.run(given)
+    def _around_discontinuities(self, given: Known) -> Known:
+        """The values around discontinuities, from a session that rounds like the main one."""
+        if self._discontinuity_probe is None:
+            wanted = [*self.tested.outputs.values(), *self.tested.around_discontinuities]
+            probe = Probe(self.tested.model, given, wanted, optimize=not self._feeds_weights)
+            self._discontinuity_probe = self._sessions.enter_context(closing(probe))
+        return self._discontinuity_probe.run(given)
 
     def _mismatch(
-        self, description: str, trial: TestCall, faults: list[str], results: Known, wrong: Sequence[int] = ()
+        self,
+        description: str,
+        test_call: TestCall,
+        faults: list[str],
+        results: Known,
+        wrong: Sequence[int] = (),
     ) -> VerificationError:
-        subject = self.subject
-        decisions = functools.partial(self._around_decisions, subject.given(trial.feeds))
-        is_rounding = bool(wrong) and not trial.judge(subject, results, LENIENT, decisions).faults
+        """The error to raise, with the diagnosis and, if one was asked for, the reproducer."""
+        tested = self.tested
+        read_discontinuities = functools.partial(self._around_discontinuities, tested.given(test_call.feeds))
+        is_rounding = (
+            bool(wrong) and not test_call.judge(tested, results, LENIENT, read_discontinuities).faults
+        )
         self.close()  # the sessions' memory is needed now
         mismatch = Mismatch(
-            trial, subject, list(wrong or subject.outputs), self._strictness, is_rounding, self.is_file
+            test_call, tested, list(wrong or tested.outputs), self._strictness, is_rounding, self.is_file
         )
         finding = investigate(mismatch)
         if len(faults) > _MOST_OUTPUTS_SHOWN:

@@ -21,12 +21,13 @@ from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.reference import ReferenceModel
 from fx2onnx.verification.compare.trial import Strictness
 from fx2onnx.verification.report import Report
-from fx2onnx.verification.verifier import Verifier, checks_in, trial_of_example, verify_generation
+from fx2onnx.verification.verifier import Verifier, checks_in, run_example, verify_generation
 
 _REMEDY = "Check that the file was exported from this model, with these inputs."
 
 
 def load_graph(path: str | os.PathLike[str]) -> ir.Model:
+    """Reads an ONNX file. Raises InputError if the file is unreadable or lacks its external data."""
     try:
         model = ir.load(path, format="protobuf")
     except OSError as error:
@@ -51,7 +52,10 @@ def verify_file(
     atol: float | None = None,
     reproducer: ScriptPath = None,
 ) -> Report:
-    """Sizes vary as far as the graph declares them dynamic."""
+    """Raises VerificationError unless a graph from any exporter computes what the model computes.
+
+    Sizes vary as far as the graph declares them dynamic.
+    """
     source, options = prepare(model, *calls[0], calls[1:], Options())
     entries = source.signature(None, {}, ()).inputs
     inputs = _paired_inputs(graph, entries)
@@ -59,22 +63,23 @@ def verify_file(
 
     program = _exported(source, options)
     if program is None:
-        original = ReferenceModel(source, source.signature(None, options.dynamic_axes, ()))
+        reference_model = ReferenceModel(source, source.signature(None, options.dynamic_axes, ()))
     else:
-        original = ReferenceModel.of(program.conversion)
-    inputs |= _paired_state(graph, inputs, original)
-    subject = GraphUnderTest(graph, inputs, _paired_outputs(graph, original))
-    if misfit := subject.fixed_otherwise(original.signature.feeds(calls[0])):
+        reference_model = ReferenceModel.of(program.conversion)
+    inputs |= _paired_state(graph, inputs, reference_model)
+    tested = GraphUnderTest(graph, inputs, _paired_outputs(graph, reference_model))
+    if misfit := tested.fixed_otherwise(reference_model.signature.feeds(calls[0])):
         what = f"The file takes {misfit.name} of the shape {misfit.shape}, and the example has another"
         raise _bad_file(what, "Give an example of that shape.")
 
-    checker = Checker(subject, Strictness(rtol, atol), reproducer)
-    checker.is_file = True
-    verifier = Verifier(original, checker)
-    if program is not None:  # a file that was traced on one path lacks the model's other arms
-        verifier.checks = checks_in(*program)
-        verifier.guides.append(GraphUnderTest.of(program.model))
-    return replace(verifier.run(), tokens_checked=verify_generation(graph, original))
+    verifier = Verifier(
+        reference_model,
+        Checker(tested, Strictness(rtol, atol), reproducer, is_file=True),
+        expected_failures=checks_in(*program) if program else (),
+        # A file that was traced on one path lacks the model's other branches.
+        own_export=GraphUnderTest.of(program.model) if program else None,
+    )
+    return replace(verifier.run(), tokens_checked=verify_generation(graph, reference_model))
 
 
 def _exported(source: Source, options: Options) -> Converted | None:
@@ -87,6 +92,7 @@ def _exported(source: Source, options: Options) -> Converted | None:
 def _options_like(
     graph: ir.Model, entries: Sequence[Input], inputs: dict[str, ir.Value], options: Options
 ) -> Options:
+    """The options under which our export has the file's opset, target and dynamic axes."""
     opset, target = graph.opset_imports.get(""), graph.metadata_props.get(TARGET_KEY)
     return replace(
         options,
@@ -112,7 +118,10 @@ def _fed_by_the_caller(graph: ir.Model) -> list[ir.Value]:
 
 
 def _paired_inputs(graph: ir.Model, entries: Sequence[Input]) -> dict[str, ir.Value]:
-    """By name if possible, since other exporters drop unused inputs; otherwise in order."""
+    """The file's inputs under our names: matched by name if possible, otherwise in order.
+
+    Names come first because other exporters drop unused inputs.
+    """
     values, names = _fed_by_the_caller(graph), [entry.name for entry in entries]
     by_name = {value.name: value for value in values if value.name and value.name in names}
     if len(by_name) in (len(values), len(names)):
@@ -123,22 +132,26 @@ def _paired_inputs(graph: ir.Model, entries: Sequence[Input]) -> dict[str, ir.Va
 
 
 def _paired_state(
-    graph: ir.Model, inputs: dict[str, ir.Value], original: ReferenceModel
+    graph: ir.Model, inputs: dict[str, ir.Value], reference_model: ReferenceModel
 ) -> dict[str, ir.Value]:
+    """The file's remaining inputs, under the names of the model's state."""
     rest = [value for value in _fed_by_the_caller(graph) if value not in inputs.values()]
-    state = [entry.name for entry in original.signature.state if entry.is_input]
+    state = [entry.name for entry in reference_model.signature.state if entry.is_input]
     if len(rest) != len(state):
-        names = [entry.name for entry in original.signature.inputs]
+        names = [entry.name for entry in reference_model.signature.inputs]
         raise _misfit("inputs", _fed_by_the_caller(graph), names + state)
     return dict(zip(state, rest))
 
 
-def _paired_outputs(graph: ir.Model, original: ReferenceModel) -> dict[int, ir.Value]:
-    """Outputs past the model's results and its state are intermediates, which eager does not show."""
-    values, signature = list(graph.graph.outputs), original.signature
-    if original.conversion is None:
-        results = names = trial_of_example(
-            original, Variant("the example", original.source.calls[0])
+def _paired_outputs(graph: ir.Model, reference_model: ReferenceModel) -> dict[int, ir.Value]:
+    """The file's outputs, by the position that our export gives them.
+
+    Outputs past the model's results and its state are intermediates, which eager does not show.
+    """
+    values, signature = list(graph.graph.outputs), reference_model.signature
+    if reference_model.conversion is None:
+        results = names = run_example(
+            reference_model, Variant("the example", reference_model.source.calls[0])
         ).reference.names
     else:
         results, names = ([o.name for o in part] for part in (signature.outputs, signature.graph_outputs))

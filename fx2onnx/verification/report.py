@@ -7,6 +7,8 @@ from fx2onnx.core.errors import Problem
 
 @dataclass(frozen=True)
 class CheckedCall:
+    """One call on which the graph and eager were compared."""
+
     description: str  # such as "example 2" or "batch=1, length=8"
     largest_error: float
 
@@ -22,6 +24,6 @@ class Report:
     random_outputs: tuple[str, ...]  # compared by dtype and shape only
     sensitive_outputs: tuple[str, ...]  # beyond the tolerance, by what rounding or a near-tie explains
     warnings: tuple[Problem, ...] = ()  # those of the export
-    unreached: tuple[str, ...] = ()  # arms that no checked call took, as "the true branch at net.py:7"
-    inconclusive: tuple[str, ...] = ()  # generated calls that differ where eager has no one right answer
+    unreached: tuple[str, ...] = ()  # branches that no checked call took, as "the true branch at net.py:7"
+    inconclusive: tuple[str, ...] = ()  # generated calls that differ where eager has no one right result
     tokens_checked: int = 0  # generated from the graph's own cache, if it is a decoder

@@ -1,4 +1,4 @@
-"""Chooses the calls to check: the examples, other sizes, other values, and one for each arm."""
+"""Chooses the calls to check: the examples, other sizes, other values, and one for each branch."""
 
 import functools
 import itertools
@@ -20,10 +20,10 @@ from fx2onnx.core.signature import Call
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.runtime.probe import RunFailure
 from fx2onnx.runtime.session import import_onnxruntime
-from fx2onnx.verification.calls.branches import Arm, ArmProbe, Runaway, has_arms
-from fx2onnx.verification.calls.effort import THOROUGH, Budget, Effort
+from fx2onnx.verification.calls.branches import Branch, BranchProbe, Runaway, has_branches
+from fx2onnx.verification.calls.effort import THOROUGH, Effort, Quota
 from fx2onnx.verification.calls.roles import roles_in
-from fx2onnx.verification.calls.search import ArmSearch
+from fx2onnx.verification.calls.search import BranchSearch
 from fx2onnx.verification.calls.sizes import OtherSizes, Sizes
 from fx2onnx.verification.calls.values import OtherValues, Variant
 from fx2onnx.verification.checker import Checker, Inconclusive, Refused, ScriptPath
@@ -32,7 +32,7 @@ from fx2onnx.verification.compare.reference import ReferenceModel, Rejection
 from fx2onnx.verification.compare.trial import Strictness, TestCall, Verdict
 from fx2onnx.verification.report import CheckedCall, Report
 
-ANY_FAILURE = ("",)  # as an excuse, since every message holds it
+ANY_FAILURE = ("",)  # as expected failures: every message holds the empty text
 
 _MOST_SIZES_SHOWN = 4  # of more, only those that differ from the example
 # On a generated call, eager may make this many calls of torch, and this many times those of an example.
@@ -53,17 +53,20 @@ def verify(
 
     With `generates`, a decoder is also run on its own cache, token by token.
     """
-    original = ReferenceModel.of(conversion)
-    verifier = Verifier(original, Checker(GraphUnderTest.of(model), Strictness(rtol, atol), reproducer))
-    verifier.checks = checks_in(model, conversion)
-    report = verifier.run(Source(original.source.model, *original.source.calls[0], examples).calls[1:])
-    return replace(report, tokens_checked=verify_generation(model, original)) if generates else report
+    reference_model = ReferenceModel.of(conversion)
+    checker = Checker(GraphUnderTest.of(model), Strictness(rtol, atol), reproducer)
+    verifier = Verifier(reference_model, checker, expected_failures=checks_in(model, conversion))
+    report = verifier.run(
+        Source(reference_model.source.model, *reference_model.source.calls[0], examples).calls[1:]
+    )
+    return replace(report, tokens_checked=verify_generation(model, reference_model)) if generates else report
 
 
-def verify_generation(graph: ir.Model, original: ReferenceModel) -> int:
+def verify_generation(graph: ir.Model, reference_model: ReferenceModel) -> int:
     """Has each model library compare the tokens that model and graph generate. Returns their number."""
     return sum(
-        plugin.verify_generation(graph, original.source, original.signature) for plugin in load_plugins()
+        plugin.verify_generation(graph, reference_model.source, reference_model.signature)
+        for plugin in load_plugins()
     )
 
 
@@ -73,9 +76,10 @@ def checks_in(model: ir.Model, conversion: Conversion) -> list[str]:
     return [node.name or "" for node in nodes if node.meta.get(CHECK)]
 
 
-def trial_of_example(original: ReferenceModel, example: Variant) -> TestCall:
+def run_example(reference_model: ReferenceModel, example: Variant) -> TestCall:
+    """Runs an example in eager. Raises VerificationError if the model rejects it."""
     try:
-        return TestCall(original, example.call)
+        return TestCall(reference_model, example.call)
     except Rejection as rejection:
         error = rejection.__cause__
         what = f"The model itself fails on {example.description}: {type(error).__name__}: {error}"
@@ -84,19 +88,38 @@ def trial_of_example(original: ReferenceModel, example: Variant) -> TestCall:
 
 
 class Verifier:
-    def __init__(self, original: ReferenceModel, checker: Checker, effort: Effort = THOROUGH) -> None:
-        self.checks: Sequence[str] = ()  # what the messages of the failures that were warned of hold
-        self.guides = [checker.subject]  # the graphs whose arms are sought; the last is the most trusted
-        self.is_unasked = False  # then the examples are trusted no more than generated calls
-        self._original, self._checker, self._effort = original, checker, effort
-        self._searches: list[ArmSearch] = []
+    """Generates calls for a model, hands each to a `Checker`, and reports what was covered."""
+
+    def __init__(
+        self,
+        reference_model: ReferenceModel,
+        checker: Checker,
+        effort: Effort = THOROUGH,
+        *,
+        expected_failures: Sequence[str] = (),
+        own_export: GraphUnderTest | None = None,
+        is_default_check: bool = False,
+    ) -> None:
+        """Prepares a verification, which `run` carries out.
+
+        Args:
+            expected_failures: Texts that mark a failure of the runtime as one that the export warned of.
+            own_export: Our export of the model, if the checker has another graph. Its branches are
+                sought too, and it decides the roles of the inputs.
+            is_default_check: Whether the examples may be skipped or inconclusive, like generated calls.
+        """
+        self._expected_failures, self._is_default_check = expected_failures, is_default_check
+        self._searched_graphs = [checker.tested, own_export] if own_export else [checker.tested]
+        self._reference_model, self._checker, self._effort = reference_model, checker, effort
+        self._searches: list[BranchSearch] = []
         self._verdicts: dict[str, Verdict] = {}
         self._skipped: list[str] = []
         self._inconclusive: list[str] = []
         self._torch_calls, self._seconds = 0, 0.0  # the most that an example took in eager
 
     def run(self, further_calls: Sequence[Call] = ()) -> Report:
-        calls = [*self._original.source.calls, *further_calls]
+        """Checks the examples, `further_calls` and the generated calls, then closes the checker."""
+        calls = [*self._reference_model.source.calls, *further_calls]
         names = [f"example {n}" for n in range(1, len(calls) + 1)] if len(calls) > 1 else ["the example"]
         import_onnxruntime()
         # Ctrl-C may strike while an inner block is putting the gradient mode back.
@@ -108,41 +131,41 @@ class Verifier:
             self._check_other_sizes()
             self._check_other_values()
             for search in self._searches:
-                for variant in search.candidates(Budget(self._effort.search)):
+                for variant in search.candidates(Quota(self._effort.search)):
                     self._try_values(variant)
         return self._report()
 
     @functools.cached_property
     def _values(self) -> OtherValues:
-        return OtherValues(self._original, roles_in(self.guides[-1]))
+        return OtherValues(self._reference_model, roles_in(self._searched_graphs[-1]))
 
-    def _open_searches(self, probes: ExitStack) -> Iterator[ArmSearch]:
-        signature = self._original.signature
-        for guide in filter(has_arms, self.guides):
+    def _open_searches(self, probes: ExitStack) -> Iterator[BranchSearch]:
+        signature = self._reference_model.signature
+        for searched in filter(has_branches, self._searched_graphs):
             with suppress(RunFailure):  # the checker says why the runtime cannot load the graph
-                probe = ArmProbe(guide, signature.feeds(self._original.source.calls[0]))
-                yield ArmSearch(probes.enter_context(closing(probe)), signature, self._values)
+                probe = BranchProbe(searched, signature.feeds(self._reference_model.source.calls[0]))
+                yield BranchSearch(probes.enter_context(closing(probe)), signature, self._values)
 
     def _check_example(self, example: Variant) -> None:
-        if self.is_unasked:
-            self._try(example, self.checks, is_forgiving=True, is_example=True)
+        if self._is_default_check:
+            self._try(example, self._expected_failures, is_forgiving=True, is_example=True)
             return
-        trial = trial_of_example(self._original, example)
-        self._note_cost(trial)
-        self._verdicts[example.description] = self._checker.check(example.description, trial)
+        test_call = run_example(self._reference_model, example)
+        self._note_cost(test_call)
+        self._verdicts[example.description] = self._checker.check(example.description, test_call)
         with suppress(Runaway):  # the search does without a start that takes so long
-            self._note_routes(example, self._routes_of(example.call))
+            self._note_coverages(example, self._coverages_of(example.call))
 
     def _check_other_sizes(self) -> None:
-        others = OtherSizes(self._original, trusts_names=not self.is_unasked)
-        budget = Budget(self._effort.sizes, self._seconds)
+        others = OtherSizes(self._reference_model, trusts_names=not self._is_default_check)
+        quota = Quota(self._effort.sizes, self._seconds)
 
         @functools.cache
         def is_checked(*values: int) -> bool:
             sizes = dict(zip(others.example, values))
-            return sizes == others.example or (budget.allows_another() and self._try_sizes(others, sizes))
+            return sizes == others.example or (quota.allows_another() and self._try_sizes(others, sizes))
 
-        for alternatives in others.trials():
+        for alternatives in others.variations():
             any(is_checked(*sizes.values()) for sizes in alternatives)
 
     def _try_sizes(self, others: OtherSizes, sizes: Sizes) -> bool:
@@ -156,45 +179,58 @@ class Verifier:
         if call is None or not self._fits_the_file(call):
             self._skipped.append(description)
             return False
-        excuses = ANY_FAILURE if others.may_be_refused(sizes) else self.checks
-        return self._try(Variant(description, call), excuses, is_forgiving=self.is_unasked)
+        expected_failures = ANY_FAILURE if others.may_be_refused(sizes) else self._expected_failures
+        return self._try(Variant(description, call), expected_failures, is_forgiving=self._is_default_check)
 
     def _fits_the_file(self, call: Call) -> bool:
         checker = self._checker
-        return not (checker.is_file and checker.subject.fixed_otherwise(self._original.signature.feeds(call)))
+        return not (
+            checker.is_file and checker.tested.fixed_otherwise(self._reference_model.signature.feeds(call))
+        )
 
     def _check_other_values(self) -> None:
-        conversion, budget = self._original.conversion, Budget(self._effort.values, self._seconds)
-        may_have_lost_arms = conversion is None or conversion.captured.has_converted_python
-        spread = self._values.spread() if may_have_lost_arms else ()
-        for alternatives in itertools.chain(spread, () if self.is_unasked else self._values.trials()):
-            if not budget.allows_another():
+        conversion, quota = self._reference_model.conversion, Quota(self._effort.values, self._seconds)
+        may_have_lost_branches = conversion is None or conversion.captured.has_converted_python
+        spread = self._values.spread() if may_have_lost_branches else ()
+        for alternatives in itertools.chain(
+            spread, () if self._is_default_check else self._values.variations()
+        ):
+            if not quota.allows_another():
                 break
             any(map(self._try_values, alternatives))
 
     def _try_values(self, variant: Variant) -> bool:
-        """Where one of the graph's own checks fails, another node may fail before it."""
+        """Checks a call with generated values. False if it was not compared.
+
+        If the graph has run-time checks, any failure is expected: another node may fail before the check.
+        """
         if _is_on_accelerator(variant.call) and not self._checker.runs(
-            self._original.signature.feeds(variant.call)
+            self._reference_model.signature.feeds(variant.call)
         ):
             self._skipped.append(variant.description)  # a bad index would end the device's context
             return False
-        return self._try(variant, ANY_FAILURE if self.checks else (), is_forgiving=True)
+        return self._try(variant, ANY_FAILURE if self._expected_failures else (), is_forgiving=True)
 
     def _try(
-        self, variant: Variant, excuses: Sequence[str], *, is_forgiving: bool, is_example: bool = False
+        self,
+        variant: Variant,
+        expected_failures: Sequence[str],
+        *,
+        is_forgiving: bool,
+        is_example: bool = False,
     ) -> bool:
-        """Checks a call for which the model may have no answer. False if it was not compared."""
+        """Checks a call that the model may reject. False if it was not compared."""
         description = variant.description
         most_calls = _SPARE_TORCH_CALLS + _MOST_SLOWDOWN * self._torch_calls
         try:
-            routes = self._routes_of(
-                variant.call
-            )  # first, since eager may never end where the graph does not
-            trial = TestCall(replace(self._original, most_calls=most_calls), variant.call)
+            # The graph runs first: it stops a runaway loop, on which eager might never end.
+            coverages = self._coverages_of(variant.call)
+            test_call = TestCall(replace(self._reference_model, most_calls=most_calls), variant.call)
             if is_example:
-                self._note_cost(trial)
-            verdict = self._checker.check(description, trial, excuses, is_forgiving=is_forgiving)
+                self._note_cost(test_call)
+            verdict = self._checker.check(
+                description, test_call, expected_failures, is_forgiving=is_forgiving
+            )
         except (Rejection, Refused, Runaway):
             self._skipped.append(description)
             return False
@@ -202,27 +238,27 @@ class Verifier:
             self._inconclusive.append(description)
             return False
         self._verdicts[description] = verdict
-        self._note_routes(variant, routes)
+        self._note_coverages(variant, coverages)
         return True
 
-    def _routes_of(self, call: Call) -> list[tuple[frozenset[Arm], Hashable]]:
-        return [search.arms_of(call, self._effort.most_turns) for search in self._searches]
+    def _coverages_of(self, call: Call) -> list[tuple[frozenset[Branch], Hashable]]:
+        return [search.branches_of(call, self._effort.most_iterations) for search in self._searches]
 
-    def _note_routes(self, variant: Variant, routes: list[tuple[frozenset[Arm], Hashable]]) -> None:
-        for search, route in zip(self._searches, routes):
-            search.note_checked(variant, *route)
+    def _note_coverages(self, variant: Variant, coverages: list[tuple[frozenset[Branch], Hashable]]) -> None:
+        for search, coverage in zip(self._searches, coverages):
+            search.note_checked(variant, *coverage)
 
-    def _note_cost(self, trial: TestCall) -> None:
-        self._torch_calls = max(self._torch_calls, trial.reference.torch_calls)
-        self._seconds = max(self._seconds, trial.seconds)
+    def _note_cost(self, test_call: TestCall) -> None:
+        self._torch_calls = max(self._torch_calls, test_call.reference.torch_calls)
+        self._seconds = max(self._seconds, test_call.seconds)
 
     def _report(self) -> Report:
         def names(indices: Callable[[Verdict], list[int]]) -> tuple[str, ...]:
             found = {index for verdict in self._verdicts.values() for index in indices(verdict)}
-            return tuple(self._checker.subject.outputs[index].name or "" for index in sorted(found))
+            return tuple(self._checker.tested.outputs[index].name or "" for index in sorted(found))
 
         calls = tuple(CheckedCall(name, verdict.largest_error) for name, verdict in self._verdicts.items())
-        conversion = self._original.conversion
+        conversion = self._reference_model.conversion
         return Report(
             largest_error=max((call.largest_error for call in calls), default=0.0),
             calls=calls,
@@ -230,7 +266,7 @@ class Verifier:
             random_outputs=names(lambda verdict: verdict.random),
             sensitive_outputs=names(lambda verdict: verdict.sensitive),
             warnings=tuple(conversion.warnings if conversion else ()),
-            unreached=tuple({str(arm): None for search in self._searches for arm in search.unreached}),
+            unreached=tuple({str(branch): None for search in self._searches for branch in search.unreached}),
             inconclusive=tuple(self._inconclusive),
         )
 

@@ -1,3 +1,5 @@
+"""What `explain` shows: equivalents, places, passes, costs, blockers and the page."""
+
 import json
 import linecache
 import re

@@ -1,3 +1,5 @@
+"""Inner values that are added to a graph's outputs."""
+
 import pytest
 import torch
 from torch import nn

@@ -1,3 +1,5 @@
+"""Which calls are checked, and what counts as a difference."""
+
 import copy
 import math
 

@@ -82,7 +82,7 @@ def test_a_column_of_rounding_errors_is_no_difference(forward):
     verified(forward)
 
 
-def in_an_arm(x):
+def in_a_branch(x):
     return torch.linalg.svd(x, full_matrices=False)[2] if x.sum() < 50 else x[:3] * 2
 
 
@@ -95,7 +95,7 @@ SPECTRAL = {
     "projection": lambda x: (x @ torch.linalg.eigh(x.T @ x)[1][:, -2:]).relu(),
     "upper, batched": lambda x: torch.linalg.eigh(torch.stack([x[:3], x[3:]]), "U")[1],
     "Hermitian": lambda x: torch.linalg.eigh(torch.complex(x[:3], x[3:]))[1],
-    "in an arm": in_an_arm,
+    "in a branch": in_a_branch,
 }
 
 

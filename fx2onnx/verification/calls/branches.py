@@ -1,7 +1,7 @@
-"""Tells which arms of a graph's Ifs a call takes, and how often its Loops turn.
+"""Tells which branches of a graph's Ifs a call takes, and how many iterations its Loops run.
 
-An excerpt of the graph gets one further output, a vector of counts, to which every body passes its own. The
-excerpt also stops a loop that runs away, so that a call can be tried here before eager gets it.
+A copy of the graph gets one further output, a vector of counts, to which every body passes its own. The
+copy also stops a runaway loop, so that a call can be tried here before eager gets it.
 """
 
 import itertools
@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from fx2onnx.core.onnx_graph import attribute, subgraphs_of
-from fx2onnx.runtime.probe import ExtractedSubgraph, Probe, RunFailure, nodes_between
+from fx2onnx.core.onnx_graph import attribute, sources_of, subgraphs_of
+from fx2onnx.runtime.probe import ExtractedSubgraph, Probe, RunFailure
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.diagnosis.records import location_of
 
@@ -29,99 +29,114 @@ _LOGIC = (
 
 
 class Runaway(Exception):
-    """A loop of the graph takes too many turns, or too much time or memory."""
+    """A loop of the graph takes too many iterations, or too much time or memory."""
 
 
 @dataclass(frozen=True)
-class Arm:
-    """One way through an If or a Loop."""
+class Branch:
+    """One way through a node: a side of an If, or zero, one or several iterations of a Loop."""
 
     node: ir.Node
-    way: str  # such as "the true branch"
+    description: str  # such as "the true branch"
     follows_data: bool  # if not, only other sizes can reach it
     is_reported: bool = True
 
     def __str__(self) -> str:
         location = location_of(self.node)
         if location is not None and location.source:
-            return f"{self.way} at {location.source}"
-        return f"{self.way} of node {self.node.name or self.node.outputs[0].name}"
+            return f"{self.description} at {location.source}"
+        return f"{self.description} of node {self.node.name or self.node.outputs[0].name}"
 
 
 @dataclass(frozen=True)
-class Route:
-    arms: frozenset[Arm]
+class Coverage:
+    """The branches that one call takes, and how its conditions come out."""
+
+    branches: frozenset[Branch]
     outcomes: tuple[bool, ...]  # of every condition, and of the comparisons that it is made of
 
 
-def has_arms(subject: GraphUnderTest) -> bool:
-    return any(map(_has_bodies, subject.model.graph))
+def has_branches(tested: GraphUnderTest) -> bool:
+    """Whether the main graph has an If or a Loop."""
+    return any(map(_has_bodies, tested.model.graph))
 
 
-class ArmProbe(Probe):
-    def __init__(self, subject: GraphUnderTest, feeds: Mapping[str, Any]) -> None:
+class BranchProbe(Probe):
+    """Runs an instrumented copy of the graph, which counts the branches that a call takes."""
+
+    def __init__(self, tested: GraphUnderTest, feeds: Mapping[str, Any]) -> None:
         """Raises `RunFailure` if the runtime cannot load the graph."""
-        self._subject = subject
-        self._most_turns = ir.Value(name="most_turns", type=ir.TensorType(ir.DataType.INT64))
-        nodes = filter(_has_bodies, subject.model.graph)
+        self._tested = tested
+        self._most_iterations = ir.Value(name="most_iterations", type=ir.TensorType(ir.DataType.INT64))
+        nodes = filter(_has_bodies, tested.model.graph)
         wanted = [next(value for value in node.outputs if value.name) for node in nodes]
-        super().__init__(subject.model, subject.given(feeds), wanted)
-        self._has_loops = any(node.op_type == "Loop" for node in self._excerpt.originals)
+        super().__init__(tested.model, tested.given(feeds), wanted)
+        self._has_loops = any(node.op_type == "Loop" for node in self._extracted.originals)
 
     @property
-    def arms(self) -> list[Arm]:
-        return [arm for arm in self._counted if arm is not None]
+    def branches(self) -> list[Branch]:
+        """Every branch of the graph, nested ones included."""
+        return [branch for branch in self._counted if branch is not None]
 
     @property
     def tests_for_nan(self) -> bool:
-        return any(node.op_type in ("IsNaN", "IsInf") for node in self._excerpt.originals)
+        """Whether the control flow may depend on a test for NaN or infinity."""
+        return any(node.op_type in ("IsNaN", "IsInf") for node in self._extracted.originals)
 
     def reads(self, name: str) -> bool:
-        """Whether the input of this name can bear on any arm."""
-        return self._subject.inputs.get(name) in self._excerpt.inputs.values()
+        """Whether the input of this name can bear on any branch."""
+        return self._tested.inputs.get(name) in self._extracted.inputs.values()
 
-    def route_of(self, feeds: Mapping[str, Any], most_turns: int) -> Route:
-        """Raises `Runaway`, or `RunFailure` if the graph refuses the call."""
-        known = self._subject.given(feeds) | {self._most_turns: torch.tensor(most_turns)}
-        seconds = _MOST_SECONDS * max(1, most_turns / 1000) if self._has_loops else None
+    def coverage_of(self, feeds: Mapping[str, Any], most_iterations: int) -> Coverage:
+        """The branches that a call takes. Raises `Runaway`, or `RunFailure` if the graph fails."""
+        known = self._tested.given(feeds) | {self._most_iterations: torch.tensor(most_iterations)}
+        seconds = _MOST_SECONDS * max(1, most_iterations / 1000) if self._has_loops else None
         try:
             (counts,) = self._outputs(known, seconds)
         except TimeoutError:
             raise Runaway from None
         except RunFailure as failure:
-            if _Counting.BRAKE in str(failure):
+            if _Counting.LIMIT in str(failure):
                 raise Runaway from None
             raise
         outcomes = tuple((counts > 0).tolist())
-        return Route(frozenset(filter(None, itertools.compress(self._counted, outcomes))), outcomes)
+        return Coverage(frozenset(filter(None, itertools.compress(self._counted, outcomes))), outcomes)
 
-    def _prepare(self, excerpt: ExtractedSubgraph) -> None:
-        graph = excerpt.model.graph
-        graph.inputs.append(self._most_turns)
-        excerpt.inputs["most_turns"] = self._most_turns
-        counts = _Counting(self._subject, excerpt, self._most_turns).within(graph, follows_data=False)
+    def _prepare(self, extracted: ExtractedSubgraph) -> None:
+        graph = extracted.model.graph
+        graph.inputs.append(self._most_iterations)
+        extracted.inputs["most_iterations"] = self._most_iterations
+        counts = _Counting(self._tested, extracted, self._most_iterations).within(graph, follows_data=False)
         graph.outputs.clear()
         graph.outputs.append(counts.vector)
-        self._counted = counts.arms
+        self._counted = counts.branches
 
 
 @dataclass(frozen=True)
 class _Counts:
+    """A vector of counters in the instrumented graph."""
+
     vector: ir.Value
-    arms: list[Arm | None]  # what each element counts; None for the outcome of a comparison
+    branches: list[Branch | None]  # what each element counts; None for the outcome of a comparison
 
 
 class _Counting:
-    """Adds the nodes that count. They are appended to their graph, where all of its values are in scope."""
+    """Adds the counting nodes. Each goes at the end of its graph, where all values are in scope."""
 
-    BRAKE = "runaway_brake"
+    LIMIT = "runaway_limit"
 
-    def __init__(self, subject: GraphUnderTest, excerpt: ExtractedSubgraph, most_turns: ir.Value) -> None:
-        self._lineages, self._excerpt, self._most_turns = subject.lineages, excerpt, most_turns
+    def __init__(
+        self, tested: GraphUnderTest, extracted: ExtractedSubgraph, most_iterations: ir.Value
+    ) -> None:
+        self._error_budgets, self._extracted, self._most_iterations = (
+            tested.error_budgets,
+            extracted,
+            most_iterations,
+        )
         self._serial = itertools.count()
 
     def within(self, graph: ir.Graph, follows_data: bool) -> _Counts:
-        """The first element counts the runs of the graph itself."""
+        """Instruments a graph and returns its counters. The first counts the runs of the graph itself."""
         parts, nodes = [_Counts(self._constant(graph, [1.0]), [None])], list(graph)
         conditions = [value for value in graph.outputs if value.dtype == ir.DataType.BOOL]
         for node in nodes:
@@ -135,46 +150,52 @@ class _Counting:
             parts += self._of_comparison(graph, comparison)
         vector = self._add(graph, "Concat", *(part.vector for part in parts), axis=0)
         vector.type = ir.TensorType(ir.DataType.FLOAT)
-        return _Counts(vector, [arm for part in parts for arm in part.arms])
+        return _Counts(vector, [branch for part in parts for branch in part.branches])
 
     def _of_if(self, graph: ir.Graph, node: ir.Node, follows_data: bool) -> list[_Counts]:
         bodies = [attribute(node, "then_branch"), attribute(node, "else_branch")]
         first, second = (self.within(body, follows_data) for body in bodies)
         for body, own in zip(bodies, (first, second)):
             halves = [
-                counts.vector if counts is own else self._constant(body, [0.0] * len(counts.arms))
+                counts.vector if counts is own else self._constant(body, [0.0] * len(counts.branches))
                 for counts in (first, second)
             ]
             body.outputs.append(self._add(body, "Concat", *halves, axis=0))
             body.outputs[-1].type = ir.TensorType(ir.DataType.FLOAT)
-        original = self._excerpt.original_of(node)
-        true, false = (Arm(original, f"the {way} branch", follows_data) for way in ("true", "false"))
-        return [_Counts(self._further_output(node), [true, *first.arms[1:], false, *second.arms[1:]])]
+        original = self._extracted.original_of(node)
+        true, false = (Branch(original, f"the {way} branch", follows_data) for way in ("true", "false"))
+        return [_Counts(self._further_output(node), [true, *first.branches[1:], false, *second.branches[1:]])]
 
     def _of_loop(self, graph: ir.Graph, node: ir.Node, follows_data: bool) -> list[_Counts]:
         (body,) = subgraphs_of(node)
         inner = self.within(body, follows_data)
-        body.outputs.append(self._add(body, "Add", inner.vector, self._brake(body, node)))
+        body.outputs.append(self._add(body, "Add", inner.vector, self._limit(body, node)))
         body.outputs[-1].type = ir.TensorType(ir.DataType.FLOAT)
-        width = len(inner.arms)
-        rows = self._add(graph, "Reshape", self._further_output(node), self._constant(graph, [-1, width]))
-        rows = self._add(graph, "Concat", self._constant(graph, [[0.0] * width]), rows, axis=0)
-        sums = self._add(graph, "CumSum", rows, self._constant(graph, 0))
+        width = len(inner.branches)
+        scanned = self._add(graph, "Reshape", self._further_output(node), self._constant(graph, [-1, width]))
+        scanned = self._add(graph, "Concat", self._constant(graph, [[0.0] * width]), scanned, axis=0)
+        sums = self._add(graph, "CumSum", scanned, self._constant(graph, 0))
         totals = self._add(graph, "Gather", sums, self._constant(graph, -1))
 
-        turns, one = self._add(graph, "Gather", totals, self._constant(graph, 0)), self._constant(graph, 1.0)
-        original = self._excerpt.original_of(node)
+        iterations, one = (
+            self._add(graph, "Gather", totals, self._constant(graph, 0)),
+            self._constant(graph, 1.0),
+        )
+        original = self._extracted.original_of(node)
         ways = {
-            "Less": Arm(original, "no turn of the loop", follows_data, is_reported=False),
-            "Equal": Arm(original, "one turn of the loop", follows_data, is_reported=False),
-            "Greater": Arm(original, "several turns of the loop", follows_data),
+            "Less": Branch(original, "no turn of the loop", follows_data, is_reported=False),
+            "Equal": Branch(original, "one turn of the loop", follows_data, is_reported=False),
+            "Greater": Branch(original, "several turns of the loop", follows_data),
         }
-        parts = [self._count(graph, self._add(graph, test, turns, one), arm) for test, arm in ways.items()]
-        return [*parts, _Counts(totals, inner.arms)]
+        parts = [
+            self._count(graph, self._add(graph, test, iterations, one), branch)
+            for test, branch in ways.items()
+        ]
+        return [*parts, _Counts(totals, inner.branches)]
 
-    def _brake(self, body: ir.Graph, loop: ir.Node) -> ir.Value:
-        """[0.0], but the run fails if the loop has taken too many turns or a carried tensor is too large."""
-        is_over = self._add(body, "Greater", body.inputs[0], self._most_turns)
+    def _limit(self, body: ir.Graph, loop: ir.Node) -> ir.Value:
+        """[0.0], but the run fails after too many iterations, or if a carried tensor is too large."""
+        is_over = self._add(body, "Greater", body.inputs[0], self._most_iterations)
         for start, carried in zip(loop.inputs[2:], body.inputs[2:]):
             if start is not None and isinstance(carried.type, ir.TensorType):
                 most = self._add(
@@ -185,10 +206,13 @@ class _Counting:
                 is_over = self._add(body, "Or", is_over, is_large)
         index = self._add(body, "Cast", is_over, to=ir.DataType.INT64)
         index = self._add(body, "Reshape", index, self._constant(body, [1]))
-        return self._add(body, "Gather", self._constant(body, [0.0]), index, name=self.BRAKE)
+        return self._add(body, "Gather", self._constant(body, [0.0]), index, name=self.LIMIT)
 
     def _of_comparison(self, graph: ir.Graph, node: ir.Node) -> list[_Counts]:
-        """For an equality also on which side it misses, so that a search can close in on it."""
+        """Counts a comparison's outcomes, and for Equal also the side on which it misses.
+
+        The side lets a search close in on equality.
+        """
         tests = [node.outputs[0]]
         if node.op_type == "Equal":
             sides = (self._add(graph, "Cast", side, to=ir.DataType.FLOAT) for side in node.inputs if side)
@@ -197,12 +221,12 @@ class _Counting:
             self._count(graph, way, None) for test in tests for way in (test, self._add(graph, "Not", test))
         ]
 
-    def _count(self, graph: ir.Graph, flags: ir.Value, arm: Arm | None) -> _Counts:
+    def _count(self, graph: ir.Graph, flags: ir.Value, branch: Branch | None) -> _Counts:
         total = self._add(graph, "ReduceSum", self._add(graph, "Cast", flags, to=ir.DataType.FLOAT))
-        return _Counts(self._add(graph, "Reshape", total, self._constant(graph, [1])), [arm])
+        return _Counts(self._add(graph, "Reshape", total, self._constant(graph, [1])), [branch])
 
     def _avoid_division_by_zero(self, graph: ir.Graph, node: ir.Node) -> None:
-        """Eager rejects it, but it may end the runtime's process."""
+        """Replaces an integer divisor of 0 by 1, since the division may end the runtime's process."""
         divisor = node.inputs[1]
         if divisor and divisor.const_value is None and divisor.dtype and divisor.dtype.is_integer():
             last = graph[-1]
@@ -214,14 +238,14 @@ class _Counting:
             node.replace_input_with(1, safe)
 
     def _is_decided_by_data(self, node: ir.Node) -> bool:
-        original = self._excerpt.original_of(node)
+        original = self._extracted.original_of(node)
         deciding = list(original.inputs[: 1 if node.op_type == "If" else 2])
         if node.op_type == "Loop":
             (body,) = subgraphs_of(original)
-            steps = nodes_between(body.inputs, body.outputs[:1])
-            if any(step.op_type not in ("Identity", "Constant") for step in steps):
+            producers = filter(None, (value.producer() for value in sources_of(body.outputs[:1])))
+            if any(producer.op_type not in ("Identity", "Constant") for producer in producers):
                 return True
-        return any(value is not None and self._lineages[value].reads_data for value in deciding)
+        return any(value is not None and self._error_budgets[value].reads_data for value in deciding)
 
     def _further_output(self, node: ir.Node) -> ir.Value:
         node.resize_outputs(len(node.outputs) + 1)
@@ -247,7 +271,7 @@ def _has_bodies(node: ir.Node) -> bool:
 
 
 def _comparisons_behind(conditions: list[ir.Value], nodes: list[ir.Node]) -> list[ir.Node]:
-    """Those among the nodes whose results the conditions combine by logic alone."""
+    """The comparisons among `nodes` whose results the conditions combine by logic alone."""
     reached: set[ir.Node] = set()
     waiting = list(conditions)
     while waiting:

@@ -37,15 +37,17 @@ _SIZES = {
 
 @dataclass(frozen=True)
 class Role:
+    """How the graph uses the values of one input."""
+
     rows: int | None = None  # of the smallest table that the input indexes
     is_address: bool = False  # says where to write, or names an image: PyTorch may not check it
     sets_sizes: bool = False  # so large values would take much memory
 
 
-def roles_in(subject: GraphUnderTest) -> dict[str, Role]:
-    """By the name that our export gives the input."""
-    owners: Owners = {body: node for node in nodes_of(subject.model.graph) for body in subgraphs_of(node)}
-    return {name: _role_of(value, owners) for name, value in subject.inputs.items()}
+def roles_in(tested: GraphUnderTest) -> dict[str, Role]:
+    """The role of each input, by the name that our export gives the input."""
+    owners: Owners = {body: node for node in nodes_of(tested.model.graph) for body in subgraphs_of(node)}
+    return {name: _role_of(value, owners) for name, value in tested.inputs.items()}
 
 
 def _role_of(value: ir.Value, owners: Owners) -> Role:
@@ -86,7 +88,7 @@ def _fed_by(node: ir.Node, index: int, is_near: bool) -> Iterator[ir.Value]:
 
 
 def _fed_by_result(owner: ir.Node, result: ir.Value) -> list[ir.Value]:
-    """Where the result of a body goes: out of its node, and in a loop also into the next turn."""
+    """The values that a body's result feeds: its node's output, and the next iteration's input."""
     assert result.graph is not None
     position = list(result.graph.outputs).index(result)
     if owner.op_type != "Loop":

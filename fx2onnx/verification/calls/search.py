@@ -1,7 +1,7 @@
-"""Seeks calls that take the arms which no checked call has taken.
+"""Searches for calls that take the branches which no checked call has taken.
 
-Inputs are shifted, scaled or drawn anew, mildly at first. Between two amounts whose comparisons come out
-differently, bisection finds what lies between. A call with a new outcome is a start for further changes.
+Inputs are shifted, scaled or drawn anew, mildly at first. Where the comparisons come out differently for
+two amounts, bisection tries the amounts between. A call with a new outcome is a start for further changes.
 """
 
 import itertools
@@ -13,14 +13,14 @@ import torch
 
 from fx2onnx.core.signature import Call, Input, Signature
 from fx2onnx.runtime.probe import RunFailure
-from fx2onnx.verification.calls.branches import Arm, ArmProbe, Runaway
-from fx2onnx.verification.calls.effort import Budget
+from fx2onnx.verification.calls.branches import Branch, BranchProbe, Runaway
+from fx2onnx.verification.calls.effort import Quota
 from fx2onnx.verification.calls.values import SCALED, SHIFTED, Change, OtherValues, Variant, scale, shift
 
-_MOST_TURNS = 300
+_MOST_ITERATIONS = 300
 _MOST_INPUTS_APART = 4
 _MOST_BISECTIONS = 12
-_MOST_ATTEMPTS = 4  # at an arm whose calls the model rejects, as it does if the arm raises
+_MOST_ATTEMPTS = 4  # at a branch whose calls the model rejects, as it does if the branch raises
 _MILD = 4  # the largest amount for inputs whose values become sizes
 _SHIFTS = (1, -1, 4, -4, 32, -32, 1024, -1024)
 _FACTORS = (-1, 0.25, 4, -4, 0.01, 32, -32, 0, 1024, -1024)
@@ -39,45 +39,49 @@ class _Line:
     outcomes: dict[float, Hashable] = field(default_factory=dict)
 
 
-class ArmSearch:
-    def __init__(self, probe: ArmProbe, signature: Signature, values: OtherValues) -> None:
+class BranchSearch:
+    """The search for the unreached branches of one graph."""
+
+    def __init__(self, probe: BranchProbe, signature: Signature, values: OtherValues) -> None:
         self._probe, self._signature, self._values = probe, signature, values
-        self._attempts = dict.fromkeys(probe.arms, 0)  # of the arms that are still unreached
+        self._attempts = dict.fromkeys(probe.branches, 0)  # of the branches that are still unreached
         self._starts: dict[Hashable, Variant] = {}  # a call for each outcome
         self._failures: set[Hashable] = set()
 
     @property
-    def unreached(self) -> list[Arm]:
-        return [arm for arm in self._attempts if arm.is_reported]
+    def unreached(self) -> list[Branch]:
+        """The branches to report because no checked call took them."""
+        return [branch for branch in self._attempts if branch.is_reported]
 
-    def arms_of(self, call: Call, most_turns: int) -> tuple[frozenset[Arm], Hashable]:
-        """The arms that the call takes, and its outcome. Raises `Runaway`."""
+    def branches_of(self, call: Call, most_iterations: int) -> tuple[frozenset[Branch], Hashable]:
+        """The branches that the call takes, and its outcome. Raises `Runaway`."""
         try:
-            route = self._probe.route_of(self._signature.feeds(call), most_turns)
+            coverage = self._probe.coverage_of(self._signature.feeds(call), most_iterations)
         except RunFailure as failure:
             return frozenset(), failure.node or ""
-        return route.arms, route.outcomes
+        return coverage.branches, coverage.outcomes
 
-    def note_checked(self, variant: Variant, arms: frozenset[Arm], outcome: Hashable) -> None:
+    def note_checked(self, variant: Variant, branches: frozenset[Branch], outcome: Hashable) -> None:
+        """Marks a checked call's branches as reached, and keeps the call as a starting point."""
         self._starts.setdefault(outcome, variant)
-        for arm in arms:
-            self._attempts.pop(arm, None)
+        for branch in branches:
+            self._attempts.pop(branch, None)
 
-    def candidates(self, budget: Budget) -> Iterator[Variant]:
-        """Calls that take an unreached arm, or on which the graph fails."""
+    def candidates(self, quota: Quota) -> Iterator[Variant]:
+        """Calls that take an unreached branch, or on which the graph fails."""
         for index in itertools.count():
             if index == len(self._starts):
                 return
             lines = self._lines_from(list(self._starts.values())[index], is_first=index == 0)
             for line, amount in _points_on(lines):
-                if not any(map(self._is_wanted, self._attempts)) or not budget.allows_another():
+                if not any(map(self._is_wanted, self._attempts)) or not quota.allows_another():
                     return
                 yield from self._try(line, amount)
 
     def _try(self, line: _Line, amount: float) -> Iterator[Variant]:
         variant = self._values.variant(line.start, line.inputs, line.text, line.change, amount)
         try:
-            arms, outcome = self.arms_of(variant.call, _MOST_TURNS)
+            branches, outcome = self.branches_of(variant.call, _MOST_ITERATIONS)
         except Runaway:
             line.outcomes[amount] = Runaway
             return
@@ -87,14 +91,14 @@ class ArmSearch:
                 self._failures.add(outcome)
                 yield variant
             return
-        if wanted := list(filter(self._is_wanted, arms)):
-            for arm in wanted:
-                self._attempts[arm] += 1
+        if wanted := list(filter(self._is_wanted, branches)):
+            for branch in wanted:
+                self._attempts[branch] += 1
             yield variant
         self._starts.setdefault(outcome, variant)
 
-    def _is_wanted(self, arm: Arm) -> bool:
-        return arm.follows_data and self._attempts.get(arm, _MOST_ATTEMPTS) < _MOST_ATTEMPTS
+    def _is_wanted(self, branch: Branch) -> bool:
+        return branch.follows_data and self._attempts.get(branch, _MOST_ATTEMPTS) < _MOST_ATTEMPTS
 
     def _lines_from(self, start: Variant, is_first: bool) -> list[_Line]:
         inputs = [
@@ -112,12 +116,14 @@ class ArmSearch:
                 _Line(start, group, "{names} at random ({amount})", _draw, draws),
             ]
             if self._probe.tests_for_nan and most == math.inf:
-                lines.append(_Line(start, group, "{names} with one {amount}", _plant, (math.nan, math.inf)))
+                lines.append(
+                    _Line(start, group, "{names} with one {amount}", _set_first, (math.nan, math.inf))
+                )
         return lines
 
 
 def _points_on(lines: list[_Line]) -> Iterator[tuple[_Line, float]]:
-    """Each line's first amount, then each one's second, and so on; then the gaps that hide something."""
+    """Each line's first amount, then each one's second, and so on; then midpoints where outcomes differ."""
     for amounts in itertools.zip_longest(*(line.amounts for line in lines)):
         yield from ((line, amount) for line, amount in zip(lines, amounts) if amount is not None)
     continuous = [line for line in lines if line.change in (shift, scale)]
@@ -139,5 +145,6 @@ def _draw(seed: float) -> Change:
     return change
 
 
-def _plant(value: float) -> Change:
+def _set_first(value: float) -> Change:
+    """A change that sets the first element to `value`."""
     return lambda x: x.flatten().index_fill(0, torch.tensor(0), value).view(x.shape)

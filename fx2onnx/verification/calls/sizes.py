@@ -23,25 +23,27 @@ _MOST_GROWTH = 8  # of an example that is large already
 
 
 class OtherSizes:
-    """Variations on the first example."""
+    """Variations of the first example's dynamic sizes and integer inputs."""
 
-    def __init__(self, original: ReferenceModel, *, trusts_names: bool = True) -> None:
+    def __init__(self, reference_model: ReferenceModel, *, trusts_names: bool = True) -> None:
         """With `trusts_names`, dimensions that the user named apart must work apart."""
-        self._parameters, self._first = original.signature.parameters, original.source.calls[0]
-        self._conditions = Conditions(original.conversion.captured) if original.conversion else None
+        self._parameters, self._first = reference_model.signature.parameters, reference_model.source.calls[0]
+        self._conditions = (
+            Conditions(reference_model.conversion.captured) if reference_model.conversion else None
+        )
         self._arguments = self._parameters.bind(self._first)
         self._inputs: dict[Path, Input] = {}
         self._axes: dict[str, dict[int, str]] = {}  # by input, the dimension of each axis that is varied
         self._dimensions: list[str] = []
         self._trusts_names = trusts_names
-        self._loose: dict[str, Path] = {}  # dimensions that may be exported as one, each with its input
+        self._mergeable: dict[str, Path] = {}  # dimensions that may be exported as one, each with its input
         self._allowed: dict[str, range] = {}
         self.example: Sizes = {}
         values = list(leaves(self._arguments))
-        for entry in original.signature.inputs:
+        for entry in reference_model.signature.inputs:
             self._add(entry, {path: value for path, value in values if path[: len(entry.path)] == entry.path})
 
-    def trials(self) -> Iterator[list[Sizes]]:
+    def variations(self) -> Iterator[list[Sizes]]:
         """For each thing to check, sizes that would do, best first. The model may reject some."""
         for name in self._dimensions:
             size, least = self.example[name], self._allowed[name].start
@@ -61,22 +63,28 @@ class OtherSizes:
                     yield self._changing({name: size})
 
     def is_affordable(self, sizes: Sizes) -> bool:
+        """Whether the graph's largest tensor stays small enough at these sizes."""
         if self._conditions is None:
             return True
         largest = self._conditions.largest_tensor
         return largest(sizes) <= max(_MOST_ELEMENTS_INSIDE, _MOST_GROWTH * largest(self.example))
 
     def may_be_refused(self, sizes: Sizes) -> bool:
-        """Where the graph's own check fails, another node may fail before it. And see `_parted`."""
+        """Whether any failure of the graph is expected at these sizes.
+
+        That holds if they fail a run-time check, since another node may fail before the check, and if they
+        split dimensions that may have been exported as one.
+        """
         return (self._conditions is not None and self._conditions.fail_a_check(sizes)) or bool(
-            self._parted(sizes)
+            self._split_dimensions(sizes)
         )
 
     def may_broadcast(self, sizes: Sizes) -> bool:
         """Whether eager may broadcast one size to another where the graph takes the two for equal."""
-        return any(sizes[name] == 1 for name in self._parted(sizes))
+        return any(sizes[name] == 1 for name in self._split_dimensions(sizes))
 
     def call_with(self, sizes: Sizes) -> Call:
+        """The first example, cropped or tiled to these sizes."""
         generator = torch.Generator().manual_seed(0)
 
         def vary(path: Path, value: Any) -> Any:
@@ -89,16 +97,19 @@ class OtherSizes:
 
         return self._parameters.unbind(map_leaves(vary, self._arguments), self._first)
 
-    def _parted(self, sizes: Sizes) -> set[str]:
-        """The loose dimensions that differ from another input's, though the two are equal in the example."""
+    def _split_dimensions(self, sizes: Sizes) -> set[str]:
+        """The mergeable dimensions that differ from another input's, though equal in the example."""
         return {
             m
-            for (m, x), (n, y) in itertools.permutations(self._loose.items(), 2)
+            for (m, x), (n, y) in itertools.permutations(self._mergeable.items(), 2)
             if x != y and self.example[m] == self.example[n] and sizes[m] != sizes[n]
         }
 
     def _add(self, entry: Input, values: dict[Path, Any]) -> None:
-        """`values` are the input's leaves. In a list, only the axes on which all tensors agree are varied."""
+        """Records the sizes of one input that can be varied. `values` are the input's leaves.
+
+        In a list, only the axes on which all tensors agree are varied.
+        """
         value = next(iter(values.values()), None)
         if entry.kind == "number" and type(value) is int:
             self._inputs[entry.path], self.example[entry.name] = entry, value
@@ -118,7 +129,7 @@ class OtherSizes:
             if name not in self.example:
                 self._dimensions.append(name)
             if not (dimension.declared and self._trusts_names):
-                self._loose[name] = entry.path
+                self._mergeable[name] = entry.path
             known = self._allowed.get(name, range(1, most + 1))
             self.example[name] = size
             self._allowed[name] = range(max(known.start, dimension.least), min(known.stop, most + 1))

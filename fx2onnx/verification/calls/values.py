@@ -24,16 +24,21 @@ _SMALL_COUNT = 4
 
 @dataclass(frozen=True)
 class Variant:
+    """A call, with the words that describe it in reports and errors."""
+
     description: str
     call: Call
 
 
 class OtherValues:
-    def __init__(self, original: ReferenceModel, roles: Mapping[str, Role]) -> None:
-        self._signature, self._roles = original.signature, roles
-        self._first = original.source.calls[0]
+    """Variations of a call's values, within what the role of each input allows."""
+
+    def __init__(self, reference_model: ReferenceModel, roles: Mapping[str, Role]) -> None:
+        self._signature, self._roles = reference_model.signature, roles
+        self._first = reference_model.source.calls[0]
 
     def variable_inputs(self, call: Call) -> list[Input]:
+        """The inputs whose values may be changed in this call."""
         values = self._values_in(call)
         return [
             entry
@@ -42,6 +47,7 @@ class OtherValues:
         ]
 
     def set_sizes(self, inputs: Sequence[Input]) -> bool:
+        """Whether the values of any of these inputs become sizes."""
         return any(self._roles.get(entry.name, Role()).sets_sizes for entry in inputs)
 
     def changed(self, call: Call, inputs: Sequence[Input], change: Change) -> Call:
@@ -64,12 +70,15 @@ class OtherValues:
         change: Callable[[float], Change],
         amount: float,
     ) -> Variant:
-        """`text` describes the change, with places for the inputs' names and the amount."""
+        """`start` with these inputs changed by `amount`.
+
+        `text` describes the change, with places for the inputs' names and the amount.
+        """
         described = text.format(names=" and ".join(entry.name for entry in inputs), amount=amount)
         return Variant(f"{start.description}, {described}", self.changed(start.call, inputs, change(amount)))
 
     def spread(self) -> Iterator[list[Variant]]:
-        """A few calls of other sign and size, for conditions of the model's that a graph has lost."""
+        """A few calls of other sign and magnitude, to find a condition that the graph has lost."""
         start, inputs = Variant("the example", self._first), self.variable_inputs(self._first)
         values = self._values_in(self._first)
         inputs = [e for e in inputs if torch.as_tensor(values[e.name][0]).is_floating_point()] or inputs
@@ -83,7 +92,7 @@ class OtherValues:
         for entry in inputs[:_MOST_INPUTS_APART] if len(inputs) > 1 else ():
             yield from ([self.variant(start, [entry], SHIFTED, shift, amount)] for amount in (4, -4))
 
-    def trials(self) -> Iterator[list[Variant]]:
+    def variations(self) -> Iterator[list[Variant]]:
         """For each thing that the first example leaves untested, calls that would do, best first."""
         values = self._values_in(self._first)
         for entry in self.variable_inputs(self._first):
@@ -98,7 +107,10 @@ class OtherValues:
                 yield [Variant(f"{entry.name} at random", call)]
 
     def _across_the_table(self, entry: Input, rows: int, per_call: int) -> Iterator[list[Variant]]:
-        """Every row if that takes few calls. A model that adds an offset accepts only the lower ones."""
+        """Calls that index every row of a table, or a sample if that takes too many.
+
+        Each has alternatives with lower bounds, for a model that adds an offset to the indices.
+        """
         calls = math.ceil(rows / per_call)
         calls = calls if calls <= _MOST_CALLS_PER_TABLE else _CALLS_PER_LARGE_TABLE
         for part in range(calls):
@@ -120,10 +132,12 @@ class OtherValues:
 
 
 def shift(amount: float) -> Change:
+    """A change that adds `amount`."""
     return lambda x: x + amount
 
 
 def scale(factor: float) -> Change:
+    """A change that multiplies by `factor`."""
     return lambda x: x * factor
 
 

@@ -1,4 +1,4 @@
-"""Whether two values agree."""
+"""Decides whether two values agree, and describes how they differ."""
 
 import math
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ _OUTLIER = 100
 _BLOCK = 1 << 20
 _SHARE_OF_A_COLUMN = 0.01  # of its largest element, by which a small column may be off
 _FINEST_SHARE = 5e-3  # of the whole tensor's tolerance: a few units in the last place of a typical element
-_FEW_COLUMNS, _FEW_ROWS = 100, 4  # of many short columns, some are small by chance
+_FEW_COLUMNS, _FEW_ROWS = 100, 4  # of many short columns, some just happen to be small
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element may be off by `atol + rtol * abs(expected)`, and by what noise explains."""
+    """The error allowed in an element: `atol + rtol * abs(expected)`, plus what noise explains."""
 
     rtol: float
     atol: float | None = None  # by default, `rtol` times the size of a typical element
@@ -28,11 +28,12 @@ class Tolerance:
     least_atol: float = 0.0
 
     def atol_for(self, expected: torch.Tensor) -> float:
+        """The absolute tolerance for a tensor."""
         return self.rtol * _scale_of(expected) if self.atol is None else self.atol
 
 
 def tensors_of(value: Any) -> list[torch.Tensor]:
-    """A number, a tensor or a sequence of them, in the graph's form."""
+    """The tensors of a number, tensor or sequence, as the graph has them: real, and on the CPU."""
     if value is None:
         return []
     if isinstance(value, list | tuple):
@@ -48,18 +49,18 @@ def largest_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def describe_difference(
-    actual: Any, expected: Any, tolerance: Tolerance, nudged: Sequence[Any] = ()
+    actual: Any, expected: Any, tolerance: Tolerance, perturbed: Sequence[Any] = ()
 ) -> str | None:
-    """How two values differ by more than rounding explains, if they do.
+    """How two values differ by more than rounding explains, or None if they agree.
 
-    `nudged` holds what `expected` becomes after a rounding error. Where that moves it, the computation
-    is ill-conditioned or at a tie, and `actual` may be off by a like amount.
+    `perturbed` holds what `expected` becomes after a rounding error. Where that moves an element, the
+    computation is ill-conditioned or at a tie, and `actual` may be off by a like amount.
     """
     actuals, expecteds = tensors_of(actual), tensors_of(expected)
     if fault := describe_form(actuals, expecteds):
         return fault
     for position, (got, wanted) in enumerate(zip(actuals, expecteds)):
-        nearby = [t for near in nudged for t in tensors_of(near)[position:][:1] if t.shape == wanted.shape]
+        nearby = [t for near in perturbed for t in tensors_of(near)[position:][:1] if t.shape == wanted.shape]
         if fault := _describe_elements(got, wanted, tolerance, nearby):
             return fault
     return None
@@ -68,6 +69,7 @@ def describe_difference(
 def describe_form(
     actuals: Sequence[torch.Tensor], expecteds: Sequence[torch.Tensor], *, sizes_matter: bool = True
 ) -> str | None:
+    """How two lists of tensors differ in length, dtype or shape, or None if they do not."""
     if len(actuals) != len(expecteds):
         return f"is {len(actuals)} tensor(s), where PyTorch gives {len(expecteds)}"
     for actual, expected in zip(actuals, expecteds):
@@ -79,13 +81,13 @@ def describe_form(
 
 
 def _describe_elements(
-    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, nudged: Sequence[torch.Tensor]
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, perturbed: Sequence[torch.Tensor]
 ) -> str | None:
     atol = tolerance.atol_for(expected) if expected.is_floating_point() else 0.0
     bounds = torch.tensor(atol, dtype=torch.float64).expand(expected.shape)
     if tolerance.scales_by_column and atol and expected.numel():
         bounds = _atol_by_column(expected, atol).expand(expected.shape)
-    parts = _blocks(actual, expected, bounds, *nudged)
+    parts = _blocks(actual, expected, bounds, *perturbed)
     blocks = [_wrong(a, e, tolerance, bound, near) for a, e, bound, *near in parts]
     if not any(block.any() for block in blocks):
         return None
@@ -122,14 +124,15 @@ def _wrong(
     expected: torch.Tensor,
     tolerance: Tolerance,
     atol: torch.Tensor,
-    nudged: list[torch.Tensor],
+    perturbed: list[torch.Tensor],
 ) -> torch.Tensor:
+    """A mask of the elements that are beyond the tolerance."""
     if not expected.is_floating_point():
-        return torch.stack([actual != expected, *(other == expected for other in nudged)]).all(dim=0)
+        return torch.stack([actual != expected, *(other == expected for other in perturbed)]).all(dim=0)
     actual, expected = _widened(actual), _widened(expected)
     allowed = atol.clamp(min=tolerance.least_atol).to(expected.dtype) + tolerance.rtol * expected.abs()
-    if nudged:
-        noise = torch.stack([_distance(other, expected) for other in nudged]).amax(dim=0)
+    if perturbed:
+        noise = torch.stack([_distance(other, expected) for other in perturbed]).amax(dim=0)
         most = tolerance.most_noise * expected.abs().clamp(min=1)
         allowed += (_NOISE_MARGIN * noise.clamp(min=noise.median())).minimum(most)
     close = expected.isfinite() & actual.isfinite() & ((actual - expected).abs() <= allowed)
@@ -137,7 +140,7 @@ def _wrong(
 
 
 def _blocks(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
-    """Comparing makes several copies, which for a language model's logits would take gigabytes."""
+    """The tensors, flattened and split alike. Comparing whole logits at once would copy gigabytes."""
     return list(zip(*(tensor.reshape(-1).split(_BLOCK) for tensor in tensors))) if tensors[0].numel() else []
 
 

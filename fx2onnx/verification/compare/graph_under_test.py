@@ -9,39 +9,44 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.runtime.probe import visible_values
-from fx2onnx.verification.compare.tolerances import Lineages, decides
+from fx2onnx.verification.compare.tolerances import Lineages, is_discontinuous
 
 _CHOOSING_OPERATORS = ("ArgMax", "ArgMin", "TopK")
 
 
 @dataclass(frozen=True)
 class GraphUnderTest:
+    """An ONNX model, with its inputs and outputs matched to the PyTorch model's."""
+
     model: ir.Model
     inputs: dict[str, ir.Value]  # by the name that our export gives the input
     outputs: dict[int, ir.Value]  # by the position that our export gives the output
 
     @classmethod
     def of(cls, model: ir.Model) -> Self:
-        """For a graph that we exported."""
+        """Wraps a graph that we exported, whose inputs and outputs need no matching."""
         inputs = {value.name or "": value for value in model.graph.inputs}
         return cls(model, inputs, dict(enumerate(model.graph.outputs)))
 
     @functools.cached_property
-    def lineages(self) -> Lineages:
+    def error_budgets(self) -> Lineages:
+        """The error budget of each value."""
         return Lineages(self.model.graph)
 
     @functools.cached_property
-    def around_decisions(self) -> list[ir.Value]:
+    def around_discontinuities(self) -> list[ir.Value]:
         """What the graph's comparisons, roundings and rankings read, and the indices that they choose."""
-        nodes = [node for node in self.model.graph if decides(node)]
+        nodes = [node for node in self.model.graph if is_discontinuous(node)]
         values = {value for node in nodes for value in node.inputs}
         values |= {node.outputs[-1] for node in nodes if node.op_type in _CHOOSING_OPERATORS}
         return [value for value in visible_values(self.model.graph) if value in values]
 
     def given(self, feeds: Mapping[str, Any]) -> dict[ir.Value, Any]:
+        """The feeds by the graph's input values, from feeds by our names."""
         return {value: feeds.get(name) for name, value in self.inputs.items()}
 
     def named_sizes(self, feeds: Mapping[str, Any]) -> dict[str, int]:
+        """The size that each named input dimension has in these feeds."""
         return {n.value: size for _, n, size in self._sizes(feeds) if not isinstance(n, int) and n.value}
 
     def fixed_otherwise(self, feeds: Mapping[str, Any]) -> ir.Value | None:

@@ -18,15 +18,17 @@ from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.replay import Replay
 from fx2onnx.verification.compare.signs import AdoptingVectors
 from fx2onnx.verification.compare.supervision import Overrun, Supervisor
-from fx2onnx.verification.compare.variation import NUDGES, nudged_leaves, nudging_layers
+from fx2onnx.verification.compare.variation import NUDGES, nudging_layers, perturbed_leaves
 
 
 class Rejection(Exception):
-    """The model has no answer for a call. What it raised is the `__cause__`."""
+    """The model raises on a call, or does not end. The exception is the `__cause__`."""
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReferenceResult:
+    """The result of one eager run."""
+
     outputs: list[Any]  # tensors, numbers and lists of tensors; None where eager has no such output
     names: list[str]  # of the model's results, which come first among them
     further_outputs: list[str]  # tensors that eager returns and the trace does not
@@ -36,7 +38,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class ReferenceModel:
-    """The model in PyTorch. It has no conversion if we cannot export it, though another exporter did."""
+    """The PyTorch model that a graph is compared with. `conversion` is None if we cannot export it."""
 
     source: Source
     signature: Signature
@@ -46,30 +48,34 @@ class ReferenceModel:
 
     @classmethod
     def of(cls, conversion: Conversion) -> Self:
+        """The model that a conversion was traced from."""
         return cls(conversion.source, conversion.signature, conversion)
 
-    def run(self, call: Call) -> Reference:
-        """Leaves the model, the arguments and the random state as they were. Raises `Rejection`."""
+    def run(self, call: Call) -> ReferenceResult:
+        """Eager's result for a call, followed by any chosen intermediates.
+
+        Leaves the model, the arguments and the random state as they were. Raises `Rejection`.
+        """
         reference = self.run_eagerly(call)
         if self.conversion is None or not self.signature.intermediates:
             return reference
         # Eager does not show the steps inside an operator.
-        traced = Replay(self.conversion).run(self.signature.feeds(call))
+        traced = Replay(self.conversion).run_feeds(self.signature.feeds(call))
         return replace(reference, outputs=[*reference.outputs, *traced[len(reference.outputs) :]])
 
-    def run_nudged(self, call: Call) -> list[Reference]:
+    def run_perturbed(self, call: Call) -> list[ReferenceResult]:
         """A few runs with a rounding error added to each input, and to the result of each layer."""
         generator, references = torch.Generator().manual_seed(0), []
         with nudging_layers(self.source.model, generator):
             for _ in range(NUDGES):
                 try:
-                    references.append(self.run(nudged_leaves(call, generator)))
-                except Rejection:  # the model checks its values exactly, so it gives no second opinion
+                    references.append(self.run(perturbed_leaves(call, generator)))
+                except Rejection:  # the model checks its values exactly, so it rejects perturbed ones
                     break
         return references
 
-    def run_eagerly(self, call: Call, mode: AbstractContextManager[Any] | None = None) -> Reference:
-        """`mode` is entered around the model's own code."""
+    def run_eagerly(self, call: Call, mode: AbstractContextManager[Any] | None = None) -> ReferenceResult:
+        """Eager's result without intermediates. `mode` is entered around the model's own code."""
         model, captured = self.source.model, self.conversion.captured if self.conversion else None
         updates = captured.updates if captured else []
         args, kwargs = copied(call)
@@ -94,7 +100,7 @@ class ReferenceModel:
         paths = captured.result_paths if captured else of_tensors
         further = [name_of(path) for path in of_tensors if path not in paths]
         outputs, names = [*map(found.get, paths), *state], list(map(name_of, paths))
-        return Reference(outputs, names, further, supervisor.drew_random_numbers, supervisor.calls)
+        return ReferenceResult(outputs, names, further, supervisor.drew_random_numbers, supervisor.calls)
 
     def _vectors_for(self, call: Call) -> AbstractContextManager[Any]:
         if self.conversion is None or not self.adopts_vectors:

@@ -1,4 +1,4 @@
-"""Lets eager go on with the graph's eigenvectors and singular vectors, whose signs PyTorch leaves open.
+"""Lets eager continue with the graph's eigenvectors and singular vectors, whose signs PyTorch leaves open.
 
 The vectors come from the trace, which holds the graph's algorithm. Eager adopts them only if they decompose
 its own matrix with its own eigenvalues or singular values, so all that follows can be compared exactly.
@@ -26,18 +26,19 @@ _TOLERANCE = 1e-4
 
 
 def has_free_signs(conversion: Conversion) -> bool:
+    """Whether the trace computes eigenvectors or singular vectors."""
     return any(map(_is_spectral, with_inner_nodes(conversion.captured.graph.nodes)))
 
 
 class AdoptingVectors(TorchDispatchMode):
-    """Within this, `svd` and `eigh` return the vectors that the trace computes for these feeds."""
+    """A mode in which `svd` and `eigh` return the vectors that the trace computes for these feeds."""
 
     supports_higher_order_operators = True
 
     def __init__(self, conversion: Conversion, feeds: Mapping[str, Any]) -> None:
         super().__init__()
         replay = _CollectingReplay(conversion)
-        replay.run(feeds)
+        replay.run_feeds(feeds)
         self._bases = replay.bases[::-1]  # a result comes after the steps that lead to it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -71,7 +72,7 @@ class AdoptingVectors(TorchDispatchMode):
 
 
 class _CollectingReplay(Replay):
-    """Keeps the orthonormal matrices among the steps of each decomposition, but not of its iterations."""
+    """Collects the orthonormal matrices that `svd` and `eigh` compute outside their loops."""
 
     def __init__(self, conversion: Conversion) -> None:
         super().__init__(conversion)
@@ -79,7 +80,9 @@ class _CollectingReplay(Replay):
         steps = with_inner_nodes(conversion.captured.graph.nodes)
         self._iterations = {body for step in steps if _is_spectral(step) for body in bodies_of(step)}
 
-    def step(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """The operator's result, which is kept if it may be a basis."""
+        node = self.node
         result = self.compute(node, args, kwargs)
         if _is_spectral(node) and node.graph not in self._iterations and _is_orthonormal(result):
             self.bases.append(result)
@@ -100,7 +103,7 @@ def _is_orthonormal(value: Any) -> bool:
 
 
 def _adjoint(matrix: Tensor) -> Tensor:
-    """Below a dispatch mode, operators ignore the flag that `mH` sets."""
+    """The conjugate transpose, materialized: below a dispatch mode, operators ignore the flag of `mH`."""
     return matrix.mT.conj_physical()
 
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class Overrun(BaseException):
-    """The model has used up its calls of torch. Not an Exception, so that its handlers let it pass."""
+    """The model has used up its calls of torch. A BaseException, so that the model does not catch it."""
 
 
 class Supervisor(TorchFunctionMode):
@@ -28,6 +28,7 @@ class Supervisor(TorchFunctionMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Supervises the enclosed code, and restores every random generator afterwards."""
         gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
         with _forked_python_generators(), torch.random.fork_rng(devices=gpus):
             before = _torch_state(gpus)

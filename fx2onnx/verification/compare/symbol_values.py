@@ -9,15 +9,17 @@ from fx2onnx.capture.driver import Captured
 from fx2onnx.core.symbolic import Symbolic, from_expr
 
 
-class Numbers:
-    """Expressions are in the user's names, as `InputSizes.with_user_names` gives them."""
+class SymbolValues:
+    """Evaluates a trace's expressions, written in the names that `InputSizes.with_user_names` gives."""
 
     def __init__(self, captured: Captured) -> None:
-        spelt = captured.sizes.with_user_names
-        self.definitions = {spelt(symbol): spelt(expr) for symbol, expr in captured.definitions.items()}
+        with_user_names = captured.sizes.with_user_names
+        self.definitions = {
+            with_user_names(symbol): with_user_names(expr) for symbol, expr in captured.definitions.items()
+        }
 
     def value_of(self, expr: sympy.Basic, known: Mapping[str, Any]) -> Any:
-        """A Python number, or None where it depends on what is not known, or divides by zero."""
+        """The expression as a Python number, or None if it has an unknown or divides by zero."""
         values: dict[sympy.Basic, sympy.Basic] = {}
 
         def substituted(expr: sympy.Basic) -> sympy.Basic:
@@ -33,6 +35,7 @@ class Numbers:
         return None if isinstance(number, Symbolic) else number
 
     def names_in(self, expr: sympy.Basic) -> set[str]:
+        """The names of the symbols that the expression depends on, through any definitions."""
         seen: set[sympy.Symbol] = set()
         waiting = list(expr.free_symbols)
         while waiting:

@@ -4,7 +4,7 @@ Which of two almost equal scores ranks first is up to rounding, yet it changes a
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ _RANKING = frozenset(("argmax", "argmin", "argsort", "kthvalue", "max", "median"
 
 
 class FollowingReplay(Replay):
-    """Where a step decides, it reads the graph's value in place of its own, if the two agree."""
+    """A replay in which discontinuous operators read the graph's values, where those agree with its own."""
 
     def __init__(self, conversion: Conversion, seen: Iterable[tuple[Any, Tolerance]]) -> None:
         super().__init__(conversion)
@@ -32,8 +32,10 @@ class FollowingReplay(Replay):
             if isinstance(tensor, torch.Tensor):
                 self._seen[tensor.numel()].append((tensor, tolerance))
 
-    def step(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if not _decides(node):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """The operator's result, with near-ties settled as in the graph."""
+        node = self.node
+        if not _is_discontinuous(node):
             return self.compute(node, args, kwargs)
         args = [
             self._adopted(arg) if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args
@@ -46,6 +48,7 @@ class FollowingReplay(Replay):
         return result
 
     def _adopted(self, own: torch.Tensor) -> torch.Tensor:
+        """The closest value of the graph that agrees with `own`, or else `own`."""
         alike = [
             (seen.reshape(own.shape).to(own.dtype), tolerance)
             for seen, tolerance in self._seen[own.numel()]
@@ -64,7 +67,7 @@ def chosen_indices(node: fx.Node, result: Any) -> torch.Tensor | None:
 
 
 def with_indices(
-    node: fx.Node, args: list[Any], kwargs: dict[str, Any], result: Any, other: torch.Tensor
+    node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any], result: Any, other: torch.Tensor
 ) -> Any:
     """The ranking's result with other indices, if they differ only where PyTorch leaves the order open."""
     indices, given = chosen_indices(node, result), bind(node.target, args, kwargs)  # type: ignore[arg-type]
@@ -87,7 +90,8 @@ def with_indices(
     return other if result is indices else [picked[1].reshape(indices.shape), other]
 
 
-def _decides(node: fx.Node) -> bool:
+def _is_discontinuous(node: fx.Node) -> bool:
+    """Whether a rounding error in the node's inputs can make its result jump."""
     op = node.target
     if not isinstance(op, OpOverload):
         return False

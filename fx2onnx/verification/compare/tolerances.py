@@ -1,4 +1,4 @@
-"""What each value of a graph has been through, which decides how closely it can be expected to match."""
+"""The error budget of each value of a graph: how closely the value can be expected to match eager."""
 
 import math
 from collections.abc import Iterable
@@ -11,21 +11,11 @@ from fx2onnx.core.onnx_graph import attribute, subgraphs_of
 _RANDOM_OPERATORS = frozenset(
     ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
 )
-_DECIDING_OPERATORS = frozenset(
+_DISCONTINUOUS_OPERATORS = frozenset(
     (
         *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Unique", "NonZero", "MaxRoiPool"),
-        *(
-            "Equal",
-            "Greater",
-            "GreaterOrEqual",
-            "Less",
-            "LessOrEqual",
-            "Ceil",
-            "Floor",
-            "Mod",
-            "Round",
-            "Sign",
-        ),
+        *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+        *("Ceil", "Floor", "Mod", "Round", "Sign"),
         *("QuantizeLinear", "DynamicQuantizeLinear"),
     )
 )
@@ -41,19 +31,23 @@ _MOST_ACCUMULATION = 8
 
 @dataclass(frozen=True)
 class ErrorBudget:
+    """What the computation of a value involves, as far as that bears on its error."""
+
     is_random: bool = False
     coarsest_tolerance: float = 0.0  # of the narrowest floating type on the way
     depth: int = 0
-    has_hidden_decisions: bool = False  # made in a body or a fused kernel, where they cannot be watched
+    has_hidden_discontinuities: bool = False  # made in a body or a fused kernel, where they cannot be watched
     reads_data: bool = False  # the values of inputs, and not just their sizes
 
     @property
     def tolerance(self) -> float:
-        """Rounding errors add up like a random walk."""
+        """The relative tolerance. It grows with depth as rounding errors do, like a random walk."""
         return self.coarsest_tolerance * min(max(1, math.sqrt(self.depth) / 2), _MOST_ACCUMULATION)
 
 
 class Lineages:
+    """The `ErrorBudget` of each value of a graph, by value."""
+
     def __init__(self, graph: ir.Graph) -> None:
         self._main = graph
         self._input_sizes = {size for value in graph.inputs for size in value.shape or ()}
@@ -70,10 +64,10 @@ class Lineages:
         for node in graph:
             if node.op_type in ("Shape", "Size") and self._has_fixed_shape(node.inputs[0]):
                 continue
-            is_hidden = decides(node) and (graph is not self._main or "Quantize" in node.op_type)
+            is_hidden = is_discontinuous(node) and (graph is not self._main or "Quantize" in node.op_type)
             sources = [ErrorBudget(_draws(node), tolerance_of(_cast_to(node)), 0, is_hidden)]
             sources += (self[value] for value in node.inputs if value is not None)
-            sources += (lineage for body in subgraphs_of(node) for lineage in self._visit(body))
+            sources += (budget for body in subgraphs_of(node) for budget in self._visit(body))
             merged = _merged(sources)
             self._known.update(dict.fromkeys(node.outputs, replace(merged, depth=merged.depth + 1)))
         return [self[value] for value in graph.outputs]
@@ -85,13 +79,14 @@ class Lineages:
 
 
 def tolerance_of(dtype: ir.DataType | None) -> float:
+    """The relative error of a few operators in this dtype. 0 for an exact dtype."""
     return 0.0 if dtype is None else _TOLERANCES.get(dtype, 0.0)
 
 
-def decides(node: ir.Node) -> bool:
+def is_discontinuous(node: ir.Node) -> bool:
     """Whether a rounding error in what the node reads can make its result jump."""
     to = _cast_to(node)
-    if node.op_type not in _DECIDING_OPERATORS and (to is None or to.is_floating_point()):
+    if node.op_type not in _DISCONTINUOUS_OPERATORS and (to is None or to.is_floating_point()):
         return False
     return any(value and (value.dtype is None or value.dtype.is_floating_point()) for value in node.inputs)
 
@@ -105,10 +100,10 @@ def _draws(node: ir.Node) -> bool:
     return node.op_type in _RANDOM_OPERATORS or (node.op_type == "Dropout" and len(node.inputs) > 2)
 
 
-def _merged(lineages: Iterable[ErrorBudget]) -> ErrorBudget:
+def _merged(error_budgets: Iterable[ErrorBudget]) -> ErrorBudget:
     is_random, tolerance, depth, is_hidden, reads_data = False, 0.0, 0, False, False
-    for lineage in lineages:
-        is_random, is_hidden = is_random or lineage.is_random, is_hidden or lineage.has_hidden_decisions
-        tolerance, depth = max(tolerance, lineage.coarsest_tolerance), max(depth, lineage.depth)
-        reads_data = reads_data or lineage.reads_data
+    for budget in error_budgets:
+        is_random, is_hidden = is_random or budget.is_random, is_hidden or budget.has_hidden_discontinuities
+        tolerance, depth = max(tolerance, budget.coarsest_tolerance), max(depth, budget.depth)
+        reads_data = reads_data or budget.reads_data
     return ErrorBudget(is_random, tolerance, depth, is_hidden, reads_data)

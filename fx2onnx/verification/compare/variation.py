@@ -1,4 +1,4 @@
-"""Inputs that differ from the example, yet are as valid as it is."""
+"""Resizes and perturbs inputs, so that they differ from the example and are still valid."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,33 +28,33 @@ def resized(example: torch.Tensor, shape: Sequence[int], generator: torch.Genera
     return _scaled(result, 1 - torch.rand(shape, generator=generator) / 4).contiguous()
 
 
-def nudged_leaves(value: Any, generator: torch.Generator) -> Any:
+def perturbed_leaves(value: Any, generator: torch.Generator) -> Any:
     """The value, with each tensor in it about a rounding error away."""
 
-    def nudged(_: object, leaf: Any) -> Any:
+    def perturbed(_: object, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or not leaf.is_floating_point():
             return leaf
         signs = torch.randint(2, leaf.shape, generator=generator, dtype=torch.float64) * 2 - 1
         return _scaled(leaf, 1 + signs * _ROUNDING_ERRORS * torch.finfo(leaf.dtype).eps)
 
-    return map_leaves(nudged, value)
+    return map_leaves(perturbed, value)
 
 
 @contextmanager
 def nudging_layers(model: Any, generator: torch.Generator) -> Iterator[None]:
-    """Within this, a rounding error is added to the result of each layer."""
+    """Adds a rounding error to the result of each layer, within the context."""
     with ExitStack() as hooks:
         for module in ModuleState(model).modules:
             # What a layer without weights returns may be its input, which the model goes on to write to.
             if next(module.parameters(recurse=False), None) is not None:
                 hooks.enter_context(
-                    module.register_forward_hook(lambda _, __, y: nudged_leaves(y, generator))
+                    module.register_forward_hook(lambda _, __, y: perturbed_leaves(y, generator))
                 )
         yield
 
 
 def _scaled(tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    """Leaves whole numbers and halves alone: they are masks, counts or boundaries, not measurements."""
+    """The tensor times `factors`, except for whole numbers and halves: those are masks, counts or bounds."""
     if not tensor.is_floating_point():
         return tensor
     wide = tensor.detach().double()

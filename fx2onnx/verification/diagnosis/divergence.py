@@ -1,4 +1,4 @@
-"""Finds the first value at which two versions of one graph part."""
+"""Finds the first value at which two versions of one graph diverge."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,8 @@ from fx2onnx.verification.diagnosis.versions import Version
 
 @dataclass(frozen=True)
 class Divergence:
+    """The first value that differs between a right and a wrong version of a graph."""
+
     good: ir.Value
     bad: ir.Value
     difference: str
@@ -21,17 +23,18 @@ class Divergence:
     rtol: float
 
     def evidence(self, version: Version[str], value: ir.Value, feeds: dict[str, Any]) -> Evidence:
+        """The part of `version` that computes `value` from the values that still agreed."""
         known = {version.values[key]: tensor for key, tensor in self.agreed.items()}
-        known |= version.subject.given(feeds)
-        return Evidence(version.subject.model, known, value, self.expected, self.rtol)
+        known |= version.tested.given(feeds)
+        return Evidence(version.tested.model, known, value, self.expected, self.rtol)
 
 
-def first_parting(good: Version[str], bad: Version[str], feeds: dict[str, Any]) -> Divergence | None:
-    """None also if either cannot be run."""
+def first_divergence(good: Version[str], bad: Version[str], feeds: dict[str, Any]) -> Divergence | None:
+    """The first value that differs between two versions. None if none does, or either fails to run."""
     keys = [key for key in bad.values if key in good.values]
     try:
         right, seen = (
-            evaluate(version.subject.model, version.subject.given(feeds), [version.values[k] for k in keys])
+            evaluate(version.tested.model, version.tested.given(feeds), [version.values[k] for k in keys])
             for version in (good, bad)
         )
     except RunFailure:
@@ -39,9 +42,9 @@ def first_parting(good: Version[str], bad: Version[str], feeds: dict[str, Any]) 
     agreed: dict[str, Any] = {}
     for key in keys:
         before, after = good.values[key], bad.values[key]
-        lineage = good.subject.lineages[before]
-        rtol = lineage.coarsest_tolerance
-        if not lineage.is_random and (
+        budget = good.tested.error_budgets[before]
+        rtol = budget.coarsest_tolerance
+        if not budget.is_random and (
             difference := describe_difference(seen[after], right[before], Tolerance(rtol))
         ):
             return Divergence(before, after, difference, right[before], agreed, rtol)

@@ -4,15 +4,16 @@ import warnings
 
 from fx2onnx.capture.environment.patches import without_garbage_collection
 from fx2onnx.core.errors import brief
-from fx2onnx.verification.diagnosis.bisection import blame_a_pass
-from fx2onnx.verification.diagnosis.foreign import blame_the_graph, blame_the_weights, is_as_we_export
+from fx2onnx.verification.diagnosis.bisection import diagnose_passes
+from fx2onnx.verification.diagnosis.foreign import diagnose_graph, diagnose_weights, is_as_we_export
 from fx2onnx.verification.diagnosis.records import Diagnosis, Finding, Mismatch
-from fx2onnx.verification.diagnosis.runtime_optimizer import blame_the_optimizer
-from fx2onnx.verification.diagnosis.steps import Steps
+from fx2onnx.verification.diagnosis.runtime_optimizer import diagnose_optimizer
+from fx2onnx.verification.diagnosis.steps import TraceDiagnoser
 from fx2onnx.verification.diagnosis.versions import Versions
 
 
 def investigate(mismatch: Mismatch) -> Finding:
+    """The cause of a mismatch. If the search itself fails, the cause is "unknown"."""
     try:
         # The export gave its warnings once already.
         with warnings.catch_warnings(action="ignore"):
@@ -23,26 +24,30 @@ def investigate(mismatch: Mismatch) -> Finding:
 
 
 def _investigate(mismatch: Mismatch) -> Finding:
-    trial, conversion = mismatch.trial, mismatch.trial.original.conversion
-    is_whole = not trial.reference.further_outputs
-    if is_whole and not mismatch.is_like_rounding and trial.accepts(mismatch.subject):
-        return blame_the_optimizer(mismatch)
+    test_call, conversion = mismatch.test_call, mismatch.test_call.reference_model.conversion
+    is_whole = not test_call.reference.further_outputs
+    if is_whole and not mismatch.is_like_rounding and test_call.accepts(mismatch.tested):
+        return diagnose_optimizer(mismatch)
     if conversion is None:
         what = (
             "The operator at fault is unknown: finding it takes a trace, and fx2onnx cannot export this model"
         )
         return Finding(Diagnosis("unknown"), what, "Check that the file has these weights and this mode.")
 
-    steps, versions = Steps(mismatch, conversion), Versions(conversion)
+    diagnoser, versions = TraceDiagnoser(mismatch, conversion), Versions(conversion)
     with without_garbage_collection():
         exported, rewrites = versions.finished(len(conversion.options.extensions.passes))
-    if finding := blame_the_weights(mismatch, exported.subject):
+    if finding := diagnose_weights(mismatch, exported.tested):
         return finding
-    if not is_as_we_export(mismatch.subject, exported.subject):
-        return steps.blame_rounding() if mismatch.is_like_rounding else blame_the_graph(mismatch, steps)
+    if not is_as_we_export(mismatch.tested, exported.tested):
+        return (
+            diagnoser.diagnose_rounding()
+            if mismatch.is_like_rounding
+            else diagnose_graph(mismatch, diagnoser)
+        )
     return (
-        steps.blame_the_capture()
-        or steps.blame_a_lowering(versions.lowered())
-        or (None if mismatch.is_like_rounding else blame_a_pass(trial, conversion, rewrites))
-        or steps.blame_rounding()
+        diagnoser.diagnose_capture()
+        or diagnoser.diagnose_lowerings(versions.lowered())
+        or (None if mismatch.is_like_rounding else diagnose_passes(test_call, conversion, rewrites))
+        or diagnoser.diagnose_rounding()
     )

@@ -21,7 +21,7 @@ Cause: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Where a graph first parts from PyTorch, and why."""
+    """Where a graph first diverges from PyTorch, and why."""
 
     cause: Cause
     culprit: str = ""  # the operator whose lowering, the pass, the runtime's level, or the weight
@@ -31,8 +31,10 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Mismatch:
-    trial: TestCall
-    subject: GraphUnderTest
+    """A call on which a graph differs from eager."""
+
+    test_call: TestCall
+    tested: GraphUnderTest
     outputs: list[int]  # the positions of those that are wrong
     strictness: Strictness
     is_like_rounding: bool  # rounding errors move PyTorch's own result as far
@@ -53,6 +55,8 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Finding:
+    """A diagnosis, with the words and the evidence that go to the user."""
+
     diagnosis: Diagnosis
     explanation: str
     remedy: str
@@ -60,6 +64,7 @@ class Finding:
     evidence: Callable[[], Evidence | None] = lambda: None  # gathered only if someone wants it
 
     def problems(self) -> list[Problem]:
+        """The finding as the entries of an error message."""
         operator, location = self.diagnosis.operator, self.diagnosis.location
         cause = Problem(self.explanation, None, self.remedy)
         if not operator:
@@ -68,13 +73,13 @@ class Finding:
         return [Problem(f"The first operator to diverge is {operator}", location, difference), cause]
 
 
-def operator_of(step: fx.Node) -> str:
-    """As the model called it, if the step is part of an operator that was traced as several."""
+def called_operator(step: fx.Node) -> str:
+    """The operator of a traced node as the model called it, before any decomposition."""
     return str(step.meta.get("within", step.target)).removesuffix(".default")
 
 
 def location_of(node: ir.Node) -> Location | None:
-    """A node that has been through a file has only what its metadata says."""
+    """The module and line that an ONNX node came from. A node read from a file has them as metadata."""
     if (location := origin_of(node).location) != Location():
         return location
     file, _, line = node.metadata_props.get(SOURCE_KEY, "").rpartition(":")

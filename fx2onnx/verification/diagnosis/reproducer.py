@@ -37,11 +37,13 @@ print("The result is as expected.")
 
 
 def files_of(script: str | os.PathLike[str]) -> list[Path]:
+    """The paths of a reproducer's script, graph and data."""
     path = Path(script).expanduser()
     return [path, path.with_suffix(".graph.onnx"), path.with_suffix(".data.npz")]
 
 
 def check_script_path(script: str | os.PathLike[str]) -> None:
+    """Raises unless a reproducer can be written at this path."""
     if not isinstance(script, str | os.PathLike) or Path(script).suffix != ".py":
         raise InputError(
             f"The reproducer is a Python script, so it cannot be {script!r}. End its name in .py."
@@ -51,7 +53,10 @@ def check_script_path(script: str | os.PathLike[str]) -> None:
 
 
 def save_reproducer(script: str | os.PathLike[str], finding: Finding, mismatch: Mismatch) -> Problem:
-    """Returns what to tell the user. A failure here must not hide the mismatch."""
+    """Writes the reproducer, and returns what to tell the user.
+
+    A failure to write is reported and not raised, so that it cannot hide the mismatch.
+    """
     try:
         _write(files_of(script), finding, finding.evidence() or _whole_graph(mismatch))
     except Exception as error:
@@ -60,16 +65,18 @@ def save_reproducer(script: str | os.PathLike[str], finding: Finding, mismatch: 
 
 
 def _whole_graph(mismatch: Mismatch) -> Evidence:
-    subject, trial, index = mismatch.subject, mismatch.trial, mismatch.outputs[0]
-    value = subject.outputs[index]
-    rtol = mismatch.strictness.tolerance_for(subject.lineages[value]).rtol
-    return Evidence(subject.model, subject.given(trial.feeds), value, trial.reference.outputs[index], rtol)
+    tested, test_call, index = mismatch.tested, mismatch.test_call, mismatch.outputs[0]
+    value = tested.outputs[index]
+    rtol = mismatch.strictness.tolerance_for(tested.error_budgets[value]).rtol
+    return Evidence(
+        tested.model, tested.given(test_call.feeds), value, test_call.reference.outputs[index], rtol
+    )
 
 
 def _write(paths: list[Path], finding: Finding, evidence: Evidence) -> None:
-    excerpt = ExtractedSubgraph(evidence.model, evidence.known, [evidence.value])
-    _widen_ports(excerpt.model.graph)
-    arrays = {name: _array(evidence.known[value], value) for name, value in excerpt.inputs.items()}
+    extracted = ExtractedSubgraph(evidence.model, evidence.known, [evidence.value])
+    _widen_ports(extracted.model.graph)
+    arrays = {name: _array(evidence.known[value], value) for name, value in extracted.inputs.items()}
     expected = _array(evidence.expected, evidence.value)
 
     is_runtime = finding.diagnosis.cause == "runtime"
@@ -78,8 +85,8 @@ def _write(paths: list[Path], finding: Finding, evidence: Evidence) -> None:
         level="ORT_ENABLE_ALL" if is_runtime else "ORT_DISABLE_ALL", rtol=evidence.rtol, atol=atol
     )
     with replacing(paths) as (script, graph, data):
-        script.write((_heading(finding, evidence, excerpt.model.graph) + code).encode())
-        save_model(excerpt.model, graph)
+        script.write((_heading(finding, evidence, extracted.model.graph) + code).encode())
+        save_model(extracted.model, graph)
         np.savez(data, allow_pickle=False, expected=expected, **arrays)
 
 
@@ -87,7 +94,7 @@ def _heading(finding: Finding, evidence: Evidence, graph: ir.Graph) -> str:
     lines = [line for problem in finding.problems() for line in problem.lines()]
     lines += ["", f"In PyTorch: {evidence.call}"] if evidence.call else []
     lines += ["", "In ONNX:", *(f"  {_listed(node)}" for node in graph[:_MOST_NODES_LISTED])]
-    lines += ["  ..."] * (len(graph) > _MOST_NODES_LISTED)
+    lines += ["  ..."] if len(graph) > _MOST_NODES_LISTED else []
     # Names come from the user's model, and must neither end a comment nor, on line 2, declare an encoding.
     printable = ("".join(c if c.isprintable() else "?" for c in line) for line in lines)
     wrapped = [part for line in printable for part in textwrap.wrap(line, 108) or [""]]
@@ -102,7 +109,7 @@ def _listed(node: ir.Node) -> str:
 
 
 def _array(content: object, value: ir.Value) -> np.ndarray:
-    """Raises ValueError for a sequence or an absent input, which an .npz file cannot hold."""
+    """The content as an array. Raises ValueError for a sequence or None, which .npz cannot hold."""
     if content is None or isinstance(content, list | tuple):
         raise ValueError("the fault involves a sequence or an absent input")
     (tensor,) = tensors_of(content)
@@ -112,7 +119,7 @@ def _array(content: object, value: ir.Value) -> np.ndarray:
 
 
 def _widen_ports(graph: ir.Graph) -> None:
-    """NumPy has no bfloat16, so such inputs and results cross the graph's edge as float32."""
+    """Makes bfloat16 inputs and the result float32, since NumPy has no bfloat16."""
     narrow, wide = ir.DataType.BFLOAT16, ir.DataType.FLOAT
     for value in [value for value in graph.inputs if value.dtype == narrow]:
         cast = ir.node("Cast", [value], {"to": narrow}, outputs=[ir.Value(name=f"{value.name}_narrow")])

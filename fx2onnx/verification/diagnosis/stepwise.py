@@ -1,4 +1,4 @@
-"""Tests each lowering by itself: PyTorch computes a step from the very inputs that the graph gave it.
+"""Tests each lowering by itself: PyTorch computes a step from the very inputs that the graph gave that step.
 
 So no error carries over from step to step, and what follows a random operator can be checked too.
 """
@@ -19,22 +19,24 @@ from fx2onnx.core.types import TensorType
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.runtime.probe import Known, Probe, RunFailure
 from fx2onnx.verification.compare.comparison import Tolerance, describe_difference, describe_form, tensors_of
-from fx2onnx.verification.compare.replay import Replay
+from fx2onnx.verification.compare.replay import Replay, as_input
 from fx2onnx.verification.compare.ties import chosen_indices, with_indices
-from fx2onnx.verification.compare.variation import NUDGES, nudged_leaves
+from fx2onnx.verification.compare.variation import NUDGES, perturbed_leaves
 from fx2onnx.verification.diagnosis.records import Evidence
 from fx2onnx.verification.diagnosis.versions import Version
 
 
 @dataclass
 class WrongStep(Exception):
+    """A step's lowering gives another result than PyTorch does from the same inputs."""
+
     step: fx.Node
     difference: str
     evidence: Evidence
 
 
 class StepwiseCheck(Replay):
-    """`run` raises `WrongStep` at the first of the `suspects` whose lowering gives a wrong result."""
+    """A replay that raises `WrongStep` at the first of the `suspects` whose lowering is wrong."""
 
     def __init__(
         self, conversion: Conversion, lowered: Version[fx.Node], seen: Known, suspects: Container[fx.Node]
@@ -48,33 +50,39 @@ class StepwiseCheck(Replay):
         self._sessions = ExitStack()
 
     def close(self) -> None:
+        """Frees the sessions of the bodies."""
         self._sessions.close()
 
     def run_graph(self, graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
+        """Runs a graph or a body. The ONNX values seen within it are forgotten afterwards."""
         self._seen = self._seen.new_child()
         try:
+            if graph in self._open_bodies:
+                self._probe_body(graph, inputs)
             return super().run_graph(graph, inputs)
         finally:
             self._seen = self._seen.parents
 
-    def entered(self, graph: fx.Graph) -> None:
-        """A body shows none of its values, so it is run as a graph of its own, turn by turn."""
-        if graph not in self._open_bodies:
-            return
+    def _probe_body(self, graph: fx.Graph, inputs: Sequence[Any]) -> None:
+        """Computes a body's ONNX values for one run, in a session of its own: If and Loop hide them."""
         values = {step: self._lowered.values[step] for step in graph.nodes if step in self._lowered.values}
-        self._seen.update({v: self.values[step] for step, v in values.items() if step.op == "placeholder"})
+        for step, given in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
+            if step in values:
+                self._seen[values[step]] = as_input(given, step.meta["type"])
         if wanted := [value for value in values.values() if value not in self._seen]:
             if graph not in self._probes:
-                probe = Probe(self._lowered.subject.model, self._seen, wanted)
+                probe = Probe(self._lowered.tested.model, self._seen, wanted)
                 self._probes[graph] = self._sessions.enter_context(closing(probe))
             self._seen.update(self._probes[graph].run(self._seen))
 
-    def step(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """Checks one operator, and returns the graph's result so that the replay continues from it."""
+        node = self.node
         if node.target is operator.getitem:
             return self.compute(node, args, kwargs)
-        chance = torch.get_rng_state()
+        rng_state = torch.get_rng_state()
         result = self.compute(node, args, kwargs)
-        is_arbitrary = not torch.equal(chance, torch.get_rng_state()) or "empty" in str(node.target)
+        is_arbitrary = not torch.equal(rng_state, torch.get_rng_state()) or "empty" in str(node.target)
         seen = {
             index: self._seen[value] for index, value in self._results_of(node).items() if value in self._seen
         }
@@ -87,17 +95,17 @@ class StepwiseCheck(Replay):
     def _look_closer(
         self,
         node: fx.Node,
-        args: list[Any],
+        args: Sequence[Any],
         kwargs: dict[str, Any],
         seen: dict[int | None, Any],
         result: Any,
         is_arbitrary: bool,
     ) -> None:
-        """Raises unless a tie, rounding or chance explains the difference."""
-        nudged = []
+        """Raises `WrongStep` unless a tie, rounding or randomness explains the difference."""
+        perturbed = []
         if bodies := bodies_of(node):
             self._open_bodies += bodies
-            with suppress(RunFailure, KeyError):  # a body that cannot be run alone is blamed as a whole
+            with suppress(RunFailure, KeyError):  # a body that cannot be run alone is diagnosed as a whole
                 result = self.compute(node, args, kwargs)
             del self._open_bodies[-len(bodies) :]
         elif not is_arbitrary:
@@ -105,11 +113,11 @@ class StepwiseCheck(Replay):
             if chosen_indices(node, result) is not None and position in seen:
                 same = with_indices(node, args, kwargs, result, seen[position])
                 result = result if same is None else same
-            with suppress(RuntimeError):  # it needs exact inputs, such as a symmetric matrix
-                nudged = [
-                    self.compute(node, nudged_leaves(args, self._generator), kwargs) for _ in range(NUDGES)
+            with suppress(RuntimeError):  # the operator needs exact inputs, such as a symmetric matrix
+                perturbed = [
+                    self.compute(node, perturbed_leaves(args, self._generator), kwargs) for _ in range(NUDGES)
                 ]
-        if fault := self._fault(node, seen, result, nudged, is_arbitrary):
+        if fault := self._fault(node, seen, result, perturbed, is_arbitrary):
             raise fault
 
     def _fault(
@@ -117,13 +125,13 @@ class StepwiseCheck(Replay):
         node: fx.Node,
         seen: dict[int | None, Any],
         result: Any,
-        nudged: Sequence[Any] = (),
+        perturbed: Sequence[Any] = (),
         is_arbitrary: bool = False,
     ) -> WrongStep | None:
         for index, actual in seen.items():
             value = self._results_of(node)[index]
-            expected, *nearby = (whole if index is None else whole[index] for whole in (result, *nudged))
-            rtol = self._lowered.subject.lineages[value].coarsest_tolerance
+            expected, *nearby = (whole if index is None else whole[index] for whole in (result, *perturbed))
+            rtol = self._lowered.tested.error_budgets[value].coarsest_tolerance
             if is_arbitrary:
                 difference = describe_form(tensors_of(actual), tensors_of(expected), sizes_matter=False)
             else:
@@ -132,7 +140,7 @@ class StepwiseCheck(Replay):
                 results = set(self._results_of(node).values())
                 known = {v: x for v, x in self._seen.items() if v not in results}
                 return WrongStep(
-                    node, difference, Evidence(self._lowered.subject.model, known, value, expected, rtol)
+                    node, difference, Evidence(self._lowered.tested.model, known, value, expected, rtol)
                 )
         return None
 

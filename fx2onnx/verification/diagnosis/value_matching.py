@@ -1,4 +1,4 @@
-"""Finds where a computation parts from the trace by its values alone, with nothing known of its structure."""
+"""Finds where a computation diverges from the trace by its values alone, whatever its structure."""
 
 import operator
 from collections import defaultdict
@@ -17,7 +17,7 @@ _ROUGHLY = 0.02
 
 
 class ValueIndex:
-    """Tensors, among which to look for another's like."""
+    """A set of tensors that can be searched for an approximate match."""
 
     def __init__(self, values: Iterable[tuple[Any, float]]) -> None:
         """Takes each value with its relative tolerance."""
@@ -27,6 +27,7 @@ class ValueIndex:
                 self._by_count[tensor.numel()].append((tensor, rtol, _magnitude(tensor)))
 
     def holds(self, value: Any) -> bool:
+        """Whether each tensor of the value has a match, possibly reshaped or transposed."""
         return all(map(self._holds, tensors_of(value)))
 
     def _holds(self, wanted: torch.Tensor) -> bool:
@@ -57,9 +58,9 @@ class Recording(TorchFunctionMode):
 
 
 def first_unmatched(
-    wrong: Iterable[fx.Node], values: Mapping[fx.Node, Any], pool: ValueIndex
+    wrong: Iterable[fx.Node], values: Mapping[fx.Node, Any], value_index: ValueIndex
 ) -> fx.Node | None:
-    """The step at which the way to the `wrong` outputs leaves the values in the pool for good.
+    """The step from which on the path to the `wrong` outputs has no value in the index.
 
     A value may also be missing because it was fused away, but then a later one is there.
     """
@@ -70,15 +71,16 @@ def first_unmatched(
     waiting = list(missing)
     while waiting:
         step = waiting.pop()
-        sources = [source for source in _sources_of(step) if depths[source]]
+        sources = [source for source in _inputs_of(step) if depths[source]]
         for source in sources:
             if source not in missing:
-                is_there = source.op == "placeholder" or pool.holds(values[source])
+                is_there = source.op == "placeholder" or value_index.holds(values[source])
                 missing[source] = not is_there
-                waiting += [source] * missing[source]
+                if not is_there:
+                    waiting.append(source)
         if not any(missing[source] for source in sources):
             starts[step] = depths[step]
-    # A mask that the other side spells differently is missing too, but it leaves the pool early.
+    # A mask that the other side spells differently is missing too, but at a smaller depth.
     first = max(starts, key=starts.__getitem__, default=None)
     while first is not None and _only_rearranges(first):
         users = [user for user in first.users if missing.get(user)]
@@ -89,17 +91,19 @@ def first_unmatched(
 
 
 def _depths(graph: fx.Graph) -> dict[fx.Node, int]:
-    """The number of computing steps on the longest way from an input, counting that. 0 if there is none."""
+    """For each step, the computing steps on the longest path from an input, plus 1. 0 if there is no path."""
     depths: dict[fx.Node, int] = {}
     for step in graph.nodes:
-        deepest = max((depths[source] for source in _sources_of(step)), default=0)
+        deepest = max((depths[source] for source in _inputs_of(step)), default=0)
         depths[step] = 1 if step.op == "placeholder" else deepest and deepest + (not _only_rearranges(step))
     return depths
 
 
-def _sources_of(step: fx.Node) -> list[fx.Node]:
-    readers = with_inner_nodes([step]) if bodies_of(step) else [step]
-    return [source for reader in readers for source in reader.all_input_nodes if source.graph is step.graph]
+def _inputs_of(step: fx.Node) -> list[fx.Node]:
+    consumers = with_inner_nodes([step]) if bodies_of(step) else [step]
+    return [
+        source for consumer in consumers for source in consumer.all_input_nodes if source.graph is step.graph
+    ]
 
 
 def _only_rearranges(step: fx.Node) -> bool:

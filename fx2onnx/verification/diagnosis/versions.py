@@ -24,16 +24,19 @@ Key = TypeVar("Key", bound=Hashable)
 class Version(Generic[Key]):
     """A graph that can be run, and its values by a key that they have in other versions too."""
 
-    subject: GraphUnderTest
+    tested: GraphUnderTest
     values: dict[Key, ir.Value]
 
     @classmethod
-    def by_name(cls: type["Version[Any]"], subject: GraphUnderTest) -> "Version[Any]":
-        return cls(subject, {value.name: value for value in visible_values(subject.model.graph)})
+    def by_name(cls: type["Version[Any]"], tested: GraphUnderTest) -> "Version[Any]":
+        """The version whose values are keyed by their names."""
+        return cls(tested, {value.name: value for value in visible_values(tested.model.graph)})
 
 
 @dataclass(frozen=True)
 class Rewrite:
+    """One application of a rewrite rule, and the origin of the node that it rewrote."""
+
     rule: str
     origin: Origin
 
@@ -71,6 +74,8 @@ class Versions:
 
 
 class _RewriteLog(Observer):
+    """Lists the rewrites of a build, in order."""
+
     def __init__(self) -> None:
         self.rewrites: list[Rewrite] = []
 
@@ -84,7 +89,7 @@ class _Partial(Observer, Generic[Key]):
     def __init__(self, rewrites: int) -> None:
         self._rewrites_left = rewrites
         self._values: dict[Key, Any] = {}
-        self._readers: dict[Key, ir.Node] = {}
+        self._consumers: dict[Key, ir.Node] = {}
 
     def values_in(self, model: ir.Model) -> dict[Key, Any]:
         """The values to follow, by their keys."""
@@ -106,22 +111,24 @@ class _Partial(Observer, Generic[Key]):
 
     def version_of(self, model: ir.Model) -> Version[Key]:
         """The built model, with whatever took the place of each value that was followed."""
-        for key, reader in self._readers.items():
-            self._values[key] = reader.inputs[0]
-            assert reader.graph is not None
-            reader.graph.remove(reader, safe=True)
+        for key, consumer in self._consumers.items():
+            self._values[key] = consumer.inputs[0]
+            assert consumer.graph is not None
+            consumer.graph.remove(consumer, safe=True)
         return Version(GraphUnderTest.of(model), self._values)
 
     def _follow(self, values: dict[Key, Any]) -> None:
-        """Legalization replaces values, so each is given a reader that shows what took its place."""
+        """Gives each value an Identity consumer, whose input shows what legalization replaces it by."""
         self._values = values
         for key, value in values.items():
             if (producer := value.producer()) is not None:
-                self._readers[key] = ir.Node("", "Identity", [value], outputs=[Value(value.typed)])
-                producer.append(self._readers[key])
+                self._consumers[key] = ir.Node("", "Identity", [value], outputs=[Value(value.typed)])
+                producer.append(self._consumers[key])
 
 
 class _Lowered(_Partial[fx.Node]):
+    """Allows no rewrite, and follows the value of each traced node."""
+
     def __init__(self) -> None:
         super().__init__(rewrites=0)
         self._lowered: dict[fx.Node, Any] = {}
@@ -134,6 +141,8 @@ class _Lowered(_Partial[fx.Node]):
 
 
 class _Rewritten(_Partial[str]):
+    """Allows a number of rewrites, and follows values by name."""
+
     def values_in(self, model: ir.Model) -> dict[str, Any]:
         return {value.name or "": value for value in visible_values(model.graph)}
 

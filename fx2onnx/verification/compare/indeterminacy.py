@@ -1,4 +1,4 @@
-"""Whether eager itself has one right answer for a call. Where it has none, a difference proves nothing."""
+"""Decides whether eager has one right result for a call. Where it has none, a difference proves nothing."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from fx2onnx.verification.compare.comparison import Tolerance, describe_differen
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.reference import Rejection
 from fx2onnx.verification.compare.trial import TestCall
-from fx2onnx.verification.compare.variation import nudged_leaves, nudging_layers
+from fx2onnx.verification.compare.variation import nudging_layers, perturbed_leaves
 
 _RUNS = 12
 _ROUNDING_ERRORS = 16
@@ -21,32 +21,37 @@ _UNSTABLE_RANKINGS = re.compile("topk|(arg)?sort|kthvalue|(nan)?median|mode")
 _MAY_DROP_NAN = re.compile("relu|pool|max|min|clamp|clip|hardtanh|sort|topk|median")
 
 
-def is_undetermined(trial: TestCall, subject: GraphUnderTest, wrong: Sequence[int]) -> bool:
-    """`wrong` are the positions of the outputs that differ, and none if the graph failed."""
+def is_undetermined(test_call: TestCall, tested: GraphUnderTest, wrong: Sequence[int]) -> bool:
+    """Whether eager's result for the call depends on rounding, ties, overflow or random numbers.
+
+    `wrong` are the positions of the outputs that differ, and none if the graph failed.
+    """
     hazards = _Hazards()
     try:
-        trial.original.run_eagerly(trial.call, hazards)
-        is_luck = trial.reference.drew_random_numbers and not wrong
-        return hazards.found or is_luck or _is_unstable(trial, subject, wrong or list(subject.outputs))
+        test_call.reference_model.run_eagerly(test_call.call, hazards)
+        is_random = test_call.reference.drew_random_numbers and not wrong
+        return hazards.found or is_random or _is_unstable(test_call, tested, wrong or list(tested.outputs))
     except Rejection:  # the call lies on the edge of what the model accepts
         return True
 
 
-def _is_unstable(trial: TestCall, subject: GraphUnderTest, positions: Sequence[int]) -> bool:
+def _is_unstable(test_call: TestCall, tested: GraphUnderTest, positions: Sequence[int]) -> bool:
     """Whether rounding errors move one of these outputs beyond its tolerance, as they do at a threshold."""
-    original, generator = trial.original, torch.Generator().manual_seed(0)
-    with nudging_layers(original.source.model, generator):
+    reference_model, generator = test_call.reference_model, torch.Generator().manual_seed(0)
+    with nudging_layers(reference_model.source.model, generator):
         for _ in range(_RUNS):
-            near = original.run_eagerly(nudged_leaves(trial.call, generator), _NudgingScalars(generator))
+            near = reference_model.run_eagerly(
+                perturbed_leaves(test_call.call, generator), _PerturbingScalars(generator)
+            )
             for index in (index for index in positions if index < len(near.outputs)):
-                tolerance = Tolerance(subject.lineages[subject.outputs[index]].tolerance)
-                if describe_difference(near.outputs[index], trial.reference.outputs[index], tolerance):
+                tolerance = Tolerance(tested.error_budgets[tested.outputs[index]].tolerance)
+                if describe_difference(near.outputs[index], test_call.reference.outputs[index], tolerance):
                     return True
     return False
 
 
 class _Hazards(TorchFunctionMode):
-    """Looks for what runtimes may treat otherwise: overflow, NaN into a comparing kernel, ties in a sort."""
+    """Detects what runtimes may treat differently: overflow, NaN in a comparing kernel, ties in a sort."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,8 +72,8 @@ class _Hazards(TorchFunctionMode):
         return result
 
 
-class _NudgingScalars(TorchFunctionMode):
-    """Adds a rounding error to each float that is computed alone, as those that conditions test are."""
+class _PerturbingScalars(TorchFunctionMode):
+    """Adds a rounding error to each computed one-element float, since conditions test those."""
 
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The search for calls that take each arm of a graph."""
+"""The search for calls that take each branch of a graph."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def gate(condition, factor):
 
 
 @pytest.mark.parametrize("name", CONDITIONS)
-def test_a_fault_in_an_arm_that_the_example_misses_is_found(name):
+def test_a_fault_in_a_branch_that_the_example_misses_is_found(name):
     right, wrong = gate(CONDITIONS[name], 2), gate(CONDITIONS[name], 3)
     assert not CONDITIONS[name](randn(4, 3))
     assert not verified(right, verify=False).unreached
@@ -43,7 +43,7 @@ def test_a_fault_in_an_arm_that_the_example_misses_is_found(name):
         verified(wrong, right, verify=False)
 
 
-def test_nested_arms_on_several_inputs_are_reached():
+def test_nested_branches_on_several_inputs_are_reached():
     def forward(x, y, mode, flags):
         if x.mean() > 2:
             if y.mean() < -2:
@@ -56,18 +56,18 @@ def test_nested_arms_on_several_inputs_are_reached():
     assert not fx2onnx.export(forward, call).verify().unreached
 
 
-def test_an_arm_that_no_input_takes_is_named():
+def test_a_branch_that_no_input_takes_is_named():
     def forward(x):
         if x.sigmoid().mean() > 2:
             return x * 2
         return x
 
     line = forward.__code__.co_firstlineno + 1
-    (arm,) = verified(forward).unreached
-    assert arm.startswith("the true branch at ") and arm.endswith(f"test_arms.py:{line}")
+    (branch,) = verified(forward).unreached
+    assert branch.startswith("the true branch at ") and branch.endswith(f"test_branches.py:{line}")
 
 
-def test_a_file_that_lacks_one_of_the_models_arms_differs():
+def test_a_file_that_lacks_one_of_the_models_branches_differs():
     graph = fx2onnx.export(lambda x: x + 0, (randn(4, 3),), dynamic_shapes=NAMED_ROWS).model
     with pytest.raises(VerificationError):
         verify_file(graph, gate(CONDITIONS["high mean"], 2), [Call((randn(4, 3),), {})])
@@ -75,22 +75,22 @@ def test_a_file_that_lacks_one_of_the_models_arms_differs():
 
 def halving(limit, first=0.0, later=0.0, none=0.0):
     def forward(x):
-        turns = torch.zeros(())
+        iterations = torch.zeros(())
         while x.abs().max() > limit:
-            x, turns = x / 2, turns + 1
-        return x + none * (turns == 0) + first * (turns == 1) + later * (turns > 1)
+            x, iterations = x / 2, iterations + 1
+        return x + none * (iterations == 0) + first * (iterations == 1) + later * (iterations > 1)
 
     return forward
 
 
 @pytest.mark.parametrize("limit", [0.1, 10])
 @pytest.mark.parametrize("fault", ["none", "first", "later"])
-def test_a_loop_is_run_for_no_turn_one_and_several(fault, limit):
+def test_a_loop_is_run_for_no_iteration_one_and_several(fault, limit):
     with pytest.raises(VerificationError):
         verified(halving(limit, **{fault: 1.0}), halving(limit), verify=False)
 
 
-def test_an_arm_inside_a_loop_is_reached():
+def test_a_branch_inside_a_loop_is_reached():
     def rows(factor):
         def forward(x):
             total = x[0] * 0

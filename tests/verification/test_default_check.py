@@ -12,7 +12,7 @@ from torch import nn
 import fx2onnx
 from fx2onnx import VerificationError, extend
 from tests.support import net
-from tests.verification.test_arms import counting_down, doubling, growing
+from tests.verification.test_branches import counting_down, doubling, growing
 from tests.verification.test_comparison import NAMED_ROWS, randn
 
 
@@ -86,11 +86,11 @@ def rejecting(x):
 
 
 @pytest.mark.parametrize("forward", [doubling, growing, counting_down, rejecting])
-def test_an_example_without_an_answer_is_exported(forward):
+def test_an_example_without_a_result_is_exported(forward):
     fx2onnx.export(forward, (torch.zeros(3, 3),), dynamic_shapes=NAMED_ROWS)
 
 
-def by_chance(x):
+def at_random(x):
     return x[:1] if torch.rand(()) > 0.5 else x * 2
 
 
@@ -131,7 +131,7 @@ def chaotic(x):
 
 
 @pytest.mark.parametrize(
-    "forward", [by_chance, redrawing, at_zero, at_one, in_python, overflowing, of_logarithms, tied, chaotic]
+    "forward", [at_random, redrawing, at_zero, at_one, in_python, overflowing, of_logarithms, tied, chaotic]
 )
 def test_what_eager_leaves_open_gives_no_alarm(forward):
     for seed in range(6):
