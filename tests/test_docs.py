@@ -6,21 +6,25 @@ from pathlib import Path
 
 import pytest
 
+from fx2onnx.core.errors import WarningKind
+from fx2onnx.core.warning import expecting
+
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-FOR_CONTRIBUTORS = ("architecture.md", "passes.md")  # these quote fragments of the source
+# These quote fragments of the source.
+FOR_CONTRIBUTORS = ("architecture.md", "contributing.md", "internals.md", "passes.md")
 
 
 def code_of(name):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text("utf-8"), re.M | re.S))
 
 
-@pytest.mark.filterwarnings("ignore:The model is in training mode")
 @pytest.mark.parametrize("name", [name for name in PAGES if name not in FOR_CONTRIBUTORS and code_of(name)])
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "example.py").write_text(code_of(name))
-    assert "torch" in runpy.run_path(str(script))
+    with expecting(WarningKind.TRAINING):
+        assert "torch" in runpy.run_path(str(script))
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -34,3 +38,8 @@ def test_the_links_lead_somewhere(name):
             assert anchor in [
                 re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
             ]
+
+
+def test_the_readme_lists_every_page():
+    table = PAGES["README.md"].read_text("utf-8").partition("## Documentation")[2]
+    assert {*re.findall(r"\(docs/([\w-]+\.md)\)", table)} >= PAGES.keys() - {"README.md"}

@@ -42,6 +42,7 @@ def _root(
 
 
 def main() -> None:
+    """Runs the command on `sys.argv`."""
     # Unwinding, where the default is to die on the spot, removes a half-written file.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     app(prog_name="fx2onnx")

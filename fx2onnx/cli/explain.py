@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from fx2onnx.cli import terminal
-from fx2onnx.cli.options import AsJson, GraphOptions, SourceOptions
+from fx2onnx.cli.loading.options import SourceOptions
+from fx2onnx.cli.options import AsJson, GraphOptions
 from fx2onnx.core.errors import InputError, Problem
 
 _TREE_IN_ASCII = str.maketrans("├└│─", "+`|-")
@@ -48,17 +49,17 @@ def explain(
         if page:
             _check_page(page, source)
         from fx2onnx import explanation
-        from fx2onnx.cli.loading import load
+        from fx2onnx.cli.loading.prepared import load
 
-        subject = load(source)
+        prepared = load(source)
         activity.begin("Explaining")
-        first, *others = subject.calls
+        first, *others = prepared.calls
         explained = explanation.explain(
-            subject.model,
+            prepared.model,
             first.args,
             kwargs=first.kwargs,
             examples=others,
-            dynamic_shapes=subject.dynamic_shapes,
+            dynamic_shapes=prepared.dynamic_shapes,
             **graph.keywords(),
         ).only(module, operator=operator)
         if page:

@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from fx2onnx.cli import terminal
-from fx2onnx.cli.options import AsJson, GraphOptions, Intermediates, SourceOptions
+from fx2onnx.cli.loading.options import SourceOptions
+from fx2onnx.cli.options import AsJson, GraphOptions, Intermediates
 from fx2onnx.core.errors import InputError, Problem, WarningKind
-from fx2onnx.core.warning import warn
+from fx2onnx.core.warning import expecting, warn
 
 if TYPE_CHECKING:
+    from fx2onnx.api.program import Program
+    from fx2onnx.cli.loading.prepared import PreparedModel
     from fx2onnx.cli.summary import FolderSummary, Summary
 
 
@@ -60,12 +63,12 @@ def _export_file(
     activity: terminal.Activity,
 ) -> "Summary":
     _check_output(output, source)
-    from fx2onnx.cli.loading import load
+    from fx2onnx.cli.loading.prepared import load
     from fx2onnx.cli.summary import Summary
 
-    subject = load(source, may_stream=not verify)
+    prepared = load(source, may_stream=not verify)
     activity.begin("Exporting")
-    program = subject.export(graph, intermediates)
+    program = _export_model(prepared, graph, intermediates)
     # Before saving, so that a mismatch never replaces a good file.
     report = None
     if verify:
@@ -74,6 +77,25 @@ def _export_file(
     activity.begin(f"Writing {output}")
     program.save(output, progress=activity.advance)
     return Summary.of(program.model, output, activity.total, report, activity.warnings)
+
+
+def _export_model(prepared: "PreparedModel", graph: GraphOptions, intermediates: list[str]) -> "Program":
+    from fx2onnx.api.export import export
+
+    first, *others = prepared.calls
+    # The training warning is for those who forgot eval(); here, training mode has to be asked for.
+    with expecting(WarningKind.TRAINING):
+        return export(
+            prepared.model,
+            first.args,
+            kwargs=first.kwargs,
+            examples=others,
+            dynamic_shapes=prepared.dynamic_shapes,
+            weights=prepared.checkpoint,
+            verify=False,  # the command verifies as a step of its own
+            intermediates=intermediates,
+            **graph.keywords(),
+        )
 
 
 def _export_folder(

@@ -62,7 +62,7 @@ def run(
 
 
 def _prepare_interpreter(script: str, arguments: list[str], is_module: bool) -> None:
-    """As Python itself would."""
+    """Sets `sys.argv` and `sys.path` as Python would for the script."""
     if not is_module and not os.path.exists(script):
         raise InputError(f"There is no file {script}. Give the path of a Python script, or -m and a module.")
     sys.argv = [script, *arguments]
@@ -70,7 +70,7 @@ def _prepare_interpreter(script: str, arguments: list[str], is_module: bool) -> 
 
 
 def _show(error: Exception, show_traceback: bool) -> None:
-    """The script's own failures look as they do under Python, without the frames that led to the script."""
+    """Prints a failure. The script's own look as they do under Python, without the frames of `runpy`."""
     frames: Any = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         frames = frames.tb_next

@@ -1,4 +1,4 @@
-"""The few facts about an exported file or folder that the command ends with."""
+"""The summary of an exported file or folder that `fx2onnx export` prints."""
 
 import os
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from rich.filesize import decimal
 from fx2onnx.verification import Report
 
 if TYPE_CHECKING:
-    from fx2onnx.integrations.transformers.pretrained import Written
+    from fx2onnx.integrations.transformers.pretrained import WrittenFolder
 
 _MOST_ROWS = 8
 
 
 @dataclass(frozen=True)
-class Port:
-    """An input or an output of the graph."""
+class ValueInfo:
+    """The name, dtype and shape of an input or an output of the graph."""
 
     name: str
     dtype: str
@@ -26,6 +26,7 @@ class Port:
 
     @classmethod
     def of(cls, value: ir.Value) -> Self:
+        """The description of an ONNX value."""
         dtype = "unknown" if value.dtype is None else value.dtype.numpy().name
         if isinstance(value.type, ir.SequenceType):
             dtype = f"sequence of {dtype}"
@@ -39,12 +40,14 @@ class Port:
 
 @dataclass(frozen=True)
 class Summary:
+    """The facts about one exported file. Its fields are the keys of `--json`."""
+
     path: str
-    bytes: int  # with the sidecar, if there is one
+    bytes: int  # with the external data file, if there is one
     opset: int
     nodes: int
-    inputs: list[Port]
-    outputs: list[Port]
+    inputs: list[ValueInfo]
+    outputs: list[ValueInfo]
     verified: bool
     calls_checked: int
     largest_error: float | None
@@ -55,13 +58,14 @@ class Summary:
 
     @classmethod
     def of(cls, model: ir.Model, path: str, size: int, report: Report | None, warnings: list[str]) -> Self:
+        """The summary of a model that was written to `path`. `report` is None if it was not verified."""
         return cls(
             path=path,
             bytes=size,
             opset=model.opset_imports[""],
             nodes=sum(1 for _ in model.graph.all_nodes()),
-            inputs=[Port.of(value) for value in model.graph.inputs],
-            outputs=[Port.of(value) for value in model.graph.outputs],
+            inputs=[ValueInfo.of(value) for value in model.graph.inputs],
+            outputs=[ValueInfo.of(value) for value in model.graph.outputs],
             verified=report is not None,
             calls_checked=len(report.calls) if report else 0,
             largest_error=report.largest_error if report else None,
@@ -72,13 +76,15 @@ class Summary:
         )
 
     def as_json(self) -> dict[str, Any]:
+        """The fields, as `--json` prints them."""
         return asdict(self)
 
     def rows(self) -> list[tuple[str, str]]:
+        """The labels and texts to print."""
         return [
             ("Wrote", self.path),
-            *_port_rows("Inputs", self.inputs),
-            *_port_rows("Outputs", self.outputs),
+            *_value_rows("Inputs", self.inputs),
+            *_value_rows("Outputs", self.outputs),
             ("Nodes", f"{self.nodes:,} at opset {self.opset}"),
             ("Size", decimal(self.bytes)),
             ("Verified", self._verdict()),
@@ -93,6 +99,8 @@ class Summary:
 
 @dataclass(frozen=True)
 class FolderSummary:
+    """The facts about an exported folder. Its fields are the keys of `--json`."""
+
     path: str
     task: str
     graphs: list[Summary]
@@ -102,7 +110,8 @@ class FolderSummary:
     warnings: list[str]
 
     @classmethod
-    def of(cls, written: "Written", path: str, warnings: list[str]) -> Self:
+    def of(cls, written: "WrittenFolder", path: str, warnings: list[str]) -> Self:
+        """The summary of a folder that was written to `path`."""
         graphs = [
             Summary.of(
                 program.model, os.path.join(path, name), written.sizes[name], written.reports.get(name), []
@@ -113,30 +122,35 @@ class FolderSummary:
         return cls(path, written.task, graphs, bool(written.reports), tokens.tokens, tokens.ties, warnings)
 
     def as_json(self) -> dict[str, Any]:
+        """The fields, as `--json` prints them."""
         return asdict(self)
 
     def rows(self) -> list[tuple[str, str]]:
+        """The labels and texts to print."""
         rows = [("Task", self.task), *(row for graph in self.graphs for row in graph.rows())]
         if self.tokens_checked:
-            ties = f", but for {self.tokens_tied} within rounding of a tie" * bool(self.tokens_tied)
+            ties = f", but for {self.tokens_tied} within rounding of a tie" if self.tokens_tied else ""
             rows.append(("Tokens", f"{self.tokens_checked} generated, the same as PyTorch's{ties}"))
         return rows
 
 
 def verdict_of(calls: int, largest_error: float, random_outputs: Sequence[str]) -> str:
-    verdict = f"against PyTorch on {calls} call{'s' * (calls != 1)}, largest error {largest_error:.2g}"
+    """The text of the `Verified` row."""
+    noun = "call" if calls == 1 else "calls"
+    verdict = f"against PyTorch on {calls} {noun}, largest error {largest_error:.2g}"
     if random_outputs:
         verdict += f"; random, so checked by shape only: {', '.join(random_outputs)}"
     return verdict
 
 
 def coverage_rows(unreached: Sequence[str], tokens: int) -> list[tuple[str, str]]:
-    rows = _listed("Not run", [f"{arm}: no input was found for it" for arm in unreached])
+    """The rows for branches that verification did not reach, and for the tokens that it compared."""
+    rows = _listed("Not run", [f"{branch}: no input was found for it" for branch in unreached])
     return [*rows, ("Tokens", f"{tokens} generated, with PyTorch's logits")] if tokens else rows
 
 
-def _port_rows(label: str, ports: list[Port]) -> list[tuple[str, str]]:
-    return _listed(label, [str(port) for port in ports] or ["none"])
+def _value_rows(label: str, infos: list[ValueInfo]) -> list[tuple[str, str]]:
+    return _listed(label, [str(info) for info in infos] or ["none"])
 
 
 def _listed(label: str, texts: list[str]) -> list[tuple[str, str]]:

@@ -23,14 +23,17 @@ class Activity:
         self._task = progress.add_task("Starting", total=None)
 
     def begin(self, step: str) -> None:
+        """Shows a new step in place of the last."""
         self._progress.remove_task(self._task)
         self._task = self._progress.add_task(printable(step), total=None)
 
     def advance(self, done: int, total: int) -> None:
+        """Shows how much of the current step is done."""
         self.total = total
         self._progress.update(self._task, completed=done, total=total)
 
     def warn(self, message: Warning | str, category: type[Warning], *_: object) -> None:
+        """Prints and records a warning, once. It has the signature of `warnings.showwarning`."""
         text = str(message) if issubclass(category, ExportWarning) else brief(message)
         if text not in self.warnings:
             self.warnings.append(text)
@@ -67,22 +70,24 @@ def activity() -> Iterator[Activity]:
 
 
 def show_error(message: str) -> None:
+    """Prints an error to standard error."""
     _show(Console(stderr=True), "error:", "bold red", message)
 
 
 def show_rows(rows: Iterable[tuple[str, str]]) -> None:
-    """A result as labels and their texts."""
+    """Prints a result as labels and their texts."""
     console = Console()
     for label, text in rows:
         _show(console, f"{label:9}", "bold", text)
 
 
 def show_json(result: object) -> None:
+    """Prints a result as JSON."""
     print(json.dumps(result, indent=2))
 
 
 def printable(text: str) -> str:
-    """Names come from users' models, and must not reach the terminal as control codes."""
+    """The text with control codes escaped, since names from users' models may hold any."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 

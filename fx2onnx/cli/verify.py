@@ -8,7 +8,8 @@ import typer
 from typer import Argument, Option
 
 from fx2onnx.cli import terminal
-from fx2onnx.cli.options import AsJson, SourceOptions
+from fx2onnx.cli.loading.options import SourceOptions
+from fx2onnx.cli.options import AsJson
 from fx2onnx.core.errors import VerificationError
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def verify(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare an ONNX file with its PyTorch model, and find the operator at which they part.
+    """Compare an ONNX file with its PyTorch model, and find the operator at which they diverge.
 
     \b
     Examples:
@@ -44,14 +45,14 @@ def verify(
     try:
         with terminal.activity() as activity:
             activity.begin(f"Loading {file}")
-            from fx2onnx.cli.loading import load
+            from fx2onnx.cli.loading.prepared import load
             from fx2onnx.verification import load_graph, verify_file
 
             graph = load_graph(os.path.expanduser(file))
             activity.begin(f"Loading {source.source}")
-            subject = load(source, usual_inputs=_inputs_like(graph.graph))
+            prepared = load(source, default_inputs=_inputs_like(graph.graph))
             activity.begin("Comparing with PyTorch")
-            report = verify_file(graph, subject.model, subject.calls, rtol, atol, reproducer)
+            report = verify_file(graph, prepared.model, prepared.calls, rtol, atol, reproducer)
     except VerificationError as error:
         if not as_json:
             raise
@@ -65,11 +66,11 @@ def verify(
 
 
 def _inputs_like(graph: "ir.Graph") -> list[str]:
-    """As `--input` would give them, or none if one of them is no plain tensor."""
-    from fx2onnx.cli.summary import Port
+    """The graph's inputs in the notation of `--input`, or none if one is not a plain tensor."""
+    from fx2onnx.cli.summary import ValueInfo
 
-    ports = [Port.of(value) for value in graph.inputs if value.name not in graph.initializers]
-    if not all(port.dtype.isidentifier() and port.shape is not None for port in ports):
+    infos = [ValueInfo.of(value) for value in graph.inputs if value.name not in graph.initializers]
+    if not all(info.dtype.isidentifier() and info.shape is not None for info in infos):
         return []
     sizes: dict[str | None, int] = {}
 
@@ -77,9 +78,9 @@ def _inputs_like(graph: "ir.Graph") -> list[str]:
         return size if isinstance(size, int) else sizes.setdefault(size, _OTHER_SIZE if axis else _BATCH)
 
     return [
-        f"{port.name}=" * port.name.isidentifier()
-        + f"{port.dtype}{[size_of(*pair) for pair in enumerate(port.shape or ())]}"
-        for port in ports
+        (f"{info.name}=" if info.name.isidentifier() else "")
+        + f"{info.dtype}{[size_of(*pair) for pair in enumerate(info.shape or ())]}"
+        for info in infos
     ]
 
 

@@ -1,6 +1,10 @@
 """Safetensors checkpoints, read one tensor at a time for a model on the meta device.
 
 The files are read, not mapped: a mapping would count against a limit on memory as a whole.
+
+`safetensors.safe_open` is not used. In 0.8, even with `backend="pread"` (which 0.7 lacks), opening takes
+address space for the whole file, and a slice costs as much as its whole tensor. Reading a 200 MiB float32
+tensor as float16 then peaks at 308 MiB, against 126 MiB for the chunks here.
 """
 
 import hashlib
@@ -43,27 +47,29 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class Stored:
-    """Where one tensor lies."""
+class StoredTensor:
+    """The place, dtype and shape of one tensor in a safetensors file."""
 
     file: Path
-    modified: int
+    modified: int  # the file's mtime, in nanoseconds, when its header was read
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
 
     def lazily(self, dtype: torch.dtype) -> ir.TensorProtocol:
         """The tensor in that dtype, read anew whenever it is needed."""
-        shape = ir.Shape([*self.shape, *[2] * dtype.is_complex])
+        shape = ir.Shape([*self.shape, 2] if dtype.is_complex else self.shape)
         return ir.LazyTensor(lambda: _as_onnx(self.read(dtype)), onnx_dtype(dtype), shape)
 
     def digest(self) -> bytes:
+        """The SHA-256 of the tensor's bytes."""
         state = hashlib.sha256()
         for chunk in self._chunks():
             state.update(chunk.view(torch.uint8).numpy().data)
         return state.digest()
 
     def read(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The tensor, converted chunk by chunk so that it is never held in two dtypes."""
         tensor = torch.empty(self.shape, dtype=dtype or self.dtype, device="cpu")
         for part, chunk in zip(tensor.view(-1).split(_CHUNK_ELEMENTS), self._chunks()):
             part.copy_(chunk)
@@ -82,9 +88,9 @@ class Stored:
                 yield chunk
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Stored]:
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, StoredTensor]:
     """The tensors of a safetensors file, of an index of shards, or of a folder that holds either."""
-    stored: dict[str, Stored] = {}
+    stored: dict[str, StoredTensor] = {}
     file = Path(path).expanduser().absolute()
     try:
         for file in _shards(file):  # noqa: B020
@@ -100,9 +106,9 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Stored]:
 
 
 def streamed_weights(
-    tensors: Mapping[str, torch.Tensor], stored: Mapping[str, Stored]
+    tensors: Mapping[str, torch.Tensor], stored: Mapping[str, StoredTensor]
 ) -> dict[str, ir.TensorProtocol]:
-    """What the checkpoint holds of a model's tensors, by their names. A tied one needs only one of them."""
+    """The model's tensors that the checkpoint holds, lazy and by name. Tied ones need one entry."""
     tied: dict[object, list[str]] = {}
     for name, tensor in tensors.items():
         if tensor.layout == torch.strided:
@@ -110,7 +116,7 @@ def streamed_weights(
     weights, faults = dict[str, Any](), list[str]()
     for names in tied.values():
         tensor, found = tensors[names[0]], {name: stored[name] for name in names if name in stored}
-        faults += _misfits(tensor, found)
+        faults += _incompatibilities(tensor, found)
         if found:
             weights |= dict.fromkeys(names, next(iter(found.values())).lazily(tensor.dtype))
     if faults:
@@ -124,7 +130,7 @@ def _as_onnx(tensor: torch.Tensor) -> TorchTensor:
     return TorchTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
 
 
-def _misfits(tensor: torch.Tensor, found: Mapping[str, Stored]) -> Iterator[str]:
+def _incompatibilities(tensor: torch.Tensor, found: Mapping[str, StoredTensor]) -> Iterator[str]:
     for name, entry in found.items():
         is_quantized = entry.dtype.itemsize == 1 or not entry.dtype.is_floating_point
         if entry.shape != tensor.shape:
@@ -149,7 +155,7 @@ def _shards(path: Path) -> Iterable[Path]:
     return files
 
 
-def _entries(file: Path) -> Iterator[tuple[str, Stored]]:
+def _entries(file: Path) -> Iterator[tuple[str, StoredTensor]]:
     with file.open("rb") as stream:
         status, length = os.fstat(stream.fileno()), int.from_bytes(stream.read(8), "little")
         if not 0 < length <= min(_LONGEST_HEADER, status.st_size):
@@ -163,4 +169,4 @@ def _entries(file: Path) -> Iterator[tuple[str, Stored]]:
         start, end = (8 + length + offset for offset in entry["data_offsets"])
         if end > status.st_size or end - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"it is damaged or cut short at {name}")
-        yield name, Stored(file, status.st_mtime_ns, start, dtype, shape)
+        yield name, StoredTensor(file, status.st_mtime_ns, start, dtype, shape)

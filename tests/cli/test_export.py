@@ -125,7 +125,7 @@ def test_a_mismatch_does_not_replace_a_good_file(monkeypatch):
         next(node for node in program.model.graph if node.op_type == "Tanh").op_type = "Sigmoid"
         return program
 
-    monkeypatch.setattr(fx2onnx, "export", faulty_export)
+    monkeypatch.setattr("fx2onnx.api.export.export", faulty_export)
     Path("m.onnx").write_text("good")
     result = export("torch.nn:Tanh", "--input", "input=float32[4]")
     assert result.exit_code == 1

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from fx2onnx import ExportWarning, InputError
-from fx2onnx.cli.loading import load
-from fx2onnx.cli.options import SourceOptions
+from fx2onnx.cli.loading.options import SourceOptions
+from fx2onnx.cli.loading.prepared import load
 
 X = "x=float32[batch=2,3]"
 STATE = {"body.weight": torch.arange(6.0).view(2, 3), "body.bias": torch.tensor([7.0, 8.0])}
-pytestmark = pytest.mark.filterwarnings("ignore:The weights are random")
+pytestmark = pytest.mark.filterwarnings("ignore::fx2onnx.ExportWarning")  # of random weights
 
 
 def loaded(source="nets.py:Net", *specs, files=(), **options):
@@ -31,9 +31,9 @@ def prefixed(prefix):
     [("nets.py:built", [], 2), ("nets.py:Net", ["5"], 5), ("nets:make", ["classes=4"], 4)],
 )
 def test_a_name_may_be_an_instance_a_class_or_a_factory(source, arguments, classes):
-    subject = loaded(source, arguments=arguments)
-    assert subject.model(*subject.calls[0].args).shape == (2, classes)
-    assert not subject.model.training
+    prepared = loaded(source, arguments=arguments)
+    assert prepared.model(*prepared.calls[0].args).shape == (2, classes)
+    assert not prepared.model.training
 
 
 def test_a_file_inside_a_package_may_import_its_siblings(project):
@@ -64,22 +64,22 @@ def test_the_same_options_give_the_same_model_and_inputs():
 
 
 def test_train_and_dtype_reach_the_model_and_its_floating_inputs():
-    subject = loaded("nets.py:Net", X, "shift=int64[]", train=True, dtype="float16")
-    assert subject.model.training
-    assert subject.model.body.weight.dtype == torch.float16
-    assert [arg.dtype for arg in subject.calls[0].args] == [torch.float16, torch.int64]
+    prepared = loaded("nets.py:Net", X, "shift=int64[]", train=True, dtype="float16")
+    assert prepared.model.training
+    assert prepared.model.body.weight.dtype == torch.float16
+    assert [arg.dtype for arg in prepared.calls[0].args] == [torch.float16, torch.int64]
 
 
 def test_inputs_bind_by_name_in_any_order_and_share_named_sizes():
-    subject = loaded("nets.py:Net", "shift = Float32[ n=4, 1 ]", "x=torch.float32[n,3]")
-    assert [arg.shape for arg in subject.calls[0].args] == [(4, 3), (4, 1)]
-    assert subject.dynamic_shapes == ({0: "n"}, {0: "n"})
+    prepared = loaded("nets.py:Net", "shift = Float32[ n=4, 1 ]", "x=torch.float32[n,3]")
+    assert [arg.shape for arg in prepared.calls[0].args] == [(4, 3), (4, 1)]
+    assert prepared.dynamic_shapes == ({0: "n"}, {0: "n"})
 
 
 def test_an_input_after_a_gap_is_a_keyword():
-    subject = loaded("nets.py:Net", X, "scale=0.5")
-    assert subject.calls[0].kwargs == {"scale": 0.5}
-    assert subject.dynamic_shapes == {"x": {0: "batch"}, "scale": None}
+    prepared = loaded("nets.py:Net", X, "scale=0.5")
+    assert prepared.calls[0].kwargs == {"scale": 0.5}
+    assert prepared.dynamic_shapes == {"x": {0: "batch"}, "scale": None}
 
 
 def test_star_args_take_inputs_in_order_and_a_mask_hides_something():
@@ -115,8 +115,8 @@ def test_several_files_are_several_calls_with_numbers_where_forward_takes_number
 
 def test_a_spec_declares_the_dynamic_sizes_of_a_file():
     np.savez("x.npz", x=np.ones((5, 3), np.float32))
-    subject = loaded("nets.py:Net", X, files=["x.npz"])
-    assert (subject.calls[0].args[0].sum(), subject.dynamic_shapes) == (15, ({0: "batch"},))
+    prepared = loaded("nets.py:Net", X, files=["x.npz"])
+    assert (prepared.calls[0].args[0].sum(), prepared.dynamic_shapes) == (15, ({0: "batch"},))
     with pytest.raises(InputError, match=r"is float32\[5,3\], but --input declares float32\[5,4\]"):
         loaded("nets.py:Net", "x=float32[5,4]", files=["x.npz"])
 
@@ -241,17 +241,17 @@ def test_a_file_that_cannot_be_imported_is_an_error(project, code):
 )
 def test_library_models_know_their_input_and_admit_random_weights(source, arguments, shape):
     with pytest.warns(ExportWarning, match="weights are random"):
-        subject = load(SourceOptions(source, arguments))
-    assert (subject.calls[0].args[0].shape, subject.dynamic_shapes) == (shape, ({0: "batch"},))
+        prepared = load(SourceOptions(source, arguments))
+    assert (prepared.calls[0].args[0].shape, prepared.dynamic_shapes) == (shape, ({0: "batch"},))
 
 
 def test_a_pt2_file_knows_its_input_and_takes_other_weights_and_inputs():
     x = torch.ones(2, 3)
     torch.export.save(torch.export.export(loaded().model, (x,), {"shift": x[0, :2].clone()}), "net.pt2")
     torch.save(STATE, "weights.pt")
-    subject = load(SourceOptions("net.pt2", weights=Path("weights.pt")))
-    call = subject.calls[0]
-    assert subject.model.module()(*call.args, **call.kwargs).tolist() == [[11, 21], [11, 21]]
+    prepared = load(SourceOptions("net.pt2", weights=Path("weights.pt")))
+    call = prepared.calls[0]
+    assert prepared.model.module()(*call.args, **call.kwargs).tolist() == [[11, 21], [11, 21]]
     assert list(loaded("net.pt2", "x=float32[2,3]", "shift=float32[2]").calls[0].kwargs) == ["shift"]
     with pytest.raises(InputError, match="built in"):
         loaded("net.pt2", "x=float32[2,3]", "shift=float32[2]", train=True)

@@ -66,14 +66,14 @@ def test_inputs_and_buffers_are_mutated():
         return self.norm(x) + self.calls
 
     model = net(forward, calls=nn.Buffer(torch.zeros(())), norm=nn.BatchNorm1d(4)).train()
-    twin = copy.deepcopy(model)
+    eager_model = copy.deepcopy(model)
     fast = compiled(model)
     for _ in range(2):
         x = torch.randn(3, 4)
         same = x.clone()
-        assert_close(fast(x), twin(same))
+        assert_close(fast(x), eager_model(same))
         assert_close(x, same)
-    assert_close(model.state_dict(), twin.state_dict())
+    assert_close(model.state_dict(), eager_model.state_dict())
 
 
 @pytest.mark.parametrize("freeze", [False, True])
@@ -109,14 +109,14 @@ def attention_block():
 )
 def test_gradients_match_eager(make, shape):
     model = make()
-    twin = copy.deepcopy(model)
+    eager_model = copy.deepcopy(model)
     x = torch.randn(shape, requires_grad=True)
     same = x.detach().requires_grad_()
     compiled(model)(x).square().sum().backward()
-    twin(same).square().sum().backward()
+    eager_model(same).square().sum().backward()
     assert_close(
         [x.grad, *(p.grad for p in model.parameters())],
-        [same.grad, *(p.grad for p in twin.parameters())],
+        [same.grad, *(p.grad for p in eager_model.parameters())],
         rtol=1e-4,
         atol=1e-4,
     )

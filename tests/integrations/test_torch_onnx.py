@@ -141,13 +141,13 @@ def test_folding_can_be_turned_off(switch):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "has_sidecar"),
+    ("arguments", "has_external_data"),
     [({}, True), ({"external_data": False}, False), ({"dynamo": False}, False)],
 )
-def test_the_files_and_the_result_are_as_torch_gives_them(tmp_path, arguments, has_sidecar):
+def test_the_files_and_the_result_are_as_torch_gives_them(tmp_path, arguments, has_external_data):
     with torch_onnx_backend():
         result = torch.onnx.export(nn.Linear(4, 500).eval(), (X,), tmp_path / "m.onnx", **arguments)
-    assert (tmp_path / "m.onnx.data").exists() == has_sidecar
+    assert (tmp_path / "m.onnx.data").exists() == has_external_data
     assert isinstance(result, fx2onnx.Program) == arguments.get("dynamo", True)
 
 

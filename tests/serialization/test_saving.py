@@ -149,7 +149,7 @@ def test_weights_are_not_copied_whole(path, monkeypatch):
     assert peak < weight.nbytes / 4
 
 
-def test_a_model_past_the_limit_gets_a_sidecar_with_aligned_offsets(path, monkeypatch):
+def test_a_model_past_the_limit_gets_an_external_data_file_with_aligned_offsets(path, monkeypatch):
     monkeypatch.setattr(save, "_LARGEST_FILE", 2000)
     sizes = {"small": 4, "odd": 301, "next": 301, "large": 1 << 18}
     save_model(model_of(**{name: TorchTensor(torch.ones(size)) for name, size in sizes.items()}), path)
@@ -159,7 +159,7 @@ def test_a_model_past_the_limit_gets_a_sidecar_with_aligned_offsets(path, monkey
     assert [output.sum() for output in run(path)] == list(sizes.values())
 
 
-def test_a_model_past_the_limit_is_refused_where_it_can_have_no_sidecar(path):
+def test_a_model_past_the_limit_is_refused_where_it_can_have_no_external_data_file(path):
     model = model_of(huge=lazy(pytest.fail, 2**29))
     with pytest.raises(SaveError, match="at most 2 GB"):
         save_model(model, path, external_data=False)
@@ -167,7 +167,7 @@ def test_a_model_past_the_limit_is_refused_where_it_can_have_no_sidecar(path):
         save_model(model, io.BytesIO())
 
 
-def test_the_sidecar_can_be_named(path):
+def test_the_external_data_file_can_be_named(path):
     save_model(filled(1.0), path, external_data=True, sidecar_name="model.onnx_data")
     assert sorted(content_of(path.parent)) == ["model.onnx", "model.onnx_data"]
     assert run(path)[0][0] == 1
@@ -238,7 +238,7 @@ def test_a_weight_that_cannot_be_read_is_named(path):
     assert not content_of(path.parent)
 
 
-def test_a_sidecar_that_the_replaced_model_did_not_use_is_kept(path):
+def test_an_external_data_file_that_the_replaced_model_did_not_use_is_kept(path):
     save_model(filled(1.0), path, external_data=True)
     renamed = path.rename(path.with_name("renamed.onnx"))
     for _ in range(2):
@@ -271,7 +271,7 @@ def test_a_link_is_written_through(path, external_data):
     assert run(link)[0][0] == run(path)[0][0] == 2
 
 
-def test_a_link_into_another_folder_cannot_have_a_sidecar(path):
+def test_a_link_into_another_folder_cannot_have_an_external_data_file(path):
     link = path.parent / "links" / "model.onnx"
     link.parent.mkdir()
     link.symlink_to(path)

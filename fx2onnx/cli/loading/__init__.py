@@ -1,5 +1,4 @@
-"""From a command's options to a model and its example calls."""
+"""From a command's options to a model and its example calls. The entry point is `prepared.load`.
 
-from fx2onnx.cli.loading.subject import Subject, load
-
-__all__ = ["Subject", "load"]
+Nothing is imported here, because `--help` reads `options` and must not wait for torch.
+"""

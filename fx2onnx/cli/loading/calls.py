@@ -16,7 +16,9 @@ from fx2onnx.core.signature import Call
 _NUMBERS = (int, float, bool)
 
 
-class Binder:
+class InputBinder:
+    """Turns the inputs of the command line into calls of a `forward` with this signature."""
+
     def __init__(self, signature: Signature) -> None:
         self._parameters = signature.parameters
         self._positional = self._named(Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -27,8 +29,8 @@ class Binder:
     def bind(self, specs: list[InputSpec], files: list[Path]) -> tuple[list[Call], Any]:
         """One call for each file, or the one that the specs describe; and their `dynamic_shapes`."""
         declared = self._by_name([(spec.name, spec) for spec in specs], "--input")
-        made_up = {name: spec.example for name, spec in declared.items()}
-        given = [made_up | self._from_file(file, declared) for file in files] or [made_up]
+        generated = {name: spec.example for name, spec in declared.items()}
+        given = [generated | self._from_file(file, declared) for file in files] or [generated]
         calls = [self._call_of(values) for values in given]
         positions, keywords = self._positions(given[0]), list(calls[0].kwargs)
         axes = {name: spec.dynamic_axes for name, spec in declared.items() if spec.dynamic_axes}
@@ -104,7 +106,7 @@ class Binder:
 
 
 def _items_of(content: Any) -> list[tuple[str | None, Any]]:
-    """A dict gives inputs by name and a tuple by position; anything else is the first input."""
+    """A file's inputs with their names: a dict's by name, a tuple's by position, else one input."""
     if isinstance(content, Mapping):
         # numpy.savez calls its unnamed arrays arr_0, arr_1 and so on.
         items = [(None if re.fullmatch(r"arr_\d+", str(k)) else str(k), v) for k, v in content.items()]
@@ -113,12 +115,12 @@ def _items_of(content: Any) -> list[tuple[str | None, Any]]:
 
 
 def _check_agrees(value: Any, spec: InputSpec, origin: str) -> None:
-    def outline(item: Any) -> str:
+    def type_text(item: Any) -> str:
         if not isinstance(item, torch.Tensor):
             return type(item).__name__
         sizes = [spec.dynamic_axes.get(axis, str(size)) for axis, size in enumerate(item.shape)]
         return f"{str(item.dtype).removeprefix('torch.')}[{','.join(sizes)}]"
 
-    if outline(value) != outline(spec.example):
-        what = f"{origin} is {outline(value)}, but --input declares {outline(spec.example)}"
+    if type_text(value) != type_text(spec.example):
+        what = f"{origin} is {type_text(value)}, but --input declares {type_text(spec.example)}"
         raise bad_input(what, "Make the two agree.")

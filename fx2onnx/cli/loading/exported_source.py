@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 
 from fx2onnx.cli.loading.problems import bad_input, existing_file, failing_as
-from fx2onnx.cli.loading.source import Request, Source
+from fx2onnx.cli.loading.source import LoadedSource, SourceRequest
 from fx2onnx.core.signature import Call
 
 _REMEDY = "Write it again with torch.export.save, using this version of PyTorch."
 
 
-def load_exported(request: Request) -> Source:
+def load_exported(request: SourceRequest) -> LoadedSource:
+    """The program in a `.pt2` file, with its saved example."""
     path = existing_file(Path(request.name), "source file")
     if request.arguments.args or request.arguments.kwargs:
         raise bad_input(f"{path} holds a model that is already built", "Drop --arg.")
@@ -23,11 +24,11 @@ def load_exported(request: Request) -> Source:
     with failing_as(f"Cannot read {path}", _REMEDY):
         program = _read(path)
     example = Call(*program.example_inputs) if program.example_inputs else None
-    return Source(program, _signature_of(program), example)
+    return LoadedSource(program, _signature_of(program), example)
 
 
 def _read(path: Path) -> torch.export.ExportedProgram:
-    """torch.export.load logs the true cause with a traceback and raises a vague error; this raises it."""
+    """The program, or the true cause of a failure, which `torch.export.load` only logs."""
     causes: list[BaseException] = []
 
     def keep_cause(record: logging.LogRecord) -> bool:
@@ -47,7 +48,7 @@ def _read(path: Path) -> torch.export.ExportedProgram:
 
 
 def _signature_of(program: torch.export.ExportedProgram) -> inspect.Signature:
-    """An exported program takes each input only in the way it was given at the time."""
+    """The program's signature, in which inputs that were exported as keywords are keyword-only."""
     keywords = program.call_spec.in_spec.child(1).context
     parameters = inspect.signature(program.module().forward).parameters.values()
     return inspect.Signature(

@@ -2,25 +2,26 @@
 
 from typing import TYPE_CHECKING
 
+from fx2onnx.cli.loading.options import SourceOptions
 from fx2onnx.cli.loading.problems import bad_input
-from fx2onnx.cli.loading.source import Source
-from fx2onnx.cli.options import SourceOptions
+from fx2onnx.cli.loading.source import LoadedSource
 from fx2onnx.core.signature import Call
 from fx2onnx.integrations.transformers import require_transformers
 
 if TYPE_CHECKING:
-    from fx2onnx.integrations.transformers.request import Request
+    from fx2onnx.integrations.transformers.request import PretrainedRequest
 
 
-def request_of(options: SourceOptions) -> "Request":
-    foreign = {"--arg": options.arguments, "--weights": options.weights, "--train": options.train}
-    if given := next((flag for flag, value in foreign.items() if value), None):
+def request_of(options: SourceOptions) -> "PretrainedRequest":
+    """The options as a request for a pretrained model. Refuses those that do not apply to one."""
+    inapplicable = {"--arg": options.arguments, "--weights": options.weights, "--train": options.train}
+    if given := next((flag for flag, value in inapplicable.items() if value), None):
         remedy = "Save the model that you want with save_pretrained, and give hf:ITS_FOLDER."
         raise bad_input(f"{given} does not apply to an hf: source", remedy)
     require_transformers()
-    from fx2onnx.integrations.transformers.request import Request
+    from fx2onnx.integrations.transformers.request import PretrainedRequest
 
-    return Request(
+    return PretrainedRequest(
         options.source.removeprefix("hf:"),
         options.task,
         options.dtype or "float32",
@@ -30,13 +31,14 @@ def request_of(options: SourceOptions) -> "Request":
     )
 
 
-def load_hub(options: SourceOptions) -> Source:
+def load_hub(options: SourceOptions) -> LoadedSource:
+    """The graph that `--part` chooses with its example, or the whole model if inputs are given."""
     request = request_of(options)
     from fx2onnx.integrations.transformers.graphs import DECODER, ENCODER, MODEL, graphs_of
     from fx2onnx.integrations.transformers.loading import load_pretrained
 
     pretrained = load_pretrained(request)
-    source = Source.of(pretrained.model)
+    source = LoadedSource.of(pretrained.model)
     if options.input_specs or options.input_files:
         return source
     graphs = graphs_of(pretrained, request.last_token_logits)
@@ -49,4 +51,4 @@ def load_hub(options: SourceOptions) -> Source:
         remedy = "Choose one with --part encoder or --part decoder, or export both to a folder."
         raise bad_input(f"{options.source} is two graphs", remedy)
     function, (arguments, dynamic_shapes) = graphs[name]
-    return Source(function, source.signature, Call((), arguments), dynamic_shapes)
+    return LoadedSource(function, source.signature, Call((), arguments), dynamic_shapes)

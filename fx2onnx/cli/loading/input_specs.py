@@ -18,12 +18,15 @@ _DTYPES = (
 
 @dataclass(frozen=True)
 class InputSpec:
+    """One `--input`: its name, an example value, and the names of its dynamic axes."""
+
     name: str | None  # None for the next parameter in order
     example: Any
     dynamic_axes: dict[int, str] = field(default_factory=dict)
 
 
 def parse_input_specs(texts: list[str]) -> list[InputSpec]:
+    """The specs of all `--input` options. A later one may use a size that an earlier one named."""
     named_sizes: dict[str, int] = {}
     return [_parse(text, named_sizes) for text in texts]
 
@@ -70,7 +73,7 @@ def _axis(axis: str, named_sizes: dict[str, int], text: str) -> tuple[str | None
 
 def _example(name: str, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
     if "mask" in name.lower():
-        # With both values in every row, it hides something but not everything, whichever one means "keep".
+        # A mask with both values in every row hides some positions but not all, whichever means "keep".
         mask = torch.ones(shape, dtype=dtype)
         if shape and shape[-1] > 1:
             mask[..., -1] = 0

@@ -11,12 +11,13 @@ from fx2onnx.core.errors import ExportError, InputError, Location, Problem
 
 
 def bad_input(what: str, remedy: str) -> InputError:
+    """An `InputError` with a cause and a remedy."""
     return InputError.of(Problem(what, None, remedy))
 
 
 @contextmanager
 def failing_as(what: str, remedy: str, *, code_in: str | None = None) -> Iterator[None]:
-    """Reports any failure of foreign code as bad input, with its last line in the file `code_in`."""
+    """Reports any failure in the block as bad input, with its last line in the file `code_in`."""
     try:
         yield
     except ExportError:
@@ -30,6 +31,7 @@ def failing_as(what: str, remedy: str, *, code_in: str | None = None) -> Iterato
 
 
 def existing_file(path: Path, role: str) -> Path:
+    """The path with `~` expanded. Raises unless it is a file; `role` names it in the error."""
     path = path.expanduser()
     if path.is_dir():
         raise bad_input(f"The {role} {path} is a folder", "Give the path of a file.")
@@ -48,5 +50,6 @@ def suggestion(name: str, known: Collection[str]) -> str:
 
 
 def some_of(names: Collection[str], most: int = 3) -> str:
+    """The first few names, and a count of the rest."""
     shown = ", ".join(itertools.islice(names, most))
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown

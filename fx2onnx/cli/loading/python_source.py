@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fx2onnx.cli.loading.problems import bad_input, existing_file, failing_as, suggestion
-from fx2onnx.cli.loading.source import Request, Source, warn_of_random_weights
+from fx2onnx.cli.loading.source import LoadedSource, SourceRequest, warn_of_random_weights
 from fx2onnx.core.signature import Call
 
 _IMPORT_REMEDY = (
@@ -21,7 +21,8 @@ _IMPORT_REMEDY = (
 )
 
 
-def load_python(request: Request) -> Source:
+def load_python(request: SourceRequest) -> LoadedSource:
+    """The module that `file.py:name` or `package.module:name` is or builds, with its own example."""
     place, _, name = request.name.rpartition(":")
     module = _import_file(Path(place)) if place.lower().endswith(".py") else _import_module(place)
     found = _look_up(module, name, place)
@@ -30,15 +31,15 @@ def load_python(request: Request) -> Source:
         warn_of_random_weights(f"{name} is newly made, unless its constructor loads them")
     # The methods of torch.onnx.ExportableModule, with which a model states its own input.
     if not callable(example_arguments := getattr(model, "example_arguments", None)):
-        return Source.of(model)
+        return LoadedSource.of(model)
     with failing_as(f"{name}.example_arguments() failed", "It must return (args, kwargs)."):
         args, kwargs = example_arguments()
         dynamic_shapes = getattr(model, "dynamic_shapes", lambda: None)()
-        return Source.of(model, Call(tuple(args), dict(kwargs or {})), dynamic_shapes)
+        return LoadedSource.of(model, Call(tuple(args), dict(kwargs or {})), dynamic_shapes)
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Imports it as Python would run it: beside its neighbours, and inside its package if it has one."""
+    """Imports a file as Python would run it: beside its neighbours, and inside its package if any."""
     file = existing_file(path, "source file").resolve()
     root = file.parent
     while (root / "__init__.py").exists() and root.name.isidentifier():

@@ -1,4 +1,4 @@
-"""What every kind of source is asked, and what it answers."""
+"""What a loader takes and returns, and the parsing of `--arg`."""
 
 import ast
 import inspect
@@ -16,14 +16,18 @@ from fx2onnx.core.warning import warn
 
 
 @dataclass(frozen=True)
-class Request:
+class SourceRequest:
+    """What a loader needs of the command's options."""
+
     name: str  # SOURCE without its prefix
     arguments: Call
-    has_weights: bool  # then the source's own need not be fetched
+    has_weights: bool  # --weights is given, so pretrained weights need not be downloaded
 
 
 @dataclass(frozen=True)
-class Source:
+class LoadedSource:
+    """What a loader returns: a model, before `--weights`, `--dtype` and `--input` are applied."""
+
     model: Callable[..., Any]  # a module or an ExportedProgram, except from the Hub
     signature: inspect.Signature
     example: Call | None = None  # for a source that knows its own input
@@ -31,10 +35,12 @@ class Source:
 
     @classmethod
     def of(cls, model: torch.nn.Module, example: Call | None = None, dynamic_shapes: Any = None) -> Self:
+        """The source for a module, with the signature of its `forward`."""
         return cls(model, inspect.signature(model.forward), example, dynamic_shapes)
 
 
 def warn_of_random_weights(reason: str) -> None:
+    """Warns that the model is untrained, and says why."""
     remedy = "Pass --weights FILE to load trained ones."
     warn(Problem(f"The weights are random: {reason}", None, remedy, WarningKind.WEIGHTS))
 

@@ -57,9 +57,12 @@ def _from_torch_save(path: Path, role: str, *, is_archive: bool) -> Any:
         with torch.serialization.safe_globals(inert):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
     except pickle.UnpicklingError as error:
-        needed = re.search(r"GLOBAL (\S+)", str(error))
-        what = f"pickled {needed[1]} objects" if needed else "pickled data that is damaged or not plain"
-        what = "data in the format of PyTorch before 1.6" if "zipfile format" in str(error) else what
+        if needed := re.search(r"GLOBAL (\S+)", str(error)):  # only to name the class; a test pins it
+            what = f"pickled {needed[1]} objects"
+        elif is_archive:
+            what = "pickled data that is damaged or not plain"
+        else:
+            what = "a plain pickle or data in the format of PyTorch before 1.6"
         raise bad_input(
             f"The {role} {path} holds {what}, and loading that could run code",
             "Save only tensors, for example with torch.save(model.state_dict(), path).",

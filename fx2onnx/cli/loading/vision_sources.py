@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fx2onnx.cli.loading.problems import bad_input, failing_as, suggestion
-from fx2onnx.cli.loading.source import Request, Source, warn_of_random_weights
+from fx2onnx.cli.loading.source import LoadedSource, SourceRequest, warn_of_random_weights
 from fx2onnx.core.signature import Call
 
 _BATCH = 2
@@ -17,7 +17,8 @@ _USUAL_CLIP_FRAMES = 16
 _ANY_IMAGE = (320, 384)  # for models that name no size of their own
 
 
-def load_timm(request: Request) -> Source:
+def load_timm(request: SourceRequest) -> LoadedSource:
+    """The model for `timm:NAME`, with a batch of images of its own size."""
     timm = _library("timm")
     name, settings = request.name, _keywords(request)
     architecture, _, tag = name.partition(".")
@@ -42,7 +43,8 @@ def load_timm(request: Request) -> Source:
     return _batched(model, [settings.get("in_chans", channels), *_pair(area)])
 
 
-def load_torchvision(request: Request) -> Source:
+def load_torchvision(request: SourceRequest) -> LoadedSource:
+    """The model for `torchvision:NAME`, with the images or clips that its family takes."""
     models = _library("torchvision").models
     name, _, tag = request.name.lower().partition(".")
     if name not in models.list_models():
@@ -65,7 +67,7 @@ def load_torchvision(request: Request) -> Source:
     area = _pair(getattr(transforms, "crop_size", None) or getattr(transforms, "resize_size", _ANY_IMAGE))
     match build.__module__.split(".")[2:]:
         case ["detection", *_]:  # these take a list of images, and resize each themselves
-            return Source.of(model, Call(([torch.rand(3, *area)],), {}))
+            return LoadedSource.of(model, Call(([torch.rand(3, *area)],), {}))
         case ["optical_flow", *_]:
             return _batched(model, [3, *area], [3, *area])
         case ["video", *_]:
@@ -79,7 +81,7 @@ def _library(name: str) -> ModuleType:
         return importlib.import_module(name)
 
 
-def _keywords(request: Request) -> dict[str, Any]:
+def _keywords(request: SourceRequest) -> dict[str, Any]:
     if request.arguments.args:
         raise bad_input(f"{request.name} takes arguments by name only", "Write, say, --arg num_classes=10.")
     return dict(request.arguments.kwargs)
@@ -99,6 +101,6 @@ def _pair(size: Any) -> list[int]:
     return [sizes[0], sizes[-1]]
 
 
-def _batched(model: torch.nn.Module, *shapes: list[int]) -> Source:
+def _batched(model: torch.nn.Module, *shapes: list[int]) -> LoadedSource:
     example = Call(tuple(torch.randn(_BATCH, *shape) for shape in shapes), {})
-    return Source.of(model, example, tuple({0: "batch"} for _ in shapes))
+    return LoadedSource.of(model, example, tuple({0: "batch"} for _ in shapes))

@@ -29,6 +29,7 @@ def can_stream(model: torch.nn.Module, path: Path) -> bool:
 
 
 def load_weights(model: torch.nn.Module, path: Path) -> None:
+    """Loads a checkpoint into the model. Raises unless every name and shape matches."""
     wanted = model.state_dict(keep_vars=True)
     if path.expanduser().is_dir() or path.suffix == ".json":
         state: Mapping[str, Any] = {name: stored.read() for name, stored in read_checkpoint(path).items()}
@@ -47,11 +48,11 @@ def load_weights(model: torch.nn.Module, path: Path) -> None:
     missing = [name for name in missing if id(wanted.get(name)) not in loaded]
     faults = {"missing from the file": missing, "not in the model": unexpected}
     if details := [f"{fault}: {some_of(names)}" for fault, names in faults.items() if names]:
-        raise _misfit(path, "; ".join(details))
+        raise _weights_error(path, "; ".join(details))
 
 
 def _for_assignment(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Unlike copying, assigning neither converts a tensor nor reaches the others that are tied to it."""
+    """The state converted and tied as in the model, which `load_state_dict(assign=True)` omits."""
     by_identity = {
         id(tensor): state[name].to(tensor.dtype)
         for name, tensor in wanted.items()
@@ -103,9 +104,9 @@ def _check_shapes(state: Mapping[str, Any], wanted: Mapping[str, Any], path: Pat
         and state[name].shape != tensor.shape
     ]
     if wrong:
-        raise _misfit(path, some_of(wrong, 2))
+        raise _weights_error(path, some_of(wrong, 2))
 
 
-def _misfit(path: Path, details: str) -> InputError:
+def _weights_error(path: Path, details: str) -> InputError:
     headline = f"The weights in {path} do not fit the model"
     return InputError.of(Problem(details, None, _REMEDY), headline=headline)

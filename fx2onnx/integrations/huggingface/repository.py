@@ -13,7 +13,7 @@ from huggingface_hub import errors as hub_errors
 from fx2onnx.core.errors import ExportError, InputError, Problem
 
 # What runtimes read besides the graphs, under the names that tokenizers and processors give it.
-_COMPANIONS = (
+_AUXILIARY_FILES = (
     *("generation_config.json", "*processor_config.json", "chat_template.*", "normalizer.json"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece*.model", "*.spm", "*.tiktoken"),
@@ -22,6 +22,8 @@ _COMPANIONS = (
 
 
 class Repository:
+    """A model's files, on the Hub or in a folder. Weights are downloaded only when asked for."""
+
     def __init__(self, name: str, revision: str | None, trust_remote_code: bool) -> None:
         self.name, self._revision, self._is_trusted = name, revision, trust_remote_code
         self._is_local = Path(name).expanduser().is_dir()
@@ -29,7 +31,7 @@ class Repository:
             raise bad_model(
                 f"{name!r} is not a folder", "Give a folder from save_pretrained, or an id on the Hub."
             )
-        self._patterns = [*_COMPANIONS, *["*.py"] * trust_remote_code]
+        self._patterns = [*_AUXILIARY_FILES, "*.py"] if trust_remote_code else list(_AUXILIARY_FILES)
         self.folder = self.fetch(["config.json", "modules.json", *self._patterns])
         if not self.has("config.json"):
             remedy = "Give a model that transformers can load. Merge an adapter into its base model first."
@@ -51,19 +53,22 @@ class Repository:
             raise bad_model(*self._why_not_fetched(error)) from error
 
     def has(self, name: str) -> bool:
+        """Whether the file is among those fetched so far."""
         return (self.folder / name).is_file()
 
     def read_json(self, name: str) -> Any:
+        """The content of a fetched JSON file."""
         with self.loading(name):
             return json.loads((self.folder / name).read_bytes())
 
-    def companions(self) -> list[Path]:
+    def auxiliary_files(self) -> list[Path]:
+        """The files to copy beside the graphs: the tokenizer's, the processor's and the like."""
         return sorted(
             {path for pattern in self._patterns for path in self.folder.glob(pattern) if path.is_file()}
         )
 
     def load(self, kind: Any, **settings: Any) -> Any:
-        """`kind.from_pretrained`, which never asks on the terminal whether code may run."""
+        """Calls `kind.from_pretrained`, without ever asking on the terminal whether code may run."""
         source = self.folder if self._is_local else self.name
         return kind.from_pretrained(
             source, revision=self._revision, trust_remote_code=self._is_trusted, **settings
@@ -71,6 +76,7 @@ class Repository:
 
     @contextmanager
     def loading(self, part: str) -> Iterator[None]:
+        """Reports any failure in the block as an `InputError` about this part of the model."""
         try:
             yield
         except ExportError:
@@ -110,4 +116,5 @@ class Repository:
 
 
 def bad_model(what: str, remedy: str) -> InputError:
+    """An `InputError` with a cause and a remedy."""
     return InputError.of(Problem(what, None, remedy))

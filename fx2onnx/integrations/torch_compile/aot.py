@@ -16,8 +16,9 @@ Compiler: TypeAlias = Callable[[fx.GraphModule, Sequence[int]], Callable[..., An
 def compile_functionally(
     module: fx.GraphModule, example_inputs: Sequence[Any], compiler: Compiler
 ) -> Callable[..., Any]:
-    """AOTAutograd writes updates back to their tensors, and links the results to a backward graph.
+    """Compiles Dynamo's graph through AOTAutograd.
 
+    AOTAutograd writes updates back to their tensors, and links the results to a backward graph.
     `compiler` gets the forward graph. The backward one, if gradients are needed, runs in PyTorch.
     """
 
@@ -33,19 +34,19 @@ def compile_functionally(
 
 
 def version_of(tensor: torch.Tensor) -> tuple[int, int]:
-    """Changes when the tensor is replaced or written to, though not through `.data` or NumPy."""
+    """A key that changes when the tensor is replaced or written to, except through `.data` or NumPy."""
     return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def size_name(size: int | torch.SymInt) -> str | None:
-    """The same for sizes that are known to be equal, and None for one that is static."""
+    """The size's symbolic expression as text, or None if it is static. Equal sizes share a name."""
     if isinstance(size, int) or not size.node.expr.free_symbols:
         return None
     return str(size.node.expr)
 
 
-def usual_value(size: int | torch.SymInt) -> int:
-    """What the size was when the graph was traced. One that depends on the data is taken to be large."""
+def size_hint(size: int | torch.SymInt) -> int:
+    """The size's value when the graph was traced. A data-dependent size is taken to be large."""
     if isinstance(size, int):
         return size
     node: Any = size.node

@@ -1,4 +1,4 @@
-"""One of Dynamo's graphs. It is exported at its first call, which brings real tensors and their layouts."""
+"""The callable that the backend returns for one of Dynamo's graphs."""
 
 import threading
 from collections.abc import Sequence
@@ -9,16 +9,19 @@ from torch import fx
 
 from fx2onnx.core.errors import ExportError, SaveError
 from fx2onnx.integrations.torch_compile.aot import size_name, version_of
-from fx2onnx.integrations.torch_compile.kernel import Kernel
+from fx2onnx.integrations.torch_compile.exported_partition import ExportedPartition
 from fx2onnx.integrations.torch_compile.partition import partition
 from fx2onnx.integrations.torch_compile.settings import Settings
 
-_MOST_STATIC_KERNELS = 16
+_MOST_STATIC_EXPORTS = 16
 _exporting = threading.RLock()  # a trace changes settings of the whole process
 
 
 class CompiledGraph:
-    """One kernel serves all sizes. Only if an operator needs its sizes fixed is there one for each."""
+    """One of Dynamo's graphs, exported at its first call, which brings real tensors and their layouts.
+
+    One export serves all sizes, unless an operator needs static sizes: then each set of sizes gets its own.
+    """
 
     def __init__(self, module: fx.GraphModule, weights: Sequence[int], settings: Settings) -> None:
         self._module, self._settings, self._part = module, settings, partition(module)
@@ -29,39 +32,41 @@ class CompiledGraph:
         self._versions: list[Any] = []
         self._frozen_tensors: list[torch.Tensor] = []
         self._is_dynamic = any(map(_is_variable, self._part.inputs))
-        self._kernels: dict[Any, Kernel] = {}
+        self._exports: dict[Any, ExportedPartition] = {}
 
     def __call__(self, *args: Any) -> Any:
         if not self._part.computed:
             return self._part.finish.forward(*args)
         if self._frozen:
-            self._follow_weights([args[position] for position in self._frozen])
+            self._invalidate_if_changed([args[position] for position in self._frozen])
         values = [args[position] for position in self._positions]
-        return self._part.finish.forward(*args, *self._kernel_for(values)(values))
+        return self._part.finish.forward(*args, *self._export_for(values)(values))
 
-    def _follow_weights(self, weights: list[torch.Tensor]) -> None:
+    def _invalidate_if_changed(self, weights: list[torch.Tensor]) -> None:
         if (versions := list(map(version_of, weights))) != self._versions:
-            # They are held, so that no other tensor can come to have the address of one.
-            self._versions, self._frozen_tensors, self._kernels = versions, [w.detach() for w in weights], {}
+            # The weights are kept alive, so that no other tensor can reuse the address of one.
+            self._versions, self._frozen_tensors, self._exports = versions, [w.detach() for w in weights], {}
 
-    def _kernel_for(self, values: Sequence[Any]) -> Kernel:
+    def _export_for(self, values: Sequence[Any]) -> ExportedPartition:
         key = None if self._is_dynamic else _sizes_of(values)
-        if (kernel := self._kernels.get(key)) is not None:
-            return kernel
+        if (exported := self._exports.get(key)) is not None:
+            return exported
         frozen = dict(zip(self._frozen_nodes, self._frozen_tensors))
         with _exporting:
             try:
-                kernel = Kernel(self._module, self._part, values, frozen, self._is_dynamic, self._settings)
+                exported = ExportedPartition(
+                    self._module, self._part, values, frozen, self._is_dynamic, self._settings
+                )
             except ExportError as error:
                 if not self._is_dynamic or isinstance(error, SaveError):
                     raise
-        if kernel is None:
+        if exported is None:
             self._is_dynamic = False
-            return self._kernel_for(values)
-        if len(self._kernels) == _MOST_STATIC_KERNELS:
-            del self._kernels[next(iter(self._kernels))]
-        self._kernels[key] = kernel
-        return kernel
+            return self._export_for(values)
+        if len(self._exports) == _MOST_STATIC_EXPORTS:
+            del self._exports[next(iter(self._exports))]
+        self._exports[key] = exported
+        return exported
 
 
 def _is_variable(placeholder: fx.Node) -> bool:

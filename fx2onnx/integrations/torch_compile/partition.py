@@ -17,6 +17,8 @@ _ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg, aten._assert_
 
 
 class Partition(NamedTuple):
+    """The nodes of a graph that ONNX Runtime computes, and a module that does the rest in PyTorch."""
+
     inputs: list[fx.Node]  # the placeholders that `computed` depends on
     computed: list[fx.Node]
     nodes: list[fx.Node]  # all that `computed` depends on, in order
@@ -24,6 +26,7 @@ class Partition(NamedTuple):
 
 
 def partition(module: fx.GraphModule) -> Partition:
+    """Splits off the outputs' views, the assertions and the arithmetic on sizes, for PyTorch to run."""
     graph = module.graph
     outside = {graph.output_node(), *(node for node in graph.nodes if node.target in _ASSERTIONS)}
     inside: set[fx.Node] = set()
@@ -59,7 +62,7 @@ def _is_read_by(node: fx.Node, readers: Collection[fx.Node]) -> bool:
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    """A view, a constant, or arithmetic on sizes."""
+    """Whether the node is a view, a constant, or arithmetic on sizes."""
     if node.op == "get_attr":
         return True
     if node.target is operator.getitem:

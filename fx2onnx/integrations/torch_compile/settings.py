@@ -14,6 +14,8 @@ from fx2onnx.targets import target_named
 
 @dataclass(frozen=True)
 class Settings:
+    """The backend's options. They are checked on construction."""
+
     providers: Sequence[Any] = (CPU_PROVIDER,)  # as `onnxruntime.InferenceSession` takes them
     folder: str | os.PathLike[str] | None = None  # to keep the graphs in
     freeze: bool = False  # whether weights are constants of the graph, and not inputs
@@ -23,6 +25,7 @@ class Settings:
 
     @classmethod
     def of(cls, mode: str | None, options: Mapping[str, Any]) -> Self:
+        """The settings for the `mode` and `options` of `torch.compile`. Refuses unknown ones."""
         known = [field.name for field in dataclasses.fields(cls)]
         if mode not in (None, "default"):
             raise InputError(f"The fx2onnx backend has no mode {mode!r}. Leave it out.")

@@ -31,7 +31,7 @@ _PASSED_ON = (
 
 @dataclass(frozen=True)
 class Arguments:
-    """As `torch.onnx.export` names them. None stands for an option that was left out."""
+    """The arguments of `torch.onnx.export`, by its names. None stands for one that was left out."""
 
     model: Any
     args: Any = ()
@@ -63,6 +63,7 @@ class Arguments:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
+        """The arguments of a call, given by name. Refuses unknown ones."""
         known = {field.name for field in dataclasses.fields(cls)}
         if unknown := [name for name in given if name not in known]:  # from a newer torch
             raise InputError(
@@ -75,7 +76,8 @@ class Arguments:
         """Whether torch would use its TorchScript exporter, whose conventions differ."""
         return not self.dynamo and not isinstance(self.model, (ExportedProgram, ExportableModule))
 
-    def refuse_the_impossible(self, defaults: Mapping[str, Any]) -> None:
+    def require_supported(self, defaults: Mapping[str, Any]) -> None:
+        """Raises one error that names every argument that fx2onnx cannot honour."""
         remedies = {}
         if self.operator_export_type not in (None, OperatorExportTypes.ONNX):
             remedies["operator_export_type"] = "fx2onnx writes no ATen nodes. Leave it out."
@@ -99,7 +101,7 @@ class Arguments:
             )
 
     def call(self) -> Call:
-        """A dict at the end of `args` holds the keyword arguments."""
+        """The example call. As in torch, a dict at the end of `args` holds the keyword arguments."""
         args = tuple(self.args) if type(self.args) in (tuple, list) else (self.args,)
         call = Call(args, dict(self.kwargs or {}))
         if isinstance(self.model, ExportedProgram):
@@ -111,7 +113,7 @@ class Arguments:
         return call
 
     def options(self, call: Call, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """For `fx2onnx.export`."""
+        """The keyword arguments for `fx2onnx.export`: this call's, over the backend's `defaults`."""
         given = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None}
         if self.opset_version not in OPSETS:
             given.pop("opset_version", None)
@@ -127,7 +129,7 @@ class Arguments:
         return options
 
     def weight_names(self, call: Call) -> dict[str, str]:
-        """For the TorchScript exporter, what is left over of `input_names` goes to the weights, in order."""
+        """New names for weights: the TorchScript exporter gives them the surplus `input_names`, in order."""
         if not self.is_legacy or not isinstance(self.model, nn.Module):
             return {}
         surplus = list(self.input_names or ())[_count(call, (torch.Tensor, int, float)) :]
@@ -140,7 +142,7 @@ class Arguments:
         return Parameters(self.model.forward if isinstance(self.model, nn.Module) else self.model)
 
     def _axes_of_named_values(self, call: Call) -> dict[str, Any]:
-        """Entries for names that the export lacks are common in old scripts, and torch lets them by."""
+        """`dynamic_axes` without unknown names, which old scripts have and torch ignores."""
         axes = dict(self.dynamic_axes or {})
         if not self.input_names or isinstance(self.model, ExportedProgram):
             return axes
@@ -153,7 +155,7 @@ class Arguments:
         return {name: entry for name, entry in axes.items() if name in known}
 
     def _with_numbers_as_inputs(self, call: Call, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The TorchScript exporter makes an input of each Python number, and `input_names` counts them."""
+        """Options that make Python numbers inputs, as the TorchScript exporter does."""
         names = list(self.input_names or ())[: _count(call, (torch.Tensor, int, float))]
         arguments = self._parameters().bind(call)
         named = [path for path, leaf in leaves(arguments) if isinstance(leaf, (torch.Tensor, int, float))]

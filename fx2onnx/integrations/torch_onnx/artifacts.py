@@ -18,7 +18,7 @@ from fx2onnx.serialization.destination import as_save_error
 
 
 class Artifacts:
-    """The files are named as torch names its own."""
+    """Writes the files that one call asks for, under the names that torch gives its own."""
 
     def __init__(self, arguments: Arguments) -> None:
         self._arguments = arguments
@@ -26,6 +26,7 @@ class Artifacts:
 
     @contextmanager
     def recording(self) -> Iterator[Self]:
+        """Profiles the export in the block and reports its failure, if the call asks for either."""
         profiler = cProfile.Profile() if self._arguments.profile else None
         try:
             with profiler or nullcontext():
@@ -39,6 +40,7 @@ class Artifacts:
                     pstats.Stats(profiler, stream=stream).sort_stats("cumulative").print_stats(100)
 
     def add(self, program: Program) -> None:
+        """Writes the log, the report and the `ExportedProgram` of a successful export, as asked."""
         if self._arguments.verbose:
             print(program.model)
         self._report("success", "The export succeeded.", *program.conversion.warnings, program.model)

@@ -8,13 +8,18 @@ import torch
 
 
 class EntryPoint(NamedTuple):
+    """A module attribute through which an export can start."""
+
     module: ModuleType
     name: str
     dynamo: bool | None  # which exporter it is; None if the call says
 
 
-def entrances() -> list[EntryPoint]:
-    """A caller that did `from torch.onnx import export` earlier still passes through an inner one."""
+def entry_points() -> list[EntryPoint]:
+    """The functions to patch.
+
+    The inner ones catch a caller that did `from torch.onnx import export` before the patch.
+    """
     inner = "torch.onnx._internal"
     script_exporter = importlib.import_module(f"{inner}.torchscript_exporter.utils")
     return [

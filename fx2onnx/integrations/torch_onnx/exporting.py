@@ -19,9 +19,9 @@ from fx2onnx.serialization import check_destination
 
 
 def export_for_torch(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Program | None:
-    """`given` holds the arguments that the call has, and `defaults` the backend's options."""
+    """Does one call of `torch.onnx.export`, with the `given` arguments over the backend's `defaults`."""
     arguments = Arguments.of(given)
-    arguments.refuse_the_impossible(defaults)
+    arguments.require_supported(defaults)
     if isinstance(arguments.f, (str, os.PathLike)):
         check_destination(arguments.f)
     call = arguments.call()
@@ -33,13 +33,13 @@ def export_for_torch(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> P
         artifacts.add(program)
     if arguments.f is None:
         return program
-    _save(program, arguments, arguments.weight_names(call), _wants_sidecar(arguments, defaults))
+    _save(program, arguments, arguments.weight_names(call), _wants_external_data(arguments, defaults))
     return None if arguments.is_legacy else program
 
 
 @contextmanager
 def _in_mode(arguments: Arguments) -> Iterator[None]:
-    """The TorchScript exporter switches to eval mode by default. The newer one takes what it finds."""
+    """Sets the model's mode as torch would: eval by default for the TorchScript exporter, else as found."""
     mode = arguments.training
     if mode is None and not arguments.is_legacy:
         yield
@@ -62,15 +62,17 @@ def _set_custom_opsets(model: ir.Model, versions: Mapping[str, int]) -> None:
     model.opset_imports.update({d: version for d, version in versions.items() if d in model.opset_imports})
 
 
-def _wants_sidecar(arguments: Arguments, defaults: Mapping[str, Any]) -> bool | None:
-    """To torch, False means one file if that is possible, and its newer exporter defaults to True."""
+def _wants_external_data(arguments: Arguments, defaults: Mapping[str, Any]) -> bool | None:
+    """`external_data` for saving. In torch, False means "if needed", and dynamo defaults to True."""
     if arguments.external_data is not None:
         return arguments.external_data or None
     is_default = not arguments.is_legacy and isinstance(arguments.f, (str, os.PathLike))
     return defaults.get("external_data", (is_default and os.fspath(arguments.f) != os.devnull) or None)
 
 
-def _save(program: Program, arguments: Arguments, names: Mapping[str, str], sidecar: bool | None) -> None:
+def _save(
+    program: Program, arguments: Arguments, names: Mapping[str, str], external_data: bool | None
+) -> None:
     stored = bool(arguments.export_params)
     # In files of the TorchScript exporter, weights that are left out are always inputs.
     as_inputs = bool(arguments.keep_initializers_as_inputs) or (arguments.is_legacy and not stored)
@@ -79,4 +81,4 @@ def _save(program: Program, arguments: Arguments, names: Mapping[str, str], side
     for old, new in names.items():
         if old in weights:
             weights[old].name = new
-    program._write(model, arguments.f, external_data=sidecar)
+    program._write(model, arguments.f, external_data=external_data)

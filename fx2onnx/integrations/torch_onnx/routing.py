@@ -12,7 +12,7 @@ from fx2onnx.api.export import export
 from fx2onnx.capture.environment.patches import patched
 from fx2onnx.core.errors import InputError
 from fx2onnx.extensions import registered
-from fx2onnx.integrations.torch_onnx.entry_points import entrances
+from fx2onnx.integrations.torch_onnx.entry_points import entry_points
 from fx2onnx.integrations.torch_onnx.exporting import export_for_torch
 from fx2onnx.pipeline.options import Options
 from fx2onnx.targets import target_named
@@ -20,6 +20,8 @@ from fx2onnx.targets import target_named
 
 @dataclass(eq=False)
 class Backend:
+    """One active `torch_onnx_backend` block: its options, and how many exports it has served."""
+
     options: dict[str, Any]
     calls: int = 0
 
@@ -31,7 +33,7 @@ _patches = ExitStack()
 
 @contextmanager
 def torch_onnx_backend(**options: Any) -> Iterator[None]:
-    """Within this, `torch.onnx.export` is done by fx2onnx, in every thread.
+    """A context in which `torch.onnx.export` is done by fx2onnx, in every thread.
 
     It takes the keyword options of `fx2onnx.export`, such as `target`. They apply wherever the call of
     `torch.onnx.export` does not say otherwise.
@@ -42,12 +44,13 @@ def torch_onnx_backend(**options: Any) -> Iterator[None]:
 
 @contextmanager
 def routing(options: dict[str, Any]) -> Iterator[Backend]:
+    """Patches torch's entry points for the block, and yields the `Backend` that serves them."""
     _check(options)
     backend = Backend(options)
     with _lock:
         if not _backends:
-            for module, name, dynamo in entrances():
-                _patches.enter_context(patched(module, name, _stand_in(getattr(module, name), dynamo)))
+            for module, name, dynamo in entry_points():
+                _patches.enter_context(patched(module, name, _wrapper(getattr(module, name), dynamo)))
         _backends.append(backend)
     try:
         yield backend
@@ -58,7 +61,8 @@ def routing(options: dict[str, Any]) -> Iterator[Backend]:
                 _patches.close()
 
 
-def _stand_in(original: Callable[..., Any], dynamo: bool | None) -> Callable[..., Any]:
+def _wrapper(original: Callable[..., Any], dynamo: bool | None) -> Callable[..., Any]:
+    """The replacement for an entry point, which sends calls to the innermost backend."""
     signature = inspect.signature(original)
 
     @functools.wraps(original)  # callers read the signature to learn what torch supports

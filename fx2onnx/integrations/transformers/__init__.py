@@ -49,19 +49,22 @@ def export_pretrained(
     """
     require_transformers()
     from fx2onnx.integrations.transformers.pretrained import write_folder
-    from fx2onnx.integrations.transformers.request import Request
+    from fx2onnx.integrations.transformers.request import PretrainedRequest
 
     if not isinstance(model, (str, os.PathLike)):
         raise InputError(
             f"The model is a {type(model).__name__}. Give its id, or a folder from its save_pretrained."
         )
     dtype_name = str(dtype).removeprefix("torch.")
-    request = Request(os.fspath(model), task, dtype_name, revision, last_token_logits, trust_remote_code)
+    request = PretrainedRequest(
+        os.fspath(model), task, dtype_name, revision, last_token_logits, trust_remote_code
+    )
     options = {"opset_version": opset_version, "target": target, "native_dtypes": native_dtypes}
     return write_folder(request, folder, options, verify).programs
 
 
 def require_transformers() -> None:
+    """Raises an error with a remedy unless transformers can be imported."""
     try:
         importlib.import_module("transformers")
     except ImportError as error:

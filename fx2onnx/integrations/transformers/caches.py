@@ -1,4 +1,4 @@
-"""Takes transformers' caches and outputs apart into tensors named as runtimes expect, once imported."""
+"""Flattens transformers' caches and outputs into tensors named as runtimes expect. Registers on import."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,21 +16,21 @@ _LENGTH_AXIS = 2
 
 
 class _FullLayer(DynamicLayer):
-    """Does not ask whether it is empty, so that one trace holds for a past of any length."""
+    """A `DynamicLayer` with no branch on being empty, so that one trace holds for a past of any length."""
 
     def get_seq_length(self) -> int:
         return self.keys.shape[_LENGTH_AXIS]  # type: ignore[union-attr]
 
 
-class _WindowLayer(DynamicSlidingWindowLayer):
-    """Does not ask whether it is full. Its tensors hold the last tokens, however many those are."""
+class _SlidingWindowLayer(DynamicSlidingWindowLayer):
+    """A sliding-window layer with no branch on being full. It holds any number of last tokens."""
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         held = self.keys.shape[_LENGTH_AXIS]  # type: ignore[union-attr]
         return held + query_length, self.cumulative_length - held
 
 
-_BRANCHLESS: dict[type, Any] = {DynamicLayer: _FullLayer, DynamicSlidingWindowLayer: _WindowLayer}
+_BRANCHLESS: dict[type, Any] = {DynamicLayer: _FullLayer, DynamicSlidingWindowLayer: _SlidingWindowLayer}
 _PLAIN = (*_BRANCHLESS, *_BRANCHLESS.values())
 
 
@@ -48,7 +48,7 @@ class _Slot(NamedTuple):
         (self.holder if isinstance(self.place, int) else vars(self.holder))[self.place] = item
 
 
-def _open(cache: Cache) -> Container:
+def _flatten_cache(cache: Cache) -> Container:
     slots = dict(_slots(cache))
 
     def rebuild(items: Sequence[Any]) -> Cache:
@@ -62,19 +62,20 @@ def _open(cache: Cache) -> Container:
     return Container(items, rebuild, (lambda spec: _spread(spec, [*slots.values()])) if is_plain else None)
 
 
-def _open_output(output: ModelOutput) -> Container:
+def _flatten_output(output: ModelOutput) -> Container:
     """The fields that are set, by name. Early releases of transformers 5 register no names with pytree."""
     fields = dict(output.items())
     return Container(fields, lambda items: type(output)(**dict(zip(fields, items))))
 
 
 def holds_only_keys_and_values(cache: Cache) -> bool:
+    """Whether the cache has tensors, and all are the keys and values of plain layers."""
     keys = [key for key, _ in _slots(cache)]
     return bool(keys) and all(isinstance(key, NamedKey) for key in keys)
 
 
-def without_windows(cache: Cache) -> Cache:
-    """A like cache that keeps every token in every layer. It has zeros for those already dropped."""
+def without_sliding_windows(cache: Cache) -> Cache:
+    """A copy of the cache that keeps every token in every layer, with zeros for those dropped."""
     duplicate = _copy(cache)
     for part in _parts(duplicate).values():
         for index, layer in enumerate(_layers(part)):
@@ -108,7 +109,7 @@ def _layers(cache: Cache) -> list[Any]:
 
 
 def _slots(cache: Cache) -> Iterator[tuple[Any, _Slot]]:
-    """Layer by layer, key before value."""
+    """The key and slot of each item in the cache: layer by layer, key before value."""
     parts = _parts(cache)
     for index in range(max(len(_layers(part)) for part in parts.values())):
         for role, part in parts.items():
@@ -120,7 +121,7 @@ def _slots(cache: Cache) -> Iterator[tuple[Any, _Slot]]:
                     yield f"{role}{index}", _Slot(part.layers, index)
             elif _is_filled(layer) and (role != "encoder." or cache.is_updated.get(index)):  # type: ignore[attr-defined]
                 is_shorter = layer.is_sliding and not all(part.is_sliding)  # type: ignore[union-attr]
-                suffix = "_of_encoder" if role == "encoder." else "_in_window" * is_shorter
+                suffix = "_of_encoder" if role == "encoder." else "_in_window" if is_shorter else ""
                 for attribute, kind in (("keys", "key"), ("values", "value")):
                     key = NamedKey(f"{index}.{role}{kind}")
                     key.input_name, key.output_name = f"past_key_values.{key}", f"present.{key}"
@@ -135,21 +136,22 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def _is_filled(layer: Any) -> bool:
-    """Whether it has its shape, if only for no tokens."""
+    """Whether the layer's tensors have their shape, even if they hold no tokens."""
     return layer.keys is not None and layer.keys.ndim > _LENGTH_AXIS
 
 
 def _spread(spec: Any, slots: list[_Slot]) -> Any:
     """One entry of `dynamic_shapes` for each tensor, from one for all, or from one each in any nesting."""
     entries = list(_entries(spec))
-    entries *= len(slots) if len(entries) == 1 else 1
+    if len(entries) == 1:
+        entries *= len(slots)
     if len(entries) != len(slots):
         return spec
     shared = [_length_in(entry) for entry, slot in zip(entries, slots) if not slot.length_suffix]
     for index, (entry, slot) in enumerate(zip(entries, slots)):
         length = _length_in(entry)
         name = length if isinstance(length, str) else getattr(length, "__name__", None)
-        # A name vouches that sizes are equal, and these part ways as generation goes on.
+        # Sizes of one name must be equal, and these lengths diverge as generation goes on.
         if entry and slot.length_suffix and name and length in shared:
             others = {axis: size for axis, size in entry.items() if axis % 4 != _LENGTH_AXIS}
             entries[index] = others | {_LENGTH_AXIS: name + slot.length_suffix}
@@ -171,7 +173,7 @@ def _entries(spec: Any) -> Iterator[Mapping[int, Any] | None]:
             yield parts
 
 
-def _reconcile(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+def _fix_up_caches(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
     """Makes the state that a cache keeps besides its tensors follow from the sizes of the call."""
     caches = {name: _copy(value) for name, value in arguments.items() if isinstance(value, Cache)}
     for cache in caches.values():
@@ -180,7 +182,7 @@ def _reconcile(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
             if type(layer) in _BRANCHLESS and _is_filled(layer) and not getattr(layer, "record_past", False):
                 layer.__class__ = _BRANCHLESS[type(layer)]
         for layer in own:
-            if isinstance(layer, _WindowLayer):
+            if isinstance(layer, _SlidingWindowLayer):
                 layer.cumulative_length = _tokens_seen(own, arguments, isinstance(cache, EncoderDecoderCache))
     return {**arguments, **caches}
 
@@ -188,7 +190,7 @@ def _reconcile(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
 def _tokens_seen(layers: list[Any], arguments: Mapping[str, Any], has_encoder: bool) -> int:
     if full := next((layer for layer in layers if isinstance(layer, _FullLayer)), None):
         return full.get_seq_length()
-    prefix = "decoder_" * has_encoder
+    prefix = "decoder_" if has_encoder else ""
     mask, ids, embeddings = (
         arguments.get(prefix + n) for n in ("attention_mask", "input_ids", "inputs_embeds")
     )
@@ -200,6 +202,6 @@ def _tokens_seen(layers: list[Any], arguments: Mapping[str, Any], has_encoder: b
     return mask.shape[1] - tokens.shape[1]
 
 
-PYTREE_REGISTRY[Cache] = _open
-PYTREE_REGISTRY[ModelOutput] = _open_output
-ARGUMENT_FIXUPS.append(_reconcile)
+PYTREE_REGISTRY[Cache] = _flatten_cache
+PYTREE_REGISTRY[ModelOutput] = _flatten_output
+ARGUMENT_FIXUPS.append(_fix_up_caches)

@@ -16,16 +16,17 @@ from fx2onnx.core.errors import Problem, WarningKind
 from fx2onnx.core.pytree import map_leaves
 from fx2onnx.core.warning import warn
 from fx2onnx.integrations.huggingface.repository import bad_model
-from fx2onnx.integrations.transformers.caches import holds_only_keys_and_values, without_windows
+from fx2onnx.integrations.transformers.caches import holds_only_keys_and_values, without_sliding_windows
 from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, Example, example_for, takes, token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 
-Step = tuple[Callable[..., Any], Example]
+FunctionAndExample = tuple[Callable[..., Any], Example]
 
 _PAST_LENGTH, _NEW_LENGTH = 5, 3
 
 
-def cached_decoder(pretrained: Pretrained, last_token_logits: bool) -> Step:
+def cached_decoder(pretrained: Pretrained, last_token_logits: bool) -> FunctionAndExample:
+    """One step of a decoder-only model with its example. It has no cache if that holds other state."""
     model = pretrained.model
     ids = token_ids(pretrained, 2, _PAST_LENGTH + _NEW_LENGTH)
     mask = torch.ones_like(ids)
@@ -36,13 +37,15 @@ def cached_decoder(pretrained: Pretrained, last_token_logits: bool) -> Step:
 
     def decode(model: PreTrainedModel, /, past_key_values: Cache | None = None, **inputs: Tensor) -> Any:
         if past_key_values is None:
-            return {"logits": _kept(model(**inputs, **keep, use_cache=False)[0], last_token_logits)}
+            return {
+                "logits": _selected_logits(model(**inputs, **keep, use_cache=False)[0], last_token_logits)
+            }
         if (mask := inputs.get("attention_mask")) is not None:
-            # Says that the mask covers past and new tokens, which spares the graph a branch that pads it.
+            # The reshape states that the mask covers past and new tokens, so no branch has to pad it.
             batch, new = inputs["input_ids"].shape
             inputs["attention_mask"] = mask.reshape(batch, past_key_values.get_seq_length() + new)
         logits = model(**inputs, **keep, **_as_argument(model, past_key_values), use_cache=True)[0]
-        return {"logits": _kept(logits, last_token_logits), "present": past_key_values}
+        return {"logits": _selected_logits(logits, last_token_logits), "present": past_key_values}
 
     if cache is None or not holds_only_keys_and_values(cache):
         what = f"{type(model).__name__} keeps more than keys and values, so its graph has no cache"
@@ -55,24 +58,31 @@ def cached_decoder(pretrained: Pretrained, last_token_logits: bool) -> Step:
     if "attention_mask" in arguments:
         shapes["attention_mask"] = BATCH | {1: "total_sequence_length"}
     # Runtimes expect every layer's cache to grow alike. The mask alone then keeps attention in the window.
-    return partial(decode, model), Example(arguments | {"past_key_values": without_windows(cache)}, shapes)
+    return partial(decode, model), Example(
+        arguments | {"past_key_values": without_sliding_windows(cache)}, shapes
+    )
 
 
 def decoder_inputs(model: PreTrainedModel, ids: Tensor, mask: Tensor) -> dict[str, Any]:
-    """`mask` covers the past too."""
+    """The ids, mask and positions, as far as the model takes them. `mask` covers the past too."""
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
     return {name: tensor.contiguous() for name, tensor in inputs.items() if takes(model.forward, name)}
 
 
-def encoder_of(pretrained: Pretrained) -> Step:
+def encoder_of(pretrained: Pretrained) -> FunctionAndExample:
+    """The encoder of an encoder-decoder model, with its example."""
+
     def encode(model: PreTrainedModel, /, **inputs: Tensor) -> dict[str, Tensor]:
         return {"last_hidden_state": model.get_encoder()(**inputs)[0]}
 
     return partial(encode, pretrained.model), example_for(pretrained, pretrained.model.get_encoder().forward)
 
 
-def cross_attending_decoder(pretrained: Pretrained, of_encoder: Example, last_token_logits: bool) -> Step:
+def cross_attending_decoder(
+    pretrained: Pretrained, of_encoder: Example, last_token_logits: bool
+) -> FunctionAndExample:
+    """One step of an encoder-decoder model's decoder, with its example."""
     model, mask = pretrained.model, of_encoder.arguments.get("attention_mask")
     ids = token_ids(pretrained, 2, _PAST_LENGTH + _NEW_LENGTH)
     states = _probe(pretrained, model.get_encoder(), **of_encoder.arguments)[0]
@@ -90,7 +100,10 @@ def cross_attending_decoder(pretrained: Pretrained, of_encoder: Example, last_to
     ) -> dict[str, Any]:
         run = partial(run_decoder, model, input_ids, encoder_hidden_states, encoder_attention_mask)
         _fill_cross_attention(past_key_values, run, encoder_hidden_states.shape[1])
-        return {"logits": _kept(run(past_key_values)[0], last_token_logits), "present": past_key_values}
+        return {
+            "logits": _selected_logits(run(past_key_values)[0], last_token_logits),
+            "present": past_key_values,
+        }
 
     source = BATCH | {1: "encoder_sequence_length"}
     arguments = {"input_ids": ids[:, _PAST_LENGTH:].contiguous(), "encoder_hidden_states": states}
@@ -103,13 +116,15 @@ def cross_attending_decoder(pretrained: Pretrained, of_encoder: Example, last_to
         is_shortened = mask.shape[1] != states.shape[1]  # as speech is
         shapes["encoder_attention_mask"] = BATCH | {1: "encoder_input_length"} if is_shortened else source
     shapes["past_key_values"] = BATCH | {2: "past_sequence_length"}
-    return partial(decode, model), Example(arguments | {"past_key_values": without_windows(cache)}, shapes)
+    return partial(decode, model), Example(
+        arguments | {"past_key_values": without_sliding_windows(cache)}, shapes
+    )
 
 
 def run_decoder(
     model: PreTrainedModel, ids: Tensor, states: Tensor, mask: Tensor | None, cache: Cache | None = None
 ) -> Any:
-    """The decoder of an encoder-decoder model, on what its encoder gave."""
+    """Runs the decoder of an encoder-decoder model on its encoder's `states`."""
     return model(
         decoder_input_ids=ids,
         encoder_outputs=BaseModelOutput(last_hidden_state=states),
@@ -120,7 +135,7 @@ def run_decoder(
 
 
 def _fill_cross_attention(cache: EncoderDecoderCache, run: Callable[[Cache], Any], length: int) -> None:
-    """Computes its keys and values if the cache comes without them, as it does on the first step."""
+    """Computes the cross-attention keys and values if the cache lacks them, as on the first step."""
 
     def layers_of(cache: EncoderDecoderCache) -> list[Any]:
         return cache.cross_attention_cache.layers
@@ -145,7 +160,7 @@ def _fill_cross_attention(cache: EncoderDecoderCache, run: Callable[[Cache], Any
         layer.keys, layer.values = keys, values
 
 
-def _kept(logits: Tensor, last_token_only: bool) -> Tensor:
+def _selected_logits(logits: Tensor, last_token_only: bool) -> Tensor:
     return logits[:, -1].unsqueeze(1) if last_token_only else logits
 
 

@@ -31,17 +31,19 @@ from fx2onnx.verification.compare.trial import Strictness
 from fx2onnx.verification.compare.variation import NUDGES, nudging_layers
 
 _STEPS = 8
-_WIDEST_WINDOW = 128  # that a prompt is made to outgrow
+_WIDEST_WINDOW = 128  # the prompt is made to outgrow a sliding window of up to this many tokens
 _PAST = "past_key_values."
 
 
 @dataclass(frozen=True)
-class Agreement:
+class TokenAgreement:
+    """How many generated tokens were compared with PyTorch's, and how many of them were near ties."""
+
     tokens: int = 0
     ties: int = 0  # where PyTorch picks another token, whose logit is the same within rounding
 
-    def __add__(self, other: "Agreement") -> "Agreement":
-        return Agreement(self.tokens + other.tokens, self.ties + other.ties)
+    def __add__(self, other: "TokenAgreement") -> "TokenAgreement":
+        return TokenAgreement(self.tokens + other.tokens, self.ties + other.ties)
 
 
 class _Generated(NamedTuple):
@@ -50,12 +52,12 @@ class _Generated(NamedTuple):
 
 
 @torch.no_grad()
-def verify_decoder(pretrained: Pretrained, program: Program) -> Agreement:
-    """On a left-padded batch and on a single token, against one pass of PyTorch without a cache."""
+def verify_decoder(pretrained: Pretrained, program: Program) -> TokenAgreement:
+    """Checks generation from a left-padded batch and from one token, against PyTorch with no cache."""
     model = pretrained.model
     window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None) or 0
     longest = max(7, window if window <= _WIDEST_WINDOW else 0)
-    agreement = Agreement()
+    agreement = TokenAgreement()
     with closing(Session(program.model)) as session:
         for lengths in ([longest, 2, 5], [1]):
             ids = token_ids(pretrained, len(lengths), max(lengths))
@@ -72,7 +74,8 @@ def verify_decoder(pretrained: Pretrained, program: Program) -> Agreement:
 
 
 @torch.no_grad()
-def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Program) -> Agreement:
+def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Program) -> TokenAgreement:
+    """Checks generation by the two graphs together, against PyTorch."""
     model, (encode, example) = pretrained.model, encoder_of(pretrained)
     mask = example.arguments.get("attention_mask")
     with closing(Session(encoder.model)) as session:
@@ -98,11 +101,11 @@ def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Pr
 @torch.no_grad()
 def verify_continuation(
     graph: ir.Model, model: PreTrainedModel, source: Source, signature: Signature
-) -> Agreement:
-    """For a model that was exported with its cache: goes on from the example, if the graph's sizes allow."""
+) -> TokenAgreement:
+    """Checks generation onward from an example that has a cache, if the graph's sizes allow."""
     feeds = signature.feeds(source.calls[0])
     if source.is_training() or not _can_continue(graph.graph, model, feeds):
-        return Agreement()
+        return TokenAgreement()
     with closing(Session(graph)) as session:
         made = _generate(graph, session, feeds)
 
@@ -119,19 +122,19 @@ def verify_continuation(
 
 
 def _can_continue(graph: ir.Graph, model: PreTrainedModel, feeds: Mapping[str, Any]) -> bool:
-    is_fixed = {value.name: [isinstance(size, int) for size in value.shape or ()] for value in graph.inputs}
+    is_static = {value.name: [isinstance(size, int) for size in value.shape or ()] for value in graph.inputs}
     past = [name for name in feeds if name.startswith(_PAST) and ".encoder." not in name]
     ids = f"{_prefix_in(feeds)}input_ids"
     if not past or ids not in feeds or graph.outputs[0].name != "logits":
         return False
     presents = {str(value.name).replace("present.", _PAST) for value in graph.outputs}
-    if is_fixed.keys() != feeds.keys() or not presents.issuperset(past):  # the file has other names
+    if is_static.keys() != feeds.keys() or not presents.issuperset(past):  # the file has other names
         return False
     moving = _advanced(feeds, feeds[ids][:, -1:])
     longest = getattr(model.config, "max_position_embeddings", None)
     return (
-        not any(is_fixed[name][2] for name in past)
-        and all(new.shape == feeds[name].shape or not is_fixed[name][1] for name, new in moving.items())
+        not any(is_static[name][2] for name in past)
+        and all(new.shape == feeds[name].shape or not is_static[name][1] for name, new in moving.items())
         and all(tensor.ndim == 2 for tensor in moving.values())
         and feeds.keys() <= {*moving, *past, *(name for name in feeds if "encoder" in name), "attention_mask"}
         and max(feeds[name].shape[2] for name in past) + feeds[ids].shape[1] + _STEPS
@@ -144,7 +147,7 @@ def _prefix_in(inputs: Mapping[str, Any]) -> str:
 
 
 def _advanced(inputs: Mapping[str, Any], tokens: Tensor, *, has_cache: bool = True) -> dict[str, Tensor]:
-    """Those inputs that change when `tokens` come next."""
+    """The new values of the inputs that change when `tokens` come next."""
     prefix = _prefix_in(inputs)
     following = {
         "input_ids": lambda _: tokens,
@@ -187,20 +190,20 @@ def _generate(graph: ir.Model, session: Session, feeds: Mapping[str, Any]) -> _G
     return _Generated(stacked.argmax(2), stacked)
 
 
-def _compare(graph: ir.Model, model: nn.Module, made: _Generated, score: Callable[[], Any]) -> Agreement:
-    """The first result of `score` is PyTorch's logits, which end with those for the generated tokens."""
-    expected, lineage = score()[0][:, -_STEPS:], Lineages(graph.graph)[graph.graph.outputs[0]]
-    tolerance, wanted = Strictness().tolerance_for(lineage), expected.argmax(2)
-    nudged = []
+def _compare(graph: ir.Model, model: nn.Module, made: _Generated, score: Callable[[], Any]) -> TokenAgreement:
+    """Compares the generated logits with PyTorch's, which are the last steps of `score()[0]`."""
+    expected, budget = score()[0][:, -_STEPS:], Lineages(graph.graph)[graph.graph.outputs[0]]
+    tolerance, wanted = Strictness().tolerance_for(budget), expected.argmax(2)
+    perturbed = []
     if any(describe_difference(a, b, tolerance) for a, b in zip(made.logits.unbind(1), expected.unbind(1))):
         with nudging_layers(model, torch.Generator().manual_seed(0)):
-            nudged = [score()[0][:, -_STEPS:] for _ in range(NUDGES)]
+            perturbed = [score()[0][:, -_STEPS:] for _ in range(NUDGES)]
     for step in range(_STEPS):
-        nearby = [logits[:, step] for logits in nudged]
+        nearby = [logits[:, step] for logits in perturbed]
         if fault := describe_difference(made.logits[:, step], expected[:, step], tolerance, nearby):
             tokens = f"{made.tokens[:, step].tolist()}, and PyTorch {wanted[:, step].tolist()}"
             raise _mismatch(f"At step {step + 1} the graph picks {tokens}. The logits tensor {fault}")
-    return Agreement(wanted.numel(), int((wanted != made.tokens).sum()))
+    return TokenAgreement(wanted.numel(), int((wanted != made.tokens).sum()))
 
 
 def _mismatch(what: str) -> VerificationError:

@@ -20,12 +20,14 @@ MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_mer
 
 
 class Graph(NamedTuple):
+    """A function to export as one file, with its example."""
+
     function: Callable[..., Any]
     example: Example
 
 
 def graphs_of(pretrained: Pretrained, last_token_logits: bool) -> dict[str, Graph]:
-    """By file name."""
+    """The graphs of the model's task, by file name."""
     model, task = pretrained.model, pretrained.task
     if task.graphs == "decoder":
         return {MODEL: Graph(*cached_decoder(pretrained, last_token_logits))}
@@ -34,10 +36,12 @@ def graphs_of(pretrained: Pretrained, last_token_logits: bool) -> dict[str, Grap
         decoder = cross_attending_decoder(pretrained, example, last_token_logits)
         return {ENCODER: Graph(encode, example), DECODER: Graph(*decoder)}
 
-    is_halved = task in (FEATURES, SENTENCES) and model.config.is_encoder_decoder
-    body = model.get_encoder() if is_halved else model
+    is_encoder_only = task in (FEATURES, SENTENCES) and model.config.is_encoder_decoder
+    body = model.get_encoder() if is_encoder_only else model
     example = example_for(pretrained, body.forward)
-    settings = {"use_cache": False} if getattr(model.config, "use_cache", False) and not is_halved else {}
+    settings = (
+        {"use_cache": False} if getattr(model.config, "use_cache", False) and not is_encoder_only else {}
+    )
     has_random_pooler = any("pooler" in name for name in pretrained.untrained)
     outputs = [name for name in task.outputs if not (name == "pooler_output" and has_random_pooler)]
 

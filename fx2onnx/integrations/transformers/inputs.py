@@ -23,6 +23,8 @@ _SAMPLING_RATE = 16_000
 
 
 class Example(NamedTuple):
+    """The keyword arguments of an example call, and their dynamic sizes."""
+
     arguments: dict[str, Any]
     dynamic_shapes: dict[str, Any]
 
@@ -44,18 +46,19 @@ def example_for(pretrained: Pretrained, forward: Callable[..., Any]) -> Example:
 
 
 def takes(forward: Callable[..., Any], name: str) -> bool:
+    """Whether the function has a parameter of this name."""
     return name in inspect.signature(forward).parameters
 
 
-def token_ids(pretrained: Pretrained, rows: int, length: int) -> torch.Tensor:
-    """Words if there is a tokenizer, since a trained model is badly conditioned on noise."""
+def token_ids(pretrained: Pretrained, batch: int, length: int) -> torch.Tensor:
+    """Example ids: of real text if there is a tokenizer, as trained models are ill-conditioned on noise."""
     config, tokenizer = pretrained.model.config.get_text_config(decoder=True), pretrained.tokenizer
-    pool = tokenizer(_TEXT, add_special_tokens=False)["input_ids"] if tokenizer is not None else []
-    if not pool or max(pool) >= config.vocab_size:
+    candidates = tokenizer(_TEXT, add_special_tokens=False)["input_ids"] if tokenizer is not None else []
+    if not candidates or max(candidates) >= config.vocab_size:
         special = [getattr(config, f"{role}_token_id", None) for role in ("pad", "bos", "eos")]
         drawn = np.random.default_rng(0).integers(config.vocab_size, size=101).tolist()
-        pool = [token for token in drawn if token not in special]
-    return torch.tensor(pool)[torch.arange(rows * length).view(rows, length) % len(pool)]
+        candidates = [token for token in drawn if token not in special]
+    return torch.tensor(candidates)[torch.arange(batch * length).view(batch, length) % len(candidates)]
 
 
 def _text(pretrained: Pretrained) -> Example:

@@ -16,13 +16,15 @@ from fx2onnx.core.errors import InputError, Problem, WarningKind
 from fx2onnx.core.warning import warn
 from fx2onnx.integrations.huggingface.repository import Repository
 from fx2onnx.integrations.transformers.buffers import computed_buffers
-from fx2onnx.integrations.transformers.request import Request
+from fx2onnx.integrations.transformers.request import PretrainedRequest
 from fx2onnx.integrations.transformers.tasks import Task, choose_task
 from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A loaded model, with its task and whatever prepares its inputs."""
+
     repository: Repository
     task: Task
     model: PreTrainedModel
@@ -33,7 +35,8 @@ class Pretrained:
     checkpoint: Path | None  # set if the model is on the meta device
 
 
-def load_pretrained(request: Request, *, may_stream: bool = False) -> Pretrained:
+def load_pretrained(request: PretrainedRequest, *, may_stream: bool = False) -> Pretrained:
+    """Loads the model. With `may_stream`, it stays on the meta device if its checkpoint allows."""
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # for weights that the checkpoint lacks
         repository = Repository(request.model, request.revision, request.trust_remote_code)
@@ -60,17 +63,17 @@ def load_pretrained(request: Request, *, may_stream: bool = False) -> Pretrained
 
 
 def _auto_class(task: Task, config: PreTrainedConfig) -> Any:
-    is_half_of_a_model = (config.architectures or [""])[0].endswith("EncoderModel")
-    has_own_class = is_half_of_a_model and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    is_encoder_only = (config.architectures or [""])[0].endswith("EncoderModel")
+    has_own_class = is_encoder_only and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
     if has_own_class and task.auto_class == "AutoModel":
         return transformers.AutoModelForTextEncoding
     return getattr(transformers, task.auto_class)
 
 
 def _on_meta_device(
-    repository: Repository, auto_class: Any, config: PreTrainedConfig, request: Request
+    repository: Repository, auto_class: Any, config: PreTrainedConfig, request: PretrainedRequest
 ) -> PreTrainedModel | None:
-    """None unless the checkpoint, read as it is, gives just the model that `from_pretrained` would."""
+    """The model without weights, or None if its raw checkpoint is not what `from_pretrained` loads."""
     if hasattr(config, "quantization_config"):
         return None
     with repository.loading("the model"), torch.device("meta"):
@@ -81,13 +84,11 @@ def _on_meta_device(
     is_mixed = model._keep_in_fp32_modules or model._keep_in_fp32_modules_strict
     if is_converted or (is_mixed and request.torch_dtype != torch.float32):
         return None
-    members, folder = (
-        ModuleState(model),
-        repository.fetch(["model*.safetensors", "model.safetensors.index.json"]),
-    )
+    state = ModuleState(model)
+    folder = repository.fetch(["model*.safetensors", "model.safetensors.index.json"])
     with suppress(InputError):
-        given = streamed_weights(members.tensors, read_checkpoint(folder)) | computed_buffers(members.modules)
-        if given.keys() >= members.tensors.keys():
+        given = streamed_weights(state.tensors, read_checkpoint(folder)) | computed_buffers(state.modules)
+        if given.keys() >= state.tensors.keys():
             return model
     return None
 
@@ -121,7 +122,7 @@ def _optional(repository: Repository, auto_class: Any) -> Any:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Its progress bars and its table of unused weights would bury the one warning that matters."""
+    """Silences transformers' progress bars and loading reports, which would bury our warnings."""
     log = transformers.logging
     verbosity, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error()

@@ -38,6 +38,6 @@ def verify_generation(graph: ir.Model, source: Source, signature: Signature) -> 
 
 
 def _is_pretrained(model: Any) -> bool:
-    """Importing the base class takes seconds, and a program that has not done so has no such model."""
+    """Whether the model is a `PreTrainedModel`. Does not import that class, which takes seconds."""
     models = sys.modules.get("transformers.modeling_utils")
     return models is not None and isinstance(model, models.PreTrainedModel)

@@ -31,7 +31,7 @@ def _at_largest(tokens: Tensor, scores: Tensor) -> Tensor:
     return tokens.gather(1, scores.argmax(1, keepdim=True).expand(-1, -1, tokens.shape[2])).squeeze(1)
 
 
-# Of tokens and their mask, by the mode's name and that of its older flag. The order is that of the result.
+# Pooling functions of (tokens, mask), by the mode's name and its older flag's. Results join in this order.
 _MODES: dict[tuple[str, str], Callable[[Tensor, Tensor], Tensor]] = {
     ("cls", "cls_token"): _at_largest,
     ("max", "max_tokens"): lambda x, mask: x.masked_fill(mask == 0, -torch.inf).amax(1),
@@ -43,11 +43,14 @@ _MODES: dict[tuple[str, str], Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class SentenceHead(nn.Module):
+    """Pools token embeddings in one or more modes, joins the results, and applies further layers."""
+
     def __init__(self, modes: list[Callable[[Tensor, Tensor], Tensor]], layers: list[nn.Module]) -> None:
         super().__init__()
         self.modes, self.after_pooling = modes, nn.Sequential(*layers)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """The sentence embeddings, from tokens of [batch, length, width] and their mask."""
         # In float32, since a sum over many tokens overflows float16.
         pooled = [mode(tokens.float(), mask.unsqueeze(2).float()) for mode in self.modes]
         return self.after_pooling(torch.cat(pooled, 1).to(tokens.dtype))
@@ -59,6 +62,7 @@ class _Normalize(nn.Module):
 
 
 def sentence_head(repository: Repository) -> SentenceHead:
+    """The head that the repository's modules.json describes, with its weights."""
     with repository.loading("modules.json"):
         steps = [(m["type"].rpartition(".")[2], m["path"]) for m in repository.read_json("modules.json")]
         if [kind for kind, _ in steps[:2]] != ["Transformer", "Pooling"]:

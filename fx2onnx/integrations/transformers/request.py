@@ -11,8 +11,8 @@ _DTYPES = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
-class Request:
-    """As the arguments of `export_pretrained`. They are checked before anything is downloaded."""
+class PretrainedRequest:
+    """The arguments of `export_pretrained` that choose the model, checked before any download."""
 
     model: str
     task: str | None = None
@@ -31,4 +31,5 @@ class Request:
 
     @property
     def torch_dtype(self) -> torch.dtype:
+        """`dtype` as a `torch.dtype`."""
         return getattr(torch, self.dtype)

@@ -11,6 +11,8 @@ from fx2onnx.core.errors import InputError, Problem
 
 @dataclass(frozen=True)
 class Task:
+    """What a folder computes: the auto class that loads the model, its graphs, and their outputs."""
+
     name: str
     auto_class: str
     graphs: Literal["single", "decoder", "encoder-decoder"] = "single"
@@ -57,7 +59,7 @@ TASKS = (
 
 
 def tasks_named(name: str) -> list[Task]:
-    """Takes the names of transformers' pipelines and of optimum too."""
+    """The tasks that go by a name, which may also be that of a transformers pipeline or of optimum."""
     plain = name.removesuffix("-with-past")
     if tasks := [task for task in TASKS if plain in (task.name, *task.aliases)]:
         return tasks
@@ -65,6 +67,7 @@ def tasks_named(name: str) -> list[Task]:
 
 
 def choose_task(name: str | None, config: PreTrainedConfig, has_pooling: bool) -> Task:
+    """The named task, or else the one that the model's architecture is for. Raises if it cannot be done."""
     possible = [task for task in TASKS if task.class_names(config) and (has_pooling or task is not SENTENCES)]
     architecture = (config.architectures or [""])[0]
     if name is not None:
@@ -73,7 +76,8 @@ def choose_task(name: str | None, config: PreTrainedConfig, has_pooling: bool) -
             what = "The model has no modules.json that says how to pool its tokens into a sentence"
     else:
         wanted = [task for task in possible if architecture in task.class_names(config)]
-        wanted += [FEATURES] * architecture.endswith("EncoderModel")
+        if architecture.endswith("EncoderModel"):
+            wanted.append(FEATURES)
         # An embedding model often keeps the name of the language model that it was trained from.
         if has_pooling and not any(task.name.endswith("classification") for task in wanted):
             wanted = [SENTENCES]

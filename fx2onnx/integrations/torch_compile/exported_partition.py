@@ -15,7 +15,7 @@ from fx2onnx.api.export import export
 from fx2onnx.api.program import Program
 from fx2onnx.core.dtypes import onnx_dtype
 from fx2onnx.core.errors import ExportError, InputError, UnsupportedError, WarningKind, brief
-from fx2onnx.integrations.torch_compile.aot import size_name, usual_value
+from fx2onnx.integrations.torch_compile.aot import size_hint, size_name
 from fx2onnx.integrations.torch_compile.partition import Partition
 from fx2onnx.integrations.torch_compile.settings import Settings
 from fx2onnx.runtime.session import Session, from_ort, import_onnxruntime, session_settings
@@ -26,12 +26,15 @@ aten = torch.ops.aten
 _DTYPE_OF_NUMBER = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-class NotForAllSizes(ExportError):
+class RestrictedExport(ExportError):
     """The export holds only for some of the sizes that Dynamo's graph holds for."""
 
 
-class Kernel:
-    """ONNX tensors are contiguous, so others cross over with their axes in the order that memory has them."""
+class ExportedPartition:
+    """A partition as an ONNX Runtime session, called with the values of the partition's inputs.
+
+    ONNX tensors are contiguous, so a tensor is passed with its axes permuted into their order in memory.
+    """
 
     def __init__(
         self,
@@ -42,17 +45,19 @@ class Kernel:
         is_dynamic: bool,
         settings: Settings,
     ) -> None:
-        core = _Core(module, part, dict(zip(part.inputs, values)), frozen, is_dynamic)
-        program = _exported(core, settings)
+        subgraph = _PartitionModule(module, part, dict(zip(part.inputs, values)), frozen, is_dynamic)
+        program = _exported(subgraph, settings)
         if settings.folder is not None:
-            _keep(program, Path(settings.folder))
+            _save_numbered(program, Path(settings.folder))
         self._session = Session(
             program.model, functools.partial(_start, providers=settings.providers)
         ).session
-        self._inputs = [(node.name, part.inputs.index(node), order) for node, order in core.inputs.items()]
+        self._inputs = [
+            (node.name, part.inputs.index(node), order) for node, order in subgraph.inputs.items()
+        ]
         self._outputs = [
             (value.name or "", node.meta["val"], order and _inverse(order))
-            for value, node, order in zip(program.model.graph.outputs, part.computed, core.output_orders)
+            for value, node, order in zip(program.model.graph.outputs, part.computed, subgraph.output_orders)
         ]
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
@@ -75,10 +80,10 @@ class Kernel:
 
 
 class RuntimeFailure(InputError, RuntimeError):
-    """As eager raises a RuntimeError for a bad index or the like."""
+    """ONNX Runtime rejected a call. A RuntimeError too, as eager raises for a bad index."""
 
 
-class _Core:
+class _PartitionModule:
     """The computed part as a module to export, with an example call and its dynamic sizes."""
 
     def __init__(
@@ -147,28 +152,28 @@ class _Core:
         return self._graph.call_function(aten.permute.default, (node, order)) if order else node
 
 
-def _exported(core: _Core, settings: Settings) -> Program:
+def _exported(subgraph: _PartitionModule, settings: Settings) -> Program:
     with warnings.catch_warnings(record=True) as caught, torch.inference_mode(False):
         warnings.simplefilter("always")
         program = export(
-            core.module,
-            tuple(core.example),
-            input_names=[node.name for node in core.inputs],
-            dynamic_shapes=core.dynamic_shapes,
+            subgraph.module,
+            tuple(subgraph.example),
+            input_names=[node.name for node in subgraph.inputs],
+            dynamic_shapes=subgraph.dynamic_shapes,
             target=settings.target,
             verify=False,  # the module is Dynamo's graph, which holds none of the model's Python
             opset_version=settings.opset_version,
             custom_translation_table=settings.custom_translation_table,
         )
     restrictions = [p for p in program.conversion.warnings if p.kind in (WarningKind.RESTRICTED, None)]
-    if restrictions and any(core.dynamic_shapes):
-        raise NotForAllSizes(str(restrictions[0]))
+    if restrictions and any(subgraph.dynamic_shapes):
+        raise RestrictedExport(str(restrictions[0]))
     for warning in caught:
         warnings.warn(warning.message, stacklevel=1)
     return program
 
 
-def _keep(program: Program, folder: Path) -> None:
+def _save_numbered(program: Program, folder: Path) -> None:
     with as_save_error(folder):
         folder.mkdir(parents=True, exist_ok=True)
     paths = (folder / f"graph_{number}.onnx" for number in itertools.count())
@@ -184,7 +189,7 @@ def _start(model: str | bytes, providers: Sequence[Any]) -> Any:
 
 
 def _require_known_layout(part: Partition, tensors: Mapping[fx.Node, torch.Tensor]) -> None:
-    """`as_strided` counts in the memory around a tensor, of which ONNX sees only its own elements."""
+    """Refuses `as_strided` on a slice: it reads the base's storage, which ONNX does not see."""
     if any("as_strided" in str(node.target) for node in part.nodes) and any(
         t.storage_offset() or not t.permute(_memory_order(t) or list(range(t.ndim))).is_contiguous()
         for t in tensors.values()
@@ -198,8 +203,8 @@ def _memory_order(value: Any) -> list[int] | None:
     """The axes from the slowest to the fastest, or None if they are in that order."""
     if not isinstance(value, torch.Tensor):
         return None
-    strides = [usual_value(stride) for stride in value.stride()]
-    moving = [axis for axis, size in enumerate(value.shape) if usual_value(size) != 1 and strides[axis]]
+    strides = [size_hint(stride) for stride in value.stride()]
+    moving = [axis for axis, size in enumerate(value.shape) if size_hint(size) != 1 and strides[axis]]
     by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
     order = [next(by_stride) if axis in moving else axis for axis in range(value.ndim)]
     return None if order == sorted(order) else order

@@ -1,4 +1,4 @@
-"""The files that runtimes read besides the graphs."""
+"""The files that runtimes read besides the graphs: configurations, tokenizers and links."""
 
 import json
 import os
@@ -15,15 +15,15 @@ _USUAL_CONTEXT = 2048
 _SEARCH_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
-def sidecar_of(name: str) -> str:
-    """As transformers.js expects it."""
+def external_data_name(name: str) -> str:
+    """The name of a graph's external data file, as transformers.js expects it."""
     return f"{name}_data"
 
 
-def write_companions(pretrained: Pretrained, programs: Mapping[str, Program], folder: Path) -> None:
-    """For a folder that holds the graphs already."""
+def write_auxiliary_files(pretrained: Pretrained, programs: Mapping[str, Program], folder: Path) -> None:
+    """Writes the auxiliary files into a folder that holds the graphs already."""
     # Copied, not saved anew: other runtimes know the published formats better than transformers' latest.
-    for path in pretrained.repository.companions():
+    for path in pretrained.repository.auxiliary_files():
         shutil.copyfile(path, folder / path.name)
     backend = getattr(pretrained.tokenizer, "backend_tokenizer", None)
     if backend is not None and not (folder / "tokenizer.json").exists():
@@ -33,19 +33,19 @@ def write_companions(pretrained: Pretrained, programs: Mapping[str, Program], fo
             folder / "tokenizer_config.json", {"tokenizer_class": type(pretrained.tokenizer).__name__}
         )
 
-    with_sidecar = [name for name in programs if (folder / sidecar_of(name)).exists()]
-    _write_json(folder / "config.json", _configuration(pretrained, with_sidecar))
-    _link_for_javascript(folder, [*programs, *map(sidecar_of, with_sidecar)])
+    with_external_data = [name for name in programs if (folder / external_data_name(name)).exists()]
+    _write_json(folder / "config.json", _configuration(pretrained, with_external_data))
+    _link_for_javascript(folder, [*programs, *map(external_data_name, with_external_data)])
     if pretrained.task.graphs == "decoder" and (
         settings := _genai_configuration(pretrained, programs[MODEL])
     ):
         _write_json(folder / "genai_config.json", settings)
 
 
-def _configuration(pretrained: Pretrained, with_sidecar: list[str]) -> dict[str, Any]:
+def _configuration(pretrained: Pretrained, with_external_data: list[str]) -> dict[str, Any]:
     settings, dtype = pretrained.repository.settings, str(pretrained.dtype).removeprefix("torch.")
     # For transformers.js, fp32 only means that the files' names have no suffix.
-    javascript = {"dtype": "fp32", "use_external_data_format": dict.fromkeys(with_sidecar, 1)}
+    javascript = {"dtype": "fp32", "use_external_data_format": dict.fromkeys(with_external_data, 1)}
     return {
         # Other runtimes do not know the defaults that an old configuration leaves to transformers.
         **json.loads(pretrained.model.config.to_json_string()),
@@ -57,7 +57,7 @@ def _configuration(pretrained: Pretrained, with_sidecar: list[str]) -> dict[str,
 
 
 def _link_for_javascript(folder: Path, names: list[str]) -> None:
-    """transformers.js looks in onnx/."""
+    """Links the files into onnx/, where transformers.js looks."""
     (folder / "onnx").mkdir()
     for name in names:
         try:
@@ -67,7 +67,7 @@ def _link_for_javascript(folder: Path, names: list[str]) -> None:
 
 
 def _genai_configuration(pretrained: Pretrained, program: Program) -> dict[str, Any] | None:
-    """None unless the cache is what onnxruntime-genai allocates: layers from 0 on, all of one shape."""
+    """onnxruntime-genai's settings, or None unless the cache is layers from 0 on, of one shape."""
     shapes: dict[Any, Any] = {value.name: value.shape for value in program.model.graph.inputs}
     past = {
         name: (shape[1], shape[3]) for name, shape in shapes.items() if name.startswith("past_key_values.")

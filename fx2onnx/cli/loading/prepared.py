@@ -3,93 +3,74 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-import fx2onnx
-from fx2onnx.cli.loading.calls import Binder
+from fx2onnx.cli.loading.calls import InputBinder
 from fx2onnx.cli.loading.exported_source import load_exported
 from fx2onnx.cli.loading.hub_source import load_hub
 from fx2onnx.cli.loading.input_specs import InputSpec, parse_input_specs
+from fx2onnx.cli.loading.options import SourceOptions
 from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.cli.loading.python_source import load_python
-from fx2onnx.cli.loading.source import Request, Source, call_of_literals
+from fx2onnx.cli.loading.source import LoadedSource, SourceRequest, call_of_literals
 from fx2onnx.cli.loading.vision_sources import load_timm, load_torchvision
 from fx2onnx.cli.loading.weights import can_stream, load_weights
-from fx2onnx.cli.options import GraphOptions, SourceOptions
-from fx2onnx.core.errors import WarningKind
 from fx2onnx.core.pytree import map_leaves
 from fx2onnx.core.signature import Call
-from fx2onnx.core.warning import expecting
 
-if TYPE_CHECKING:
-    from fx2onnx.api.program import Program
-
-Loader = Callable[[Request], Source]
+Loader = Callable[[SourceRequest], LoadedSource]
 _LOADER_OF_PREFIX: dict[str, Loader] = {"timm": load_timm, "torchvision": load_torchvision}
 
 
 @dataclass(frozen=True)
-class Subject:
+class PreparedModel:
     """A model that is ready to run, with at least one example call."""
 
     model: Callable[..., Any]
     calls: list[Call]
     dynamic_shapes: Any
-    checkpoint: Path | None = None  # set if the model stays on the meta device, and this is to be streamed
-
-    def export(self, graph: GraphOptions, intermediates: Sequence[str] = ()) -> "Program":
-        first, *others = self.calls
-        # That warning is for those who forgot eval(); here, training mode has to be asked for.
-        with expecting(WarningKind.TRAINING):
-            return fx2onnx.export(
-                self.model,
-                first.args,
-                kwargs=first.kwargs,
-                examples=others,
-                dynamic_shapes=self.dynamic_shapes,
-                weights=self.checkpoint,
-                verify=False,  # the command does that as a step of its own
-                intermediates=intermediates,
-                **graph.keywords(),
-            )
+    checkpoint: Path | None = None  # the weights to stream, if the model stays on the meta device
 
 
-def load(options: SourceOptions, *, may_stream: bool = False, usual_inputs: Sequence[str] = ()) -> Subject:
-    """With `may_stream`, a model that is built on the meta device stays there if its weights allow.
+def load(
+    options: SourceOptions, *, may_stream: bool = False, default_inputs: Sequence[str] = ()
+) -> PreparedModel:
+    """The model and the example calls that the options describe.
 
-    `usual_inputs` are written like `--input`, and serve if neither the options nor the source have any.
+    With `may_stream`, a model that is built on the meta device stays there if its weights allow.
+    `default_inputs` are written like `--input`, and serve if neither the options nor the source have any.
     """
     torch.manual_seed(0)  # so that the same command writes the same bytes
     specs = parse_input_specs(options.input_specs or [])
-    source = load_hub(options) if options.is_from_hub else _load_own(options)
+    source = load_hub(options) if options.is_from_hub else _load_local_or_vision(options)
 
     if source.example is not None and not specs and not options.input_files:
         calls, dynamic_shapes = [source.example], source.dynamic_shapes
     else:
         if not specs and not options.input_files:
-            specs = _named_as(source, parse_input_specs(list(usual_inputs)))
-        calls, dynamic_shapes = Binder(source.signature).bind(specs, options.input_files or [])
+            specs = _named_as(source, parse_input_specs(list(default_inputs)))
+        calls, dynamic_shapes = InputBinder(source.signature).bind(specs, options.input_files or [])
     checkpoint = None if options.is_from_hub else _prepare(source.model, options, may_stream)
     if options.dtype:
         calls = [_converted(call, getattr(torch, options.dtype)) for call in calls]
-    return Subject(source.model, calls, dynamic_shapes, checkpoint)
+    return PreparedModel(source.model, calls, dynamic_shapes, checkpoint)
 
 
-def _named_as(source: Source, specs: list[InputSpec]) -> list[InputSpec]:
-    """A graph's inputs may have been renamed, and then only their order says which is which."""
+def _named_as(source: LoadedSource, specs: list[InputSpec]) -> list[InputSpec]:
+    """The specs, bound by position unless all are named after parameters: a graph may rename inputs."""
     are_parameters = all(spec.name in source.signature.parameters for spec in specs)
     return specs if are_parameters else [replace(spec, name=None) for spec in specs]
 
 
-def _load_own(options: SourceOptions) -> Source:
+def _load_local_or_vision(options: SourceOptions) -> LoadedSource:
     for name in ("task", "revision", "part", "last_token_logits", "trust_remote_code"):
         if getattr(options, name):
             raise bad_input(f"--{name.replace('_', '-')} is for hf: sources only", "Leave it out.")
     loader, name = _loader_of(options.source)
     arguments = call_of_literals(options.arguments or [])
-    return loader(Request(name, arguments, has_weights=options.weights is not None))
+    return loader(SourceRequest(name, arguments, has_weights=options.weights is not None))
 
 
 def _loader_of(source: str) -> tuple[Loader, str]:
@@ -135,7 +116,7 @@ def _prepare(model: Any, options: SourceOptions, may_stream: bool) -> Path | Non
 
 
 def _convert_weights(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Unlike `model.to(dtype)`, these methods leave complex weights complex."""
+    """Converts floating-point weights. Unlike `model.to(dtype)`, it leaves complex ones complex."""
     methods = {torch.float16: model.half, torch.bfloat16: model.bfloat16, torch.float64: model.double}
     methods.get(dtype, model.float)()
 
