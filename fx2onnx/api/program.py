@@ -18,12 +18,14 @@ from fx2onnx.api.checksums import WeightChecksums
 from fx2onnx.api.exported_program import export_with_torch
 from fx2onnx.api.values import values_of_steps, with_outputs
 from fx2onnx.api.weights import replacements_from, with_open_weights
+from fx2onnx.capture.environment.patches import without_garbage_collection
 from fx2onnx.core.errors import InputError, SaveError, VerificationError, brief
 from fx2onnx.core.signature import Call
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.pipeline.stages import build
 from fx2onnx.runtime.session import Session, run_reference, start_session
 from fx2onnx.serialization import save_model
+from fx2onnx.serialization.layout import Layout
 
 if TYPE_CHECKING:
     from fx2onnx.verification import Report
@@ -172,7 +174,9 @@ class Program(torch.onnx.ONNXProgram):
             if done == total:  # before the file takes its place: another thread may have trained meanwhile
                 self._checksums.require_unchanged(SaveError)
 
-        save_model(model, destination, external_data=external_data, progress=advance)
+        with without_garbage_collection():  # a full collection here would take as long as the trace did
+            layout = Layout(model)
+        save_model(layout, destination, external_data=external_data, progress=advance)
 
     def _model_to_save(self, stored: bool, as_inputs: bool) -> ir.Model:
         if stored and not as_inputs:

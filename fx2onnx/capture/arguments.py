@@ -14,7 +14,7 @@ from fx2onnx.capture.autograph.paths.paths import Escalate, active_paths
 from fx2onnx.capture.control_flow.join import JOINABLE
 from fx2onnx.capture.control_flow.lists import JoinError, TracedList
 from fx2onnx.capture.control_flow.record_lists import TracedRecords
-from fx2onnx.capture.control_flow.structured import Branch, cond
+from fx2onnx.capture.control_flow.structured import Conditional, tree_cond
 from fx2onnx.capture.shapes.input_sizes import InputSizes
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.primitives import Primitive
@@ -25,7 +25,7 @@ from fx2onnx.core.types import OptionalType, SequenceType, TensorType
 _WHOLE_MODEL = Site("", (), "model")
 
 
-def stand_ins(tracer: Tracer, sizes: InputSizes, signature: Signature) -> dict[Path, Any]:
+def input_proxies(tracer: Tracer, sizes: InputSizes, signature: Signature) -> dict[Path, Any]:
     """The proxy that the model is given for each input of the graph, by path."""
     return {entry.path: _input_proxy(tracer, sizes, entry) for entry in signature.inputs}
 
@@ -104,24 +104,12 @@ def _for_each_setting(
             value = tracer.results(tracer.primitive(Primitive.CONTENT, (switch,), content)) if is_on else None
         return _for_each_setting(tracer, switches[1:], given, chosen | {entry.path: value}, call)
 
-    return _either(test, call_for)
+    return tree_cond(test, lambda: call_for(True), lambda: call_for(False))
 
 
-def _either(test: Any, call: Callable[[bool], dict[Path, Any]]) -> dict[Path, Any]:
-    paths = []
-
-    def trace_branch(truth_value: bool) -> list[Any]:
-        result = call(truth_value)
-        paths.append(list(result))
-        if paths[0] != paths[-1]:
-            raise JoinError("structured differently")
-        return list(result.values())
-
-    merged = cond(test, lambda: trace_branch(True), lambda: trace_branch(False))
-    return dict(zip(paths[0], merged))
-
-
-def _join_results(conditional: Branch, branches: tuple[Block, Block], escalate: Escalate) -> dict[Path, Any]:
+def _join_results(
+    conditional: Conditional, branches: tuple[Block, Block], escalate: Escalate
+) -> dict[Path, Any]:
     """Joins two paths' results by their leaves alone, since no Python runs after the model returns."""
     paths = active_paths.get()
     first, second = (

@@ -23,7 +23,7 @@ class CustomOperators:
     kept_whole: Collection[OpOverload] = ()
     bodies: Mapping[OpOverload, Callable[..., Any]] = field(default_factory=dict)
 
-    def route(self, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """As `dispatch`, but an operator that is kept whole is recorded without being decomposed."""
         if op in self.kept_whole and not has_complex(args, kwargs):
             return tracer.record(op, args, kwargs)

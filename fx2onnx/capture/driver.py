@@ -10,7 +10,7 @@ import sympy
 from torch import fx
 from torch._ops import OpOverload
 
-from fx2onnx.capture.arguments import call_traced, stand_ins
+from fx2onnx.capture.arguments import call_traced, input_proxies
 from fx2onnx.capture.autograph import Autograph
 from fx2onnx.capture.autograph.guards import UserGuardHandler
 from fx2onnx.capture.autograph.paths.operator_errors import raise_as_eager_would
@@ -94,13 +94,13 @@ def capture(
     call_log: CallLog | None = None,
 ) -> Captured:
     """Traces the model once. Raises `Restart` if it must be traced again, with what `hints` then holds."""
-    members = ModuleState(source.model)
-    trace = _Trace(source, signature, members, hints, state_as_inputs, custom, call_log)
+    module_state = ModuleState(source.model)
+    trace = _Trace(source, signature, module_state, hints, state_as_inputs, custom, call_log)
     try:
         with (
             exclusive(),
             interrupts.held(),
-            call_log.following(trace.tracer, trace.sizes, members) if call_log else nullcontext(),
+            call_log.following(trace.tracer, trace.sizes, module_state) if call_log else nullcontext(),
         ):
             return trace.run()
     except Exhausted as limit:
@@ -131,26 +131,31 @@ class _Trace:
         self,
         source: Source,
         signature: Signature,
-        members: ModuleState,
+        module_state: ModuleState,
         hints: RetraceHints,
         state_as_inputs: bool,
         custom: CustomOperators,
         call_log: CallLog | None,
     ) -> None:
-        self._source, self._signature, self._members, self._hints = source, signature, members, hints
+        self._source, self._signature, self._module_state, self._hints = (
+            source,
+            signature,
+            module_state,
+            hints,
+        )
         self._state_as_inputs, self._custom = state_as_inputs, custom
         shape_env = TracingShapeEnv()
-        self._route = call_log.noting(custom.route) if call_log else custom.route
+        self._route = call_log.logging(custom.dispatch) if call_log else custom.dispatch
         self._is_in_an_operator = False
-        self.tracer = Tracer(shape_env, Inference(shape_env), Locator(members.modules), self._dispatch)
-        self.tracer.weight_names, self.tracer.has_autograd = members.names, hints.has_autograd
+        self.tracer = Tracer(shape_env, Inference(shape_env), Locator(module_state.modules), self._dispatch)
+        self.tracer.weight_names, self.tracer.has_autograd = module_state.names, hints.has_autograd
         self.sizes = InputSizes(shape_env, hints.static_dimensions)
         self._guards = shape_env.guard_handler = UserGuardHandler(self.tracer, self.sizes, hints.autograph)
 
     def run(self) -> Captured:
         """Traces the model, and puts its Python state back whatever happens."""
-        tracer, flow = self.tracer, self._hints.autograph
-        state = self._state = PythonState(self._source, self._members, self._signature, tracer.locator)
+        tracer, autograph = self.tracer, self._hints.autograph
+        state = self._state = PythonState(self._source, self._module_state, self._signature, tracer.locator)
         try:
             with (
                 exporting(),
@@ -162,15 +167,15 @@ class _Trace:
                 Overrides(tracer),
             ):
                 self._declare_state()
-                given = stand_ins(tracer, self.sizes, self._signature)
+                given = input_proxies(tracer, self.sizes, self._signature)
                 tracer.infer.share(self._hints.inferred)
-                with flow.following(tracer, self._guards, state):
+                with autograph.following(tracer, self._guards, state):
                     results = call_traced(tracer, self._signature, given, self._call, state.roots)
                     nodes = [
                         to_graph_value(tracer, value, abstract_value_of(tracer, value))
                         for value in results.values()
                     ]
-                    updates = list(find_updates(tracer, self._members))
+                    updates = list(find_updates(tracer, self._module_state))
         finally:
             state.restore()
         self._restart_for_new_state(updates)
@@ -184,18 +189,21 @@ class _Trace:
             updates,
             self.sizes,
             tracer.shape_env.definitions,
-            Decomposer(tracer.shape_env, tracer.infer, self._custom.route),
+            Decomposer(tracer.shape_env, tracer.infer, self._custom.dispatch),
             [*self._guards.warnings, *warnings],
-            flow.has_converted_python,
+            autograph.has_converted_python,
             caches,
         )
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         """Runs the model from its first state. It runs several times where it has paths of its own."""
-        members, present = self._members, dict(self._members.present_tensors())
-        assigned = (name for name, first in members.tensors.items() if present.get(name, first) is not first)
+        module_state, present = self._module_state, dict(self._module_state.present_tensors())
+        assigned = (
+            name for name, first in module_state.tensors.items() if present.get(name, first) is not first
+        )
         if any(
-            members.is_buffer(n) or identity_of(members.tensors[n]) in self.tracer.weights for n in assigned
+            module_state.is_buffer(n) or identity_of(module_state.tensors[n]) in self.tracer.weights
+            for n in assigned
         ):
             self.tracer.abort(
                 "The model assigns to its buffers, and is traced once for each side of a condition.",
@@ -215,14 +223,14 @@ class _Trace:
                     return self._route(tracer, op, args, kwargs)
                 raise_as_eager_would(paths, op, args, kwargs)
                 result = self._route(tracer, op, args, kwargs)
-                paths.widened.follow(op, args, kwargs, result)
+                paths.promotions.follow(op, args, kwargs, result)
                 return result
         finally:
             self._is_in_an_operator = False
 
     def _declare_state(self) -> None:
         for name, axes in self._hints.state.items():
-            tensor = self._members.tensors[name]
+            tensor = self._module_state.tensors[name]
             dimensions = {axis: Dimension(f"{name}_dim{axis}", declared=False) for axis in axes}
             shape = self.sizes.shape_of(name, tensor, dimensions)
             self.tracer.variable_weights[name] = TensorType.contiguous(tensor.dtype, shape)

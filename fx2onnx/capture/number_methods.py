@@ -7,7 +7,7 @@ Dynamo's in another thread, keeps torch's behaviour.
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from torch.fx.experimental.sym_node import to_node, wrap_node
 
 from fx2onnx.capture.autograph.shims.arithmetic import ARITHMETIC
+from fx2onnx.capture.environment.patches import patched
 from fx2onnx.capture.shapes.number_nodes import NumberNode
 from fx2onnx.capture.tracer.numpy_arrays import from_numpy
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES
@@ -150,14 +151,7 @@ def python_numbers() -> Iterator[None]:
     Enter it inside `Tracer.tracing`, whose own `torch.from_numpy` takes only real arrays.
     """
     patches = [*_PATCHES, (torch, "from_numpy", functools.partial(from_numpy, torch.from_numpy))]
-    originals = [(owner, name, vars(owner).get(name)) for owner, name, _ in patches]
-    try:
-        for owner, name, method in patches:
-            setattr(owner, name, method)
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patched(*patch))
         yield
-    finally:
-        for owner, name, original in originals:
-            if original is not None:
-                setattr(owner, name, original)
-            elif name in vars(owner):
-                delattr(owner, name)

@@ -20,7 +20,7 @@ _LARGEST_FILE = 2**31 - 1024
 
 
 def save_model(
-    model: ir.Model,
+    model: ir.Model | Layout,
     destination: str | os.PathLike[str] | BinaryIO,
     *,
     external_data: bool | None = None,
@@ -30,11 +30,12 @@ def save_model(
     """Writes `model`, leaving whatever was at `destination` as it was unless all goes well.
 
     Args:
+        model: The model, or the layout that has been planned for it.
         external_data: Whether the weights go to an external data file. By default they do only past 2 GB.
         sidecar_name: A file name in the model's folder, by default the model's name plus ".data".
         progress: Called with the bytes written so far and their total.
     """
-    layout = Layout(model)
+    layout = model if isinstance(model, Layout) else Layout(model)
     whole = layout.single_file()
     too_large = size_of(whole) > _LARGEST_FILE
     if too_large and external_data is False:

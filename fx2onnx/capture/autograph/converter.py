@@ -82,7 +82,7 @@ class Autograph:
                     paths.cleanup,
                     type_checks.installed(),
                     unguarded.installed(),
-                    paths.widened.installed(),
+                    paths.promotions.installed(),
                 ):
                     stack.enter_context(manager)
                 for monitor in (state, state.snapshot, paths, paths.handlers, type_checks, unguarded):

@@ -64,7 +64,7 @@ class UserGuardHandler:
             return self._shape_env.guess(expr)
         subject = "the data" if value is None else "a dynamic size"
         what = f"A number depends on {subject}, but {self._autograph.restart_if_rewritable()}."
-        if (values := self._few_values(expr)) and not self.may_be_fixed(expr):
+        if (values := self._few_values(expr)) and not self.may_specialize(expr):
             *tried, last = sorted(values, key=lambda other: other != value)
             return next((n for n in tried if self._both_ways(sympy.Eq(expr, n), what, _NUMBER_REMEDY)), last)
         if value is None or not roots <= {*self._sizes.sizes, *self._sizes.numbers}:
@@ -109,14 +109,14 @@ class UserGuardHandler:
 
         Aborts with `problem` if the example gives the condition no value.
         """
-        if (truth_value := self._shape_env.usual_answer(condition)) is None:
+        if (truth_value := self._shape_env.likely_value(condition)) is None:
             raise Abort(problem)
         self.assume_with_check(condition if truth_value else ~condition, problem.what)
         return truth_value
 
     def prefers_specializing(self, condition: Boolean) -> bool:
         """Whether following the example only specializes sizes that the user did not require dynamic."""
-        if not self._shape_env.is_sure_of(condition) or not self.may_be_fixed(condition):
+        if not self._shape_env.is_sure_of(condition) or not self.may_specialize(condition):
             return False
         return isinstance(condition if self._shape_env.hint(condition) else ~condition, sympy.Eq)
 
@@ -173,7 +173,7 @@ class UserGuardHandler:
         self._tracer.primitive(Primitive.CHECK, (Symbolic(condition), message), None)
         self._shape_env.note(condition)
 
-    def may_be_fixed(self, expr: sympy.Expr) -> bool:
+    def may_specialize(self, expr: sympy.Expr) -> bool:
         """Whether the expression depends only on input sizes that may be specialized."""
         roots = self._shape_env.roots(expr)
         return roots <= self._sizes.sizes.keys() and not any(map(self._sizes.required_name, roots))

@@ -124,4 +124,4 @@ def _for_symbolic(paths: Paths, site: Site, stops: Block, elements: SymbolicIter
 
 
 def _may_specialize(paths: Paths, length: Any) -> bool:
-    return length is not None and paths.guards.may_be_fixed(length.node.expr)
+    return length is not None and paths.guards.may_specialize(length.node.expr)

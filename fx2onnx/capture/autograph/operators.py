@@ -112,7 +112,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 def subject(value: Any) -> Any:
     """The subject of a `match` that is left to Python, with plain bools, since `case True` uses `is`."""
     if (paths := active_paths.get(None)) is not None:
-        paths.widened.observe(value)
+        paths.promotions.observe(value)
     if type(value) in (tuple, list):
         items = [subject(item) for item in value]
         return value if all(map(operator.is_, items, value)) else type(value)(items)

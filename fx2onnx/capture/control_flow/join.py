@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.control_flow.lists import JoinError, TracedList, join_sequences
 from fx2onnx.capture.shapes.layouts import DimOrder, dense_order, dense_type
-from fx2onnx.capture.tracer.scalars import DTYPE_OF_KIND, NUMBER_TYPES, kind_of
+from fx2onnx.capture.tracer.scalars import DTYPE_OF_KIND, NUMBER_TYPES, number_type_of
 from fx2onnx.capture.tracer.tensors import Storage, Traced
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.primitives import Primitive
@@ -32,7 +32,7 @@ def flatten_joinable(tree: Any) -> tuple[list[Any], pytree.TreeSpec]:
 def abstract_value_of(tracer: Tracer, value: Any) -> AbstractValue:
     """The type of a tensor, list, number or node, without its layout."""
     if isinstance(value, NUMBER_TYPES):
-        return kind_of(value)
+        return number_type_of(value)
     if isinstance(value, TracedList):
         return replace(value.typed, kinds=value.kinds)
     typed = tracer.traced(value).storage_view.type if isinstance(value, Tensor) else value.meta["type"]
@@ -119,7 +119,7 @@ def lay_out(value: Any, order: DimOrder | None) -> Any:
     return value
 
 
-def memory_of(tracer: Tracer, value: Any) -> Storage | None:
+def storage_of(tracer: Tracer, value: Any) -> Storage | None:
     """The storage of a tensor or a traced list, or None for any other value."""
     if isinstance(value, TracedList):
         return value.storage

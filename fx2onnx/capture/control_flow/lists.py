@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.environment.signals import as_in_eager
-from fx2onnx.capture.tracer.scalars import DTYPE_OF_KIND, NUMBER_TYPES, kind_of
+from fx2onnx.capture.tracer.scalars import DTYPE_OF_KIND, NUMBER_TYPES, number_type_of
 from fx2onnx.capture.tracer.tensors import Storage, mark_may_alias
 from fx2onnx.capture.tracer.tracer import Tracer, active_tracer
 from fx2onnx.core.primitives import Primitive
@@ -300,7 +300,7 @@ class TracedList(DynamicList):
 
     def _add(self, primitive: Primitive, place: tuple[Any, ...], item: Any) -> None:
         self.tracer.on_stored(item)
-        number = kind_of(item) if isinstance(item, NUMBER_TYPES) else None
+        number = number_type_of(item) if isinstance(item, NUMBER_TYPES) else None
         if number is not None:
             item = self.tracer.record(aten.scalar_tensor.default, (item,), {"dtype": DTYPE_OF_KIND[number]})
         if not isinstance(item, Tensor):

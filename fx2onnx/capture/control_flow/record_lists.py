@@ -102,7 +102,7 @@ def can_vary(items: Sequence[Any]) -> bool:
     return all(any(isinstance(leaf, _VARIABLE) for _, leaf in leaves(item)) for item in items)
 
 
-def varying_list(tracer: Tracer, items: Sequence[Any], sample: Any) -> DynamicList:
+def dynamic_list_of(tracer: Tracer, items: Sequence[Any], sample: Any) -> DynamicList:
     """A list that holds `items`, and will hold the like of `sample`."""
     if isinstance(sample, _VARIABLE):
         return TracedList.of(tracer, items)

@@ -20,12 +20,12 @@ from fx2onnx.capture.control_flow.join import (
     from_graph_value,
     join,
     lay_out,
-    memory_of,
+    storage_of,
     to_graph_value,
     type_in_graph,
 )
 from fx2onnx.capture.control_flow.lists import JoinError
-from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, kind_of, truth_of
+from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, number_type_of, truth_of
 from fx2onnx.capture.tracer.tensors import MaybeClobbered, Storage, mark_may_alias
 from fx2onnx.capture.tracer.tracer import Scope, Tracer, active_tracer
 from fx2onnx.core.equality import same_value
@@ -40,14 +40,14 @@ def condition_of(tracer: Tracer, test: Any) -> bool | Symbolic:
     """The truth of a tensor or a number, as a bool if it is known. No guard is evaluated."""
     if isinstance(test, Tensor):
         test = truth_of(tracer, test)
-    elif kind_of(test) is not bool:
+    elif number_type_of(test) is not bool:
         test = test != 0
     condition = tracer.shape_env.unwrap(test)
     known = tracer.shape_env.implied(condition.expr) if isinstance(condition, Symbolic) else None
     return condition if known is None else known
 
 
-class Branch:
+class Conditional:
     """An If being recorded. Trace each of its two branches, then `merge` their results."""
 
     def __init__(self, tracer: Tracer, condition: Symbolic) -> None:
@@ -56,7 +56,7 @@ class Branch:
         self._outer_symbols = tracer.shape_env.in_scope()
 
     @contextmanager
-    def arm(self, taken: bool) -> Iterator[None]:
+    def branch(self, taken: bool) -> Iterator[None]:
         """Within this, nodes go into the branch for `taken`, where the condition has that value."""
         with self._tracer.inside(self._scopes[taken]):
             self._tracer.shape_env.note((self.condition if taken else ~self.condition).expr)
@@ -66,7 +66,7 @@ class Branch:
         """The join of the two branches' values. Raises `JoinError` if there is none."""
         avals = []
         for taken, value in ((True, if_true), (False, if_false)):
-            with self.arm(taken):
+            with self.branch(taken):
                 avals.append(abstract_value_of(self._tracer, value))
         return join(self._tracer, avals[0], avals[1], self._tracer.shape_env.hint(self.condition.expr))
 
@@ -85,7 +85,7 @@ class Branch:
         outputs = [*passed, *updates.values()]
         avals = [self.abstract_value_of(*pair) for pair in outputs]
         for side, (taken, scope) in enumerate(self._scopes.items()):
-            with self.arm(taken):
+            with self.branch(taken):
                 scope.graph.output(
                     tuple(to_graph_value(tracer, pair[side], aval) for pair, aval in zip(outputs, avals))
                 )
@@ -99,7 +99,7 @@ class Branch:
         for pair, item, aval in zip(passed, items, avals):
             order, other = (dim_order_of(tracer, value) for value in pair)
             results.append(lay_out(from_graph_value(tracer, item, aval), order if order == other else None))
-            mark_may_alias(memory_of(tracer, results[-1]), *(memory_of(tracer, value) for value in pair))
+            mark_may_alias(storage_of(tracer, results[-1]), *(storage_of(tracer, value) for value in pair))
         return [results.pop(0) if choice is None else choice for choice in merged]
 
     def _choice_of_numbers(self, if_true: Any, if_false: Any) -> Any:
@@ -107,12 +107,14 @@ class Branch:
         if not isinstance(if_true, NUMBER_TYPES) or not isinstance(if_false, NUMBER_TYPES):
             return None
         shape_env, test = self._tracer.shape_env, self.condition.expr
-        if {kind_of(if_true), kind_of(if_false)} == {int, float}:
+        if {number_type_of(if_true), number_type_of(if_false)} == {int, float}:
             if_true, if_false = torch.sym_float(if_true), torch.sym_float(if_false)
         a, b = (expr_of(shape_env.unwrap(number)) for number in (if_true, if_false))
-        if kind_of(if_true) is not kind_of(if_false) or not all(map(self._outer_symbols, (a, b))):
+        if number_type_of(if_true) is not number_type_of(if_false) or not all(
+            map(self._outer_symbols, (a, b))
+        ):
             return None
-        if kind_of(if_true) is bool:
+        if number_type_of(if_true) is bool:
             choice = a if a == b else (test & a) | (~test & b)
             is_short = len(choice.atoms(Relational)) <= _MOST_TESTS_IN_A_FLAG
             return shape_env.wrap(from_expr(_simplified(choice))) if is_short else None
@@ -134,9 +136,9 @@ def cond(test: Any, if_true: Callable[[], Sequence[Any]], if_false: Callable[[],
     condition = condition_of(tracer, test)
     if not isinstance(condition, Symbolic):
         return list(if_true() if condition else if_false())
-    conditional, results = Branch(tracer, condition), []
+    conditional, results = Conditional(tracer, condition), []
     for taken, function in ((True, if_true), (False, if_false)):
-        with conditional.arm(taken):
+        with conditional.branch(taken):
             results.append(function())
     return conditional.merge(list(zip(*results, strict=True)))
 
@@ -189,7 +191,7 @@ class _LoopBody:
     def __init__(self, tracer: Tracer, carries: Sequence[Any]) -> None:
         self._tracer, self._carries = tracer, list(carries)
         self._avals = [abstract_value_of(tracer, carry) for carry in carries]
-        self._sources = [[memory_of(tracer, carry)] for carry in carries]  # what each may be an alias of
+        self._sources = [[storage_of(tracer, carry)] for carry in carries]  # what each may be an alias of
         self._aliased_pairs: set[tuple[int, int]] = set()  # the carries that may be aliases of each other
         self._orders = [dim_order_of(tracer, carry) for carry in carries]
         self._written: dict[Storage, AbstractValue] = {}
@@ -212,7 +214,7 @@ class _LoopBody:
                 for f in self._avals
             ]
             inputs = list(map(lay_out, inputs, self._orders))
-            storages = [memory_of(tracer, value) for value in inputs]
+            storages = [storage_of(tracer, value) for value in inputs]
             for own, sources in zip(storages, self._sources):
                 mark_may_alias(own, *sources)
             for first, second in sorted(self._aliased_pairs):
@@ -230,7 +232,7 @@ class _LoopBody:
     def _refine_aliases(self) -> bool:
         """Adds the aliases that one iteration leaves in the carries for the next. True if any is new."""
         known = len(self._aliased_pairs), sum(map(len, self._sources))
-        storages = (memory_of(self._tracer, value) for value in self._iteration.carries)
+        storages = (storage_of(self._tracer, value) for value in self._iteration.carries)
         groups = [[own, *own.may_alias] if own is not None else [] for own in storages]
         for position, (group, sources) in enumerate(zip(groups, self._sources)):
             sources += [m for m in group if m.depth < len(self._tracer.scopes) and m not in sources]
@@ -253,7 +255,7 @@ class _LoopBody:
             if dim_order_of(tracer, value) != orders[position]:
                 self._orders[position] = None
             self._avals[position] = self._widened(self._avals[position], abstract_value_of(tracer, value))
-            storage = memory_of(tracer, value)
+            storage = storage_of(tracer, value)
             if storage in self._scope.written and storage not in self._sources[position]:
                 self._sources[position].append(storage)
         for storage, node in self._scope.written.items():
@@ -316,7 +318,7 @@ class _LoopBody:
         finals = [from_graph_value(tracer, item, aval) for item, aval in zip(items, self._avals)]
         finals = list(map(lay_out, finals, self._orders))
         for final, last, sources in zip(finals, iteration.carries, self._sources):
-            mark_may_alias(memory_of(tracer, final), memory_of(tracer, last), *sources)
+            mark_may_alias(storage_of(tracer, final), storage_of(tracer, last), *sources)
         for storage, content in (dict(zip(self._written, items[len(finals) :])) | self._clobbered).items():
             tracer.overwrite(storage, content)
         return finals, [tracer.results(item) for item in items[len(avals) :]]

@@ -102,7 +102,7 @@ def without_garbage_collection() -> Iterator[None]:
 
 
 @contextmanager
-def quiet_shape_functions() -> Iterator[None]:
+def quiet_meta_functions() -> Iterator[None]:
     """Silences the tracebacks that fake tensors log, also for failures that we provoke on purpose."""
     with interrupts.held(), patched(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
         yield
@@ -118,7 +118,7 @@ def _expected_hidden_size(rnn: nn.RNNBase, x: torch.Tensor, batch_sizes: torch.T
 def exporting() -> Iterator[None]:
     """Sets torch's export flags for the block. Libraries read them to choose code that ignores the data."""
     with ExitStack() as stack:
-        stack.enter_context(quiet_shape_functions())
+        stack.enter_context(quiet_meta_functions())
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # also for the bodies of torch.cond
         stack.enter_context(_compiling_state_context())
         stack.enter_context(patched(nn.RNNBase, "get_expected_hidden_size", _expected_hidden_size))

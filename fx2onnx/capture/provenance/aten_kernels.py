@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fx2onnx.capture.environment.patches import quiet_shape_functions
+from fx2onnx.capture.environment.patches import quiet_meta_functions
 from fx2onnx.core.op_schemas import arguments_of
 from fx2onnx.core.types import TensorType
 
@@ -81,7 +81,7 @@ def _followed(op: OpOverload, arguments: Mapping[str, Any], device: torch.device
             return torch.empty_strided(arg.shape, arg.strides, dtype=arg.dtype, device=device)  # type: ignore[arg-type]
         return [fake(item) for item in arg] if isinstance(arg, (tuple, list)) else arg
 
-    with quiet_shape_functions(), torch.no_grad(), FakeTensorMode(allow_fallback_kernels=False):
+    with quiet_meta_functions(), torch.no_grad(), FakeTensorMode(allow_fallback_kernels=False):
         args = [fake(arguments[a.name]) for a in arguments_of(op) if not a.is_keyword]
         kwargs = {a.name: fake(arguments[a.name]) for a in arguments_of(op) if a.is_keyword}
         with _KernelRecorder() as recorder:

@@ -60,7 +60,7 @@ class CallLog:
         with hooking_outputs(members, self._is_watched, self._log_output):
             yield
 
-    def noting(self, dispatch: Callable[..., Any]) -> Callable[..., Any]:
+    def logging(self, dispatch: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a dispatch function so that it logs each outermost call."""
         return functools.partial(self._log_call, logging_definitions(dispatch))
 

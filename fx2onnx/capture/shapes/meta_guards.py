@@ -81,6 +81,9 @@ class MetaGuardHandler:
         """Records a condition that the graph must check."""
         self.assumptions.append(condition)
 
+    def check(self, condition: Boolean) -> None:
+        """Does nothing: meta functions compute sizes, which always fit in the graph's numbers."""
+
     def doubtful_guards(self) -> dict[Boolean, bool]:
         """The guards whose values the example contradicts or cannot confirm."""
         given = self.small_size_guards | self.guards

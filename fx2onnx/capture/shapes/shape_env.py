@@ -55,6 +55,9 @@ class GuardHandler(Protocol):
     def assume_with_check(self, condition: Boolean, reason: str = "") -> None:
         """Takes note that the nodes just recorded are right only where the condition holds."""
 
+    def check(self, condition: Boolean) -> None:
+        """Makes the graph fail where the condition does not hold, if the model's own code is running."""
+
 
 class TracingShapeEnv(ShapeEnv):
     """Makes symbols, and holds their hints, ranges and definitions, and each branch's facts."""
@@ -176,7 +179,7 @@ class TracingShapeEnv(ShapeEnv):
         """Whether the example decides the condition: not if it is data-dependent, nor inside a branch."""
         return len(self.facts.maps) == 1 and self.hint(condition) is not None
 
-    def usual_answer(self, condition: Boolean) -> bool | None:
+    def likely_value(self, condition: Boolean) -> bool | None:
         """The condition's value in the example, or else when no selection is empty. Otherwise None."""
         if (hint := self.hint(condition)) is not None:
             return hint
@@ -287,9 +290,8 @@ class TracingShapeEnv(ShapeEnv):
             raise Refusal(
                 f"{otherwise}, which ONNX cannot hold. Keep to numbers for which {label(condition)}."
             )
-        # Only the handler for the model's own code records checks. Meta functions compute sizes, which fit.
-        if known is None and (check := getattr(self.guard_handler, "check", None)):
-            check(condition)
+        if known is None:
+            self.guard_handler.check(condition)
 
     def substitute(self, symbol: sympy.Symbol, replacement: Number) -> None:
         """Replaces a symbol from now on, as when it is specialized or unified with another."""

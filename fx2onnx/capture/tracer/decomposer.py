@@ -11,7 +11,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from fx2onnx.capture.environment.locations import Locator
-from fx2onnx.capture.environment.patches import quiet_shape_functions
+from fx2onnx.capture.environment.patches import quiet_meta_functions
 from fx2onnx.capture.environment.signals import Abort
 from fx2onnx.capture.shapes.inference import Inference, call_key, sizes_in
 from fx2onnx.capture.shapes.meta_guards import GuardSensitivity, MetaGuardHandler
@@ -59,7 +59,7 @@ class Decomposer:
         for function in () if key in self._known else decompositions_of(op):
             try:
                 with (
-                    quiet_shape_functions(),
+                    quiet_meta_functions(),
                     self._shape_env.handling_guards(_NoSpecialization(self._shape_env)),
                 ):
                     self._known[key] = self._explore(op, function, args, kwargs)

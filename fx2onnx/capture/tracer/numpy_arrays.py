@@ -90,7 +90,7 @@ def _must_vary(numbers: Any) -> bool:
         return False
     exprs = [number.node.expr for number in numbers if type(number) is torch.SymInt]
     handler: Any = active_tracer().shape_env.guard_handler
-    return bool(exprs) and not handler.may_be_fixed(sympy.Tuple(*exprs))
+    return bool(exprs) and not handler.may_specialize(sympy.Tuple(*exprs))
 
 
 def _arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:

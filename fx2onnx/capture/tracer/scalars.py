@@ -15,7 +15,7 @@ NUMBER_TYPES = (bool, int, float, *SYMBOLIC_TYPES)
 DTYPE_OF_KIND = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-def kind_of(number: Any) -> type:
+def number_type_of(number: Any) -> type:
     """The Python type of a plain or symbolic number: bool, int or float."""
     if isinstance(number, SYMBOLIC_TYPES):
         return number.node.pytype

@@ -71,7 +71,7 @@ class Tracer(TorchDispatchMode):
         self.shape_env, self.infer, self.locator, self._dispatch = shape_env, infer, locator, dispatch
         self.scopes = [Scope()]
         self.operator_count = 0
-        self.on_stored: Callable[[Any], None] = lambda item: None  # told of what goes into a varying list
+        self.on_stored: Callable[[Any], None] = lambda item: None  # told of what goes into a dynamic list
         self.has_autograd = False
         self.has_run_with_grad = False  # whether an operator was called while gradients were enabled
         self.weight_names: dict[tuple[Any, ...], str] = {}

@@ -10,11 +10,11 @@ from fx2onnx.capture.autograph.paths import exceptions
 from fx2onnx.capture.autograph.paths.chosen import Chosen
 from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.growing import take_changes, with_varying_lists
-from fx2onnx.capture.autograph.paths.pairing import UNSET, Changes, Pairing, Pending, as_graph_value
+from fx2onnx.capture.autograph.paths.pairing import MISSING, UNSET, Changes, Pairing, Pending, as_graph_value
 from fx2onnx.capture.autograph.paths.paths import Barrier, Escalate, Joined, Paths, Undefined, active_paths
 from fx2onnx.capture.autograph.source.jumps import RESULT, RETURNED
 from fx2onnx.capture.control_flow.lists import DynamicList, JoinError
-from fx2onnx.capture.control_flow.structured import Branch, condition_of
+from fx2onnx.capture.control_flow.structured import Conditional, condition_of
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.monitoring import suspended
 from fx2onnx.capture.environment.signals import Restart
@@ -69,14 +69,14 @@ def _merged(
 ) -> tuple[bool | None, Any]:
     """Returns (None, the merged result), or (the branch to run instead, None) if no If was recorded."""
     sites, problem_of = paths.sites, paths.unmerged()
-    has_example = paths.tracer.shape_env.usual_answer(condition.expr) is not None
+    has_example = paths.tracer.shape_env.likely_value(condition.expr) is not None
 
     def escalate(reason: str) -> NoReturn:
         sites.fork(site, problem_of(reason))
 
     def merge(snapshot: Snapshot) -> Any:
         merger = Merger(
-            paths, site, Branch(paths.tracer, condition), snapshot, escalate, [*blocks, *branches]
+            paths, site, Conditional(paths.tracer, condition), snapshot, escalate, [*blocks, *branches]
         )
         return merger.run(branches, lists_may_hold_numbers=not has_example)
 
@@ -94,10 +94,10 @@ def _merged(
             return not raising.taken, None
 
 
-def run_branch(paths: Paths, site: Site, conditional: Branch, taken: bool, block: Block) -> Any:
+def run_branch(paths: Paths, site: Site, conditional: Conditional, taken: bool, block: Block) -> Any:
     """Traces one branch. Raises `BranchRaises` if it ends in an exception that eager has too."""
     try:
-        with conditional.arm(taken), paths.inside(Barrier(site)):
+        with conditional.branch(taken), paths.inside(Barrier(site)):
             return block()
     except Exception as error:
         if paths.is_raised_in_eager(error):
@@ -115,7 +115,7 @@ class Merger:
         self,
         paths: Paths,
         site: Site,
-        conditional: Branch,
+        conditional: Conditional,
         snapshot: Snapshot,
         escalate: Escalate,
         blocks: Sequence[Any],
@@ -143,7 +143,7 @@ class Merger:
         paths.undefined |= undefined_if_true | undefined_if_false
         for name, reason in pairing.undefined.items():
             # A variable that was already undefined keeps the reason of the earlier statement.
-            is_new = "undefined" not in reason or name not in paths.undefined
+            is_new = MISSING.text not in reason or name not in paths.undefined
             if is_new:
                 paths.undefined[name] = Undefined(reason, self._escalation_for(name))
         self._note_proxies(pairing, joined)
@@ -163,7 +163,7 @@ class Merger:
         finally:
             paths.undefined = outer_undefined
         if (flag := self._variables.get(RETURNED)) is not None:
-            with self._conditional.arm(taken):
+            with self._conditional.branch(taken):
                 has_returned = condition_of(paths.tracer, changes.get(flag, flag.before)[0]) is True
             dead_after_return = [
                 holder for name, holder in self._variables.items() if name in self._site.dead_after_return
@@ -195,7 +195,7 @@ class Merger:
             paths.note_joined(Joined(value, sources, self._escalate))
         note_results(paths, pairing, self._variables)
         has_proxy = any(not isinstance(value, Tensor) for value in joined)
-        has_proxy |= any(paths.widened.narrowest(value) for value in joined)
+        has_proxy |= any(paths.promotions.narrowest(value) for value in joined)
         if has_proxy or any(
             self._snapshot.has_seen(x) or _is_view(x) for pair in pairing.leaves for x in pair
         ):
@@ -234,7 +234,7 @@ class _BranchPairing(Pairing):
         sides: tuple[Changes, Changes],
         replaceable: set[int],
         site: Site,
-        conditional: Branch,
+        conditional: Conditional,
         is_outer: Callable[[Any], bool],
         escalate: Escalate,
     ) -> None:
@@ -244,9 +244,9 @@ class _BranchPairing(Pairing):
 
     def check_leaf(self, a: Any, b: Any) -> tuple[Any, Any]:
         tracer = self._paths.tracer
-        with self._conditional.arm(True):
+        with self._conditional.branch(True):
             first = as_graph_value(tracer, a, b, self._is_outer)
-        with self._conditional.arm(False):
+        with self._conditional.branch(False):
             second = as_graph_value(tracer, b, a, self._is_outer)
         self._conditional.abstract_value_of(first, second)
         return first, second

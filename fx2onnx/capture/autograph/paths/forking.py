@@ -26,7 +26,7 @@ from fx2onnx.capture.autograph.paths.paths import (
     active_paths,
 )
 from fx2onnx.capture.control_flow.lists import JoinError
-from fx2onnx.capture.control_flow.structured import Branch
+from fx2onnx.capture.control_flow.structured import Conditional
 from fx2onnx.capture.environment.holders import modes
 from fx2onnx.capture.environment.monitoring import reporting_to, suspended
 from fx2onnx.capture.environment.snapshot import Snapshot
@@ -35,7 +35,7 @@ from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.symbolic import Symbolic
 
 # Traces the two branches of an If, and returns their merged results.
-Join = Callable[[Branch, tuple[Block, Block], Escalate], Any]
+Join = Callable[[Conditional, tuple[Block, Block], Escalate], Any]
 
 _MOST_PATHS = 32
 _MOST_FORKS_IN_A_ROW = 12
@@ -58,11 +58,11 @@ def region(site: Site, block: Block, blocks: Sequence[Any] = (), join: Join | No
         paths.stack.pop()
 
 
-class _Replayed(Branch):
+class _Replayed(Conditional):
     """An If whose branches learn the condition only at the guard, so they replay exactly up to there."""
 
     @contextmanager
-    def arm(self, taken: bool) -> Iterator[None]:
+    def branch(self, taken: bool) -> Iterator[None]:
         with self._tracer.inside(self._scopes[taken]):
             yield
 
@@ -142,7 +142,7 @@ class _Fork:
             return lambda: self.explore([*decisions, Decision(guard.position, truth)])
 
         paths.has_forked = True
-        has_example = paths.tracer.shape_env.usual_answer(guard.condition) is not None
+        has_example = paths.tracer.shape_env.likely_value(guard.condition) is not None
         with paths.attempting(guard.origin, can_give_up=has_example):
             try:
                 conditional = _Replayed(paths.tracer, Symbolic(guard.condition))
@@ -154,7 +154,7 @@ class _Fork:
                     raise
                 escalate("")
 
-    def _merge(self, conditional: Branch, branches: tuple[Block, Block], escalate: Escalate) -> Any:
+    def _merge(self, conditional: Conditional, branches: tuple[Block, Block], escalate: Escalate) -> Any:
         with watching(self._paths, self._roots) as snapshot:
             merger = Merger(self._paths, self._site, conditional, snapshot, escalate, self._roots)
             return merger.run(branches, lists_may_hold_numbers=True)

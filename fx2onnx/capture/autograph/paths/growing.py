@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from fx2onnx.capture.autograph.paths.pairing import ListGrows
 from fx2onnx.capture.autograph.paths.paths import Paths
 from fx2onnx.capture.control_flow.lists import JoinError, OpaqueElements
-from fx2onnx.capture.control_flow.record_lists import varying_list
+from fx2onnx.capture.control_flow.record_lists import dynamic_list_of
 from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.monitoring import reporting_to
@@ -73,7 +73,7 @@ def _replace(paths: Paths, growth: ListGrows, blocks: Sequence[Any], snapshot: S
     scans = nearby, snapshot, paths.model_state
     contents = {h: h.read() for scan in scans for h in scan.holders if not isinstance(h, holders.State)}
     owners = {h: content for h, content in contents.items() if any(v is items for v in content.values())}
-    traced = varying_list(paths.tracer, items, growth.sample)
+    traced = dynamic_list_of(paths.tracer, items, growth.sample)
     for holder, content in owners.items():
         holder.write({key: traced if value is items else value for key, value in content.items()})
     is_local = any(value is items for frame in frames for value in frame.f_locals.values())

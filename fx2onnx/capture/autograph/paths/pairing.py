@@ -19,7 +19,7 @@ from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.reachability import Kind, holders_of, kind_of_class
 from fx2onnx.capture.environment.snapshot import Snapshot, can_restore
-from fx2onnx.capture.tracer.scalars import kind_of
+from fx2onnx.capture.tracer.scalars import number_type_of
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.equality import is_plain_tuple, same_value
@@ -62,7 +62,7 @@ class Pairing:
 
     def __init__(self, snapshot: Snapshot, sides: tuple[Changes, Changes], replaceable: set[int]) -> None:
         self._snapshot, self._sides, self.replaceable = snapshot, sides, replaceable
-        self._promotions = active_paths.get().widened
+        self._promotions = active_paths.get().promotions
         self.leaves: list[tuple[Any, Any]] = []
         self.layout: list[tuple[Any, ...]] = []  # where each use of a leaf lies, with its index
         self.objects: list[tuple[Any, Any]] = []  # objects to fill, each after the holder that leads to it
@@ -128,7 +128,7 @@ class Pairing:
             return lambda joined: a
         both = [value for value in (a, b) if value is not UNSET]
         kinds = set(map(type, both))
-        if kinds <= set(_NUMBERS) and len(set(map(kind_of, both))) == 1:
+        if kinds <= set(_NUMBERS) and len(set(map(number_type_of, both))) == 1:
             return self.leaf(a, b, path)
         if self._promotions.can_join(a, b):
             return self.leaf(a, b, path)
@@ -283,7 +283,7 @@ def as_graph_value(tracer: Tracer, value: Any, other: Any, is_outer: Callable[[A
         return torch.zeros(
             [tracer.shape_env.wrap(n) if is_outer(expr_of(n)) else 0 for n in sizes], dtype=other.dtype
         )
-    return other if is_outer(expr_of(tracer.shape_env.unwrap(other))) else kind_of(other)()
+    return other if is_outer(expr_of(tracer.shape_env.unwrap(other))) else number_type_of(other)()
 
 
 def describe(value: Any) -> str:
@@ -293,7 +293,7 @@ def describe(value: Any) -> str:
     if isinstance(value, DynamicList):
         return repr(value)
     if type(value) in SYMBOLIC_TYPES:
-        return f"a Python {kind_of(value).__name__}"
+        return f"a Python {number_type_of(value).__name__}"
     if isinstance(value, (list, tuple, dict)):
         return f"a {type(value).__name__} of {len(value)}"
     if value is None or isinstance(value, (str, int, float, torch.dtype)):

@@ -19,7 +19,7 @@ from fx2onnx.capture.autograph.paths.fallbacks import Sites
 from fx2onnx.capture.autograph.paths.handlers import Handlers
 from fx2onnx.capture.environment.patches import patched
 from fx2onnx.capture.environment.signals import Restart
-from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, kind_of
+from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, number_type_of
 from fx2onnx.capture.tracer.tensors import MaybeClobbered, Traced
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core import opaque
@@ -58,18 +58,18 @@ class Promotions:
         if self._sites.keeps_types_apart:
             return False
         for number, other in ((a, b), (b, a)):
-            if type(number) not in NUMBER_TYPES or (kind := kind_of(number)) is bool:
+            if type(number) not in NUMBER_TYPES or (kind := number_type_of(number)) is bool:
                 continue
             if type(other) is Traced and not other.ndim:
                 return other.dtype in _HOLDING[kind]
-            if kind is int and type(other) in NUMBER_TYPES and kind_of(other) is float:
+            if kind is int and type(other) in NUMBER_TYPES and number_type_of(other) is float:
                 return True
         return False
 
     def narrowest(self, *values: Any) -> type | None:
         """The narrowest number type that the join of these values has in eager. None if not promoted."""
         is_tensor = any(isinstance(value, Tensor) for value in values)
-        kinds: set[type | None] = {kind_of(value) for value in values if type(value) in NUMBER_TYPES}
+        kinds: set[type | None] = {number_type_of(value) for value in values if type(value) in NUMBER_TYPES}
         kinds = kinds if is_tensor or len(kinds) > 1 else set()
         kinds |= set(map(self._kind_of, values))
         return next((kind for kind in (bool, int, float) if kind in kinds), None)
@@ -80,7 +80,7 @@ class Promotions:
             return
         if isinstance(joined, Tensor):
             self._tensors[id(joined)] = joined, kind
-        elif kind is int and kind_of(joined) is float and self._kind_of(joined) is None:
+        elif kind is int and number_type_of(joined) is float and self._kind_of(joined) is None:
             if (
                 type(joined) is not torch.SymFloat or not joined.node.expr.is_Symbol
             ):  # the join of 1 and 1.0 is a constant

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fx2onnx.capture.shapes.number_nodes import NumberNode, is_finite, is_infinite, is_nan, is_zero
 from fx2onnx.capture.tracer.numpy_arrays import ARRAY_FACTORIES
-from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, kind_of
+from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, number_type_of
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core import opaque
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic, expr_of, from_expr
@@ -59,7 +59,7 @@ def _node(number: Any) -> NumberNode:
     shape_env = active_tracer().shape_env
     if type(number) in SYMBOLIC_TYPES:
         return shape_env.wrap(Symbolic(number.node.expr)).node
-    return shape_env.wrap(Symbolic(expr_of(kind_of(number)(number)))).node
+    return shape_env.wrap(Symbolic(expr_of(number_type_of(number)(number)))).node
 
 
 def _number(result: NumberNode | sympy.Basic) -> Any:
@@ -154,7 +154,7 @@ def _numpy_shim(
 
     def of_ints_and_floats(*args: Any, **kwargs: Any) -> Any:
         """The shim for ints and floats only. Bools and NumPy's scalars would choose another precision."""
-        are_plain = all(isinstance(arg, NUMBER_TYPES) and kind_of(arg) is not bool for arg in args)
+        are_plain = all(isinstance(arg, NUMBER_TYPES) and number_type_of(arg) is not bool for arg in args)
         return shim(*args, **kwargs) if are_plain and any(map(is_symbolic, args)) else NotImplemented
 
     return of_ints_and_floats

@@ -15,10 +15,10 @@ from fx2onnx.capture.autograph.paths.paths import Paths, active_paths
 from fx2onnx.capture.autograph.shims.arithmetic import ARITHMETIC, is_symbolic, larger, smaller
 from fx2onnx.capture.autograph.shims.iteration import ITERABLES, SymbolicIterable, as_symbolic_iterable
 from fx2onnx.capture.autograph.shims.unguarded import IDENTITY
-from fx2onnx.capture.control_flow.join import memory_of
+from fx2onnx.capture.control_flow.join import storage_of
 from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, DynamicList, TracedList
 from fx2onnx.capture.control_flow.record_lists import TracedRecords
-from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, kind_of
+from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, number_type_of
 from fx2onnx.capture.tracer.tensors import Traced, mark_may_alias
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.symbolic import Symbolic, expr_of
@@ -42,10 +42,10 @@ def is_(a: Any, b: Any) -> Any:
     if a is b or (paths := active_paths.get(None)) is None:
         return a is b
     if (is_symbolic(a) or is_symbolic(b)) and {type(a), type(b)} <= set(NUMBER_TYPES):
-        return kind_of(a) is kind_of(b) and truth(a == b)
+        return number_type_of(a) is number_type_of(b) and truth(a == b)
     for proxy, other in ((a, b), (b, a)):
         if isinstance(other, (Tensor, *NUMBER_TYPES)):
-            paths.widened.observe(proxy)
+            paths.promotions.observe(proxy)
         if (joined := paths.joined.get(id(proxy))) is None:
             continue
         own, others = _origins(paths, proxy), _origins(paths, other)
@@ -114,7 +114,7 @@ def _extreme_row(builtin: Any, column: Any, elements: SymbolicIterable) -> Any:
         best = torch.where(stack[0].isnan(), stack[0], rest.amax(0) if builtin is max else rest.amin(0))
     else:
         best = stack.amax(0) if builtin is max else stack.amin(0)
-    mark_may_alias(memory_of(tracer, best), memory_of(tracer, column))
+    mark_may_alias(storage_of(tracer, best), storage_of(tracer, column))
     return best.item() if isinstance(column, TracedList) and column.typed.number else best
 
 

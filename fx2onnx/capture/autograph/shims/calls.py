@@ -25,7 +25,7 @@ from fx2onnx.capture.autograph.shims.iteration import (
     row_of,
 )
 from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, DynamicList, TracedList
-from fx2onnx.capture.control_flow.record_lists import varying_list
+from fx2onnx.capture.control_flow.record_lists import dynamic_list_of
 from fx2onnx.capture.tracer.python_data import legacy_tensor
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.pytree import leaves
@@ -200,7 +200,7 @@ def _tolist(x: Tensor) -> Any:
 
 
 def _collected(elements: SymbolicIterable, kinds: frozenset[type]) -> DynamicList:
-    items = varying_list(active_tracer(), [], elements.at(0))
+    items = dynamic_list_of(active_tracer(), [], elements.at(0))
     items.kinds = kinds
     items.append_each(elements.length, elements.at)
     if isinstance(items, TracedList):

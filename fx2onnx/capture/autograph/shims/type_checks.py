@@ -18,7 +18,7 @@ from fx2onnx.capture.environment.holders import SHADOWED_BUILT_INS
 from fx2onnx.capture.environment.locations import is_users
 from fx2onnx.capture.environment.monitoring import Monitor
 from fx2onnx.capture.environment.patches import patched, patched_class_property, shadowed
-from fx2onnx.capture.tracer.scalars import kind_of
+from fx2onnx.capture.tracer.scalars import number_type_of
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES
@@ -67,19 +67,19 @@ def _hasattr(value: Any, name: str) -> bool:
         _observe(value)
     if type(value) is Chosen:
         observe(value)
-    return hasattr(kind_of(value) if type(value) in SYMBOLIC_TYPES and name != "node" else value, name)
+    return hasattr(number_type_of(value) if type(value) in SYMBOLIC_TYPES and name != "node" else value, name)
 
 
 def _observe(value: Any) -> None:
     if (paths := active_paths.get(None)) is not None:
-        paths.widened.observe(value)
+        paths.promotions.observe(value)
 
 
 def _type_of(value: Any) -> type:
     actual = type(value)
     _observe(value)
     if actual in SYMBOLIC_TYPES:
-        return kind_of(value)
+        return number_type_of(value)
     if issubclass(actual, DynamicList):
         return _only(value.kinds)
     if actual is Chosen:
@@ -102,7 +102,11 @@ def _eager_class(proxy: Any) -> type:
 
 def _attribute_of_a_number(number: Any, name: str) -> Any:
     """An attribute that only Python's numbers have, such as `real`, read from the guarded value."""
-    if name.startswith("_") or not is_users(sys._getframe(1)) or not hasattr(kind := kind_of(number), name):
+    if (
+        name.startswith("_")
+        or not is_users(sys._getframe(1))
+        or not hasattr(kind := number_type_of(number), name)
+    ):
         raise AttributeError(f"{type(number).__name__!r} object has no attribute {name!r}")
     return getattr(kind(number), name)
 
