@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value
-from fx2onnx.capture.custom_operators import body_of, operator_of
+from fx2onnx.capture.custom_operators import body_of, resolve_operator
 from fx2onnx.core.errors import InputError, Refusal
 from fx2onnx.core.op_schemas import overloads_of
 from fx2onnx.extensions.failures import blaming
@@ -26,7 +26,7 @@ def lowers(operator: Any, /) -> Callable[[_F], _F]:
     The function gets the operator's arguments with defaults filled in, and returns a `Value` for each result.
     It may raise `Refusal`, or return `NotImplemented` to leave the call to fx2onnx.
     """
-    overloads = list(overloads_of(operator_of(operator)))
+    overloads = list(overloads_of(resolve_operator(operator)))
 
     def register(function: _F) -> _F:
         @functools.wraps(function)
@@ -46,7 +46,7 @@ def trace_through(operator: _F, /, body: Callable[..., Any] | None = None) -> _F
 
     `body` is traced instead of the operator's own, which may be a kernel that cannot be traced.
     """
-    named = operator_of(operator)
+    named = resolve_operator(operator)
     for op in named.op_overloads() if hasattr(named, "op_overloads") else [named]:
         if op.namespace == "aten":
             raise InputError(f"{op} is no custom operator. To replace it, use fx2onnx.extend.lowers.")

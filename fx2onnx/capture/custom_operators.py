@@ -51,7 +51,7 @@ class _TracingThrough(TorchFunctionMode):
             return self._bodies[op](*args, **kwargs)
 
 
-def operator_of(given: Any) -> OpOverload | OpOverloadPacket:
+def resolve_operator(given: Any) -> OpOverload | OpOverloadPacket:
     """The operator that the user means, who may hold what `torch.library.custom_op` returned."""
     operator = given._opoverload if isinstance(given, CustomOpDef) else given
     if not isinstance(operator, (OpOverload, OpOverloadPacket)):

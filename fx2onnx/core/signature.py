@@ -159,7 +159,7 @@ def _require_same(path: Path, baked: tuple[Any, Frozen], given: Any) -> None:
         )
 
 
-def name_of(path: Sequence[Any], *, is_input: bool = False) -> str:
+def default_name(path: Sequence[Any], *, is_input: bool = False) -> str:
     """The default name of a graph input or output."""
     if path and isinstance(key := path[-1], NamedKey):
         return key.input_name if is_input else key.output_name

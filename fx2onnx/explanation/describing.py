@@ -111,8 +111,8 @@ class Describer:
         return self._dispatches[key]
 
     def _lowerings_of(self, operation: TracedOperation) -> Iterator[Place | None]:
-        if operation.composite is not None:
-            yield place_of_function(operation.composite)
+        if operation.our_decomposition is not None:
+            yield place_of_function(operation.our_decomposition)
             return
         for node in operation.calls:
             if lowering := self._lowerings.get(node.target) or self._lowerings.get(name_of(node.target)):

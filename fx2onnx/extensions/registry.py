@@ -11,7 +11,7 @@ from onnx_ir.passes.common import NameFixPass
 from torch._ops import OpOverload
 
 from fx2onnx.builder import Builder
-from fx2onnx.capture.custom_operators import CustomOperators, operator_of
+from fx2onnx.capture.custom_operators import CustomOperators, resolve_operator
 from fx2onnx.core.errors import ExportError, InputError, brief
 from fx2onnx.core.op_schemas import overloads_of, writes
 from fx2onnx.lowering import Lowering
@@ -94,7 +94,7 @@ def registered(translations: Mapping[Any, Callable[..., Any]] | None = None) -> 
                 f"custom_translation_table must give one function for {key}, not {brief(function)}."
             )
         if not _is_size_arithmetic(key):
-            for op in overloads_of(operator_of(key)):
+            for op in overloads_of(resolve_operator(key)):
                 extensions.set_lowering(op, lowering_from(op, function))
     return extensions
 

@@ -9,7 +9,7 @@ import torch
 from fx2onnx.builder import Builder
 from fx2onnx.capture.driver import Captured
 from fx2onnx.core.errors import InputError, brief
-from fx2onnx.core.signature import Output, Signature, State, name_of
+from fx2onnx.core.signature import Output, Signature, State, default_name
 from fx2onnx.passes.legalize.naming import UniqueNames, name_everything
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.pipeline.options import Options
@@ -43,7 +43,7 @@ def name_values(conversion: Conversion, g: Builder) -> None:
 def _claim_names(signature: Signature, captured: Captured, options: Options) -> tuple[list[str], list[str]]:
     """The names of the state's inputs, and of all outputs. The user's go first, and ours avoid them."""
     given = options.output_names
-    wanted = [*map(name_of, captured.result_paths), *(f"{update.name}.next" for update in captured.updates)]
+    wanted = [*map(default_name, captured.result_paths), *(f"{update.name}.next" for update in captured.updates)]
     if len(given) > len(wanted):
         raise InputError(
             f"There are {len(given)} output_names for {len(wanted)} outputs. Give at most one each."

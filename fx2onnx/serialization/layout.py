@@ -77,9 +77,9 @@ class Layout:
         return [self._preamble, *_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph)]
 
 
-def reference_to(sidecar_name: str) -> bytes:
+def reference_to(data_file_name: str) -> bytes:
     """Bytes that are in every model file whose weights are in this data file."""
-    return onnx.StringStringEntryProto(key="location", value=sidecar_name).SerializeToString()
+    return onnx.StringStringEntryProto(key="location", value=data_file_name).SerializeToString()
 
 
 def _without_weights(model: ir.Model) -> onnx.ModelProto:
@@ -121,10 +121,10 @@ def _inline(weight: TensorData) -> list[Part]:
     return [header.SerializeToString(), *_field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, [weight])]
 
 
-def _external(weight: TensorData, sidecar_name: str, offset: int) -> list[Part]:
+def _external(weight: TensorData, data_file_name: str, offset: int) -> list[Part]:
     header = _header(weight)
     header.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in {"location": sidecar_name, "offset": offset, "length": len(weight)}.items():
+    for key, value in {"location": data_file_name, "offset": offset, "length": len(weight)}.items():
         header.external_data.add(key=key, value=str(value))
     return [header.SerializeToString()]
 

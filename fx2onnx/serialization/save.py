@@ -24,7 +24,7 @@ def save_model(
     destination: str | os.PathLike[str] | BinaryIO,
     *,
     external_data: bool | None = None,
-    sidecar_name: str | None = None,
+    data_file_name: str | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Writes `model`, leaving whatever was at `destination` as it was unless all goes well.
@@ -32,7 +32,7 @@ def save_model(
     Args:
         model: The model, or the layout that has been planned for it.
         external_data: Whether the weights go to an external data file. By default they do only past 2 GB.
-        sidecar_name: A file name in the model's folder, by default the model's name plus ".data".
+        data_file_name: A file name in the model's folder, by default the model's name plus ".data".
         progress: Called with the bytes written so far and their total.
     """
     layout = model if isinstance(model, Layout) else Layout(model)
@@ -55,7 +55,7 @@ def save_model(
                 _save_to_stream(whole, stream, needs_data_file, progress)
             return
         file = real_path(path)
-        data_file = _data_file_of(file, sidecar_name)
+        data_file = _data_file_of(file, data_file_name)
         graph, weights = layout.with_data_file(data_file.name) if needs_data_file else (whole, [])
         if weights:
             _check_data_file(path, data_file)

@@ -168,12 +168,12 @@ def test_a_model_past_the_limit_is_refused_where_it_can_have_no_external_data_fi
 
 
 def test_the_external_data_file_can_be_named(path):
-    save_model(filled(1.0), path, external_data=True, sidecar_name="model.onnx_data")
+    save_model(filled(1.0), path, external_data=True, data_file_name="model.onnx_data")
     assert sorted(content_of(path.parent)) == ["model.onnx", "model.onnx_data"]
     assert run(path)[0][0] == 1
     for name in ("model.onnx", "folder/weights", ""):
         with pytest.raises(SaveError, match="name of the data file"):
-            save_model(filled(1.0), path, external_data=True, sidecar_name=name)
+            save_model(filled(1.0), path, external_data=True, data_file_name=name)
 
 
 @BOTH_FORMS

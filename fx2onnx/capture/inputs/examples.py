@@ -11,7 +11,7 @@ from fx2onnx.capture.inputs.dynamic_shapes import Declared, declare_axes
 from fx2onnx.core.equality import Frozen, same_value
 from fx2onnx.core.errors import InputError, brief
 from fx2onnx.core.pytree import Path, describe_path, flatten_one_level
-from fx2onnx.core.signature import Dimension, Input, name_of
+from fx2onnx.core.signature import Dimension, Input, default_name
 
 
 def find_inputs(
@@ -41,7 +41,7 @@ def find_inputs(
 def _inputs(values: list[Any], path: Path, declared: Declared) -> Iterator[tuple[Input, list[Any]]]:
     def entry(kind: Any, example: Any, **more: Any) -> tuple[Input, list[Any]]:
         dimensions = dict(declared.get(path, {}))
-        return Input(name_of(path, is_input=True), path, kind, example, dimensions, **more), values
+        return Input(default_name(path, is_input=True), path, kind, example, dimensions, **more), values
 
     first, present = values[0], [value for value in values if value is not None]
     if present and all(isinstance(value, torch.Tensor) for value in present):

@@ -30,7 +30,7 @@ class OperatorCall:
     op: OpOverload
     arguments: dict[str, Any]  # by the schema's names, with nodes in place of tensors
     results: tuple[Any, ...]
-    composite: Callable[..., Any] | None  # our definition of the operator, if that was traced in its place
+    our_decomposition: Callable[..., Any] | None  # our definition of the operator, if that was traced in its place
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,8 @@ class CallLog:
             self._is_in_a_call = False
         nodes = nodes_after(last, graph)
         is_expanded = any(node.meta.get("within") is op for node in nodes)
-        composite = next(iter(decompositions_for(op, args, kwargs)), None) if is_expanded else None
-        call = OperatorCall(op, arguments, tuple(map(self._peek, flattened(result))), composite)
+        our_decomposition = next(iter(decompositions_for(op, args, kwargs)), None) if is_expanded else None
+        call = OperatorCall(op, arguments, tuple(map(self._peek, flattened(result))), our_decomposition)
         for node in nodes:
             node.meta["call"] = call
         return result

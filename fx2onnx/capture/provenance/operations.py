@@ -35,7 +35,7 @@ class TracedOperation:
     results: tuple[Any, ...]
     nodes: list[fx.Node]  # what the trace holds for it
     enclosures: tuple[Enclosure, ...]  # outermost first
-    composite: Callable[..., Any] | None = None
+    our_decomposition: Callable[..., Any] | None = None
     name: str = ""
     decomposition: ElementaryGraph | None = None  # of its only node
     steps: dict[fx.Node, str] = field(default_factory=dict)  # its own nodes or the decomposition's, by name
@@ -49,7 +49,7 @@ class TracedOperation:
     def calls(self) -> list[fx.Node]:
         """The operation's nodes, less those that only pick one of several results or replay a view op."""
         calls = [node for node in self.nodes if node.target is not operator.getitem]
-        return calls if self.composite else [node for node in calls if not _is_view(node)] or calls[-1:]
+        return calls if self.our_decomposition else [node for node in calls if not _is_view(node)] or calls[-1:]
 
     @property
     def own_nodes(self) -> list[fx.Node]:
@@ -92,7 +92,7 @@ def _grouped(graph: fx.Graph, enclosures: tuple[Enclosure, ...]) -> Iterator[Tra
                 found[key].results = tuple(found[key].nodes[1:])
         elif call is not None:
             found[key] = TracedOperation(
-                call.op, call.arguments, call.results, [node], enclosures, call.composite
+                call.op, call.arguments, call.results, [node], enclosures, call.our_decomposition
             )
         elif picked is None:
             found[key] = TracedOperation(node.target, _arguments_of(node), (node,), [node], enclosures)
@@ -134,7 +134,7 @@ def _name(operation: TracedOperation, elementary: Elementary, uses: Counter[str]
 
     operation.name = claim(operation.target)
     nodes = operation.nodes
-    if operation.composite is None and len(operation.calls) == 1:
+    if operation.our_decomposition is None and len(operation.calls) == 1:
         operation.decomposition = elementary(operation.calls[0])
         nodes = list(operation.decomposition.graph.nodes) if operation.decomposition else []
     within = {node for node in nodes if node.op == "call_function"}

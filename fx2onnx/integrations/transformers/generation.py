@@ -26,9 +26,9 @@ from fx2onnx.integrations.transformers.inputs import token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.runtime.session import Session
 from fx2onnx.verification.compare.comparison import describe_difference
-from fx2onnx.verification.compare.tolerances import Lineages
+from fx2onnx.verification.compare.tolerances import ErrorBudgets
 from fx2onnx.verification.compare.trial import Strictness
-from fx2onnx.verification.compare.variation import NUDGES, nudging_layers
+from fx2onnx.verification.compare.variation import PERTURBED_RUNS, perturbing_layers
 
 _STEPS = 8
 _WIDEST_WINDOW = 128  # the prompt is made to outgrow a sliding window of up to this many tokens
@@ -192,12 +192,12 @@ def _generate(graph: ir.Model, session: Session, feeds: Mapping[str, Any]) -> _G
 
 def _compare(graph: ir.Model, model: nn.Module, made: _Generated, score: Callable[[], Any]) -> TokenAgreement:
     """Compares the generated logits with PyTorch's, which are the last steps of `score()[0]`."""
-    expected, budget = score()[0][:, -_STEPS:], Lineages(graph.graph)[graph.graph.outputs[0]]
+    expected, budget = score()[0][:, -_STEPS:], ErrorBudgets(graph.graph)[graph.graph.outputs[0]]
     tolerance, wanted = Strictness().tolerance_for(budget), expected.argmax(2)
     perturbed = []
     if any(describe_difference(a, b, tolerance) for a, b in zip(made.logits.unbind(1), expected.unbind(1))):
-        with nudging_layers(model, torch.Generator().manual_seed(0)):
-            perturbed = [score()[0][:, -_STEPS:] for _ in range(NUDGES)]
+        with perturbing_layers(model, torch.Generator().manual_seed(0)):
+            perturbed = [score()[0][:, -_STEPS:] for _ in range(PERTURBED_RUNS)]
     for step in range(_STEPS):
         nearby = [logits[:, step] for logits in perturbed]
         if fault := describe_difference(made.logits[:, step], expected[:, step], tolerance, nearby):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.runtime.probe import visible_values
-from fx2onnx.verification.compare.tolerances import Lineages, is_discontinuous
+from fx2onnx.verification.compare.tolerances import ErrorBudgets, is_discontinuous
 
 _CHOOSING_OPERATORS = ("ArgMax", "ArgMin", "TopK")
 
@@ -29,9 +29,9 @@ class GraphUnderTest:
         return cls(model, inputs, dict(enumerate(model.graph.outputs)))
 
     @functools.cached_property
-    def error_budgets(self) -> Lineages:
+    def error_budgets(self) -> ErrorBudgets:
         """The error budget of each value."""
-        return Lineages(self.model.graph)
+        return ErrorBudgets(self.model.graph)
 
     @functools.cached_property
     def around_discontinuities(self) -> list[ir.Value]:

@@ -13,7 +13,7 @@ from fx2onnx.verification.compare.comparison import Tolerance, describe_differen
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.reference import Rejection
 from fx2onnx.verification.compare.trial import TestCall
-from fx2onnx.verification.compare.variation import nudging_layers, perturbed_leaves
+from fx2onnx.verification.compare.variation import perturbing_layers, perturbed_leaves
 
 _RUNS = 12
 _ROUNDING_ERRORS = 16
@@ -38,7 +38,7 @@ def is_undetermined(test_call: TestCall, tested: GraphUnderTest, wrong: Sequence
 def _is_unstable(test_call: TestCall, tested: GraphUnderTest, positions: Sequence[int]) -> bool:
     """Whether rounding errors move one of these outputs beyond its tolerance, as they do at a threshold."""
     reference_model, generator = test_call.reference_model, torch.Generator().manual_seed(0)
-    with nudging_layers(reference_model.source.model, generator):
+    with perturbing_layers(reference_model.source.model, generator):
         for _ in range(_RUNS):
             near = reference_model.run_eagerly(
                 perturbed_leaves(test_call.call, generator), _PerturbingScalars(generator)

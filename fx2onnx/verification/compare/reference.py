@@ -13,12 +13,12 @@ from fx2onnx.capture.environment.eager import copied, preserving_state
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.pytree import leaves
-from fx2onnx.core.signature import Call, Signature, name_of
+from fx2onnx.core.signature import Call, Signature, default_name
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.replay import Replay
 from fx2onnx.verification.compare.signs import AdoptingVectors
 from fx2onnx.verification.compare.supervision import Overrun, Supervisor
-from fx2onnx.verification.compare.variation import NUDGES, nudging_layers, perturbed_leaves
+from fx2onnx.verification.compare.variation import PERTURBED_RUNS, perturbing_layers, perturbed_leaves
 
 
 class Rejection(Exception):
@@ -66,8 +66,8 @@ class ReferenceModel:
     def run_perturbed(self, call: Call) -> list[ReferenceResult]:
         """A few runs with a rounding error added to each input, and to the result of each layer."""
         generator, references = torch.Generator().manual_seed(0), []
-        with nudging_layers(self.source.model, generator):
-            for _ in range(NUDGES):
+        with perturbing_layers(self.source.model, generator):
+            for _ in range(PERTURBED_RUNS):
                 try:
                     references.append(self.run(perturbed_leaves(call, generator)))
                 except Rejection:  # the model checks its values exactly, so it rejects perturbed ones
@@ -98,8 +98,8 @@ class ReferenceModel:
         found = dict(leaves(result, is_leaf=set(captured.result_paths if captured else ()).__contains__))
         of_tensors = [path for path, leaf in found.items() if isinstance(leaf, torch.Tensor)]
         paths = captured.result_paths if captured else of_tensors
-        further = [name_of(path) for path in of_tensors if path not in paths]
-        outputs, names = [*map(found.get, paths), *state], list(map(name_of, paths))
+        further = [default_name(path) for path in of_tensors if path not in paths]
+        outputs, names = [*map(found.get, paths), *state], list(map(default_name, paths))
         return ReferenceResult(outputs, names, further, supervisor.drew_random_numbers, supervisor.calls)
 
     def _vectors_for(self, call: Call) -> AbstractContextManager[Any]:

@@ -45,7 +45,7 @@ class ErrorBudget:
         return self.coarsest_tolerance * min(max(1, math.sqrt(self.depth) / 2), _MOST_ACCUMULATION)
 
 
-class Lineages:
+class ErrorBudgets:
     """The `ErrorBudget` of each value of a graph, by value."""
 
     def __init__(self, graph: ir.Graph) -> None:

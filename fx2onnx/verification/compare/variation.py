@@ -9,7 +9,7 @@ import torch
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.core.pytree import map_leaves
 
-NUDGES = 4  # runs that it takes to see how far rounding moves a result
+PERTURBED_RUNS = 4  # runs that it takes to see how far rounding moves a result
 _ROUNDING_ERRORS = 2
 
 
@@ -41,7 +41,7 @@ def perturbed_leaves(value: Any, generator: torch.Generator) -> Any:
 
 
 @contextmanager
-def nudging_layers(model: Any, generator: torch.Generator) -> Iterator[None]:
+def perturbing_layers(model: Any, generator: torch.Generator) -> Iterator[None]:
     """Adds a rounding error to the result of each layer, within the context."""
     with ExitStack() as hooks:
         for module in ModuleState(model).modules:

@@ -21,7 +21,7 @@ from fx2onnx.runtime.probe import Known, Probe, RunFailure
 from fx2onnx.verification.compare.comparison import Tolerance, describe_difference, describe_form, tensors_of
 from fx2onnx.verification.compare.replay import Replay, as_input
 from fx2onnx.verification.compare.ties import chosen_indices, with_indices
-from fx2onnx.verification.compare.variation import NUDGES, perturbed_leaves
+from fx2onnx.verification.compare.variation import PERTURBED_RUNS, perturbed_leaves
 from fx2onnx.verification.diagnosis.records import Evidence
 from fx2onnx.verification.diagnosis.versions import Version
 
@@ -115,7 +115,7 @@ class StepwiseCheck(Replay):
                 result = result if same is None else same
             with suppress(RuntimeError):  # the operator needs exact inputs, such as a symmetric matrix
                 perturbed = [
-                    self.compute(node, perturbed_leaves(args, self._generator), kwargs) for _ in range(NUDGES)
+                    self.compute(node, perturbed_leaves(args, self._generator), kwargs) for _ in range(PERTURBED_RUNS)
                 ]
         if fault := self._fault(node, seen, result, perturbed, is_arbitrary):
             raise fault
