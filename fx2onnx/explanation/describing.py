@@ -45,8 +45,8 @@ class Describer:
         elementary = Elementary(call_log.tracer)
         self._example = ExampleSizes(call_log.tracer.shape_env)
         self._counter = CostCounter(self._example, elementary)
-        self._classes = {name: type(module) for module, name in call_log.members.modules.items()}
-        devices = (tensor.device for tensor in call_log.members.tensors.values() if not tensor.is_meta)
+        self._classes = {name: type(module) for module, name in call_log.module_state.modules.items()}
+        devices = (tensor.device for tensor in call_log.module_state.tensors.values() if not tensor.is_meta)
         self._device = next(devices, torch.device("cpu"))
         self._dispatches: dict[Any, list[Dispatch]] = {}
         self.operations = operations_of(call_log, elementary)
@@ -122,7 +122,7 @@ class Describer:
         parameters, buffers = dict[str, int](), dict[str, int]()
         for source in (source for node in operation.own_nodes for source in node.all_input_nodes):
             if (weight := source.meta.get("weight")) is not None and weight.name:
-                tensor = self._call_log.members.tensors.get(weight.name, weight.tensor)
+                tensor = self._call_log.module_state.tensors.get(weight.name, weight.tensor)
                 (parameters if isinstance(tensor, nn.Parameter) else buffers)[weight.name] = tensor.nbytes
         return parameters, buffers
 
@@ -158,7 +158,7 @@ class Describer:
         place = node.meta["location"].source
         if node.target is Primitive.LOOP:
             return f"the loop at {place}"
-        return f"the {'true' if body is node.args[1] else 'false'} arm at {place}"
+        return f"the {'true' if body is node.args[1] else 'false'} branch at {place}"
 
     def _shown(self, value: Any, names: Mapping[fx.Node, str] | None = None) -> str:
         """A value as text: a tensor by its name or type, and a complex size by its value at the example."""

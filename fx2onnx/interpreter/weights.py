@@ -11,6 +11,7 @@ from fx2onnx.builder import Builder, Type, Value
 from fx2onnx.builder.metadata import WEIGHT_NAME
 from fx2onnx.capture.environment.module_state import Weight
 from fx2onnx.core.dtypes import onnx_dtype
+from fx2onnx.core.tensors import as_real
 
 _LARGEST_LITERAL = 1024
 
@@ -47,8 +48,7 @@ def is_copied(weight: Weight) -> bool:
 
 def stored_form(tensor: torch.Tensor) -> TorchTensor:
     """The tensor as ONNX stores it, sharing its storage if possible. A complex one gets a last axis of 2."""
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    return TorchTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    return TorchTensor(as_real(tensor.detach().resolve_neg()))
 
 
 def weights_without_data(model: ir.Model) -> list[str]:

@@ -17,8 +17,8 @@ def means_of(op: OpOverload) -> list[str]:
     own = [name for name, table in (("composite", DECOMPOSITIONS), ("lowering", LOWERINGS)) if op in table]
     if own:
         return own
-    if writes(op) and (twin := functional_variant(op)) is not None:
-        return means_of(twin)
+    if writes(op) and (variant := functional_variant(op)) is not None:
+        return means_of(variant)
     return ["decomposition"] if torch_decomposition_of(op) else []
 
 

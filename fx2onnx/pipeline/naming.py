@@ -43,7 +43,10 @@ def name_values(conversion: Conversion, g: Builder) -> None:
 def _claim_names(signature: Signature, captured: Captured, options: Options) -> tuple[list[str], list[str]]:
     """The names of the state's inputs, and of all outputs. The user's go first, and ours avoid them."""
     given = options.output_names
-    wanted = [*map(default_name, captured.result_paths), *(f"{update.name}.next" for update in captured.updates)]
+    wanted = [
+        *map(default_name, captured.result_paths),
+        *(f"{update.name}.next" for update in captured.updates),
+    ]
     if len(given) > len(wanted):
         raise InputError(
             f"There are {len(given)} output_names for {len(wanted)} outputs. Give at most one each."

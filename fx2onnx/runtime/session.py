@@ -17,6 +17,7 @@ from onnx_ir.tensor_adapters import TorchTensor
 
 from fx2onnx.core.dtypes import onnx_dtype, to_torch_dtype
 from fx2onnx.core.errors import ExportError, InputError, brief
+from fx2onnx.core.tensors import as_real
 from fx2onnx.runtime.stopwatch import Stopwatch
 from fx2onnx.serialization import save_model
 
@@ -179,8 +180,7 @@ def _feed(value: Any, declared: ir.Value) -> Any:
         if isinstance(value, float) and not declared.dtype.is_floating_point():
             raise InputError(f"{declared.name} was an integer at export, but this call gives {value}.")
         return torch.tensor(value, dtype=to_torch_dtype(declared.dtype))
-    tensor = torch.as_tensor(value).detach().cpu().resolve_conj().resolve_neg()
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).contiguous()
+    return as_real(torch.as_tensor(value).detach().cpu().resolve_neg()).contiguous()
 
 
 def _to_numpy(value: Any) -> Any:

@@ -22,7 +22,7 @@ from onnx_ir.tensor_adapters import TorchTensor
 
 from fx2onnx.core.dtypes import onnx_dtype
 from fx2onnx.core.errors import InputError, Problem
-from fx2onnx.core.tensors import identity_of
+from fx2onnx.core.tensors import as_real, identity_of
 
 _CHUNK_ELEMENTS = 1 << 21
 _LONGEST_HEADER = 100 << 20
@@ -127,7 +127,7 @@ def streamed_weights(
 
 
 def _as_onnx(tensor: torch.Tensor) -> TorchTensor:
-    return TorchTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    return TorchTensor(as_real(tensor))
 
 
 def _incompatibilities(tensor: torch.Tensor, found: Mapping[str, StoredTensor]) -> Iterator[str]:

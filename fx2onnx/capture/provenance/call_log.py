@@ -30,7 +30,9 @@ class OperatorCall:
     op: OpOverload
     arguments: dict[str, Any]  # by the schema's names, with nodes in place of tensors
     results: tuple[Any, ...]
-    our_decomposition: Callable[..., Any] | None  # our definition of the operator, if that was traced in its place
+    our_decomposition: (
+        Callable[..., Any] | None
+    )  # our definition of the operator, if that was traced in its place
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class CallLog:
 
     tracer: Tracer
     sizes: InputSizes
-    members: ModuleState
+    module_state: ModuleState
 
     def __init__(self, is_watched: Callable[[str], bool] = lambda module: False) -> None:
         self._is_watched = is_watched
@@ -54,10 +56,10 @@ class CallLog:
         self.module_outputs: list[ModuleOutput] = []
 
     @contextmanager
-    def following(self, tracer: Tracer, sizes: InputSizes, members: ModuleState) -> Iterator[None]:
+    def following(self, tracer: Tracer, sizes: InputSizes, module_state: ModuleState) -> Iterator[None]:
         """Within this, the log is of a new trace by `tracer`."""
-        self.tracer, self.sizes, self.members, self.module_outputs = tracer, sizes, members, []
-        with hooking_outputs(members, self._is_watched, self._log_output):
+        self.tracer, self.sizes, self.module_state, self.module_outputs = tracer, sizes, module_state, []
+        with hooking_outputs(module_state, self._is_watched, self._log_output):
             yield
 
     def logging(self, dispatch: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,7 +103,7 @@ class CallLog:
 
 @contextmanager
 def hooking_outputs(
-    members: ModuleState,
+    module_state: ModuleState,
     is_watched: Callable[[str], bool],
     note: Callable[[str, dict[Path, torch.Tensor]], None],
 ) -> Iterator[None]:
@@ -111,7 +113,7 @@ def hooking_outputs(
         note(name, {path: leaf for path, leaf in leaves(result) if isinstance(leaf, torch.Tensor)})
 
     with ExitStack() as hooks:
-        for module, name in members.modules.items():
+        for module, name in module_state.modules.items():
             if is_watched(name):
                 hooks.enter_context(module.register_forward_hook(functools.partial(hook, name)))
         yield

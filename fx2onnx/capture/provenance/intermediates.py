@@ -154,7 +154,7 @@ def _in_main_graph(
 
 
 def _nothing_matches(choice: Choice, call_log: CallLog, values: list[str]) -> InputError:
-    modules = [name for name in call_log.members.modules.values() if name]
+    modules = [name for name in call_log.module_state.modules.values() if name]
     own = [value for value in values if choice.concerns(re.split(r"[:#\[]", value)[0])]
     what = f"The intermediate {choice.text!r} is no value of the model"
     if own or not any(map(choice.concerns, modules)):

@@ -49,7 +49,9 @@ class TracedOperation:
     def calls(self) -> list[fx.Node]:
         """The operation's nodes, less those that only pick one of several results or replay a view op."""
         calls = [node for node in self.nodes if node.target is not operator.getitem]
-        return calls if self.our_decomposition else [node for node in calls if not _is_view(node)] or calls[-1:]
+        return (
+            calls if self.our_decomposition else [node for node in calls if not _is_view(node)] or calls[-1:]
+        )
 
     @property
     def own_nodes(self) -> list[fx.Node]:

@@ -15,6 +15,7 @@ from fx2onnx.api.export import export
 from fx2onnx.api.program import Program
 from fx2onnx.core.dtypes import onnx_dtype
 from fx2onnx.core.errors import ExportError, InputError, UnsupportedError, WarningKind, brief
+from fx2onnx.core.tensors import as_real
 from fx2onnx.integrations.torch_compile.aot import size_hint, size_name
 from fx2onnx.integrations.torch_compile.partition import Partition
 from fx2onnx.integrations.torch_compile.settings import Settings
@@ -223,7 +224,7 @@ def _as_fed(value: Any, order: list[int] | None) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         return torch.tensor(value, dtype=_DTYPE_OF_NUMBER[type(value)], device="cpu")
     tensor = (value.permute(order) if order else value).cpu().resolve_conj().resolve_neg().contiguous()
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return as_real(tensor)
 
 
 def _as_traced(result: torch.Tensor, traced: Any, order: list[int] | None) -> Any:

@@ -80,7 +80,10 @@ def write_folder(
         for name, program in programs.items():
             progress.begin(f"Writing {name}")
             save_model(
-                program.model, draft / name, data_file_name=external_data_name(name), progress=progress.advance
+                program.model,
+                draft / name,
+                data_file_name=external_data_name(name),
+                progress=progress.advance,
             )
             sizes[name] = sum(file.stat().st_size for file in draft.glob(f"{name}*"))
         with as_save_error(destination):

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from fx2onnx.core.tensors import as_real
+
 _SCALE_SAMPLE = 10_007  # a prime, so that the sample does not fall in step with an axis
 _SCALE_OF_ZEROS = 1e-2
 _NOISE_MARGIN = 8
@@ -39,8 +41,7 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_of(item)]
     tensor = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-    tensor = tensor.detach().cpu().resolve_conj()
-    return [torch.view_as_real(tensor) if tensor.is_complex() else tensor]
+    return [as_real(tensor.detach().cpu())]
 
 
 def largest_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -13,7 +13,7 @@ from fx2onnx.verification.compare.comparison import Tolerance, describe_differen
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.reference import Rejection
 from fx2onnx.verification.compare.trial import TestCall
-from fx2onnx.verification.compare.variation import perturbing_layers, perturbed_leaves
+from fx2onnx.verification.compare.variation import perturbed_leaves, perturbing_layers
 
 _RUNS = 12
 _ROUNDING_ERRORS = 16

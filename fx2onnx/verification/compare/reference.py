@@ -18,7 +18,7 @@ from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.replay import Replay
 from fx2onnx.verification.compare.signs import AdoptingVectors
 from fx2onnx.verification.compare.supervision import Overrun, Supervisor
-from fx2onnx.verification.compare.variation import PERTURBED_RUNS, perturbing_layers, perturbed_leaves
+from fx2onnx.verification.compare.variation import PERTURBED_RUNS, perturbed_leaves, perturbing_layers
 
 
 class Rejection(Exception):

@@ -115,7 +115,8 @@ class StepwiseCheck(Replay):
                 result = result if same is None else same
             with suppress(RuntimeError):  # the operator needs exact inputs, such as a symmetric matrix
                 perturbed = [
-                    self.compute(node, perturbed_leaves(args, self._generator), kwargs) for _ in range(PERTURBED_RUNS)
+                    self.compute(node, perturbed_leaves(args, self._generator), kwargs)
+                    for _ in range(PERTURBED_RUNS)
                 ]
         if fault := self._fault(node, seen, result, perturbed, is_arbitrary):
             raise fault
