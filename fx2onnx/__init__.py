@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from fx2onnx.api.export import export
     from fx2onnx.api.program import Program
     from fx2onnx.explanation import explain
+    from fx2onnx.integrations.pretrained import export_pretrained
     from fx2onnx.integrations.torch_onnx import torch_onnx_backend
-    from fx2onnx.integrations.transformers import export_pretrained
 
 __all__ = [
     "CaptureError",
@@ -44,7 +44,7 @@ _HOME_OF = {
     "Program": "fx2onnx.api.program",
     "explain": "fx2onnx.explanation",
     "export": "fx2onnx.api.export",
-    "export_pretrained": "fx2onnx.integrations.transformers",
+    "export_pretrained": "fx2onnx.integrations.pretrained",
     "torch_onnx_backend": "fx2onnx.integrations.torch_onnx",
 }
 

@@ -103,11 +103,9 @@ def _export_folder(
 ) -> "FolderSummary":
     from fx2onnx.cli.loading.hub_source import request_of
     from fx2onnx.cli.summary import FolderSummary
+    from fx2onnx.integrations.pretrained import export_folder
 
-    request = request_of(source)
-    from fx2onnx.integrations.transformers.pretrained import write_folder
-
-    written = write_folder(request, output, graph.keywords(), verify, activity)
+    written = export_folder(request_of(source), output, graph.keywords(), verify, activity)
     return FolderSummary.of(written, output, activity.warnings)
 
 

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from fx2onnx.verification import Report
 
 if TYPE_CHECKING:
-    from fx2onnx.integrations.transformers.pretrained import WrittenFolder
+    from fx2onnx.integrations.huggingface.folder import WrittenFolder
 
 _MOST_ROWS = 8
 

@@ -1,20 +1,27 @@
-"""Replaces the files that an earlier export left in a folder, all together or not at all."""
+"""Writes a folder of graphs, which replaces what an earlier export left all together or not at all."""
 
 import errno
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+
+import onnx_ir as ir
 
 from fx2onnx.core.errors import Problem, SaveError
 from fx2onnx.serialization.atomic import swap
 from fx2onnx.serialization.destination import as_save_error, path_of, real_path
+from fx2onnx.serialization.layout import Layout, size_of
+from fx2onnx.serialization.streaming import Progress, Writer
 
 # Lists what an export wrote, so that the next one can tell its leftovers from the user's own files.
 _MANIFEST = ".fx2onnx.json"
+# A browser reads a file into one ArrayBuffer, and Chrome's largest is a little under 2 GiB.
+_LARGEST_FILE = 2_000_000_000
 
 
 @contextmanager
@@ -41,6 +48,49 @@ def replacing_folder(destination: str | os.PathLike[str]) -> Iterator[Path]:
                 draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def save_sharing_weights(graphs: Mapping[Path, ir.Model], progress: Progress) -> list[Path]:
+    """Writes graphs that have the same weights into a draft. Returns their external data files, if any.
+
+    Those lie beside the last graph, which is in the others' folder or below it. They are never links,
+    which `onnx.load` and OpenVINO refuse. A graph without them is a link if it is the first one again.
+    """
+    first, last = next(iter(graphs)), next(reversed(graphs))
+
+    def data_file(index: int) -> Path:
+        return last.with_name(f"{last.name}_data_{index}" if index else f"{last.name}_data")
+
+    def location(folder: Path, index: int) -> str:
+        return data_file(index).relative_to(folder).as_posix()
+
+    layouts = {model: Layout(model) for model in set(graphs.values())}
+    files = {path: layouts[model].single_file() for path, model in graphs.items()}
+    links, data_files = [path for path in graphs if path != first and graphs[path] is graphs[first]], []
+    if size_of(files[first]) > _LARGEST_FILE:
+        for path, model in graphs.items():
+            files[path], weights = layouts[model].with_data_files(
+                partial(location, path.parent), _LARGEST_FILE
+            )
+        links, data_files = [], [data_file(index) for index in range(len(weights))]
+        files |= zip(data_files, weights)
+
+    writer = Writer(sum(size_of(parts) for path, parts in files.items() if path not in links), progress)
+    for path, parts in files.items():
+        path.parent.mkdir(exist_ok=True)
+        if path in links:
+            _link(path, first)
+        else:
+            with path.open("xb") as stream:
+                writer.write(parts, stream)
+    return data_files
+
+
+def _link(path: Path, target: Path) -> None:
+    try:
+        path.symlink_to(os.path.relpath(target, path.parent))
+    except OSError:  # Windows and some disks have no links
+        shutil.copyfile(target, path)
 
 
 def _move_into(folder: Path, draft: Path, names: list[str]) -> None:

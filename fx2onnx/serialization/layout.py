@@ -5,7 +5,8 @@ each behind a header whose length is known from its shape.
 """
 
 import copy
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import onnx
@@ -57,18 +58,28 @@ class Layout:
 
     def with_data_file(self, name: str) -> tuple[list[Part], list[Part]]:
         """The model file and its data file, which is empty when every weight is small."""
+        model_file, data_files = self.with_data_files(lambda _: name)
+        return model_file, data_files[0] if data_files else []
+
+    def with_data_files(
+        self, location_of: Callable[[int], str], most_bytes: float = math.inf
+    ) -> tuple[list[Part], list[list[Part]]]:
+        """The model file and its numbered data files. Only one with a single weight exceeds `most_bytes`."""
         initializers: list[list[Part]] = []
-        data_file: list[Part] = []
+        data_files: list[list[Part]] = []
         end = 0
         for weight in self._weights:
             if weight.tensor.dtype == ir.DataType.STRING or len(weight) <= _LARGEST_INLINE:
                 initializers.append(_inline(weight))
                 continue
             padding = -end % (_WINDOWS_GRANULE if len(weight) >= 16 * _WINDOWS_GRANULE else _PAGE)
-            initializers.append(_external(weight, name, end + padding))
-            data_file += [bytes(padding), weight]
+            if not data_files or end + padding + len(weight) > most_bytes:
+                data_files.append([])
+                end = padding = 0
+            initializers.append(_external(weight, location_of(len(data_files) - 1), end + padding))
+            data_files[-1] += [bytes(padding), weight]
             end += padding + len(weight)
-        return self._model_file(initializers), data_file
+        return self._model_file(initializers), data_files
 
     def _model_file(self, initializers: Iterable[list[Part]]) -> list[Part]:
         graph: list[Part] = [self._graph]

@@ -1,12 +1,13 @@
-"""`hf:` sources: one graph of a transformers model, for the commands that take a single graph."""
+"""`hf:` sources: one graph of a pretrained model, for the commands that take a single graph."""
 
+import inspect
 from typing import TYPE_CHECKING
 
 from fx2onnx.cli.loading.options import SourceOptions
 from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.cli.loading.source import LoadedSource
 from fx2onnx.core.signature import Call
-from fx2onnx.integrations.transformers import require_transformers
+from fx2onnx.integrations.pretrained import plan_folder, require_transformers
 
 if TYPE_CHECKING:
     from fx2onnx.integrations.transformers.request import PretrainedRequest
@@ -31,24 +32,25 @@ def request_of(options: SourceOptions) -> "PretrainedRequest":
     )
 
 
-def load_hub(options: SourceOptions) -> LoadedSource:
-    """The graph that `--part` chooses with its example, or the whole model if inputs are given."""
+def load_hub(options: SourceOptions, may_stream: bool) -> LoadedSource:
+    """The component that `--part` chooses with its example, or the whole model if inputs are given."""
     request = request_of(options)
-    from fx2onnx.integrations.transformers.graphs import DECODER, ENCODER, MODEL, graphs_of
-    from fx2onnx.integrations.transformers.loading import load_pretrained
-
-    pretrained = load_pretrained(request)
-    source = LoadedSource.of(pretrained.model)
     if options.input_specs or options.input_files:
-        return source
-    graphs = graphs_of(pretrained, request.last_token_logits)
-    name = {None: MODEL, "encoder": ENCODER, "decoder": DECODER}[options.part]
-    if name not in graphs and options.part:
+        from fx2onnx.integrations.transformers.planning import load_whole
+
+        pretrained = load_whole(request, may_stream)
+        signature = inspect.signature(pretrained.model.forward)
+        return LoadedSource(pretrained.model, signature, checkpoint=pretrained.checkpoint)
+
+    parts = {part.name: part for part in plan_folder(request, may_stream=may_stream).components}
+    if len(parts) == 1 and options.part:
         raise bad_input(
             f"{options.source} is one graph, so it has no {options.part} part", "Leave --part out."
         )
-    if name not in graphs:
-        remedy = "Choose one with --part encoder or --part decoder, or export both to a folder."
-        raise bad_input(f"{options.source} is two graphs", remedy)
-    function, (arguments, dynamic_shapes) = graphs[name]
-    return LoadedSource(function, source.signature, Call((), arguments), dynamic_shapes)
+    if len(parts) > 1 and options.part not in parts:
+        remedy = f"Choose one with {' or '.join(f'--part {name}' for name in parts)}, or export a folder."
+        raise bad_input(f"{options.source} is {len(parts)} graphs", remedy)
+    part = parts[options.part or next(iter(parts))]
+    arguments, dynamic_shapes = part.example
+    signature = inspect.signature(part.function)
+    return LoadedSource(part.function, signature, Call((), arguments), dynamic_shapes, part.checkpoint)

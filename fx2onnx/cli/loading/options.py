@@ -66,8 +66,8 @@ class SourceOptions:
         str | None, Option("--revision", metavar="NAME", help="For hf: a branch, tag or commit.")
     ] = None
     part: Annotated[
-        Literal["encoder", "decoder"] | None,
-        Option("--part", help="For hf: which graph of an encoder-decoder model, where only one is taken."),
+        str | None,
+        Option("--part", metavar="NAME", help="For hf: which of several graphs, such as encoder or decoder."),
     ] = None
     last_token_logits: Annotated[
         bool, Option("--last-token-logits", help="For hf: compute logits for the last token only.")

@@ -44,7 +44,7 @@ def load(
     """
     torch.manual_seed(0)  # so that the same command writes the same bytes
     specs = parse_input_specs(options.input_specs or [])
-    source = load_hub(options) if options.is_from_hub else _load_local_or_vision(options)
+    source = load_hub(options, may_stream) if options.is_from_hub else _load_local_or_vision(options)
 
     if source.example is not None and not specs and not options.input_files:
         calls, dynamic_shapes = [source.example], source.dynamic_shapes
@@ -52,7 +52,7 @@ def load(
         if not specs and not options.input_files:
             specs = _named_as(source, parse_input_specs(list(default_inputs)))
         calls, dynamic_shapes = InputBinder(source.signature).bind(specs, options.input_files or [])
-    checkpoint = None if options.is_from_hub else _prepare(source.model, options, may_stream)
+    checkpoint = source.checkpoint if options.is_from_hub else _prepare(source.model, options, may_stream)
     if options.dtype:
         calls = [_converted(call, getattr(torch, options.dtype)) for call in calls]
     return PreparedModel(source.model, calls, dynamic_shapes, checkpoint)

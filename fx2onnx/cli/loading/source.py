@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -32,6 +33,7 @@ class LoadedSource:
     signature: inspect.Signature
     example: Call | None = None  # for a source that knows its own input
     dynamic_shapes: Any = None  # of that example
+    checkpoint: Path | None = None  # the weights to stream, if the source left its model on the meta device
 
     @classmethod
     def of(cls, model: torch.nn.Module, example: Call | None = None, dynamic_shapes: Any = None) -> Self:

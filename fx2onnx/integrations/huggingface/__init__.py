@@ -1,1 +1,1 @@
-"""What the Hugging Face libraries share: the hub's repositories."""
+"""What the Hugging Face libraries share: the hub's repositories, and folders of graphs."""

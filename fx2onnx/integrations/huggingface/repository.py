@@ -1,13 +1,12 @@
 """A model's files, on the Hugging Face Hub or in a folder, and what to say when they cannot be had."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import transformers
 from huggingface_hub import errors as hub_errors
 
 from fx2onnx.core.errors import ExportError, InputError, Problem
@@ -25,7 +24,7 @@ class Repository:
     """A model's files, on the Hub or in a folder. Weights are downloaded only when asked for."""
 
     def __init__(self, name: str, revision: str | None, trust_remote_code: bool) -> None:
-        self.name, self._revision, self._is_trusted = name, revision, trust_remote_code
+        self.name, self._revision, self.is_trusted = name, revision, trust_remote_code
         self._is_local = Path(name).expanduser().is_dir()
         if not self._is_local and (not name or name[0] in "./~" or Path(name).exists()):
             raise bad_model(
@@ -33,11 +32,6 @@ class Repository:
             )
         self._patterns = [*_AUXILIARY_FILES, "*.py"] if trust_remote_code else list(_AUXILIARY_FILES)
         self.folder = self.fetch(["config.json", "modules.json", *self._patterns])
-        if not self.has("config.json"):
-            remedy = "Give a model that transformers can load. Merge an adapter into its base model first."
-            raise bad_model(f"{name} has no config.json", remedy)
-        self.settings = self.read_json("config.json")
-        self._check_code()
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """The folder that holds the files that match, once they are downloaded."""
@@ -71,7 +65,7 @@ class Repository:
         """Calls `kind.from_pretrained`, without ever asking on the terminal whether code may run."""
         source = self.folder if self._is_local else self.name
         return kind.from_pretrained(
-            source, revision=self._revision, trust_remote_code=self._is_trusted, **settings
+            source, revision=self._revision, trust_remote_code=self.is_trusted, **settings
         )
 
     @contextmanager
@@ -84,18 +78,6 @@ class Repository:
         except Exception as error:
             what = f"Cannot load {part} of {self.name}: {type(error).__name__}: {error}"
             raise bad_model(what, "Check that transformers itself loads the model.") from error
-
-    def _check_code(self) -> None:
-        with self.loading("config.json"):
-            kind, has_code = self.settings.get("model_type"), "auto_map" in self.settings
-        if kind in transformers.CONFIG_MAPPING or (has_code and self._is_trusted):
-            return
-        if has_code:
-            what = f"{self.name} needs Python code of its own, which would run on this machine"
-            raise bad_model(what, "Read that code, then pass --trust-remote-code or trust_remote_code=True.")
-        if kind is not None:
-            what = f"transformers {transformers.__version__} does not know {self.name}'s model type, {kind!r}"
-            raise bad_model(what, "Upgrade it with `pip install -U transformers`.")
 
     def _why_not_fetched(self, error: Exception) -> tuple[str, str]:
         log_in = "log in with `hf auth login`"
@@ -113,6 +95,12 @@ class Repository:
             what = f"The Hugging Face Hub cannot be reached, and {self.name} is not in its cache here"
             return what, "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
         return f"Cannot download {self.name}: {error}", "Check the network and the disk, and try again."
+
+
+def update_json(path: Path, settings: Mapping[str, Any]) -> None:
+    """Sets keys of a JSON file, which is made if it is absent."""
+    content = json.loads(path.read_bytes()) if path.exists() else {}
+    path.write_text(json.dumps({**content, **settings}, indent=2) + "\n")
 
 
 def bad_model(what: str, remedy: str) -> InputError:

@@ -1,13 +1,13 @@
-"""The files that runtimes read besides the graphs: configurations, tokenizers and links."""
+"""The files that runtimes read besides the graphs: configurations and tokenizers."""
 
 import json
-import os
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fx2onnx.api.program import Program
+from fx2onnx.integrations.huggingface.components import Programs
+from fx2onnx.integrations.huggingface.repository import update_json
 from fx2onnx.integrations.transformers.graphs import MODEL
 from fx2onnx.integrations.transformers.loading import Pretrained
 
@@ -15,12 +15,7 @@ _USUAL_CONTEXT = 2048
 _SEARCH_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
-def external_data_name(name: str) -> str:
-    """The name of a graph's external data file, as transformers.js expects it."""
-    return f"{name}_data"
-
-
-def write_auxiliary_files(pretrained: Pretrained, programs: Mapping[str, Program], folder: Path) -> None:
+def write_auxiliary_files(pretrained: Pretrained, programs: Programs, folder: Path) -> None:
     """Writes the auxiliary files into a folder that holds the graphs already."""
     # Copied, not saved anew: other runtimes know the published formats better than transformers' latest.
     for path in pretrained.repository.auxiliary_files():
@@ -28,42 +23,29 @@ def write_auxiliary_files(pretrained: Pretrained, programs: Mapping[str, Program
     backend = getattr(pretrained.tokenizer, "backend_tokenizer", None)
     if backend is not None and not (folder / "tokenizer.json").exists():
         backend.save(str(folder / "tokenizer.json"))
-    if pretrained.tokenizer is not None and not (folder / "tokenizer_config.json").exists():
-        _write_json(
-            folder / "tokenizer_config.json", {"tokenizer_class": type(pretrained.tokenizer).__name__}
-        )
-
-    with_external_data = [name for name in programs if (folder / external_data_name(name)).exists()]
-    _write_json(folder / "config.json", _configuration(pretrained, with_external_data))
-    _link_for_javascript(folder, [*programs, *map(external_data_name, with_external_data)])
-    if pretrained.task.graphs == "decoder" and (
-        settings := _genai_configuration(pretrained, programs[MODEL])
-    ):
-        _write_json(folder / "genai_config.json", settings)
+    if pretrained.tokenizer is not None:
+        _name_the_tokenizer(type(pretrained.tokenizer).__name__, folder / "tokenizer_config.json")
+    update_json(folder / "config.json", _configuration(pretrained))
+    if MODEL in programs and (settings := _genai_configuration(pretrained, programs[MODEL])):
+        update_json(folder / "genai_config.json", settings)
 
 
-def _configuration(pretrained: Pretrained, with_external_data: list[str]) -> dict[str, Any]:
-    settings, dtype = pretrained.repository.settings, str(pretrained.dtype).removeprefix("torch.")
-    # For transformers.js, fp32 only means that the files' names have no suffix.
-    javascript = {"dtype": "fp32", "use_external_data_format": dict.fromkeys(with_external_data, 1)}
+def _name_the_tokenizer(name: str, path: Path) -> None:
+    """transformers infers a missing class from the model's type, and onnxruntime-genai cannot."""
+    if not (path.exists() and json.loads(path.read_bytes()).get("tokenizer_class")):
+        update_json(path, {"tokenizer_class": name})
+
+
+def _configuration(pretrained: Pretrained) -> dict[str, Any]:
+    settings = pretrained.repository.read_json("config.json")
+    dtype = str(pretrained.dtype).removeprefix("torch.")
     return {
         # Other runtimes do not know the defaults that an old configuration leaves to transformers.
         **json.loads(pretrained.model.config.to_json_string()),
         **settings,
         **{key: dtype for key in ("dtype", "torch_dtype") if key in settings},
         "architectures": [type(pretrained.model).__name__],
-        "transformers.js_config": javascript,
     }
-
-
-def _link_for_javascript(folder: Path, names: list[str]) -> None:
-    """Links the files into onnx/, where transformers.js looks."""
-    (folder / "onnx").mkdir()
-    for name in names:
-        try:
-            (folder / "onnx" / name).symlink_to(Path(os.pardir, name))
-        except OSError:  # Windows and some disks have no links
-            shutil.copyfile(folder / name, folder / "onnx" / name)
 
 
 def _genai_configuration(pretrained: Pretrained, program: Program) -> dict[str, Any] | None:
@@ -113,7 +95,3 @@ def _genai_configuration(pretrained: Pretrained, program: Program) -> dict[str, 
         },
         "search": {"max_length": context, "past_present_share_buffer": False, **search},
     }
-
-
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -15,9 +15,10 @@ from fx2onnx.capture.environment.patches import exporting
 from fx2onnx.core.errors import Problem, WarningKind
 from fx2onnx.core.pytree import map_leaves
 from fx2onnx.core.warning import warn
+from fx2onnx.integrations.huggingface.components import Example
 from fx2onnx.integrations.huggingface.repository import bad_model
 from fx2onnx.integrations.transformers.caches import holds_only_keys_and_values, without_sliding_windows
-from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, Example, example_for, takes, token_ids
+from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, example_for, takes, token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 
 FunctionAndExample = tuple[Callable[..., Any], Example]
@@ -25,9 +26,9 @@ FunctionAndExample = tuple[Callable[..., Any], Example]
 _PAST_LENGTH, _NEW_LENGTH = 5, 3
 
 
-def cached_decoder(pretrained: Pretrained, last_token_logits: bool) -> FunctionAndExample:
+def cached_decoder(pretrained: Pretrained) -> FunctionAndExample:
     """One step of a decoder-only model with its example. It has no cache if that holds other state."""
-    model = pretrained.model
+    model, last_token_logits = pretrained.model, pretrained.last_token_logits
     ids = token_ids(pretrained, 2, _PAST_LENGTH + _NEW_LENGTH)
     mask = torch.ones_like(ids)
     mask[1, :2] = 0
@@ -79,9 +80,7 @@ def encoder_of(pretrained: Pretrained) -> FunctionAndExample:
     return partial(encode, pretrained.model), example_for(pretrained, pretrained.model.get_encoder().forward)
 
 
-def cross_attending_decoder(
-    pretrained: Pretrained, of_encoder: Example, last_token_logits: bool
-) -> FunctionAndExample:
+def cross_attending_decoder(pretrained: Pretrained, of_encoder: Example) -> FunctionAndExample:
     """One step of an encoder-decoder model's decoder, with its example."""
     model, mask = pretrained.model, of_encoder.arguments.get("attention_mask")
     ids = token_ids(pretrained, 2, _PAST_LENGTH + _NEW_LENGTH)
@@ -101,7 +100,7 @@ def cross_attending_decoder(
         run = partial(run_decoder, model, input_ids, encoder_hidden_states, encoder_attention_mask)
         _fill_cross_attention(past_key_values, run, encoder_hidden_states.shape[1])
         return {
-            "logits": _selected_logits(run(past_key_values)[0], last_token_logits),
+            "logits": _selected_logits(run(past_key_values)[0], pretrained.last_token_logits),
             "present": past_key_values,
         }
 

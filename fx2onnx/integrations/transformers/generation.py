@@ -6,7 +6,6 @@ PyTorch scores the graph's tokens. If it would have picked each one next, it gen
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.dtypes import to_torch_dtype
 from fx2onnx.core.errors import InputError, Problem, VerificationError
 from fx2onnx.core.signature import Signature
+from fx2onnx.integrations.huggingface.components import TokenAgreement
 from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of, run_decoder
 from fx2onnx.integrations.transformers.inputs import token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
@@ -33,17 +33,6 @@ from fx2onnx.verification.compare.variation import PERTURBED_RUNS, perturbing_la
 _STEPS = 8
 _WIDEST_WINDOW = 128  # the prompt is made to outgrow a sliding window of up to this many tokens
 _PAST = "past_key_values."
-
-
-@dataclass(frozen=True)
-class TokenAgreement:
-    """How many generated tokens were compared with PyTorch's, and how many of them were near ties."""
-
-    tokens: int = 0
-    ties: int = 0  # where PyTorch picks another token, whose logit is the same within rounding
-
-    def __add__(self, other: "TokenAgreement") -> "TokenAgreement":
-        return TokenAgreement(self.tokens + other.tokens, self.ties + other.ties)
 
 
 class _Generated(NamedTuple):

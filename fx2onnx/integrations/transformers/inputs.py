@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from fx2onnx.core.signature import Dimension
+from fx2onnx.integrations.huggingface.components import Example
 from fx2onnx.integrations.huggingface.repository import bad_model
 from fx2onnx.integrations.transformers.loading import Pretrained
 
@@ -20,13 +21,6 @@ _TEXT = (
 )
 _AREA = (256, 320)  # where the model takes any: small, so that verification is quick
 _SAMPLING_RATE = 16_000
-
-
-class Example(NamedTuple):
-    """The keyword arguments of an example call, and their dynamic sizes."""
-
-    arguments: dict[str, Any]
-    dynamic_shapes: dict[str, Any]
 
 
 def example_for(pretrained: Pretrained, forward: Callable[..., Any]) -> Example:
@@ -80,7 +74,7 @@ def _images(pretrained: Pretrained) -> Example:
     own_size, channels = getattr(config, "image_size", None), getattr(config, "num_channels", 3)
     if processor is None:
         area = (own_size, own_size) if isinstance(own_size, int) else own_size or _AREA
-        has_mask = is_free = pretrained.task.name == "object-detection"
+        has_mask = is_free = type(pretrained.model).__name__.endswith("ObjectDetection")
     else:
         wide, tall = (
             _processed(pretrained, images=[np.zeros((*size, channels), np.uint8)])

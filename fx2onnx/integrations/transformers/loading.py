@@ -1,6 +1,6 @@
 """A pretrained model with its tokenizer or processor: in memory, or on the meta device to be streamed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,75 +14,78 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.core.errors import InputError, Problem, WarningKind
 from fx2onnx.core.warning import warn
-from fx2onnx.integrations.huggingface.repository import Repository
+from fx2onnx.integrations.huggingface.components import Component, Example
+from fx2onnx.integrations.huggingface.repository import Repository, bad_model
 from fx2onnx.integrations.transformers.buffers import computed_buffers
-from fx2onnx.integrations.transformers.request import PretrainedRequest
-from fx2onnx.integrations.transformers.tasks import Task, choose_task
 from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A loaded model, with its task and whatever prepares its inputs."""
+    """A loaded model, with whatever prepares its inputs."""
 
     repository: Repository
-    task: Task
     model: PreTrainedModel
     dtype: torch.dtype
     tokenizer: Any  # None if the model has none
     processor: Any  # of images or audio, likewise
     untrained: frozenset[str]  # the weights that the checkpoint lacks
     checkpoint: Path | None  # set if the model is on the meta device
+    last_token_logits: bool = False  # whether a decoder is to give the logits of the last position only
+
+    def component(self, path: str, function: Callable[..., Any], example: Example) -> Component:
+        """A graph that is made of this model's weights."""
+        return Component(path, function, example, self.checkpoint, self.untrained)
 
 
-def load_pretrained(request: PretrainedRequest, *, may_stream: bool = False) -> Pretrained:
+def load_configuration(repository: Repository) -> PreTrainedConfig:
+    """The model's configuration. Refuses a model that needs code which is absent or not trusted."""
+    name = repository.name
+    if not repository.has("config.json"):
+        remedy = "Give a model that transformers can load. Merge an adapter into its base model first."
+        raise bad_model(f"{name} has no config.json", remedy)
+    with repository.loading("config.json"):
+        settings = repository.read_json("config.json")
+        kind, has_code = settings.get("model_type"), "auto_map" in settings
+        is_known = kind in transformers.CONFIG_MAPPING
+    if not is_known and has_code and not repository.is_trusted:
+        what = f"{name} needs Python code of its own, which would run on this machine"
+        raise bad_model(what, "Read that code, then pass --trust-remote-code or trust_remote_code=True.")
+    if not is_known and not has_code and kind is not None:
+        what = f"transformers {transformers.__version__} does not know {name}'s model type, {kind!r}"
+        raise bad_model(what, "Upgrade it with `pip install -U transformers`.")
+    with quiet_transformers(), repository.loading("the configuration"):
+        return repository.load(transformers.AutoConfig)
+
+
+def load_pretrained(
+    repository: Repository, auto_class: Any, config: PreTrainedConfig, dtype: torch.dtype, may_stream: bool
+) -> Pretrained:
     """Loads the model. With `may_stream`, it stays on the meta device if its checkpoint allows."""
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # for weights that the checkpoint lacks
-        repository = Repository(request.model, request.revision, request.trust_remote_code)
-        with repository.loading("the configuration"):
-            config = repository.load(transformers.AutoConfig)
-        task = choose_task(request.task, config, repository.has("modules.json"))
-        if request.last_token_logits and task.graphs == "single":
-            raise InputError(f"Last-token logits are for models that generate, not for {task.name}.")
-        auto_class = _auto_class(task, config)
-
         untrained: frozenset[str] = frozenset()
-        model = _on_meta_device(repository, auto_class, config, request) if may_stream else None
+        model = _on_meta_device(repository, auto_class, config, dtype) if may_stream else None
         checkpoint = None if model is None else repository.folder
         if model is None:
             with repository.loading("the weights"):
-                model, found = repository.load(
-                    auto_class, dtype=request.torch_dtype, output_loading_info=True
-                )
+                model, found = repository.load(auto_class, dtype=dtype, output_loading_info=True)
             untrained = frozenset(found["missing_keys"])
         tokenizer, processor = _tokenizer(repository), _processor(repository, model)
-    return Pretrained(
-        repository, task, model.eval(), request.torch_dtype, tokenizer, processor, untrained, checkpoint
-    )
-
-
-def _auto_class(task: Task, config: PreTrainedConfig) -> Any:
-    is_encoder_only = (config.architectures or [""])[0].endswith("EncoderModel")
-    has_own_class = is_encoder_only and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-    if has_own_class and task.auto_class == "AutoModel":
-        return transformers.AutoModelForTextEncoding
-    return getattr(transformers, task.auto_class)
+    return Pretrained(repository, model.eval(), dtype, tokenizer, processor, untrained, checkpoint)
 
 
 def _on_meta_device(
-    repository: Repository, auto_class: Any, config: PreTrainedConfig, request: PretrainedRequest
+    repository: Repository, auto_class: Any, config: PreTrainedConfig, dtype: torch.dtype
 ) -> PreTrainedModel | None:
     """The model without weights, or None if its raw checkpoint is not what `from_pretrained` loads."""
     if hasattr(config, "quantization_config"):
         return None
     with repository.loading("the model"), torch.device("meta"):
-        model = auto_class.from_config(
-            config, dtype=request.torch_dtype, trust_remote_code=request.trust_remote_code
-        )
+        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=repository.is_trusted)
     is_converted = any(getattr(rule, "operations", None) for rule in get_model_conversion_mapping(model))
     is_mixed = model._keep_in_fp32_modules or model._keep_in_fp32_modules_strict
-    if is_converted or (is_mixed and request.torch_dtype != torch.float32):
+    if is_converted or (is_mixed and dtype != torch.float32):
         return None
     state = ModuleState(model)
     folder = repository.fetch(["model*.safetensors", "model.safetensors.index.json"])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fx2onnx.core.errors import InputError
+from fx2onnx.integrations.huggingface.repository import Repository
 from fx2onnx.integrations.transformers.tasks import tasks_named
 
 _DTYPES = ("float32", "float16", "bfloat16")
@@ -33,3 +34,7 @@ class PretrainedRequest:
     def torch_dtype(self) -> torch.dtype:
         """`dtype` as a `torch.dtype`."""
         return getattr(torch, self.dtype)
+
+    def open(self) -> Repository:
+        """The model's repository, with its small files downloaded."""
+        return Repository(self.model, self.revision, self.trust_remote_code)

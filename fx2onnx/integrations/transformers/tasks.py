@@ -1,22 +1,31 @@
 """What a folder's graphs can compute, and which of it a model's configuration asks for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import transformers
 from transformers import PreTrainedConfig
 
 from fx2onnx.core.errors import InputError, Problem
+from fx2onnx.integrations.huggingface.components import Component, TokenAgreement
+from fx2onnx.integrations.transformers import graphs
+from fx2onnx.integrations.transformers.generation import verify_decoder, verify_encoder_decoder
+from fx2onnx.integrations.transformers.graphs import predicting
+from fx2onnx.integrations.transformers.loading import Pretrained
+
+_LOGITS = predicting("logits")
 
 
 @dataclass(frozen=True)
 class Task:
-    """What a folder computes: the auto class that loads the model, its graphs, and their outputs."""
+    """What a folder computes: the auto class that loads the model, and the graphs to make of it."""
 
     name: str
     auto_class: str
-    graphs: Literal["single", "decoder", "encoder-decoder"] = "single"
-    outputs: tuple[str, ...] = ("logits",)
+    components: Callable[[Pretrained], list[Component]] = _LOGITS
+    # For a task that generates. Takes the model, then the program of each component.
+    verify_generation: Callable[..., TokenAgreement] | None = None
     aliases: tuple[str, ...] = ()
 
     def class_names(self, config: PreTrainedConfig) -> list[str]:
@@ -26,33 +35,44 @@ class Task:
         found: Any = getattr(transformers, self.auto_class)._model_mapping.get(type(config), ())
         return [kind.__name__ for kind in (found if isinstance(found, (tuple, list)) else [found])]
 
+    def loader(self, config: PreTrainedConfig) -> Any:
+        """The class whose `from_pretrained` loads the model."""
+        is_encoder_only = (config.architectures or [""])[0].endswith("EncoderModel")
+        has_own_class = is_encoder_only and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        if has_own_class and self.auto_class == "AutoModel":
+            return transformers.AutoModelForTextEncoding
+        return getattr(transformers, self.auto_class)
 
+
+_ENCODER_DECODER = graphs.encoder_and_decoder, verify_encoder_decoder
 _RECOGNITION = "automatic-speech-recognition"
 FEATURES = Task(
     "feature-extraction",
     "AutoModel",
-    outputs=("last_hidden_state", "pooler_output"),
+    graphs.features,
     aliases=("image-feature-extraction",),
 )
-SENTENCES = Task("sentence-embeddings", "AutoModel", aliases=("sentence-similarity",))
+SENTENCES = Task(
+    "sentence-embeddings", "AutoModel", graphs.sentence_embeddings, aliases=("sentence-similarity",)
+)
 # A class that does several tasks is taken to be meant for the first.
 TASKS = (
-    Task("speech-to-text", "AutoModelForSpeechSeq2Seq", "encoder-decoder", aliases=(_RECOGNITION,)),
+    Task("speech-to-text", "AutoModelForSpeechSeq2Seq", *_ENCODER_DECODER, aliases=(_RECOGNITION,)),
     Task(
         "text2text-generation",
         "AutoModelForSeq2SeqLM",
-        "encoder-decoder",
+        *_ENCODER_DECODER,
         aliases=("text-to-text", "translation", "summarization"),
     ),
-    Task("text-generation", "AutoModelForCausalLM", "decoder"),
+    Task("text-generation", "AutoModelForCausalLM", graphs.decoder, verify_decoder),
     Task("ctc", "AutoModelForCTC", aliases=(_RECOGNITION,)),
     Task("text-classification", "AutoModelForSequenceClassification", aliases=("zero-shot-classification",)),
     Task("token-classification", "AutoModelForTokenClassification"),
-    Task("question-answering", "AutoModelForQuestionAnswering", outputs=("start_logits", "end_logits")),
+    Task("question-answering", "AutoModelForQuestionAnswering", predicting("start_logits", "end_logits")),
     Task("fill-mask", "AutoModelForMaskedLM"),
     Task("audio-classification", "AutoModelForAudioClassification"),
     Task("image-classification", "AutoModelForImageClassification"),
-    Task("object-detection", "AutoModelForObjectDetection", outputs=("logits", "pred_boxes")),
+    Task("object-detection", "AutoModelForObjectDetection", predicting("logits", "pred_boxes")),
     FEATURES,
     SENTENCES,
 )
