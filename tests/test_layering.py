@@ -29,6 +29,7 @@ LAYERS = [
     "capture/autograph/paths",
     "capture/autograph/shims",
     "capture/autograph",
+    "capture/torchscript",
     "capture/inputs",
     "capture/provenance",
     "capture",

@@ -41,7 +41,7 @@ def export(
     """Exports a model to ONNX. The model and the arguments are left as they were.
 
     Args:
-        model: An `nn.Module`, a function, an `fx.GraphModule` or an `ExportedProgram`.
+        model: An `nn.Module`, a function, an `fx.GraphModule`, an `ExportedProgram`, or TorchScript.
         args: The positional arguments of an example call.
         f: Where to save the result, if anywhere.
         kwargs: The keyword arguments of that call.

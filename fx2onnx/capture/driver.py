@@ -34,6 +34,7 @@ from fx2onnx.capture.shapes.inference import Inference, Inferred
 from fx2onnx.capture.shapes.input_sizes import InputSizes
 from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.capture.state import Update, find_updates
+from fx2onnx.capture.torchscript import Translations
 from fx2onnx.capture.tracer.decomposer import Decomposer
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import CaptureError, ExportError, InputError, Problem, brief
@@ -54,7 +55,8 @@ class Captured:
     definitions: dict[sympy.Symbol, sympy.Expr]
     decompose: Decomposer
     warnings: list[Problem]
-    has_converted_python: bool  # source was rewritten, or paths through the model's Python were merged
+    has_converted_python: bool  # source was rewritten or translated, or paths through it were merged
+    loops_in_torchscript: bool
     caches: set[str]  # the updated tensors that no later call's result depends on
     intermediates: list[Intermediate] = field(default_factory=list)
 
@@ -76,6 +78,7 @@ class RetraceHints:
     has_autograd: bool = False
     inferred: dict[Any, Inferred] = field(default_factory=dict)  # the results of meta functions
     autograph: Autograph = field(default_factory=Autograph)  # rewritten functions, and branches' fallbacks
+    torchscript: Translations = field(default_factory=Translations)
 
     def add(self, restart: Restart) -> None:
         """Takes in what a restart asks for. The others have updated these hints before they were raised."""
@@ -100,6 +103,7 @@ def capture(
         with (
             exclusive(),
             interrupts.held(),
+            hints.torchscript.as_python(module_state.modules),
             call_log.following(trace.tracer, trace.sizes, module_state) if call_log else nullcontext(),
         ):
             return trace.run()
@@ -164,6 +168,7 @@ class _Trace:
                 python_numbers(),
                 self._custom.traced_through(tracer),
                 generic_scans_as_loops(),
+                self._hints.torchscript.intercepting(),
                 Overrides(tracer),
             ):
                 self._declare_state()
@@ -191,7 +196,8 @@ class _Trace:
             tracer.shape_env.definitions,
             Decomposer(tracer.shape_env, tracer.infer, self._custom.dispatch),
             [*self._guards.warnings, *warnings],
-            autograph.has_converted_python,
+            autograph.has_converted_python or self._hints.torchscript.has_any,
+            self._hints.torchscript.has_loops,
             caches,
         )
 

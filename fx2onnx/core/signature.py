@@ -1,6 +1,7 @@
 """How a Python call maps to the graph's inputs, and the graph's outputs to its result."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -63,12 +64,29 @@ class State:
     is_input: bool
 
 
+def signature_of(function: Any) -> inspect.Signature:
+    """As `inspect.signature`, also for TorchScript's functions and methods, which have a schema instead."""
+    if not isinstance(function, (torch.jit.ScriptFunction, torch.ScriptMethod)):
+        return inspect.signature(function)
+    kind, parameters = inspect.Parameter, []
+    for argument in function.schema.arguments[isinstance(function, torch.ScriptMethod) :]:  # type: ignore[union-attr]
+        parameters.append(
+            kind(
+                re.sub(r"\W|^(?=\d)", "_", argument.name),
+                kind.KEYWORD_ONLY if argument.kwarg_only else kind.POSITIONAL_OR_KEYWORD,
+                default=argument.default_value if argument.has_default_value() else kind.empty,
+                annotation=argument.type.annotation_str,
+            )
+        )
+    return inspect.Signature(parameters)
+
+
 class Parameters:
     """Names the arguments of calls to one function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         try:
-            self._signature = inspect.signature(function)
+            self._signature = signature_of(function)
         except (TypeError, ValueError):  # a built-in
             self._signature = inspect.signature(lambda *args, **kwargs: None)
         kinds = {parameter.kind: name for name, parameter in self._signature.parameters.items()}

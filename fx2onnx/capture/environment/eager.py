@@ -13,6 +13,7 @@ from fx2onnx.capture.environment import interrupts
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.environment.monitoring import reporting_to
 from fx2onnx.capture.environment.patches import exclusive
+from fx2onnx.capture.environment.script_state import is_scripted, restoring_attributes
 from fx2onnx.capture.environment.snapshot import Snapshot
 from fx2onnx.core.pytree import map_leaves
 
@@ -57,9 +58,12 @@ def _restoring(model: Callable[..., Any]) -> Iterator[None]:
     snapshot = Snapshot([*module_state.modules, model])
     saving = _SavingParameters()
     dense = (t for t in module_state.tensors.values() if t.layout == torch.strided and not t.is_meta)
-    saving.saved = {t: t.clone() for t in dense if not isinstance(t, nn.Parameter)}
+    saving.saved = {t: t.detach().clone() for t in dense if not isinstance(t, nn.Parameter)}
+    scripted = list(filter(is_scripted, module_state.modules))
+    # No function mode sees what TorchScript writes.
+    saving.saved |= {t: t.detach().clone() for module in scripted for t in module.parameters(recurse=False)}
     try:
-        with saving, reporting_to(snapshot):
+        with restoring_attributes(scripted), saving, reporting_to(snapshot):
             yield
     finally:
         snapshot.restore()

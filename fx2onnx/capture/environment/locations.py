@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePath
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import mpmath
 import sympy
@@ -18,6 +18,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from fx2onnx.capture.environment.script_state import class_name_of
 from fx2onnx.core.errors import Location
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -25,6 +26,17 @@ _OURS = str(PurePath(__file__).parents[2]) + os.sep
 _MODEL_FOLDERS = tuple(_TORCH + name + os.sep for name in ("nn", "ao", "distributions", "masked"))
 _ALGEBRA = tuple(os.path.dirname(module.__file__) + os.sep for module in (sympy, mpmath))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+# In the globals of generated code: a function from its line numbers to an `Origin`, or to None.
+ORIGINS = "__origins__"
+
+
+class Origin(NamedTuple):
+    """A line of source, and whether it is the user's."""
+
+    path: str
+    line: int
+    is_users: bool
 
 
 class FrameKind(enum.Enum):
@@ -93,6 +105,12 @@ def lines_of(error: BaseException) -> list[tuple[FrameType, int]]:
     return [(frame, line) for frame, line in lines if is_models(frame)]
 
 
+def _origin_of(frame: FrameType, line: int) -> tuple[str, int, bool]:
+    if ORIGINS in frame.f_globals:
+        return frame.f_globals[ORIGINS](line) or ("", 0, False)
+    return frame.f_code.co_filename, line, is_users(frame)
+
+
 class Locator:
     """Finds the `Location` in the model that a trace has reached."""
 
@@ -100,7 +118,7 @@ class Locator:
         self._module_names = module_names
         self._running: list[nn.Module] = []
         self._entry: FrameType | None = None
-        self._locations: dict[tuple[Any, CodeType | None, int], Location] = {}
+        self._locations: dict[tuple[Any, str, int], Location] = {}
         # For a graph traced earlier, whose nodes say where they came from.
         self.stated: Location | None = None
 
@@ -141,24 +159,23 @@ class Locator:
 
     def among(self, lines: Iterator[tuple[FrameType, int]], module: nn.Module | None = None) -> Location:
         """The user's innermost line, or torch's if the model has none of the user's."""
-        code, number = None, 0
+        path, number = "", 0
         for frame, line in lines:
-            is_own = is_users(frame)
-            if is_own or code is None:
-                code, number = frame.f_code, line
+            file, line, is_own = _origin_of(frame, line)
+            if is_own or not path:
+                path, number = file, line
             if is_own:
                 break
         if module is None and self._running:
             module = self._running[-1]
-        if (module, code, number) not in self._locations:
+        if (module, path, number) not in self._locations:
             name, kind = (
-                ("", "") if module is None else (self._module_names.get(module, ""), type(module).__name__)
+                ("", "") if module is None else (self._module_names.get(module, ""), class_name_of(module))
             )
-            path = code.co_filename if code else ""
-            self._locations[module, code, number] = Location(
+            self._locations[module, path, number] = Location(
                 name, kind, path and relative_path(path), number, path
             )
-        return self._locations[module, code, number]
+        return self._locations[module, path, number]
 
     def of_exception(self, error: BaseException) -> Location:
         """The location in the model at which an exception was raised."""

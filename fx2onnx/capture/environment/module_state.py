@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fx2onnx.capture.environment.holders import read_cell
+from fx2onnx.capture.environment.script_state import attributes_of, is_scripted
 from fx2onnx.core.tensors import identity_of
 
 
@@ -41,7 +42,8 @@ class ModuleState:
     def present_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensors that the modules hold now, by name."""
         for module, prefix in self.modules.items():
-            for table in (module._parameters, module._buffers, vars(module)):
+            attributes = attributes_of(module) if is_scripted(module) else vars(module)
+            for table in (module._parameters, module._buffers, attributes):
                 for key, value in table.items():
                     if isinstance(value, torch.Tensor):
                         yield _join(prefix, key), value

@@ -20,6 +20,8 @@ A trace holds `exclusive` while any of these is in place, and undoes each when i
       of SymBool, SymInt and SymFloat
     `SymBool.__init__`; `Traced.__hash__`; `__repr__`    autograph/shims/unguarded
       and `__format__` of proxies
+    `__call__` of ScriptFunction and ScriptMethod;       torchscript/interception
+      `__dict__` of the model's ScriptModules
     The operators of SymBool, SymInt and SymFloat;       number_methods
       `torch.from_numpy` again
 

@@ -14,9 +14,11 @@ from torch.export import ExportedProgram
 from fx2onnx.capture.control_flow.replay import replay
 from fx2onnx.capture.environment.eager import copied, preserving_state
 from fx2onnx.capture.environment.module_state import ModuleState
+from fx2onnx.capture.environment.script_state import class_name_of, is_in_training_mode
 from fx2onnx.capture.inputs.dynamic_shapes import Declared, declared_by_shapes
 from fx2onnx.capture.inputs.examples import find_inputs
 from fx2onnx.capture.inputs.exported_program import dimensions_of, example_of
+from fx2onnx.capture.torchscript.interception import through_its_module
 from fx2onnx.core.errors import InputError
 from fx2onnx.core.pytree import leaves
 from fx2onnx.core.signature import Call, Dimension, Parameters, Signature
@@ -78,7 +80,7 @@ class Source:
 
     def is_training(self) -> bool:
         """Whether any of the model's modules is in training mode."""
-        return any(module.training for module in ModuleState(self.model).modules)
+        return any(is_in_training_mode(module) for module in ModuleState(self.model).modules)
 
     def _further_call(self, example: Any, first: Call) -> Call:
         if isinstance(example, Call):
@@ -101,6 +103,23 @@ class CallableSource(Source):
     def run_traced(self, arguments: dict[str, Any]) -> Any:
         call = self.parameters.unbind(arguments, self.calls[0])
         return self.model(*call.args, **call.kwargs)
+
+
+class ScriptSource(CallableSource):
+    """A TorchScript module, method or function. The trace runs its translation to Python."""
+
+    def __init__(
+        self, model: Any, args: Any, kwargs: Mapping[str, Any] | None, examples: Sequence[Any]
+    ) -> None:
+        if isinstance(model, torch.ScriptMethod):
+            model = through_its_module(model)
+        super().__init__(model, args, kwargs, examples)
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.model, torch.jit.ScriptFunction):
+            return self.model.name
+        return class_name_of(getattr(self.model, "__self__", self.model))
 
 
 class GraphSource(Source):
@@ -152,6 +171,8 @@ class ExportedProgramSource(Source):
 def _form_of(model: Any) -> type[Source]:
     if isinstance(model, ExportedProgram):
         return ExportedProgramSource
+    if isinstance(_unwrapped(model), (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)):
+        return ScriptSource
     return GraphSource if isinstance(_unwrapped(model), fx.GraphModule) else CallableSource
 
 
@@ -170,20 +191,15 @@ def _renamed(dimension: Dimension, wanted: Dimension | None) -> Dimension:
 
 
 def _require_traceable(model: Any) -> None:
-    if isinstance(model, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
-        raise InputError(
-            "TorchScript cannot be exported. Pass the model as it was before scripting or tracing."
-        )
     if inspect.isclass(model) or not callable(model):
         what = f"the class {model.__name__}" if inspect.isclass(model) else f"a {type(model).__name__}"
         raise InputError(f"The model is {what}. Pass a module, a function or an ExportedProgram.")
+    if isinstance(model, torch.jit.ScriptModule) and not hasattr(model, "forward"):
+        methods = ", ".join(model._c._method_names()) or "none"
+        raise InputError(f"The TorchScript module has no forward. Pass one of its methods: {methods}.")
     if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, model.parameters())):
         raise InputError("The model has lazy layers with no weights yet. Run it once before exporting.")
     for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, torch.jit.ScriptModule):
-            raise InputError(
-                f"{name} is TorchScript, which cannot be exported. Use it as it was before scripting."
-            )
         if type(module).__module__.startswith("torch.ao.nn.quantized") and hasattr(module, "_packed_params"):
             raise InputError(
                 f"{name or 'The model'} is quantized for PyTorch's own kernels, which ONNX lacks. "

@@ -115,5 +115,6 @@ def hooking_outputs(
     with ExitStack() as hooks:
         for module, name in module_state.modules.items():
             if is_watched(name):
-                hooks.enter_context(module.register_forward_hook(functools.partial(hook, name)))
+                # Through the base class, since a ScriptModule's own method refuses.
+                hooks.enter_context(nn.Module.register_forward_hook(module, functools.partial(hook, name)))
         yield

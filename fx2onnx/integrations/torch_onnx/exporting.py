@@ -45,7 +45,8 @@ def _in_mode(arguments: Arguments) -> Iterator[None]:
         yield
         return
     model = arguments.model
-    found = {module: module.training for module in model.modules()} if isinstance(model, nn.Module) else {}
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    found = {module: module.training for module in modules if hasattr(module, "training")}  # unless frozen
     try:
         if found and mode != TrainingMode.PRESERVE:
             model.train(mode == TrainingMode.TRAINING)

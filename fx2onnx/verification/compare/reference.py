@@ -79,7 +79,8 @@ class ReferenceModel:
         model, captured = self.source.model, self.conversion.captured if self.conversion else None
         updates = captured.updates if captured else []
         args, kwargs = copied(call)
-        supervisor, vectors = Supervisor(self.most_calls), self._vectors_for(call)
+        supervisor = Supervisor(self.most_calls, captured is not None and captured.loops_in_torchscript)
+        vectors = self._vectors_for(call)
         with (
             self._graph_weights(),
             preserving_state(model),

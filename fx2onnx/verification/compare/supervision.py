@@ -3,24 +3,38 @@
 import math
 import pickle
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Overrun(BaseException):
     """The model has used up its calls of torch. A BaseException, so that the model does not catch it."""
 
 
+class _CountingOperators(TorchDispatchMode):
+    """Counts operators, for a loop in TorchScript, which calls none of torch's Python functions."""
+
+    def __init__(self, count: Callable[[], None]) -> None:
+        super().__init__()
+        self._count = count
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._count()
+        return op(*args, **(kwargs or {}))
+
+
 class Supervisor(TorchFunctionMode):
     """Counts the model's calls of torch, and notes the generators that it passes to them."""
 
-    def __init__(self, most_calls: float = math.inf) -> None:
+    def __init__(self, most_calls: float = math.inf, counts_operators: bool = False) -> None:
         super().__init__()
+        self._operators = _CountingOperators(self.count) if counts_operators else nullcontext()
         self.calls = 0
         self.drew_random_numbers = False  # from torch; known once `running` has ended
         self._most_calls = most_calls
@@ -33,7 +47,7 @@ class Supervisor(TorchFunctionMode):
         with _forked_python_generators(), torch.random.fork_rng(devices=gpus):
             before = _torch_state(gpus)
             try:
-                with self:
+                with self, self._operators:
                     yield
                 is_advanced = not torch.equal(before, _torch_state(gpus))
                 self.drew_random_numbers = is_advanced or bool(self._generators)
@@ -41,12 +55,16 @@ class Supervisor(TorchFunctionMode):
                 for generator, state in self._generators.items():
                     generator.set_state(state)
 
+    def count(self) -> None:
+        """Counts one call. Raises `Overrun` if there have been too many."""
+        self.calls += 1
+        if self.calls > self._most_calls:
+            raise Overrun
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_dynamo_compiling():  # as it is for the bodies of torch.cond
-            self.calls += 1
-            if self.calls > self._most_calls:
-                raise Overrun
+            self.count()
             if isinstance(generator := kwargs.get("generator"), torch.Generator):
                 self._generators.setdefault(generator, generator.get_state())
         return func(*args, **kwargs)

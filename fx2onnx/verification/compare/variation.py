@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fx2onnx.capture.environment.module_state import ModuleState
+from fx2onnx.capture.environment.script_state import is_scripted
 from fx2onnx.core.pytree import map_leaves
 
 PERTURBED_RUNS = 4  # runs that it takes to see how far rounding moves a result
@@ -46,7 +47,8 @@ def perturbing_layers(model: Any, generator: torch.Generator) -> Iterator[None]:
     with ExitStack() as hooks:
         for module in ModuleState(model).modules:
             # What a layer without weights returns may be its input, which the model goes on to write to.
-            if next(module.parameters(recurse=False), None) is not None:
+            # TorchScript takes no hooks.
+            if next(module.parameters(recurse=False), None) is not None and not is_scripted(module):
                 hooks.enter_context(
                     module.register_forward_hook(lambda _, __, y: perturbed_leaves(y, generator))
                 )

@@ -95,11 +95,6 @@ def test_a_key_that_a_table_lacks_fails_as_in_eager():
 @pytest.mark.parametrize(
     ("convert", "message"),
     [
-        pytest.param(
-            lambda model: nn.Sequential(torch.jit.trace(model[0], torch.ones(2))),
-            "0 is TorchScript",
-            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has dropped it"),
-        ),
         (lambda model: torch.ao.quantization.quantize_dynamic(model), "0 is quantized"),
     ],
 )
