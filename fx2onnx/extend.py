@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import onnx_ir as ir
+from torch.autograd import Function
 
 from fx2onnx.builder import Builder, DType, Type, Value
 from fx2onnx.capture.custom_operators import body_of, resolve_operator
@@ -45,7 +46,13 @@ def trace_through(operator: _F, /, body: Callable[..., Any] | None = None) -> _F
     """Exports a custom operator as the PyTorch code of its body. Also a decorator, above `custom_op`.
 
     `body` is traced instead of the operator's own, which may be a kernel that cannot be traced.
+    An `autograd.Function` is exported as its `forward`, even if it has a symbolic.
     """
+    if isinstance(operator, type) and issubclass(operator, Function):
+        if body is not None:
+            raise InputError(f"The body of {operator.__name__} is its forward. Leave `body` out.")
+        in_force().forwards |= {operator}
+        return operator
     named = resolve_operator(operator)
     for op in named.op_overloads() if hasattr(named, "op_overloads") else [named]:
         if op.namespace == "aten":

@@ -2,7 +2,7 @@
 
 import torch
 
-from fx2onnx.api.program import Program
+from fx2onnx.api.program import Program, partly_unverified
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.core.errors import ExportError, Problem, WarningKind, brief
 from fx2onnx.core.pytree import leaves
@@ -41,10 +41,10 @@ def check_by_default(program: Program) -> Problem | None:
     from fx2onnx.verification import CannotLoad, verify_briefly
 
     try:
-        verify_briefly(program.model, conversion, is_on_cpu=all(tensor.is_cpu for tensor in tensors))
+        uncompared = verify_briefly(program.model, conversion, is_on_cpu=all(x.is_cpu for x in tensors))
     except CannotLoad as error:
         return _unverified(error.problems[0].what, "If it is meant for another runtime, pass verify=False.")
-    return None
+    return partly_unverified(uncompared) if uncompared else None
 
 
 def _unverified(reason: str, remedy: str) -> Problem:

@@ -19,8 +19,9 @@ from fx2onnx.api.exported_program import export_with_torch
 from fx2onnx.api.values import values_of_steps, with_outputs
 from fx2onnx.api.weights import replacements_from, with_open_weights
 from fx2onnx.capture.environment.patches import without_garbage_collection
-from fx2onnx.core.errors import InputError, SaveError, VerificationError, brief
+from fx2onnx.core.errors import InputError, Problem, SaveError, VerificationError, WarningKind, brief
 from fx2onnx.core.signature import Call
+from fx2onnx.core.warning import warn
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.pipeline.stages import build
 from fx2onnx.runtime.session import Session, run_reference, start_session
@@ -29,6 +30,13 @@ from fx2onnx.serialization.layout import Layout
 
 if TYPE_CHECKING:
     from fx2onnx.verification import Report
+
+
+def partly_unverified(uncompared: Sequence[str]) -> Problem:
+    """The warning for a comparison with eager that had to leave these out."""
+    what = f"Not compared with PyTorch: {'; '.join(uncompared)}"
+    remedy = "The rest was compared. Check these in the runtime that the file is for."
+    return Problem(what, None, remedy, WarningKind.UNVERIFIED)
 
 
 class Program(torch.onnx.ONNXProgram):
@@ -130,9 +138,12 @@ class Program(torch.onnx.ONNXProgram):
         from fx2onnx.verification import verify
 
         self._checksums.require_unchanged(VerificationError)
-        return verify(
+        report = verify(
             self.model, self.conversion, examples=examples, rtol=rtol, atol=atol, reproducer=reproducer
         )
+        if report.uncompared:
+            warn(partly_unverified(report.uncompared), stacklevel=2)
+        return report
 
     # Saving
 

@@ -5,11 +5,14 @@ is held as an opaque subgraph, in one node, while they run.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import TorchTensor
 
 from fx2onnx.builder.builder import Builder
 from fx2onnx.builder.emitter import ORIGIN, origin_of
@@ -21,6 +24,45 @@ from fx2onnx.core.symbolic import Size
 
 _OPAQUE_DOMAIN = "fx2onnx.opaque"
 _FRAGMENT = MetaKey[ir.Graph]("fragment")
+_RANDOM_PREFIXES = ("Bernoulli", "Dropout", "Multinomial", "Random")
+
+
+@dataclass(frozen=True, eq=False)
+class Fragment:
+    """What a symbolic function built, as a node of the trace holds it."""
+
+    name: str  # of the symbolic
+    model: onnx.ModelProto
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether all its operators are the standard's."""
+        return not any(node.domain for node in self.model.graph.node)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it may draw random numbers."""
+        return any(node.op_type.startswith(_RANDOM_PREFIXES) for node in self.model.graph.node)
+
+    def evaluate(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The results of a standard fragment, by ONNX's reference evaluator."""
+        from onnx.reference import ReferenceEvaluator  # slow to import
+
+        feeds = {entry.name: TorchTensor(x).numpy() for entry, x in zip(self.model.graph.input, tensors)}
+        return [torch.tensor(array) for array in ReferenceEvaluator(self.model).run(None, feeds)]
+
+    def graph_for(self, inputs: Sequence[Value]) -> ir.Graph:
+        """A new copy to emit, whose dynamic sizes are named as those of these inputs."""
+        graph = ir.serde.deserialize_model(self.model).graph
+        pairs = (pair for own, x in zip(graph.inputs, inputs) for pair in zip(own.shape or (), x.dims))
+        sizes = {own: size if isinstance(size, int) else str(size) for own, size in pairs}
+        for value in (value for node in graph for value in node.outputs):
+            if value.shape is not None:
+                value.shape = ir.Shape([n if isinstance(n, int) else sizes.get(n) for n in value.shape])
+        return graph
 
 
 def emit_fragment(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._library.custom_ops import CustomOpDef, _maybe_get_opdef
@@ -16,10 +16,21 @@ from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import InputError, brief
 
 
+class Translator(Protocol):
+    """Records ONNX nodes of the user's in place of some calls. Capture knows nothing of what they are."""
+
+    def following(self, tracer: Tracer) -> AbstractContextManager[None]:
+        """A context in which it takes the calls of `autograd.Function`s that are its own."""
+
+    def dispatch(self, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An operator's results, or NotImplemented."""
+
+
 @dataclass(frozen=True)
 class CustomOperators:
-    """The operators to record whole for the user's lowerings, and the bodies to trace through."""
+    """The symbolic functions, the operators to record whole, and the bodies to trace through."""
 
+    symbolics: Translator
     kept_whole: Collection[OpOverload] = ()
     bodies: Mapping[OpOverload, Callable[..., Any]] = field(default_factory=dict)
 
@@ -28,6 +39,14 @@ class CustomOperators:
         if op in self.kept_whole and not has_complex(args, kwargs):
             return tracer.record(op, args, kwargs)
         return dispatch(tracer, op, args, kwargs)
+
+    def dispatch_from_model(
+        self, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """As `dispatch`, but a symbolic goes first. None applies to the steps of a decomposition."""
+        is_open = not tracer.decomposing and op not in self.kept_whole
+        result = self.symbolics.dispatch(tracer, op, args, kwargs) if is_open else NotImplemented
+        return self.dispatch(tracer, op, args, kwargs) if result is NotImplemented else result
 
     def traced_through(self, tracer: Tracer) -> AbstractContextManager[Any]:
         """A context in which each operator that has a body here is replaced by that body."""

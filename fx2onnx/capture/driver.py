@@ -149,7 +149,8 @@ class _Trace:
         )
         self._state_as_inputs, self._custom = state_as_inputs, custom
         shape_env = TracingShapeEnv()
-        self._route = call_log.logging(custom.dispatch) if call_log else custom.dispatch
+        dispatch = custom.dispatch_from_model
+        self._route = call_log.logging(dispatch) if call_log else dispatch
         self._is_in_an_operator = False
         self.tracer = Tracer(shape_env, Inference(shape_env), Locator(module_state.modules), self._dispatch)
         self.tracer.weight_names, self.tracer.has_autograd = module_state.names, hints.has_autograd
@@ -167,6 +168,7 @@ class _Trace:
                 tracer.tracing(),
                 python_numbers(),
                 self._custom.traced_through(tracer),
+                self._custom.symbolics.following(tracer),
                 generic_scans_as_loops(),
                 self._hints.torchscript.intercepting(),
                 Overrides(tracer),

@@ -97,4 +97,5 @@ def _rows_of(report: "Report") -> list[tuple[str, str]]:
         rows.append(("Sensitive", f"{', '.join(report.sensitive_outputs)} (rounding moves PyTorch's as far)"))
     if report.inconclusive:
         rows.append(("Unclear", f"{'; '.join(report.inconclusive)} (PyTorch has no one right answer)"))
+    rows += (("Not compared", note) for note in report.uncompared)
     return rows + coverage_rows(report.unreached, report.tokens_checked)

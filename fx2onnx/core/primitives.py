@@ -1,10 +1,11 @@
-"""Targets of traced nodes that aten has no operator for. They are recorded and lowered, never called."""
+"""Targets of traced nodes that aten has no operator for. They are recorded and lowered."""
 
 import enum
+from typing import Any
 
 
 class Primitive(enum.Enum):
-    """Control flow, checks, sequences and optionals. Each comment gives the node's arguments."""
+    """Control flow, checks, sequences, optionals and fragments. Each comment gives the node's arguments."""
 
     # (condition, if_true, if_false): the branches are graphs without inputs, which read outer nodes directly.
     BRANCH = enum.auto()
@@ -24,7 +25,12 @@ class Primitive(enum.Enum):
     IS_PRESENT = enum.auto()  # (optional)
     CONTENT = enum.auto()  # (optional)
 
-    def __call__(self, *args: object) -> None:
+    # (fragment, tensors): the ONNX nodes that a symbolic function built. Calling it evaluates them.
+    FRAGMENT = enum.auto()
+
+    def __call__(self, *args: Any) -> Any:
+        if self is Primitive.FRAGMENT:
+            return args[0].evaluate(args[1])
         raise TypeError(f"{self} exists only in traced graphs")  # fx wants its targets callable
 
     @property

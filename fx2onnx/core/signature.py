@@ -32,6 +32,7 @@ class Dimension:
     declared: bool = True  # if the user gave the name, they vouch that its axes are equal
     least: int = 0
     most: int | None = None
+    may_be_fixed: bool = False  # required, but specialized and not refused where the model fixes it
 
 
 @dataclass

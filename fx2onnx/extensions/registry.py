@@ -14,6 +14,7 @@ from fx2onnx.builder import Builder
 from fx2onnx.capture.custom_operators import CustomOperators, resolve_operator
 from fx2onnx.core.errors import ExportError, InputError, brief
 from fx2onnx.core.op_schemas import overloads_of, writes
+from fx2onnx.extensions.symbolics.tracing import Symbolics
 from fx2onnx.lowering import Lowering
 
 # torch.onnx translates arithmetic on sizes like any operator. Here sizes are expressions, computed exactly.
@@ -27,6 +28,7 @@ class Extensions:
     lowerings: dict[OpOverload, Lowering] = field(default_factory=dict)
     bodies: dict[OpOverload, Callable[..., Any]] = field(default_factory=dict)
     passes: list[Callable[[ir.Model], Any]] = field(default_factory=list)
+    forwards: frozenset[type] = frozenset()  # the `autograd.Function`s whose symbolic is not to be used
 
     def copy(self) -> Self:
         """A copy that later registrations do not change."""
@@ -47,9 +49,9 @@ class Extensions:
         self.lowerings.pop(op, None)
         self.bodies[op] = body
 
-    def operators(self) -> CustomOperators:
-        """The operators that capture must keep whole, and those that it must trace through."""
-        return CustomOperators(self.lowerings.keys(), self.bodies)
+    def operators(self, opset: int) -> CustomOperators:
+        """What capture must hand to symbolic functions, keep whole, or trace through."""
+        return CustomOperators(Symbolics(opset, self.forwards), self.lowerings.keys(), self.bodies)
 
 
 def run_user_pass(function: Callable[[ir.Model], Any], g: Builder) -> None:

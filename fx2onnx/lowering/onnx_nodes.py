@@ -1,4 +1,4 @@
-"""ONNX nodes that the model itself writes, through `torch.onnx.ops`."""
+"""ONNX nodes that the model itself writes, through `torch.onnx.ops` or a symbolic function."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,15 @@ import torch
 import torch.onnx.ops  # defines the operators
 
 from fx2onnx.builder import Builder, Value
-from fx2onnx.builder.fragments import emit_fragment
+from fx2onnx.builder.fragments import Fragment, emit_fragment
 from fx2onnx.core.errors import Refusal
+from fx2onnx.core.primitives import Primitive
 from fx2onnx.lowering.registry import lowers
+
+
+@lowers(Primitive.FRAGMENT)
+def fragment(g: Builder, recorded: Fragment, inputs: Sequence[Value]) -> list[Value]:
+    return list(emit_fragment(g, recorded.graph_for(inputs), inputs, g.results))
 
 
 @lowers(torch.ops.onnx_symbolic._symbolic)
@@ -34,8 +40,8 @@ def symbolic_multi_out(
     node = ir.node(op_type, proxies, _attributes(options), domain=domain, num_outputs=len(g.results))
     node.metadata_props.update(zip(options["metadata_props_keys"], options["metadata_props_values"]))
     opsets = {domain: version or g.model.opset_imports.get(domain, 1)}
-    fragment = ir.Graph(list(filter(None, proxies)), node.outputs, nodes=[node], opset_imports=opsets)
-    return list(emit_fragment(g, fragment, given, g.results))
+    graph = ir.Graph(list(filter(None, proxies)), node.outputs, nodes=[node], opset_imports=opsets)
+    return list(emit_fragment(g, graph, given, g.results))
 
 
 def _attributes(options: dict[str, Any]) -> dict[str, Any]:

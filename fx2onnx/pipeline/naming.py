@@ -37,7 +37,7 @@ def name_values(conversion: Conversion, g: Builder) -> None:
     """The pass that gives every value, node and output axis its final name."""
     name_everything(g.model, [output.name for output in conversion.signature.graph_outputs])
     for value in g.model.graph.outputs:
-        _name_axes(value, conversion.options.dynamic_axes.get(value.name or ""))
+        name_axes(value, conversion.options.dynamic_axes.get(value.name or ""))
 
 
 def _claim_names(signature: Signature, captured: Captured, options: Options) -> tuple[list[str], list[str]]:
@@ -67,11 +67,11 @@ def _claim_names(signature: Signature, captured: Captured, options: Options) -> 
     return state_names, names
 
 
-def _name_axes(output: ir.Value, axes: object) -> None:
-    """Gives an output's dynamic axes the names that `dynamic_axes` asks for. A static size stays as it is."""
-    if isinstance(axes, Mapping) and output.shape is not None:
-        rank = len(output.shape)
+def name_axes(value: ir.Value, axes: object) -> None:
+    """Gives a value's dynamic axes the names that `dynamic_axes` asks for. A static size stays as it is."""
+    if isinstance(axes, Mapping) and value.shape is not None:
+        rank = len(value.shape)
         names = {axis % rank: name for axis, name in axes.items() if axis in range(-rank, rank)}
-        output.shape = ir.Shape(
-            [d if isinstance(d, int) else names.get(a, d) for a, d in enumerate(output.shape)]
+        value.shape = ir.Shape(
+            [d if isinstance(d, int) else names.get(a, d) for a, d in enumerate(value.shape)]
         )

@@ -17,6 +17,7 @@ from fx2onnx.capture.environment.signals import Restart
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.capture.provenance.call_log import CallLog
 from fx2onnx.capture.provenance.intermediates import add_intermediates, call_log_for, choices_of
+from fx2onnx.capture.shapes.input_sizes import fixed_size_warning
 from fx2onnx.core.fx_graph import name_nodes_apart
 from fx2onnx.core.warning import WarningList
 from fx2onnx.extensions.registry import run_user_pass
@@ -119,8 +120,15 @@ def _capture(
     choices = choices_of(options.intermediates)
     call_log = call_log or call_log_for(choices)
     signature = source.signature(options.dynamic_shapes, options.dynamic_axes, options.input_names)
+    required = (d.name for entry in signature.inputs for d in entry.dimensions.values() if d.required)
+    fixed = [fixed_size_warning(name) for name in required if name in hints.static_dimensions]
     captured = capture(
-        source, signature, hints, options.state_as_inputs, options.extensions.operators(), call_log
+        source,
+        signature,
+        hints,
+        options.state_as_inputs,
+        options.extensions.operators(options.opset),
+        call_log,
     )
     if call_log and choices:
         captured.intermediates = add_intermediates(call_log, choices)
@@ -129,5 +137,5 @@ def _capture(
     initial_state = {update.name: update.initial.detach().clone() for update in captured.updates}
     complete_signature(signature, captured, options, initial_state)
     warnings = WarningList(options.expected_warnings)
-    warnings.add(*diagnostics.mode_warnings(source), *captured.warnings)
+    warnings.add(*diagnostics.mode_warnings(source), *captured.warnings, *fixed)
     return Conversion(source, signature, captured, options, weights, initial_state, warnings)

@@ -22,17 +22,17 @@ _WHY = Problem(
 )
 
 
-def verify_briefly(model: ir.Model, conversion: Conversion, *, is_on_cpu: bool) -> None:
-    """Checks a few calls against eager, within a short time.
+def verify_briefly(model: ir.Model, conversion: Conversion, *, is_on_cpu: bool) -> tuple[str, ...]:
+    """Checks a few calls against eager, within a short time. Returns what could not be compared.
 
     Raises VerificationError on a mismatch, and `CannotLoad` if the runtime cannot load the graph.
     """
     least_rtol = 0.0 if is_on_cpu else _RTOL_OF_ACCELERATORS
-    checker = Checker(GraphUnderTest.of(model), Strictness(least_rtol=least_rtol), feeds_weights=True)
+    reference_model = ReferenceModel.of(conversion)
+    tested = reference_model.symbolics.runnable_part(GraphUnderTest.of(model))
+    checker = Checker(tested, Strictness(least_rtol=least_rtol), feeds_weights=True)
     expected = ANY_FAILURE if checks_in(model, conversion) else ()
-    verifier = Verifier(
-        ReferenceModel.of(conversion), checker, QUICK, expected_failures=expected, is_default_check=True
-    )
+    verifier = Verifier(reference_model, checker, QUICK, expected_failures=expected, is_default_check=True)
     try:
         verifier.run()
     except CannotLoad:
@@ -41,3 +41,4 @@ def verify_briefly(model: ir.Model, conversion: Conversion, *, is_on_cpu: bool) 
         if error.diagnosis is None or error.diagnosis.cause != "rounding":
             error.args, error.problems = (f"{error}\n\n{_WHY}",), (*error.problems, _WHY)
             raise
+    return tuple(reference_model.symbolics.uncompared)

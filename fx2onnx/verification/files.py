@@ -68,6 +68,7 @@ def verify_file(
         reference_model = ReferenceModel.of(program.conversion)
     inputs |= _paired_state(graph, inputs, reference_model)
     tested = GraphUnderTest(graph, inputs, _paired_outputs(graph, reference_model))
+    tested = reference_model.symbolics.runnable_part(tested)
     if misfit := tested.fixed_otherwise(reference_model.signature.feeds(calls[0])):
         what = f"The file takes {misfit.name} of the shape {misfit.shape}, and the example has another"
         raise _bad_file(what, "Give an example of that shape.")

@@ -27,3 +27,5 @@ class Report:
     unreached: tuple[str, ...] = ()  # branches that no checked call took, as "the true branch at net.py:7"
     inconclusive: tuple[str, ...] = ()  # generated calls that differ where eager has no one right result
     tokens_checked: int = 0  # generated from the graph's own cache, if it is a decoder
+    # Symbolic functions whose `forward` is no reference for them, and outputs that need a plugin.
+    uncompared: tuple[str, ...] = ()

@@ -54,7 +54,8 @@ def verify(
     With `generates`, a decoder is also run on its own cache, token by token.
     """
     reference_model = ReferenceModel.of(conversion)
-    checker = Checker(GraphUnderTest.of(model), Strictness(rtol, atol), reproducer)
+    tested = reference_model.symbolics.runnable_part(GraphUnderTest.of(model))
+    checker = Checker(tested, Strictness(rtol, atol), reproducer)
     verifier = Verifier(reference_model, checker, expected_failures=checks_in(model, conversion))
     report = verifier.run(
         Source(reference_model.source.model, *reference_model.source.calls[0], examples).calls[1:]
@@ -268,6 +269,7 @@ class Verifier:
             warnings=tuple(conversion.warnings if conversion else ()),
             unreached=tuple({str(branch): None for search in self._searches for branch in search.unreached}),
             inconclusive=tuple(self._inconclusive),
+            uncompared=tuple(self._reference_model.symbolics.uncompared),
         )
 
 

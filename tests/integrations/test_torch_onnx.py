@@ -180,16 +180,85 @@ def test_artifacts(tmp_path, capsys):
     [
         ("operator_export_type", torch.onnx.OperatorExportTypes.ONNX_ATEN),
         ("export_modules_as_functions", True),
-        ("autograd_inlining", False),
         ("opset_version", 11),
         ("training", "yes"),
-        ("external_data", True),
         ("custom_opsets", {"": 12}),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(name, value):
     with pytest.raises(fx2onnx.ExportError, match=name):
-        exported(normed(), X, **{name: value})
+        exported(normed(), X, dynamo=False, **{name: value})
+
+
+def test_what_torch_ignores_is_ignored():
+    old = {"training": TrainingMode.TRAINING, "do_constant_folding": False, "custom_opsets": {"": 12}}
+    old |= {"export_modules_as_functions": True, "autograd_inlining": False}
+    proto = exported(normed(), X, operator_export_type=torch.onnx.OperatorExportTypes.ONNX_ATEN, **old)
+    assert proto == exported(normed(), X)
+    fallback = torch.onnx.OperatorExportTypes.ONNX_ATEN_FALLBACK
+    proto = exported(normed(), X, dynamo=False, external_data=True, operator_export_type=fallback)
+    assert proto == exported(normed(), X, dynamo=False)
+    with pytest.raises(fx2onnx.ExportError, match="external_data"):
+        exported(normed(), X, external_data=True)
+
+
+def test_a_list_is_one_argument_to_the_old_exporter():
+    proto = exported(net(lambda self, xs: xs[0] * 2), [X], dynamo=False, input_names=["x"])
+    assert_close(run(proto, x=X), 2 * X)
+    assert_close(run(exported(net(lambda self, a, b: a - b), [X, X], dynamo=False), a=2 * X, b=X), X)
+    proto = exported(net(lambda self, items: -items["a"]), ({"a": X},), kwargs={}, dynamo=False)
+    assert_close(run(proto, items_a=X), -X)
+
+
+def shapes(values):
+    return [[d.dim_param or d.dim_value for d in value.type.tensor_type.shape.dim] for value in values]
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_dynamic_axes_may_name_an_axis_that_the_model_fixes(dynamo):
+    proto = exported(normed(), X, dynamo=dynamo, dynamic_axes={"input": {0: "n", 1: "features"}})
+    assert shapes(proto.graph.input) == [["n", 4]]
+    with pytest.warns(fx2onnx.ExportWarning, match="n was declared dynamic"):
+        model = net(lambda self, x: x * len(bytes(x.shape[0])))
+        proto = exported(model, X, dynamo=dynamo, dynamic_axes={"x": {0: "n"}})
+    assert shapes(proto.graph.input) == [[3, 4]]
+
+
+@pytest.mark.parametrize(("dynamo", "rows", "label"), [(True, 2, "n_1"), (False, 2, "n_1"), (False, 3, "n")])
+def test_one_label_for_two_sizes(dynamo, rows, label):
+    model = net(lambda self, a, b: (a @ b.T).flatten() * b.shape[0])
+    proto = exported(model, (X, X[:rows]), dynamo=dynamo, dynamic_axes={"a": {0: "n"}, "b": {0: "n"}})
+    assert shapes(proto.graph.input) == [["n", 4], [label, 4]]
+    assert_close(run(proto, a=X[:1], b=X), model(X[:1], X))
+
+
+def test_the_old_exporter_drops_unused_inputs_and_has_an_older_format():
+    model = net(lambda self, a, b, c: a - c)
+    proto = exported(model, (X, X, X), dynamo=False, input_names=["p", "q", "r"], opset_version=17)
+    assert (names(proto.graph.input), proto.ir_version) == (["p", "r"], 8)
+    assert names(exported(model, (X, X, X)).graph.input) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("arguments", [{}, {"dynamo": False}, {"keep_initializers_as_inputs": True}])
+def test_updated_buffers_are_no_outputs(arguments):
+    def forward(self, x):
+        self.total += x.sum()
+        return self.layers(x)
+
+    model = net(forward, total=nn.Buffer(torch.zeros(())), layers=normed())
+    proto = exported(model, X, **arguments)
+    assert names(proto.graph.output) == ["output"] and "total" not in names(proto.graph.initializer)
+    assert_close(run(proto, x=X), normed()(X))
+
+
+@pytest.mark.parametrize("axes", [None, {"x": [0]}])
+def test_shapes_as_tensors(axes):
+    def forward(self, x):
+        shape = torch._shape_as_tensor(x)
+        return torch._reshape_from_tensor(x, shape.flip(0)) / shape[0]
+
+    proto, later = exported(net(forward), X, dynamo=False, dynamic_axes=axes), X[: 2 if axes else 3]
+    assert_close(run(proto, x=later), net(forward)(later))
 
 
 def test_every_argument_of_torch_is_known():

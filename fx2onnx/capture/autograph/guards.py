@@ -10,7 +10,7 @@ from torch.fx.experimental import sym_node
 from fx2onnx.capture.autograph import Autograph
 from fx2onnx.capture.autograph.paths.paths import TEST_FOR_IT
 from fx2onnx.capture.environment.signals import Abort, is_trace_void
-from fx2onnx.capture.shapes.input_sizes import InputSizes
+from fx2onnx.capture.shapes.input_sizes import InputSizes, fixed_size_warning
 from fx2onnx.capture.shapes.meta_guards import MetaGuardHandler
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Problem, WarningKind
@@ -74,6 +74,8 @@ class UserGuardHandler:
             self.assume_with_check(sympy.Eq(expr, value), what)  # such as a remainder, which many sizes share
             return value
         for root in sorted(roots, key=str):
+            if name := self._sizes.required_name(root):
+                self.warnings.append(fixed_size_warning(name, self._tracer.locator.here()))
             self._specialize(root)
         for symbol in expr.free_symbols - roots:
             self._shape_env.substitute(symbol, self._shape_env.hint(symbol))
@@ -192,7 +194,8 @@ class UserGuardHandler:
 
     def _specialize(self, symbol: sympy.Symbol) -> None:
         value = self._shape_env.hint(symbol)
-        if name := self._sizes.required_name(symbol):
+        if not self._sizes.may_be_fixed(symbol):
+            name = self._sizes.required_name(symbol)
             self._tracer.abort(
                 f"{name} was declared dynamic, but this line fixes it at {value}.",
                 "Leave it static, declare it with Dim.AUTO, or change the line to work at any size.",

@@ -24,6 +24,8 @@ A trace holds `exclusive` while any of these is in place, and undoes each when i
       `__dict__` of the model's ScriptModules
     The operators of SymBool, SymInt and SymFloat;       number_methods
       `torch.from_numpy` again
+    `forward` of an `autograd.Function` with a           ../extensions/symbolics/sources
+      symbolic; the TorchScript exporter's opset
 
 Two users of `patched` lie outside a trace: `api/exported_program` sets `is_in_onnx_export`, under the lock,
 and `integrations/torch_onnx/routing` replaces torch's export functions for as long as the user asks.

@@ -23,6 +23,7 @@ _PRIMITIVES_ARGUMENTS: dict[Any, tuple[str, ...]] = {
     Primitive.BRANCH: ("condition",),
     Primitive.LOOP: ("count", "starts", "carries"),
     Primitive.CHECK: ("condition", "message"),
+    Primitive.FRAGMENT: ("symbolic", "inputs"),
 }
 
 

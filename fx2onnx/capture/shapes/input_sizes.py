@@ -11,7 +11,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
-from fx2onnx.core.errors import InputError
+from fx2onnx.core.errors import InputError, Location, Problem, WarningKind
 from fx2onnx.core.signature import Dimension, Input
 from fx2onnx.core.symbolic import Size, Symbolic, from_expr
 
@@ -68,6 +68,11 @@ class InputSizes:
         sharing = (size.dimension for s, size in self.sizes.items() if self._shape_env.replace(s) == symbol)
         return self.numbers.get(symbol) or next((d.name for d in sharing if d.required), None)
 
+    def may_be_fixed(self, symbol: sympy.Symbol) -> bool:
+        """Whether an input's symbol may be specialized where there is no other way to export the model."""
+        sharing = (size.dimension for s, size in self.sizes.items() if self._shape_env.replace(s) == symbol)
+        return symbol not in self.numbers and all(d.may_be_fixed or not d.required for d in sharing)
+
     def decided_by_declared_ranges(self, condition: Boolean) -> bool | None:
         """The condition's value if the dimensions' declared ranges decide it, else None."""
         ranges = {
@@ -88,7 +93,7 @@ class InputSizes:
             if s.is_Symbol and isinstance(resolved, Symbolic)
         }
         roots = self._shape_env.roots(expr.xreplace(originals))
-        if not all(root in self.sizes and self.required_name(root) is None for root in roots):
+        if not all(root in self.sizes and self.may_be_fixed(root) for root in roots):
             return set()
         return {size.dimension.name for s, size in self.sizes.items() if self._shape_env.replace(s) in roots}
 
@@ -126,3 +131,10 @@ class InputSizes:
         return sympy.Symbol(
             name, integer=True, nonnegative=self._shape_env.var_to_range[symbol].lower >= 0 or None
         )
+
+
+def fixed_size_warning(name: str, location: Location | None = None) -> Problem:
+    """The warning for a dimension that `may_be_fixed`, and that was, although eager takes other sizes."""
+    what = f"{name} was declared dynamic, but the graph takes only the example's size there."
+    remedy = "To see why as an error, call fx2onnx.export with the same dynamic_axes."
+    return Problem(what, location, remedy, WarningKind.RESTRICTED)

@@ -1,4 +1,4 @@
-"""Evenly spaced values, windows and triangles of indices.
+"""Evenly spaced values, windows, triangles of indices, and shapes as tensors.
 
 With plain numbers for arguments, these are constants that hold eager's own values. Torch takes their lengths
 only as plain numbers, so a call with a dynamic length is caught before it is dispatched.
@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fx2onnx.capture.function_mode import overrides
 from fx2onnx.capture.shapes.meta_registry import register_meta
+from fx2onnx.capture.tracer.python_data import tensor_of
 from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import Tracer, active_tracer
 from fx2onnx.core.op_schemas import overloads_of
@@ -156,3 +157,18 @@ def _triangle(
 
 _creates("tril_indices")(functools.partial(_triangle, torch.tril))
 _creates("triu_indices")(functools.partial(_triangle, torch.triu))
+
+
+@register_decomposition(aten._shape_as_tensor)
+def shape_as_tensor(x: Tensor) -> Tensor:
+    return tensor_of(list(x.shape), torch.int64)
+
+
+@register_decomposition(aten._reshape_from_tensor)
+def reshape_from_tensor(x: Tensor, shape: Tensor) -> Tensor:
+    return x.reshape([size.item() for size in shape])  # type: ignore[misc]
+
+
+# Under autograd, ATen would take these apart and read the example's sizes.
+overrides(torch._shape_as_tensor)(lambda tracer, input: shape_as_tensor(input))
+overrides(torch._reshape_from_tensor)(lambda tracer, input, shape: reshape_from_tensor(input, shape))

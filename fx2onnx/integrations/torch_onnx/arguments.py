@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,10 +13,12 @@ from torch.export import Dim, ExportedProgram
 from torch.onnx import ExportableModule, OperatorExportTypes, TrainingMode
 
 from fx2onnx.capture.inputs.source import in_parameter_order
-from fx2onnx.core.errors import InputError, Problem, WarningKind, brief
+from fx2onnx.core.errors import InputError, Problem, brief
 from fx2onnx.core.pytree import leaves, map_leaves
 from fx2onnx.core.signature import Call, Parameters
-from fx2onnx.core.warning import warn
+from fx2onnx.integrations.torch_onnx.conventions import AxisLabels
+from fx2onnx.pipeline.options import Options
+from fx2onnx.pipeline.preparation import prepare
 from fx2onnx.targets import OPSETS
 
 _PASSED_ON = (
@@ -27,6 +30,14 @@ _PASSED_ON = (
     "optimize",
     "verify",
 )
+_IGNORED_BY_DYNAMO = (
+    "custom_opsets",
+    "do_constant_folding",
+    "export_modules_as_functions",
+    "operator_export_type",
+    "training",
+)
+_IGNORED_BY_TORCHSCRIPT = ("external_data",)
 
 
 @dataclass(frozen=True)
@@ -59,17 +70,21 @@ class Arguments:
     artifacts_dir: str | os.PathLike[str] = "."
     operator_export_type: OperatorExportTypes | None = None
     export_modules_as_functions: Any = False
-    autograd_inlining: bool = True
+    autograd_inlining: bool = True  # without it, torch only refuses more models
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """The arguments of a call, given by name. Refuses unknown ones."""
+        """The arguments of a call, without those that torch ignores in it. Refuses unknown ones."""
         known = {field.name for field in dataclasses.fields(cls)}
         if unknown := [name for name in given if name not in known]:  # from a newer torch
             raise InputError(
                 f"fx2onnx does not know torch.onnx.export's argument {unknown[0]}. Leave it out."
             )
-        return cls(**given)
+        is_legacy = cls(**given).is_legacy
+        ignored = {*(_IGNORED_BY_TORCHSCRIPT if is_legacy else _IGNORED_BY_DYNAMO)}
+        if not is_legacy and given.get("dynamic_shapes") is not None:
+            ignored.add("dynamic_axes")
+        return cls(**{name: value for name, value in given.items() if name not in ignored})
 
     @property
     def is_legacy(self) -> bool:
@@ -79,14 +94,12 @@ class Arguments:
     def require_supported(self, defaults: Mapping[str, Any]) -> None:
         """Raises one error that names every argument that fx2onnx cannot honour."""
         remedies = {}
-        if self.operator_export_type not in (None, OperatorExportTypes.ONNX):
+        if self.operator_export_type == OperatorExportTypes.ONNX_ATEN:  # the others only allow them
             remedies["operator_export_type"] = "fx2onnx writes no ATen nodes. Leave it out."
         if self.export_modules_as_functions:
             remedies["export_modules_as_functions"] = (
                 "Each node names its module in its metadata. Leave it out."
             )
-        if not self.autograd_inlining:
-            remedies["autograd_inlining"] = "An autograd.Function is exported as its forward. Leave it out."
         if self.opset_version not in (None, *OPSETS) and defaults.get("opset_version") is None:
             remedies["opset_version"] = (
                 f"Use {OPSETS[0]} to {OPSETS[-1]}. To overrule this call, give torch_onnx_backend an "
@@ -102,11 +115,12 @@ class Arguments:
 
     def call(self) -> Call:
         """The example call. As in torch, a dict at the end of `args` holds the keyword arguments."""
-        args = tuple(self.args) if type(self.args) in (tuple, list) else (self.args,)
+        args = self._positional()
         call = Call(args, dict(self.kwargs or {}))
         if isinstance(self.model, ExportedProgram):
             return Call((), {}) if self.model.example_inputs is not None else call
-        if not call.kwargs and args and isinstance(args[-1], dict):
+        has_keywords = self.kwargs is not None if self.is_legacy else bool(self.kwargs)
+        if not has_keywords and args and isinstance(args[-1], dict):
             call = Call(args[:-1], dict(args[-1]))
         if self.is_legacy or (self.dynamic_axes is not None and self.dynamic_shapes is None):
             call = in_parameter_order(self._parameters(), call)
@@ -121,12 +135,19 @@ class Arguments:
             given["optimize"] = False
         table = "custom_translation_table"
         given[table] = {**(defaults.get(table) or {}), **(self.custom_translation_table or {})}
-        if self.dynamic_axes:
-            given["dynamic_axes"] = self._axes_of_named_values(call)
         options = {**defaults, **given}
         if self.is_legacy and len(self.input_names or ()) > _count(call, torch.Tensor):
             options |= self._with_numbers_as_inputs(call, options)
         return options
+
+    def axis_labels(self, call: Call, options: Mapping[str, Any]) -> AxisLabels | None:
+        """The call's `dynamic_axes`. None if it has none, or the model brings its own example."""
+        if not self.dynamic_axes or isinstance(self.model, (ExportedProgram, ExportableModule)):
+            return None
+        named = Options(input_names=options.get("input_names") or ())
+        source, _ = prepare(self.model, *call, options.get("examples", ()), named)
+        inputs = source.signature(options.get("dynamic_shapes"), {}, named.input_names).inputs
+        return AxisLabels(self.dynamic_axes, inputs, self.is_legacy)
 
     def weight_names(self, call: Call) -> dict[str, str]:
         """New names for weights: the TorchScript exporter gives them the surplus `input_names`, in order."""
@@ -141,18 +162,13 @@ class Arguments:
     def _parameters(self) -> Parameters:
         return Parameters(self.model.forward if isinstance(self.model, nn.Module) else self.model)
 
-    def _axes_of_named_values(self, call: Call) -> dict[str, Any]:
-        """`dynamic_axes` without unknown names, which old scripts have and torch ignores."""
-        axes = dict(self.dynamic_axes or {})
-        if not self.input_names or isinstance(self.model, ExportedProgram):
-            return axes
-        known = {*self.input_names, *(self.output_names or ())}
-        if len(self.input_names) < _count(call, torch.Tensor):
-            known |= {*self._parameters().names, *call.kwargs}
-        if unknown := [name for name in axes if name not in known]:
-            message = f"dynamic_axes names {brief(unknown)}, which no input or output is called. Skipped."
-            warn(Problem(message, None, "", WarningKind.OMITTED), stacklevel=5)
-        return {name: entry for name, entry in axes.items() if name in known}
+    def _positional(self) -> tuple[Any, ...]:
+        """To the TorchScript exporter a list is one argument. It is unpacked if the model needs more."""
+        if type(self.args) is list and self.is_legacy:
+            with suppress(InputError):
+                self._parameters().bind(Call((self.args,), dict(self.kwargs or {})))
+                return (self.args,)
+        return tuple(self.args) if type(self.args) in (tuple, list) else (self.args,)
 
     def _with_numbers_as_inputs(self, call: Call, options: Mapping[str, Any]) -> dict[str, Any]:
         """Options that make Python numbers inputs, as the TorchScript exporter does."""

@@ -15,6 +15,7 @@ from fx2onnx.core.errors import InputError, WarningKind
 from fx2onnx.core.warning import expecting
 from fx2onnx.integrations.torch_onnx.arguments import Arguments
 from fx2onnx.integrations.torch_onnx.artifacts import Artifacts
+from fx2onnx.integrations.torch_onnx.conventions import as_the_old_exporter_writes, drop_state_outputs
 from fx2onnx.serialization import check_destination
 
 
@@ -26,25 +27,34 @@ def export_for_torch(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> P
         check_destination(arguments.f)
     call = arguments.call()
     options = arguments.options(call, defaults)
+    if labels := arguments.axis_labels(call, options):
+        options["dynamic_axes"] = labels.of_inputs()
 
     with _in_mode(arguments), Artifacts(arguments).recording() as artifacts:
         program = export(arguments.model, call.args, kwargs=call.kwargs, **options)
+        drop_state_outputs(program)
+        if labels:
+            labels.label_outputs(program.model.graph)
         _set_custom_opsets(program.model, arguments.custom_opsets or {})
         artifacts.add(program)
     if arguments.f is None:
         return program
-    _save(program, arguments, arguments.weight_names(call), _wants_external_data(arguments, defaults))
+    model = _model_to_save(program, arguments, arguments.weight_names(call))
+    if arguments.is_legacy:
+        as_the_old_exporter_writes(model)
+        if labels:
+            labels.label_inputs(model.graph)
+    program._write(model, arguments.f, external_data=_wants_external_data(arguments, defaults))
     return None if arguments.is_legacy else program
 
 
 @contextmanager
 def _in_mode(arguments: Arguments) -> Iterator[None]:
     """Sets the model's mode as torch would: eval by default for the TorchScript exporter, else as found."""
-    mode = arguments.training
-    if mode is None and not arguments.is_legacy:
+    if not arguments.is_legacy:
         yield
         return
-    model = arguments.model
+    model, mode = arguments.model, arguments.training
     modules = model.modules() if isinstance(model, nn.Module) else ()
     found = {module: module.training for module in modules if hasattr(module, "training")}  # unless frozen
     try:
@@ -71,9 +81,7 @@ def _wants_external_data(arguments: Arguments, defaults: Mapping[str, Any]) -> b
     return defaults.get("external_data", (is_default and os.fspath(arguments.f) != os.devnull) or None)
 
 
-def _save(
-    program: Program, arguments: Arguments, names: Mapping[str, str], external_data: bool | None
-) -> None:
+def _model_to_save(program: Program, arguments: Arguments, names: Mapping[str, str]) -> ir.Model:
     stored = bool(arguments.export_params)
     # In files of the TorchScript exporter, weights that are left out are always inputs.
     as_inputs = bool(arguments.keep_initializers_as_inputs) or (arguments.is_legacy and not stored)
@@ -82,4 +90,4 @@ def _save(
     for old, new in names.items():
         if old in weights:
             weights[old].name = new
-    program._write(model, arguments.f, external_data=external_data)
+    return model

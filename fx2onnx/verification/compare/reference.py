@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -18,6 +18,7 @@ from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.replay import Replay
 from fx2onnx.verification.compare.signs import AdoptingVectors
 from fx2onnx.verification.compare.supervision import Overrun, Supervisor
+from fx2onnx.verification.compare.symbolics import SymbolicParts
 from fx2onnx.verification.compare.variation import PERTURBED_RUNS, perturbed_leaves, perturbing_layers
 
 
@@ -45,11 +46,12 @@ class ReferenceModel:
     conversion: Conversion | None = None
     most_calls: float = math.inf  # of torch in one run, past which the model is taken not to end
     adopts_vectors: bool = False  # whether `svd` and `eigh` take the signs that they have in the graph
+    symbolics: SymbolicParts = field(default_factory=SymbolicParts)
 
     @classmethod
     def of(cls, conversion: Conversion) -> Self:
         """The model that a conversion was traced from."""
-        return cls(conversion.source, conversion.signature, conversion)
+        return cls(conversion.source, conversion.signature, conversion, symbolics=SymbolicParts(conversion))
 
     def run(self, call: Call) -> ReferenceResult:
         """Eager's result for a call, followed by any chosen intermediates.
@@ -84,6 +86,7 @@ class ReferenceModel:
         with (
             self._graph_weights(),
             preserving_state(model),
+            self.symbolics.replacing_dummies(),
             torch.no_grad(),
             warnings.catch_warnings(action="ignore"),
         ):

@@ -14,6 +14,7 @@ from fx2onnx.core.symbolic import Symbolic
 from fx2onnx.core.types import OptionalType, TensorType
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.symbol_values import SymbolValues
+from fx2onnx.verification.compare.symbolics import run_fragment
 
 aten = torch.ops.aten
 
@@ -90,6 +91,8 @@ class Replay(NestedInterpreter):
             return self.run_graph(args[1] if args[0] else args[2], [])
         if target is Primitive.LOOP:
             return self._loop(node, *args)
+        if target is Primitive.FRAGMENT:
+            return run_fragment(args[0].model, args[1])
         if target in _RESHAPES:
             return args[0].reshape(args[1])
         if target is aten._conj.default:  # the nodes that follow know nothing of a lazy conjugate

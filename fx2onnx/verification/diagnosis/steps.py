@@ -72,11 +72,14 @@ class TraceDiagnoser:
             test_call.reference_model.run_eagerly(test_call.call, recording := Recording())
             value_index = ValueIndex((tensor, _tolerance_of(tensor)) for tensor in recording.tensors)
             step = first_unmatched([self._outputs[index] for index in wrong], self.values, value_index)
+        remedy = "Look for Python that has changed since the export, reads outside state, or acts otherwise "
+        remedy += "while exporting. If there is none, please report this."
+        if symbolics := {fragment.name: None for fragment in test_call.reference_model.symbolics.fragments}:
+            remedy = f"Check that these compute what the model does: {', '.join(symbolics)}."
         return Finding(
             diagnosis_at(step, "capture"),
             "The cause is the capture: already the traced graph, run in PyTorch, differs from the model",
-            "Look for Python that has changed since the export, reads outside state, or acts otherwise "
-            "while exporting. If there is none, please report this.",
+            remedy,
         )
 
     def diagnose_lowerings(self, lowered: Version[fx.Node]) -> Finding | None:

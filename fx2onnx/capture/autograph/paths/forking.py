@@ -161,4 +161,6 @@ class _Fork:
 
 
 def _is_random(node: fx.Node) -> bool:
+    if node.target is Primitive.FRAGMENT:
+        return node.args[0].is_random  # type: ignore[union-attr]
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

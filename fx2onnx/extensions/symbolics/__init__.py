@@ -1,0 +1,1 @@
+"""Symbolic functions, as written for the TorchScript exporter, run against a `g` of ours."""
