@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 TABLE = Path(__file__).parents[1] / "fx2onnx" / "targets" / "cpu_kernels.txt"
-OLDEST_OPSET, NEWEST_PROBED = 17, 25
+OLDEST_OPSET, NEWEST_PROBED = 11, 25
 OPEN_ENDED = 2**31 - 1
 DTYPE_OF = {f"tensor({name.lower()})": number for name, number in TensorProto.DataType.items()}
 
@@ -72,9 +72,7 @@ def expanded(schema):
 
 def opsets_of(schema):
     """The opsets in which the definition is in force. Whether it expands may differ between them."""
-    candidates = range(
-        max(schema.since_version, OLDEST_OPSET + 1), max(schema.since_version, NEWEST_PROBED) + 1
-    )
+    candidates = range(max(schema.since_version, OLDEST_OPSET), max(schema.since_version, NEWEST_PROBED) + 1)
     return [
         v for v in candidates if onnx.defs.get_schema(schema.name, v).since_version == schema.since_version
     ]

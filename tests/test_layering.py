@@ -44,6 +44,7 @@ LAYERS = [
     "passes/rewriter",
     "passes/simplify",
     "passes/fusions",
+    "passes/expansions",
     "passes/legalize",
     "passes",
     "interpreter",

@@ -51,7 +51,7 @@ def export(
         dynamic_axes: The older way to declare them, by input and output name.
         input_names: Names for the first graph inputs. The others are named after the parameters.
         output_names: Names for the first graph outputs.
-        opset_version: From 17 to 23.
+        opset_version: From 11 to 23.
         target: "portable" for standard operators only, or "onnxruntime" for whatever is fastest there.
         optimize: Whether to run the optimising passes.
         external_data: Whether weights go in a data file. By default only if one file would exceed 2 GB.

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fx2onnx.builder.adapters import adapt
+from fx2onnx.builder.adapters import EMITTED_AT_ANY_OPSET, OLDEST_SPELLING, adapt
 from fx2onnx.builder.metadata import WEIGHT_NAME, MetaKey
 from fx2onnx.builder.shape_inference import Dims, infer
 from fx2onnx.builder.sizes import Sizes
@@ -46,13 +46,11 @@ def origin_of(node: ir.Node) -> Origin:
 
 
 def empty_model(opset: int) -> ir.Model:
-    """A model with an empty graph at this opset."""
+    """A model with an empty graph at this opset, in the oldest version of the format that has the opset."""
     graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="main")
     oldest_format = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
-    # Metadata on nodes came with version 10 of the format.
-    return ir.Model(
-        graph, ir_version=max(oldest_format, 10), producer_name="fx2onnx", producer_version=__version__
-    )
+    # Metadata on nodes came with version 10. Older readers skip it, as protobuf does any unknown field.
+    return ir.Model(graph, ir_version=oldest_format, producer_name="fx2onnx", producer_version=__version__)
 
 
 class Emitter:
@@ -60,7 +58,9 @@ class Emitter:
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self.opset = model.opset_imports[""]
+        self.opset = model.opset_imports[""]  # that of the file
+        # The opset whose forms the nodes have. Opset legalization brings it down to the file's.
+        self.spelling = max(self.opset, OLDEST_SPELLING)
         self.graph = model.graph
         self.insert_before: ir.Node | None = None
         self.origin = Origin()
@@ -94,12 +94,12 @@ class Emitter:
 
         `outputs` is their number or their types. Given a number or a list, the result is a tuple.
         """
-        schema = schema_of(op_type, self.opset)
-        adapted, attributes = adapt(op_type, self.opset, operands, attributes)
+        schema = schema_of(op_type, max(self.spelling, EMITTED_AT_ANY_OPSET.get(op_type, 0)))
+        adapted, attributes = adapt(op_type, max(self.spelling, OLDEST_SPELLING), operands, attributes)
         inputs = self._inputs(schema, adapted)
         given = {name: _plain(value) for name, value in attributes.items() if value is not None}
         for name in given.keys() - schema.attribute_types.keys():
-            raise TypeError(f"{op_type} has no attribute {name!r} at opset {self.opset}")
+            raise TypeError(f"{op_type} has no attribute {name!r} at opset {self.spelling}")
         if outputs is None or isinstance(outputs, int):
             inferred = infer(schema, inputs, given, outputs or 1)
             types = [Type(dtype, self.known_dims(dims)) for dtype, dims in inferred]

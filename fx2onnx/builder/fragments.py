@@ -14,12 +14,14 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import TorchTensor
 
+from fx2onnx.builder.adapters import has_old_form
 from fx2onnx.builder.builder import Builder
 from fx2onnx.builder.emitter import ORIGIN, origin_of
 from fx2onnx.builder.metadata import MetaKey
 from fx2onnx.builder.values import Type, Value, outputs_of
 from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Refusal
+from fx2onnx.core.onnx_schemas import is_valid_at
 from fx2onnx.core.symbolic import Size
 
 _OPAQUE_DOMAIN = "fx2onnx.opaque"
@@ -68,7 +70,10 @@ class Fragment:
 def emit_fragment(
     g: Builder, fragment: ir.Graph, inputs: Sequence[Value], results: Sequence[Type]
 ) -> Sequence[Value]:
-    """Emits the fragment, whose outputs are known to have the types `results`. It cannot be used again."""
+    """Emits the fragment, whose outputs are known to have the types `results`. It cannot be used again.
+
+    Its standard operators are spelt for the opset that it imports, or else for the file's.
+    """
     for domain in {node.domain for node in fragment.all_nodes()} - {""}:
         version = fragment.opset_imports[domain]
         if g.model.opset_imports.setdefault(domain, version) != version:
@@ -76,7 +81,9 @@ def emit_fragment(
     sizes = {str(dim): dim for value in inputs for dim in value.dims}
     _forget_other_sizes(fragment, sizes)
     known = dict(zip(fragment.outputs, results, strict=True))
-    if not all(_is_transparent(node, known) for node in fragment):
+    written = fragment.opset_imports.get("", g.opset)
+    if not all(_is_transparent(node, known, written) for node in fragment):
+        _require_opset(fragment, written, g.opset)
         values = g.custom_op(_OPAQUE_DOMAIN, "Fragment", *inputs, outputs=results)
         _FRAGMENT.set(g.emitted[-1], fragment)
         return values
@@ -122,12 +129,26 @@ def _forget_other_sizes(fragment: ir.Graph, sizes: dict[str, Size]) -> None:
             )
 
 
-def _is_transparent(node: ir.Node, known: dict[ir.Value, Type]) -> bool:
-    """Whether passes can read the node: it is typed, has no subgraph or strings, and is a known operator."""
+def _require_opset(fragment: ir.Graph, written: int, opset: int) -> None:
+    """Refuses an opaque fragment that would need respelling for the file's opset, as no pass looks inside."""
+    for node in fragment.all_nodes():
+        if node.domain or not onnx.defs.has(node.op_type):
+            continue
+        is_respelt = has_old_form(node.op_type, written) != has_old_form(node.op_type, opset)
+        if is_respelt or (opset < written and not is_valid_at(node, opset)):
+            raise Refusal(
+                f"It uses {node.op_type} of opset {written}, which cannot be converted to {opset} here. "
+                f"Pass opset_version={written}."
+            )
+
+
+def _is_transparent(node: ir.Node, known: dict[ir.Value, Type], written: int) -> bool:
+    """Whether passes can read the node: it is typed, has no subgraph or strings, and has a known form."""
     typed = (v in known or (isinstance(v.type, ir.TensorType) and v.shape is not None) for v in node.outputs)
     has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
     has_text = any(value.dtype == DType.STRING for value in node.outputs)
-    return all(typed) and not has_body and not has_text and bool(node.domain or onnx.defs.has(node.op_type))
+    is_known = bool(node.domain) or (onnx.defs.has(node.op_type) and not has_old_form(node.op_type, written))
+    return all(typed) and not has_body and not has_text and is_known
 
 
 def _type_of(g: Builder, value: ir.Value, sizes: dict[str, Size]) -> Type:

@@ -12,7 +12,7 @@ class GraphOptions:
 
     opset: Annotated[
         int | None,
-        Option("--opset", metavar="N", help="The ONNX opset, 17 to 23. By default, that of the target."),
+        Option("--opset", metavar="N", help="The ONNX opset, 11 to 23. By default, that of the target."),
     ] = None
     target: Annotated[
         str,

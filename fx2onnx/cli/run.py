@@ -22,7 +22,7 @@ def run(
     is_module: Annotated[bool, Option("-m", "--module", help="Run a module, as `python -m` does.")] = False,
     opset: Annotated[
         int | None,
-        Option("--opset", metavar="N", help="The opset for calls that name none, or one outside 17 to 23."),
+        Option("--opset", metavar="N", help="The opset for calls that name none, or one outside 11 to 23."),
     ] = None,
     target: Annotated[
         str, Option("--target", metavar="TARGET", help="'portable' or 'onnxruntime'.")

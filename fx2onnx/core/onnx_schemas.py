@@ -55,3 +55,31 @@ def schema_of(op_type: str, opset: int) -> Schema:
         {p.type_str: frozenset(_DTYPE_NAMED[t] for t in p.types if t in _DTYPE_NAMED) for p in parameters},
         {name: ir.AttributeType(kind.type.value) for name, kind in attributes.items()},
     )
+
+
+def is_valid_at(node: ir.Node, opset: int) -> bool:
+    """Whether the opset has the node's operator, with its attributes and with those types that are known."""
+    if not onnx.defs.has(node.op_type, opset):
+        return False
+    schema = schema_of(node.op_type, opset)
+    return node.attributes.keys() <= schema.attribute_types.keys() and takes_types(schema, node)
+
+
+def takes_types(schema: Schema, node: ir.Node, any_dtype: bool = False) -> bool:
+    """Whether the schema allows the types of the node's values, or with `any_dtype`, their containers."""
+    definition = schema.definition
+    for values, parameters in (node.inputs, definition.inputs), (node.outputs, definition.outputs):
+        for index, value in enumerate(values):
+            if value is not None and value.type is not None and parameters:
+                name = _type_name(value.type)
+                wanted = name.partition("(")[0] if any_dtype else name
+                if not any(t.startswith(wanted) for t in parameters[min(index, len(parameters) - 1)].types):
+                    return False
+    return True
+
+
+def _type_name(typed: Any) -> str:
+    """A type as schemas write it, such as `seq(tensor(float))`."""
+    if isinstance(typed, (ir.SequenceType, ir.OptionalType)):
+        return f"{'seq' if isinstance(typed, ir.SequenceType) else 'optional'}({_type_name(typed.elem_type)})"
+    return f"tensor({typed.dtype.name.lower()})"

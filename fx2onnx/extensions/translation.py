@@ -37,7 +37,7 @@ def lowering_from(op: OpOverload, function: Callable[..., Any]) -> Lowering:
 def _translate(
     g: Builder, op: OpOverload, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> list[Value]:
-    recorder = Recorder(g.opset)
+    recorder = Recorder(g.spelling)
 
     def convert(arg: Any) -> Any:
         if isinstance(arg, list):
@@ -55,7 +55,7 @@ def _translate(
         if len(results) != len(g.results) or any(result is None for result in results):
             raise Refusal(f"Its translation must return {len(g.results)} value(s), one for each result.")
         model = recorder.finish(results)
-    fragment = typed_at_opset(model, g.opset)
+    fragment = typed_at_opset(model, g.spelling)
     types = [_result_type(value, traced) for value, traced in zip(fragment.outputs, g.results)]
     return list(emit_fragment(g, fragment, recorder.sources, types))
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
-from fx2onnx.core.errors import Refusal
 from fx2onnx.core.symbolic import Size, maximum, product
 from fx2onnx.lowering.registry import Promote, lowers
 from fx2onnx.lowering.spatial import along
@@ -17,8 +16,6 @@ _NEAREST, _BORDER, _REFLECTION = 1, 1, 2
 
 @lowers(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback)
 def grid_sample(g: Builder, x: Value, grid: Value, mode: int, padding: int, aligned: bool) -> Value:
-    if x.rank > 4 and not g.supports("GridSample", version=20):
-        raise Refusal("ONNX GridSample accepts 5-D input from opset 20. Pass opset_version=20.")
     if (mode, padding, aligned) == (_NEAREST, _REFLECTION, False):
         # ONNX Runtime rounds before it reflects, which sends ties the other way.
         grid, padding = 1 - g.Abs(g.Mod(g.Abs(grid + 1), 4, fmod=1) - 2), _BORDER

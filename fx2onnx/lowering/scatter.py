@@ -6,7 +6,6 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Value
 from fx2onnx.builder.builder import END
-from fx2onnx.core.errors import Refusal
 from fx2onnx.core.symbolic import Number, Size, certainly, is_static, product
 from fx2onnx.lowering.indexing import Subscript, as_index, as_vector, block_moved, inverse
 from fx2onnx.lowering.registry import lowers
@@ -138,12 +137,9 @@ def scatter_reduce(
 
 
 def _reduce_into(g: Builder, x: Value, axis: int, index: Value, src: Value, reduction: str) -> Value:
-    is_extremum = reduction in ("max", "min")
-    if is_extremum and not g.supports("ScatterElements", version=18):
-        raise Refusal(f"ONNX scatters with {reduction} from opset 18. Pass opset_version=18.")
     x, src = (g.cast(value, _REDUCED_AS.get(value.dtype, value.dtype)) for value in (x, src))
     result = g.ScatterElements(x, index, src, axis=axis, reduction=reduction, outputs=x.typed)
-    if not is_extremum or not x.dtype.is_floating_point():
+    if reduction not in ("max", "min") or not x.dtype.is_floating_point():
         return result
     # The runtime's comparisons drop NaN. Sums keep it.
     own, incoming = (g.Where(g.IsNaN(value), value, 0) for value in (x, src))

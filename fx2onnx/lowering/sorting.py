@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from fx2onnx.builder import Builder, DType, Operand, Type, Value
+from fx2onnx.builder.scans import doubling
 from fx2onnx.core.symbolic import Size
-from fx2onnx.lowering.cumulative import doubling
 from fx2onnx.lowering.reducing import any_of, merged_last
 from fx2onnx.lowering.registry import Promote, lowers
 

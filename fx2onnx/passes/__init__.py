@@ -5,8 +5,10 @@ from typing import TypeAlias
 
 from fx2onnx.builder import Builder
 from fx2onnx.builder.fragments import inline_opaque_subgraphs
+from fx2onnx.passes.expansions import apply_expansions
 from fx2onnx.passes.fusions import apply_fusions
 from fx2onnx.passes.legalize.dtypes import legalize_dtypes
+from fx2onnx.passes.legalize.opsets import legalize_opset
 from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.passes.simplify import (
     batch_norm,
@@ -58,7 +60,14 @@ def fuse(g: Builder) -> None:
         _simplify_weights_too(g)
 
 
+def expand(g: Builder) -> None:
+    """Spells out what the opset or the target lacks ahead of legalization, so that it is simplified too."""
+    if apply_expansions(g):
+        _simplify_weights_too(g)
+        eliminate_common_subexpressions(g)
+
+
 # In the order in which they run. The first make the graph smaller and faster, and `optimize=False` skips
 # them. The second make it a graph that the standard and the target accept.
-OPTIMIZATIONS: tuple[Pass, ...] = (simplify, fuse)
-LEGALIZATIONS: tuple[Pass, ...] = (legalize_dtypes, inline_opaque_subgraphs)
+OPTIMIZATIONS: tuple[Pass, ...] = (simplify, fuse, expand)
+LEGALIZATIONS: tuple[Pass, ...] = (legalize_opset, legalize_dtypes, inline_opaque_subgraphs)

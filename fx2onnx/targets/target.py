@@ -6,7 +6,7 @@ from fx2onnx.core.dtypes import DType
 from fx2onnx.core.onnx_schemas import Schema
 from fx2onnx.targets.kernels import KernelTable
 
-OPSETS = range(17, 24)
+OPSETS = range(11, 24)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,8 @@ class Target:
     kernels: KernelTable
     fusions: frozenset[str]  # by their names in `passes.fusions`
     opsets: range = OPSETS
+    # Operators that the runtime lacks, and features of them, by their names in `passes.expansions`.
+    unsupported: frozenset[str] = frozenset()
     native_dtypes: bool = False  # whatever dtypes the standard allows are left to the runtime
 
     def supports(self, schema: Schema, dtype: DType | None = None) -> bool:
@@ -28,7 +30,7 @@ class Target:
 
         `dtype` is that of the first input. A 16-bit float may run in float32, by dtype legalization.
         """
-        if self.kernels.last_runnable_opset(schema) is not None:
+        if schema.definition.name in self.unsupported or self.kernels.last_runnable_opset(schema):
             return False
         if dtype is None:
             return True

@@ -33,12 +33,15 @@ def saved(program):
     return buffer.getvalue()
 
 
-@pytest.mark.parametrize("opset", range(17, 24))
+@pytest.mark.parametrize("opset", range(11, 24))
 @pytest.mark.parametrize("optimize", [True, False])
 def test_every_opset_is_emitted_directly(opset, optimize):
     options = {"dynamic_shapes": (ROWS,), "opset_version": opset, "optimize": optimize}
     program = check(small_network(), randn(1, 3, 5, 5), randn(4, 3, 5, 5), **options)
     assert dict(program.model.opset_imports) == {"": opset}
+    assert program.model.ir_version == {11: 6, 12: 7, 13: 7, 14: 7, 19: 9, 20: 9, 21: 10, 22: 10, 23: 11}.get(
+        opset, 8
+    )
     assert ("BatchNormalization" in operators(program)) != optimize
 
 
@@ -187,7 +190,7 @@ def test_numpy_in_the_model_is_named():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"opset_version": 11}, "Use 17 to 23"),
+        ({"opset_version": 10}, "Use 11 to 23"),
         ({"target": "gpu"}, "no target 'gpu'"),
         ({"input_names": "x"}, "list of names"),
         ({"input_names": ["a", "b"]}, "2 input_names for 1"),

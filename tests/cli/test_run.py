@@ -49,11 +49,11 @@ def test_the_script_gets_all_that_follows_its_name(run):
 
 
 def test_an_old_opset_is_refused_unless_overruled(run):
-    result = run(SCRIPT, "tools/script.py", "11")
+    result = run(SCRIPT, "tools/script.py", "9")
     assert result.exit_code == 1
-    assert "opset_version=11" in result.stderr and "script.py:8" in result.stderr
+    assert "opset_version=9" in result.stderr and "script.py:8" in result.stderr
     assert "Traceback" not in result.stderr
-    assert run(SCRIPT, "--opset", "18", "tools/script.py", "11").exit_code == 0
+    assert run(SCRIPT, "--opset", "18", "tools/script.py", "9").exit_code == 0
     assert onnx.load("m.onnx").opset_import[0].version == 18
 
 

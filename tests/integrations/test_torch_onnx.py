@@ -54,7 +54,7 @@ def test_the_function_is_restored_after_nesting_and_errors():
         assert inspect.signature(kept) == inspect.signature(original)
         with torch_onnx_backend(target="onnxruntime"):
             assert opset_of() == 23
-        assert (opset_of(), opset_of(opset_version=17), opset_of(opset_version=11)) == (18, 17, 18)
+        assert (opset_of(), opset_of(opset_version=17), opset_of(opset_version=9)) == (18, 17, 18)
         raise KeyError
     assert torch.onnx.export is original
 
@@ -180,7 +180,7 @@ def test_artifacts(tmp_path, capsys):
     [
         ("operator_export_type", torch.onnx.OperatorExportTypes.ONNX_ATEN),
         ("export_modules_as_functions", True),
-        ("opset_version", 11),
+        ("opset_version", 9),
         ("training", "yes"),
         ("custom_opsets", {"": 12}),
     ],

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-import fx2onnx
 from tests.support import ANY, ROWS, check, operators
 
 NAN, INF = float("nan"), float("inf")
@@ -100,11 +99,6 @@ def test_scatter_reduce_keeps_nan_and_infinity(reduce, include_self):
     x, index = torch.tensor([1, 2, NAN, 4, NAN]), torch.tensor([0, 0, 1, 1, 2, 3, 3])
     src = torch.tensor([NAN, 5, 5, NAN, 1, INF, -INF, 9])
     check(model, (torch.ones(5), index.flip(0), torch.ones(8)), (x, index, src))
-
-
-def test_scattering_a_maximum_names_the_opset_it_needs():
-    with pytest.raises(fx2onnx.UnsupportedError, match="opset_version=18"):
-        fx2onnx.export(lambda x: x.scatter_reduce(0, x, x, "amax"), (torch.arange(2),), opset_version=17)
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])

@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import fx2onnx
 from tests.support import ANY, check, net, operators
 
 IMAGE = ({2: ANY, 3: ANY},)
@@ -67,9 +66,3 @@ def test_nearest_sampling_reflects_before_it_rounds():
     model = net(lambda self, x, grid: F.grid_sample(x, grid, "nearest", "reflection", align_corners=False))
     ties = torch.cartesian_prod(*[torch.arange(-8, 8) / 2] * 2).view(1, 16, 16, 2)
     check(model, (torch.arange(16.0).view(1, 1, 4, 4), ties))
-
-
-def test_sampling_a_volume_names_the_opset_it_needs():
-    model = net(lambda self, x, grid: F.grid_sample(x, grid, align_corners=False))
-    with pytest.raises(fx2onnx.ExportError, match="opset_version=20"):
-        fx2onnx.export(model, (torch.ones(1, 1, 2, 2, 2), torch.ones(1, 2, 2, 2, 3)), opset_version=18)

@@ -20,10 +20,10 @@ _INTEGERS = (DType.UINT8, DType.INT16, DType.INT32, DType.UINT32, DType.INT64, D
 _FLOATS = (DType.FLOAT, DType.DOUBLE)
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 _MOST_ELEMENTS_STORED_WIDE = 64
-_TOP_BIT = -(2**63)
+_TOP_BIT = -(2**63)  # adding it flips it
 
 # These operators take any dtype, or their type variables do not stand for one dtype each.
-_LEFT_ALONE = frozenset(("BitCast", "Cast", "CastLike", "Identity", "If", "Loop", "Scan"))
+LEFT_ALONE = frozenset(("BitCast", "Cast", "CastLike", "Identity", "If", "Loop", "Scan"))
 # Operators whose results are elements of their inputs, so they never overflow or round.
 _MOVING = frozenset(("Expand", "GatherElements", "OneHot", "Pad", "Tile", "Trilu", "Where"))
 # Operators for which only the order of the inputs matters.
@@ -61,7 +61,7 @@ def legalize_dtypes(g: Builder) -> None:
     problems: dict[str, Problem] = {}
     unrunnable: dict[str, Problem] = {}
     for node in nodes_of(model.graph):
-        if node.op_type in _LEFT_ALONE or not is_rewritable(node):
+        if node.op_type in LEFT_ALONE or not is_rewritable(node):
             continue
         schema = schema_of(node.op_type, g.opset)
         if not target.native_dtypes and (opset := target.kernels.last_runnable_opset(schema)):
@@ -183,7 +183,7 @@ class _Legalizer:
         if value.dtype == dtype:
             return value
         if _is_shifted(node, value.dtype, dtype):
-            return g.BitwiseXor(g.cast(value, dtype), _TOP_BIT)
+            return g.cast(value, dtype) + _TOP_BIT
         if value.literal is not None and value.literal.size <= _MOST_ELEMENTS_STORED_WIDE:
             return g.constant(value.literal, dtype)
         wide, unchanged = self._before_cast.get(value, (value, False))
@@ -197,7 +197,7 @@ class _Legalizer:
     def _cast_back(self, node: ir.Node, wide: Value, old: Value) -> Value:
         g = self._g
         if _is_shifted(node, old.dtype, wide.dtype):
-            return g.cast(g.BitwiseXor(wide, _TOP_BIT), old.dtype)
+            return g.cast(wide + _TOP_BIT, old.dtype)
         selects = node.op_type in _MOVING or node.op_type in _ORDERING
         # Only a cast between integers wraps around.
         wraps = wide.dtype in _FLOATS and old.dtype.is_integer() and old.dtype.bitwidth < 64 and not selects

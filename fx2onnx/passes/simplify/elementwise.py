@@ -102,6 +102,8 @@ def invert_comparison(g: Builder, node: ir.Node) -> Value | None:
     inner = produced_by(first_input(node), *_OPPOSITE)
     if inner is None or not is_used_once(first_input(node)) or not first_input(inner).dtype.is_integer():
         return None
+    if not g.supports(_OPPOSITE[inner.op_type]):
+        return None
     return g.op(_OPPOSITE[inner.op_type], *inputs_of(inner), outputs=result_of(node).typed)
 
 

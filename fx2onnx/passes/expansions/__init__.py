@@ -1,0 +1,9 @@
+"""Expansions: an operator, or a feature of one, spelt out in others where the opset or the target lacks it.
+
+Each file adds its family to the one table.
+"""
+
+from fx2onnx.passes.expansions import elementwise, fourier, nn, sampling, scatter, shapes  # noqa: F401
+from fx2onnx.passes.expansions.table import EXPANSIONS, Expansion, apply_expansions, unsupported_nodes
+
+__all__ = ["EXPANSIONS", "Expansion", "apply_expansions", "unsupported_nodes"]

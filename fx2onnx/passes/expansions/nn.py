@@ -1,0 +1,56 @@
+"""Expansions of activations and normalization."""
+
+import onnx_ir as ir
+
+from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, outputs_of
+from fx2onnx.core.onnx_graph import attribute
+from fx2onnx.passes.expansions.table import expands
+from fx2onnx.passes.rewriter.matching import first_input, operand
+
+
+@expands("HardSwish", since=14)
+def gate_by_hard_sigmoid(g: Builder, node: ir.Node) -> Value:
+    """`x * hardsigmoid(x)`."""
+    x = first_input(node)
+    return x * g.HardSigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+@expands("Celu", since=12)
+def scale_elu(g: Builder, node: ir.Node) -> Value:
+    """`alpha * elu(x / alpha)`."""
+    x, alpha = first_input(node), attribute(node, "alpha", 1.0)
+    return g.Elu(x / alpha) * alpha
+
+
+def _is_on_inner_axis(node: ir.Node) -> bool:
+    return attribute(node, "axis", -1) not in (-1, first_input(node).rank - 1)
+
+
+@expands("Hardmax", "LogSoftmax", "Softmax", feature="axis", since=13, when=_is_on_inner_axis)
+def softmax_on_last_axis(g: Builder, node: ir.Node) -> Value:
+    """Moves the axis to the end and back, since the operator used to work on all axes from it on."""
+    axis = attribute(node, "axis")
+    return g.movedim(g.op(node.op_type, g.movedim(first_input(node), axis, -1), axis=-1), -1, axis)
+
+
+@expands("LayerNormalization", since=17)
+def normalize_by_moments(g: Builder, node: ir.Node) -> list[Value]:
+    """The norm in float32 or wider, in the sequence of operators that runtimes recognise and fuse."""
+    x, weight = inputs_of(node)[:2]
+    first, dtype = (
+        attribute(node, "axis", -1) % x.rank,
+        DType.DOUBLE if x.dtype == DType.DOUBLE else DType.FLOAT,
+    )
+    reduced = Type(dtype, (*x.dims[:first], *[1] * (x.rank - first)))
+
+    def mean_of(values: Value) -> Value:
+        return g.ReduceMean(values, list(range(first - x.rank, 0)), outputs=reduced)
+
+    x = g.cast(x, dtype)
+    mean = mean_of(x)
+    centred = x - mean
+    deviation = g.Sqrt(mean_of(g.Pow(centred, g.constant(2, dtype))) + attribute(node, "epsilon", 1e-5))
+    y = centred / deviation * g.cast(weight, dtype)
+    if (bias := operand(node, 2)) is not None:
+        y = y + g.cast(bias, dtype)
+    return [g.cast(new, old.dtype) for new, old in zip((y, mean, g.Reciprocal(deviation)), outputs_of(node))]

@@ -1,0 +1,83 @@
+"""The table of expansions, and the driver that applies those which an export needs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from fx2onnx.builder import Builder, Value, outputs_of
+from fx2onnx.builder.metadata import CHECK
+from fx2onnx.core.onnx_graph import nodes_of
+from fx2onnx.passes.rewriter.driver import Rule, emitting_before, replace_node
+from fx2onnx.passes.rewriter.matching import is_used
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """Something that an opset or a target may lack, and the rule that does without it."""
+
+    op_type: str
+    feature: str  # empty for the operator as a whole
+    since: int  # the first opset that has it
+    is_used_by: Callable[[ir.Node], object]
+    rule: Rule
+
+    @property
+    def name(self) -> str:
+        """The name by which a target lists it as unsupported, such as `Trilu` or `Reshape.allowzero`."""
+        return f"{self.op_type}.{self.feature}" if self.feature else self.op_type
+
+
+EXPANSIONS: list[Expansion] = []
+
+
+def expands(
+    *op_types: str, since: int, feature: str = "", when: Callable[[ir.Node], object] = lambda node: True
+) -> Callable[[Rule], Rule]:
+    """A decorator that adds an expansion: of the operators, or of a feature that a node uses `when` true.
+
+    The rule may emit what needs expanding in turn. If it declines, the export is refused.
+    """
+
+    def register(rule: Rule) -> Rule:
+        EXPANSIONS.extend(Expansion(op_type, feature, since, when, rule) for op_type in op_types)
+        return rule
+
+    return register
+
+
+def unsupported_nodes(g: Builder) -> Iterator[tuple[ir.Node, Expansion]]:
+    """Each node that the opset or the target does not support, and why. What replaces one is visited too."""
+    needed: dict[str, list[Expansion]] = {}
+    for expansion in EXPANSIONS:
+        if g.opset < expansion.since or expansion.name in g.target.unsupported:
+            needed.setdefault(expansion.op_type, []).append(expansion)
+    waiting = nodes_of(g.model.graph)[::-1] if needed else []
+    while waiting:
+        node = waiting.pop()
+        if node.op_type not in needed or node.domain or not is_live(node):
+            continue
+        if found := next((e for e in needed[node.op_type] if e.is_used_by(node)), None):
+            yield node, found
+            if node.graph is None:
+                waiting += reversed(g.emitted)
+
+
+def apply_expansions(g: Builder) -> bool:
+    """Expands each unsupported node whose rule accepts it. Returns whether there was any."""
+    has_expanded = False
+    for node, expansion in unsupported_nodes(g):
+        with emitting_before(g, node):
+            if (result := expansion.rule(g, node)) is None:
+                continue
+            if (message := CHECK.get(node)) is not None:
+                assert isinstance(result, Value)
+                CHECK.set(result.producer(), message)  # type: ignore[arg-type]
+            replace_node(g, node, result, expansion.rule.__name__)
+            has_expanded = True
+    return has_expanded
+
+
+def is_live(node: ir.Node) -> bool:
+    """Whether the node is in the graph and is read. Verification follows values with nodes that are not."""
+    return node.graph is not None and any(map(is_used, outputs_of(node)))
