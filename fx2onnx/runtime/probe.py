@@ -74,10 +74,15 @@ class ExtractedSubgraph:
     def _body(self, body: ir.Graph) -> ir.Graph:
         inputs = [self._new(value) for value in body.inputs]
         nodes = [self._node(node) for node in body]
-        outputs = []
-        for value in body.outputs:  # the constants are now outside, and a body must make what it returns
-            outputs.append(ir.Value(name=f"v{next(self._serial)}", type=value.type, shape=value.shape))
-            nodes.append(ir.Node("", "Identity", [self._read(value)], outputs=outputs[-1:]))
+        outputs: list[ir.Value] = []
+        for value in body.outputs:
+            copy = self._read(value)
+            # The constants are now outside, and a body must make what it returns.
+            if copy.producer() not in nodes or copy in outputs:
+                made = ir.Value(name=f"v{next(self._serial)}", type=value.type, shape=value.shape)
+                nodes.append(ir.Node("", "Identity", [copy], outputs=[made]))
+                copy = made
+            outputs.append(copy)
         return ir.Graph(inputs, outputs, nodes=nodes, name="body")
 
     def _new(self, value: ir.Value) -> ir.Value:

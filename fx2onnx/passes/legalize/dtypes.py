@@ -183,7 +183,7 @@ class _Legalizer:
         if value.dtype == dtype:
             return value
         if _is_shifted(node, value.dtype, dtype):
-            return g.cast(value, dtype) + _TOP_BIT
+            return g.Add(g.cast(value, dtype), _TOP_BIT)
         if value.literal is not None and value.literal.size <= _MOST_ELEMENTS_STORED_WIDE:
             return g.constant(value.literal, dtype)
         wide, unchanged = self._before_cast.get(value, (value, False))
@@ -197,7 +197,7 @@ class _Legalizer:
     def _cast_back(self, node: ir.Node, wide: Value, old: Value) -> Value:
         g = self._g
         if _is_shifted(node, old.dtype, wide.dtype):
-            return g.cast(wide + _TOP_BIT, old.dtype)
+            return g.cast(g.Add(wide, _TOP_BIT), old.dtype)
         selects = node.op_type in _MOVING or node.op_type in _ORDERING
         # Only a cast between integers wraps around.
         wraps = wide.dtype in _FLOATS and old.dtype.is_integer() and old.dtype.bitwidth < 64 and not selects
