@@ -49,8 +49,7 @@ class ExtractedSubgraph:
         self._graph.extend([self._node(node) for node in _in_order(model.graph, needed)])
         for index, value in enumerate(wanted):
             result = ir.Value(name=f"result{index}", type=value.type)
-            self._graph.append(ir.Node("", "Identity", [self._read(value)], outputs=[result]))
-            self._graph.outputs.append(result)
+            self._add_output(self._graph, value, result)
         self.model = ir.Model(self._graph, ir_version=model.ir_version, functions=[*model.functions.values()])
 
     def original_of(self, copy: ir.Node) -> ir.Node:
@@ -73,17 +72,21 @@ class ExtractedSubgraph:
 
     def _body(self, body: ir.Graph) -> ir.Graph:
         inputs = [self._new(value) for value in body.inputs]
-        nodes = [self._node(node) for node in body]
-        outputs: list[ir.Value] = []
-        for value in body.outputs:
-            copy = self._read(value)
-            # The constants are now outside, and a body must make what it returns.
-            if copy.producer() not in nodes or copy in outputs:
-                made = ir.Value(name=f"v{next(self._serial)}", type=value.type, shape=value.shape)
-                nodes.append(ir.Node("", "Identity", [copy], outputs=[made]))
-                copy = made
-            outputs.append(copy)
-        return ir.Graph(inputs, outputs, nodes=nodes, name="body")
+        copy = ir.Graph(inputs, [], nodes=[self._node(node) for node in body], name="body")
+        for value in body.outputs:  # the constants are now outside, and a body must make what it returns
+            result = ir.Value(name=f"v{next(self._serial)}", type=value.type, shape=value.shape)
+            self._add_output(copy, value, result)
+        return copy
+
+    def _add_output(self, graph: ir.Graph, value: ir.Value, result: ir.Value) -> None:
+        """Outputs the value as `result`. A list goes as it is: Identity takes none before opset 14."""
+        copy = self._read(value)
+        is_own = copy.producer() is not None and copy.graph is graph and not copy.is_graph_output()
+        if is_own and isinstance(value.type, ir.SequenceType):
+            graph.outputs.append(copy)
+        else:
+            graph.append(ir.Node("", "Identity", [copy], outputs=[result]))
+            graph.outputs.append(result)
 
     def _new(self, value: ir.Value) -> ir.Value:
         copy = self._copies[value] = ir.Value(

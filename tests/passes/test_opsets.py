@@ -243,7 +243,7 @@ def long_transform(x):
 
 def growing_list(x):
     rows = [x]
-    while rows[-1].sum() < 99:
+    for _ in range((x[0, 0, 0] > 0.5).sum()):
         rows.append(torch.cat([rows[-1], rows[0]]))
     return torch.cat(rows)
 
