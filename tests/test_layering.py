@@ -59,6 +59,7 @@ LAYERS = [
     "api",
     "integrations/huggingface",
     "integrations/transformers",
+    "integrations/diffusers",
     "integrations/torch_onnx",
     "integrations/torch_compile",
     "integrations",

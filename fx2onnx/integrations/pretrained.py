@@ -3,14 +3,14 @@
 Importing this module imports none of those libraries.
 """
 
-import importlib
 import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fx2onnx.core.errors import ExportError, InputError, Problem
+from fx2onnx.core.errors import InputError
+from fx2onnx.integrations.huggingface.extras import import_extra
 
 if TYPE_CHECKING:
     import torch
@@ -35,7 +35,7 @@ def export_pretrained(
     native_dtypes: bool = False,
     verify: bool = True,
 ) -> dict[str, "Program"]:
-    """Writes a transformers model as a folder: graphs, configuration, and tokenizer or processor.
+    """Writes a transformers model, a PEFT adapter or a diffusers pipeline as a folder that runtimes load.
 
     Args:
         model: An id on the Hugging Face Hub, or a folder written by `save_pretrained`.
@@ -53,7 +53,7 @@ def export_pretrained(
     Returns:
         The program of each graph, by its file name.
     """
-    require_transformers()
+    import_extra("transformers")
     from fx2onnx.integrations.huggingface.folder import NoProgress
     from fx2onnx.integrations.transformers.request import PretrainedRequest
 
@@ -89,16 +89,13 @@ def export_folder(
 
 def plan_folder(request: "PretrainedRequest", *, may_stream: bool) -> "FolderPlan":
     """Loads the model with its library. With `may_stream`, it stays on the meta device if it can."""
+    from fx2onnx.integrations.huggingface.repository import PIPELINE_INDEX
     from fx2onnx.integrations.transformers.planning import plan_model
 
-    return plan_model(request.open(), request, may_stream)
+    repository = request.open()
+    if not repository.has(PIPELINE_INDEX):
+        return plan_model(repository, request, may_stream)
+    import_extra("diffusers")
+    from fx2onnx.integrations.diffusers.planning import plan_pipeline
 
-
-def require_transformers() -> None:
-    """Raises an error with a remedy unless transformers can be imported."""
-    try:
-        importlib.import_module("transformers")
-    except ImportError as error:
-        what = f"This needs transformers, which cannot be imported: {error}"
-        remedy = "Install it with `pip install 'fx2onnx[transformers]'`."
-        raise ExportError.of(Problem(what, None, remedy)) from None
+    return plan_pipeline(repository, request)

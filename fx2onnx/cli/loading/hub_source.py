@@ -7,7 +7,8 @@ from fx2onnx.cli.loading.options import SourceOptions
 from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.cli.loading.source import LoadedSource
 from fx2onnx.core.signature import Call
-from fx2onnx.integrations.pretrained import plan_folder, require_transformers
+from fx2onnx.integrations.huggingface.extras import import_extra
+from fx2onnx.integrations.pretrained import plan_folder
 
 if TYPE_CHECKING:
     from fx2onnx.integrations.transformers.request import PretrainedRequest
@@ -19,7 +20,7 @@ def request_of(options: SourceOptions) -> "PretrainedRequest":
     if given := next((flag for flag, value in inapplicable.items() if value), None):
         remedy = "Save the model that you want with save_pretrained, and give hf:ITS_FOLDER."
         raise bad_input(f"{given} does not apply to an hf: source", remedy)
-    require_transformers()
+    import_extra("transformers")
     from fx2onnx.integrations.transformers.request import PretrainedRequest
 
     return PretrainedRequest(

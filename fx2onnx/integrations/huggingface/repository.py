@@ -1,6 +1,7 @@
 """A model's files, on the Hugging Face Hub or in a folder, and what to say when they cannot be had."""
 
 import json
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +12,17 @@ from huggingface_hub import errors as hub_errors
 
 from fx2onnx.core.errors import ExportError, InputError, Problem
 
+PIPELINE_INDEX, ADAPTER_SETTINGS, SENTENCE_MODULES = "model_index.json", "adapter_config.json", "modules.json"
+OWN_EXAMPLE = (
+    "Give example inputs: to fx2onnx.export with the model, or with --input or --inputs and -o FILE.onnx."
+)
+
 # What runtimes read besides the graphs, under the names that tokenizers and processors give it.
 _AUXILIARY_FILES = (
     *("generation_config.json", "*processor_config.json", "chat_template.*", "normalizer.json"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece*.model", "*.spm", "*.tiktoken"),
-    *("sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json", SENTENCE_MODULES),
 )
 
 
@@ -31,7 +37,14 @@ class Repository:
                 f"{name!r} is not a folder", "Give a folder from save_pretrained, or an id on the Hub."
             )
         self._patterns = [*_AUXILIARY_FILES, "*.py"] if trust_remote_code else list(_AUXILIARY_FILES)
-        self.folder = self.fetch(["config.json", "modules.json", *self._patterns])
+        self.folder = self.fetch(["config.json", PIPELINE_INDEX, ADAPTER_SETTINGS, *self._patterns])
+
+    def base(self, name: str, revision: str | None) -> "Repository":
+        """The repository of the model that this one builds on."""
+        try:
+            return Repository(name, revision, self.is_trusted)
+        except InputError as error:
+            raise InputError.of(*error.problems, headline=f"{self.name} needs its base model") from error
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """The folder that holds the files that match, once they are downloaded."""
@@ -50,16 +63,33 @@ class Repository:
         """Whether the file is among those fetched so far."""
         return (self.folder / name).is_file()
 
+    def may_have(self, name: str) -> bool:
+        """Whether the Hub cannot be reached, and its cache does not say if the model has this file."""
+        if self._is_local or self.has(name):
+            return False
+        try:
+            huggingface_hub.hf_hub_download(self.name, name, revision=self._revision)
+        except hub_errors.LocalEntryNotFoundError:
+            return huggingface_hub.try_to_load_from_cache(self.name, name, revision=self._revision) is None
+        except (hub_errors.EntryNotFoundError, hub_errors.HfHubHTTPError):
+            pass  # the cache now notes that there is none
+        return False
+
     def read_json(self, name: str) -> Any:
         """The content of a fetched JSON file."""
         with self.loading(name):
             return json.loads((self.folder / name).read_bytes())
 
-    def auxiliary_files(self) -> list[Path]:
-        """The files to copy beside the graphs: the tokenizer's, the processor's and the like."""
-        return sorted(
-            {path for pattern in self._patterns for path in self.folder.glob(pattern) if path.is_file()}
-        )
+    def copy(self, patterns: Sequence[str], folder: Path) -> None:
+        """Copies the fetched files that match, each to the same place in another folder."""
+        for path in {path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()}:
+            target = folder / path.relative_to(self.folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+
+    def copy_auxiliary_files(self, folder: Path) -> None:
+        """Copies what runtimes read beside the graphs: the tokenizer, the processor and the like."""
+        self.copy(self._patterns, folder)
 
     def load(self, kind: Any, **settings: Any) -> Any:
         """Calls `kind.from_pretrained`, without ever asking on the terminal whether code may run."""
@@ -67,6 +97,11 @@ class Repository:
         return kind.from_pretrained(
             source, revision=self._revision, trust_remote_code=self.is_trusted, **settings
         )
+
+    def load_part(self, kind: Any, subfolder: str, **settings: Any) -> Any:
+        """Calls `kind.from_pretrained` for one model of a pipeline."""
+        source = self.folder if self._is_local else self.name
+        return kind.from_pretrained(source, subfolder=subfolder, revision=self._revision, **settings)
 
     @contextmanager
     def loading(self, part: str) -> Iterator[None]:
@@ -77,7 +112,7 @@ class Repository:
             raise
         except Exception as error:
             what = f"Cannot load {part} of {self.name}: {type(error).__name__}: {error}"
-            raise bad_model(what, "Check that transformers itself loads the model.") from error
+            raise bad_model(what, "Check that its own library loads the model.") from error
 
     def _why_not_fetched(self, error: Exception) -> tuple[str, str]:
         log_in = "log in with `hf auth login`"

@@ -1,15 +1,15 @@
 """The files that runtimes read besides the graphs: configurations and tokenizers."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 from fx2onnx.api.program import Program
 from fx2onnx.integrations.huggingface.components import Programs
-from fx2onnx.integrations.huggingface.repository import update_json
+from fx2onnx.integrations.huggingface.repository import SENTENCE_MODULES, update_json
 from fx2onnx.integrations.transformers.graphs import MODEL
 from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.pooling import copy_sentence_modules
 
 _USUAL_CONTEXT = 2048
 _SEARCH_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
@@ -18,8 +18,10 @@ _SEARCH_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "repetition_pe
 def write_auxiliary_files(pretrained: Pretrained, programs: Programs, folder: Path) -> None:
     """Writes the auxiliary files into a folder that holds the graphs already."""
     # Copied, not saved anew: other runtimes know the published formats better than transformers' latest.
-    for path in pretrained.repository.auxiliary_files():
-        shutil.copyfile(path, folder / path.name)
+    for repository in filter(None, (pretrained.repository, pretrained.adapter)):
+        repository.copy_auxiliary_files(folder)
+    if (holder := pretrained.holder_of(SENTENCE_MODULES)).has(SENTENCE_MODULES):
+        copy_sentence_modules(holder, folder)
     backend = getattr(pretrained.tokenizer, "backend_tokenizer", None)
     if backend is not None and not (folder / "tokenizer.json").exists():
         backend.save(str(folder / "tokenizer.json"))
@@ -39,10 +41,11 @@ def _name_the_tokenizer(name: str, path: Path) -> None:
 def _configuration(pretrained: Pretrained) -> dict[str, Any]:
     settings = pretrained.repository.read_json("config.json")
     dtype = str(pretrained.dtype).removeprefix("torch.")
+    loaded = json.loads(pretrained.model.config.to_json_string())
     return {
         # Other runtimes do not know the defaults that an old configuration leaves to transformers.
-        **json.loads(pretrained.model.config.to_json_string()),
-        **settings,
+        # An adapter may have changed the vocabulary or the labels.
+        **(settings | loaded if pretrained.adapter else loaded | settings),
         **{key: dtype for key in ("dtype", "torch_dtype") if key in settings},
         "architectures": [type(pretrained.model).__name__],
     }

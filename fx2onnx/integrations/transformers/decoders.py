@@ -16,9 +16,10 @@ from fx2onnx.core.errors import Problem, WarningKind
 from fx2onnx.core.pytree import map_leaves
 from fx2onnx.core.warning import warn
 from fx2onnx.integrations.huggingface.components import Example
-from fx2onnx.integrations.huggingface.repository import bad_model
+from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
 from fx2onnx.integrations.transformers.caches import holds_only_keys_and_values, without_sliding_windows
-from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, example_for, takes, token_ids
+from fx2onnx.integrations.transformers.examples import example_for
+from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, takes, token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 
 FunctionAndExample = tuple[Callable[..., Any], Example]
@@ -26,13 +27,19 @@ FunctionAndExample = tuple[Callable[..., Any], Example]
 _PAST_LENGTH, _NEW_LENGTH = 5, 3
 
 
-def cached_decoder(pretrained: Pretrained) -> FunctionAndExample:
-    """One step of a decoder-only model with its example. It has no cache if that holds other state."""
+def cached_decoder(
+    pretrained: Pretrained, inputs_for: Callable[[Tensor, Tensor], dict[str, Any]] | None = None
+) -> FunctionAndExample:
+    """One step of a decoder-only model with its example. It has no cache if that holds other state.
+
+    `inputs_for` takes the place of `decoder_inputs`, for a decoder that is given embeddings.
+    """
     model, last_token_logits = pretrained.model, pretrained.last_token_logits
+    inputs_for = inputs_for or partial(decoder_inputs, model)
     ids = token_ids(pretrained, 2, _PAST_LENGTH + _NEW_LENGTH)
     mask = torch.ones_like(ids)
     mask[1, :2] = 0
-    first = decoder_inputs(model, ids[:, :_PAST_LENGTH], mask[:, :_PAST_LENGTH])
+    first = inputs_for(ids[:, :_PAST_LENGTH], mask[:, :_PAST_LENGTH])
     cache = _cache_in(_probe(pretrained, model, **first, use_cache=True))
     keep = {"logits_to_keep": 1} if last_token_logits and takes(model.forward, "logits_to_keep") else {}
 
@@ -43,7 +50,7 @@ def cached_decoder(pretrained: Pretrained) -> FunctionAndExample:
             }
         if (mask := inputs.get("attention_mask")) is not None:
             # The reshape states that the mask covers past and new tokens, so no branch has to pad it.
-            batch, new = inputs["input_ids"].shape
+            batch, new = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[:2]
             inputs["attention_mask"] = mask.reshape(batch, past_key_values.get_seq_length() + new)
         logits = model(**inputs, **keep, **_as_argument(model, past_key_values), use_cache=True)[0]
         return {"logits": _selected_logits(logits, last_token_logits), "present": past_key_values}
@@ -51,10 +58,10 @@ def cached_decoder(pretrained: Pretrained) -> FunctionAndExample:
     if cache is None or not holds_only_keys_and_values(cache):
         what = f"{type(model).__name__} keeps more than keys and values, so its graph has no cache"
         warn(Problem(what, None, "Pass all tokens at every step.", WarningKind.OMITTED))
-        arguments = decoder_inputs(model, ids, mask)
+        arguments = inputs_for(ids, mask)
         return partial(decode, model), Example(arguments, dict.fromkeys(arguments, TOKENS))
 
-    arguments = decoder_inputs(model, ids[:, _PAST_LENGTH:], mask)
+    arguments = inputs_for(ids[:, _PAST_LENGTH:], mask)
     shapes = dict.fromkeys(arguments, TOKENS) | {"past_key_values": BATCH | {2: "past_sequence_length"}}
     if "attention_mask" in arguments:
         shapes["attention_mask"] = BATCH | {1: "total_sequence_length"}
@@ -88,7 +95,7 @@ def cross_attending_decoder(pretrained: Pretrained, of_encoder: Example) -> Func
     cache = _cache_in(_probe(pretrained, partial(run_decoder, model), ids[:, :_PAST_LENGTH], states, mask))
     if not isinstance(cache, EncoderDecoderCache) or not holds_only_keys_and_values(cache):
         what = f"{type(model).__name__} keeps more than keys and values between tokens"
-        raise bad_model(what, "Pass the model and example inputs to fx2onnx.export.")
+        raise bad_model(what, OWN_EXAMPLE)
 
     def decode(
         model: PreTrainedModel,

@@ -30,7 +30,7 @@ from fx2onnx.verification.compare.tolerances import ErrorBudgets
 from fx2onnx.verification.compare.trial import Strictness
 from fx2onnx.verification.compare.variation import PERTURBED_RUNS, perturbing_layers
 
-_STEPS = 8
+STEPS = 8
 _WIDEST_WINDOW = 128  # the prompt is made to outgrow a sliding window of up to this many tokens
 _PAST = "past_key_values."
 
@@ -51,14 +51,14 @@ def verify_decoder(pretrained: Pretrained, program: Program) -> TokenAgreement:
         for lengths in ([longest, 2, 5], [1]):
             ids = token_ids(pretrained, len(lengths), max(lengths))
             mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
-            feeds = decoder_inputs(model, ids, mask) | _empty_past(program, len(ids))
-            made = _generate(program.model, session, feeds)
+            feeds = decoder_inputs(model, ids, mask) | empty_past(program, len(ids))
+            made = generate(program.model, session.run, feeds)
             whole = (
                 torch.cat([ids, made.tokens[:, :-1]], 1),
-                nn.functional.pad(mask, (0, _STEPS - 1), value=1),
+                nn.functional.pad(mask, (0, STEPS - 1), value=1),
             )
             score = partial(model, **decoder_inputs(model, *whole), use_cache=False)
-            agreement += _compare(program.model, model, made, score)
+            agreement += compare_generated(program.model, model, made, score)
     return agreement
 
 
@@ -73,13 +73,13 @@ def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Pr
         getattr(source, "decoder_start_token_id", None) for source in (model.generation_config, model.config)
     )
     ids = torch.full((len(states), 1), next((token for token in starts if isinstance(token, int)), 0))
-    feeds = {"input_ids": ids, "encoder_hidden_states": states, **_empty_past(decoder, len(ids))}
+    feeds = {"input_ids": ids, "encoder_hidden_states": states, **empty_past(decoder, len(ids))}
     with closing(Session(decoder.model)) as session:
-        made = _generate(
-            decoder.model, session, feeds | ({} if mask is None else {"encoder_attention_mask": mask})
+        made = generate(
+            decoder.model, session.run, feeds | ({} if mask is None else {"encoder_attention_mask": mask})
         )
     whole = torch.cat([ids, made.tokens[:, :-1]], 1)
-    return _compare(
+    return compare_generated(
         decoder.model,
         model,
         made,
@@ -96,7 +96,7 @@ def verify_continuation(
     if source.is_training() or not _can_continue(graph.graph, model, feeds):
         return TokenAgreement()
     with closing(Session(graph)) as session:
-        made = _generate(graph, session, feeds)
+        made = generate(graph, session.run, feeds)
 
     @preserving_state(model)
     def score() -> list[Tensor]:
@@ -107,7 +107,7 @@ def verify_continuation(
             arguments |= _advanced(arguments, tokens)
         return [torch.stack(logits, 1)]
 
-    return _compare(graph, model, made, score)
+    return compare_generated(graph, model, made, score)
 
 
 def _can_continue(graph: ir.Graph, model: PreTrainedModel, feeds: Mapping[str, Any]) -> bool:
@@ -126,8 +126,7 @@ def _can_continue(graph: ir.Graph, model: PreTrainedModel, feeds: Mapping[str, A
         and all(new.shape == feeds[name].shape or not is_static[name][1] for name, new in moving.items())
         and all(tensor.ndim == 2 for tensor in moving.values())
         and feeds.keys() <= {*moving, *past, *(name for name in feeds if "encoder" in name), "attention_mask"}
-        and max(feeds[name].shape[2] for name in past) + feeds[ids].shape[1] + _STEPS
-        <= (longest or torch.inf)
+        and max(feeds[name].shape[2] for name in past) + feeds[ids].shape[1] + STEPS <= (longest or torch.inf)
     )
 
 
@@ -153,19 +152,21 @@ def _advanced(inputs: Mapping[str, Any], tokens: Tensor, *, has_cache: bool = Tr
     return changed
 
 
-def _empty_past(program: Program, batch: int) -> dict[str, Tensor]:
+def empty_past(program: Program, batch: int) -> dict[str, Tensor]:
+    """The feeds of a cache that holds no tokens."""
     past: Any = [value for value in program.model.graph.inputs if str(value.name).startswith(_PAST)]
     return {
         v.name: torch.zeros(batch, v.shape[1], 0, v.shape[3], dtype=to_torch_dtype(v.dtype)) for v in past
     }
 
 
-def _generate(graph: ir.Model, session: Session, feeds: Mapping[str, Any]) -> _Generated:
+def generate(graph: ir.Model, run: Callable[[Any], Any], feeds: Mapping[str, Any]) -> _Generated:
+    """The tokens that the graph picks greedily, and their logits. `run` takes feeds and gives its outputs."""
     names = [str(value.name).replace("present.", _PAST) for value in graph.graph.outputs]
     logits = []
-    for step in range(_STEPS):
+    for step in range(STEPS):
         try:
-            results = dict(zip(names, session.run(feeds)))
+            results = dict(zip(names, run(feeds)))
         except InputError as error:
             raise _mismatch(f"The graph fails at step {step + 1}: {error}") from None
         logits.append(results["logits"][:, -1].clone())
@@ -179,15 +180,17 @@ def _generate(graph: ir.Model, session: Session, feeds: Mapping[str, Any]) -> _G
     return _Generated(stacked.argmax(2), stacked)
 
 
-def _compare(graph: ir.Model, model: nn.Module, made: _Generated, score: Callable[[], Any]) -> TokenAgreement:
+def compare_generated(
+    graph: ir.Model, model: nn.Module, made: _Generated, score: Callable[[], Any]
+) -> TokenAgreement:
     """Compares the generated logits with PyTorch's, which are the last steps of `score()[0]`."""
-    expected, budget = score()[0][:, -_STEPS:], ErrorBudgets(graph.graph)[graph.graph.outputs[0]]
+    expected, budget = score()[0][:, -STEPS:], ErrorBudgets(graph.graph)[graph.graph.outputs[0]]
     tolerance, wanted = Strictness().tolerance_for(budget), expected.argmax(2)
     perturbed = []
     if any(describe_difference(a, b, tolerance) for a, b in zip(made.logits.unbind(1), expected.unbind(1))):
         with perturbing_layers(model, torch.Generator().manual_seed(0)):
-            perturbed = [score()[0][:, -_STEPS:] for _ in range(PERTURBED_RUNS)]
-    for step in range(_STEPS):
+            perturbed = [score()[0][:, -STEPS:] for _ in range(PERTURBED_RUNS)]
+    for step in range(STEPS):
         nearby = [logits[:, step] for logits in perturbed]
         if fault := describe_difference(made.logits[:, step], expected[:, step], tolerance, nearby):
             tokens = f"{made.tokens[:, step].tolist()}, and PyTorch {wanted[:, step].tolist()}"

@@ -2,16 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from fx2onnx.integrations.huggingface.components import Component
+from fx2onnx.integrations.huggingface.components import Component, Example
+from fx2onnx.integrations.huggingface.repository import SENTENCE_MODULES
 from fx2onnx.integrations.transformers.decoders import cached_decoder, cross_attending_decoder, encoder_of
-from fx2onnx.integrations.transformers.inputs import example_for
+from fx2onnx.integrations.transformers.examples import MakeExample, example_for
+from fx2onnx.integrations.transformers.image_inputs import texts_and_images
+from fx2onnx.integrations.transformers.inputs import BATCH, noise
 from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
 from fx2onnx.integrations.transformers.pooling import sentence_head
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
+VISION_ENCODER = "vision_encoder.onnx"
 
 
 def decoder(pretrained: Pretrained) -> list[Component]:
@@ -25,13 +31,59 @@ def encoder_and_decoder(pretrained: Pretrained) -> list[Component]:
     return [encoder, pretrained.component(DECODER, *cross_attending_decoder(pretrained, encoder.example))]
 
 
-def predicting(*outputs: str) -> Callable[[Pretrained], list[Component]]:
-    """For a task that is one call of the model, and gives those of these outputs that the model has."""
-    return lambda pretrained: [_one_call(pretrained, pretrained.model, outputs)]
+def predicting(*outputs: str, example: MakeExample | None = None) -> Callable[[Pretrained], list[Component]]:
+    """For a task that is one call. Gives those of `outputs` that the model has, or else all its tensors."""
+    return lambda pretrained: [_one_call(pretrained, pretrained.model, outputs, example)]
+
+
+text_image_pairs = predicting(
+    "logits_per_image", "logits_per_text", "text_embeds", "image_embeds", example=texts_and_images
+)
+
+
+def image_encoder_and_mask_decoder(pretrained: Pretrained) -> list[Component]:
+    """For Segment Anything: the encoder runs once for an image, and the decoder for each set of points."""
+
+    def encode(model: Any, pixel_values: Tensor) -> dict[str, Tensor]:
+        embeddings = model.get_image_embeddings(pixel_values)
+        if isinstance(embeddings, Tensor):
+            return {"image_embeddings": embeddings}
+        return {f"image_embeddings.{level}": tensor for level, tensor in enumerate(embeddings)}
+
+    def decode(
+        model: Any, /, input_points: Tensor, input_labels: Tensor, **levels: Tensor
+    ) -> dict[str, Tensor]:
+        embeddings = levels.get("image_embeddings", [*levels.values()])
+        result = model(input_points=input_points, input_labels=input_labels, image_embeddings=embeddings)
+        return {
+            name: result[name]
+            for name in ("iou_scores", "pred_masks", "object_score_logits")
+            if name in result
+        }
+
+    model = pretrained.model
+    pixels = example_for(pretrained, model.forward).arguments["pixel_values"][:1]
+    with torch.no_grad(), pretrained.repository.loading("an example through the model"):
+        levels = encode(model, pixels)
+    points = (noise(1, 2, 3, 2).abs() * pixels.shape[-1] / 4).to(pretrained.dtype)
+    prompts = {"input_points": points, "input_labels": torch.tensor([[[1, 0, 1], [1, 1, -1]]])}
+    shapes = dict.fromkeys(prompts, BATCH | {1: "num_objects", 2: "num_points"}) | dict.fromkeys(
+        levels, BATCH
+    )
+    return [
+        pretrained.component(
+            VISION_ENCODER, partial(encode, model), Example({"pixel_values": pixels}, {"pixel_values": BATCH})
+        ),
+        pretrained.component(
+            "prompt_encoder_mask_decoder.onnx", partial(decode, model), Example(prompts | levels, shapes)
+        ),
+    ]
 
 
 def features(pretrained: Pretrained) -> list[Component]:
     """The hidden states, and the pooler's output if it is trained."""
+    if hasattr(pretrained.model, "get_text_features") and hasattr(pretrained.model, "get_image_features"):
+        return text_image_pairs(pretrained)
     has_random_pooler = any("pooler" in name for name in pretrained.untrained)
     outputs = ["last_hidden_state"] if has_random_pooler else ["last_hidden_state", "pooler_output"]
     return [_one_call(pretrained, _encoder(pretrained), outputs)]
@@ -47,19 +99,22 @@ def sentence_embeddings(pretrained: Pretrained) -> list[Component]:
         return {"last_hidden_state": tokens, "sentence_embedding": head(tokens, inputs["attention_mask"])}
 
     with quiet_transformers():
-        head = sentence_head(pretrained.repository).to(pretrained.dtype).eval()
+        head = sentence_head(pretrained.holder_of(SENTENCE_MODULES)).to(pretrained.dtype).eval()
     example = example_for(pretrained, body.forward)
     return [pretrained.component(MODEL, partial(embed, pretrained.model, head), example)]
 
 
-def _one_call(pretrained: Pretrained, body: nn.Module, outputs: Sequence[str]) -> Component:
+def _one_call(
+    pretrained: Pretrained, body: nn.Module, outputs: Sequence[str], make_example: MakeExample | None = None
+) -> Component:
     settings = _without_cache(pretrained, body)
 
     def predict(_: nn.Module, /, **inputs: Tensor) -> dict[str, Tensor]:
         result = body(**inputs, **settings, return_dict=True)
-        return {name: result[name] for name in outputs if name in result}
+        tensors = {name: value for name, value in result.items() if isinstance(value, Tensor)}
+        return {name: tensors[name] for name in outputs if name in tensors} or tensors
 
-    example = example_for(pretrained, body.forward)
+    example = example_for(pretrained, body.forward, make_example)
     return pretrained.component(MODEL, partial(predict, pretrained.model), example)
 
 

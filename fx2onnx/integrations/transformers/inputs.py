@@ -1,4 +1,4 @@
-"""Example inputs for a pretrained model, and which of their sizes vary."""
+"""Example text and audio for a pretrained model, and which of their sizes vary."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fx2onnx.core.signature import Dimension
 from fx2onnx.integrations.huggingface.components import Example
 from fx2onnx.integrations.huggingface.repository import bad_model
 from fx2onnx.integrations.transformers.loading import Pretrained
@@ -19,24 +18,7 @@ _TEXT = (
     "The old lighthouse stood at the end of the pier, and every evening its keeper climbed the stairs. "
     "He lit the lamp, looked out over the water, and wrote down the names of the ships that went by."
 )
-_AREA = (256, 320)  # where the model takes any: small, so that verification is quick
 _SAMPLING_RATE = 16_000
-
-
-def example_for(pretrained: Pretrained, forward: Callable[..., Any]) -> Example:
-    """What the tokenizer or processor would give, as far as `forward` takes it."""
-    main = pretrained.model.main_input_name
-    makers = {"input_ids": _text, "pixel_values": _images, "input_values": _audio, "input_features": _audio}
-    if main not in makers:
-        what = f"No example can be made for {main}, the input of {type(pretrained.model).__name__}"
-        raise bad_model(what, "Pass the model and example inputs to fx2onnx.export.")
-    tensors, shapes = makers[main](pretrained)
-    arguments = {
-        name: tensor.to(pretrained.dtype) if tensor.is_floating_point() else tensor
-        for name, tensor in tensors.items()
-        if takes(forward, name)
-    }
-    return Example(arguments, {name: shapes[name] for name in arguments})
 
 
 def takes(forward: Callable[..., Any], name: str) -> bool:
@@ -55,55 +37,34 @@ def token_ids(pretrained: Pretrained, batch: int, length: int) -> torch.Tensor:
     return torch.tensor(candidates)[torch.arange(batch * length).view(batch, length) % len(candidates)]
 
 
-def _text(pretrained: Pretrained) -> Example:
+def text(pretrained: Pretrained, batch: int = 2) -> Example:
+    """A batch of texts, of which one is padded."""
     config, tokenizer = pretrained.model.config, pretrained.tokenizer
-    ids = token_ids(pretrained, 2, 9)
+    ids = token_ids(pretrained, batch, 9)
     mask = torch.ones_like(ids)
     if config.is_encoder_decoder and isinstance(end := getattr(config, "eos_token_id", None), int):
         ids[:, 0] = end  # their classifiers read the state at this token, which must survive cropping
     mask[1, -2:] = 0
     tensors = {"input_ids": ids, "attention_mask": mask}
-    has_segments = getattr(config, "type_vocab_size", 0) > 1
+    has_segments = getattr(getattr(config, "text_config", config), "type_vocab_size", 0) > 1
     if has_segments and (tokenizer is None or "token_type_ids" in tokenizer.model_input_names):
-        tensors["token_type_ids"] = (torch.arange(9) > 4).long().repeat(2, 1)
+        tensors["token_type_ids"] = (torch.arange(9) > 4).long().repeat(batch, 1)
     return Example(tensors, dict.fromkeys(tensors, TOKENS))
 
 
-def _images(pretrained: Pretrained) -> Example:
-    config, processor = pretrained.model.config, pretrained.processor
-    own_size, channels = getattr(config, "image_size", None), getattr(config, "num_channels", 3)
-    if processor is None:
-        area = (own_size, own_size) if isinstance(own_size, int) else own_size or _AREA
-        has_mask = is_free = type(pretrained.model).__name__.endswith("ObjectDetection")
-    else:
-        wide, tall = (
-            _processed(pretrained, images=[np.zeros((*size, channels), np.uint8)])
-            for size in (_AREA, _AREA[::-1])
-        )
-        has_mask, is_free = "pixel_mask" in wide, wide["pixel_values"].shape != tall["pixel_values"].shape
-        area = _AREA if is_free else wide["pixel_values"].shape[-2:]
-    is_free |= own_size is None
-
-    def axes(first: int, prefix: str = "") -> dict[int, Any]:
-        sides = {
-            first + n: Dimension(prefix + side, required=False) for n, side in enumerate(("height", "width"))
-        }
-        return BATCH | sides if is_free else BATCH
-
-    tensors = {"pixel_values": _noise(2, channels, *area)}
-    if has_mask:
-        tensors["pixel_mask"] = torch.ones(2, *area, dtype=torch.int64)
-        tensors["pixel_mask"][1, :, -area[1] // 4 :] = 0
-    # The mask has sizes of its own, because transformers.js gives a coarser one.
-    return Example(tensors, {"pixel_values": axes(2), "pixel_mask": axes(1, "mask_")})
+def choices(pretrained: Pretrained) -> Example:
+    """A batch of questions, each with several texts to choose from."""
+    tensors = {name: rows.view(2, 3, -1) for name, rows in text(pretrained, 6).arguments.items()}
+    return Example(tensors, dict.fromkeys(tensors, BATCH | {1: "num_choices", 2: TOKENS[1]}))
 
 
-def _audio(pretrained: Pretrained) -> Example:
+def audio(pretrained: Pretrained) -> Example:
+    """A batch of sounds, as the feature extractor gives them."""
     if pretrained.processor is None:
         return _audio_by_configuration(pretrained)
     rate = pretrained.processor.sampling_rate
     short, long = (
-        _processed(pretrained, list(0.1 * _noise(2, samples).numpy()), sampling_rate=rate)
+        processed(pretrained, list(0.1 * noise(2, samples).numpy()), sampling_rate=rate)
         for samples in (rate, 2 * rate)
     )
     # NumPy's masks are 32 bits wide, and runtimes expect 64.
@@ -118,18 +79,20 @@ def _audio(pretrained: Pretrained) -> Example:
 def _audio_by_configuration(pretrained: Pretrained) -> Example:
     config, main = pretrained.model.config, pretrained.model.main_input_name
     if hasattr(config, "conv_stride") or (main == "input_values" and not hasattr(config, "num_mel_bins")):
-        return Example({main: _noise(2, _SAMPLING_RATE)}, {main: TOKENS})
+        return Example({main: noise(2, _SAMPLING_RATE)}, {main: TOKENS})
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        return Example({main: _noise(2, config.num_mel_bins, 2 * config.max_source_positions)}, {main: BATCH})
+        return Example({main: noise(2, config.num_mel_bins, 2 * config.max_source_positions)}, {main: BATCH})
     what = f"{pretrained.repository.name} has no feature extractor to say what shape {main} has"
     raise bad_model(what, "Save one beside the model, with its save_pretrained.")
 
 
-def _processed(pretrained: Pretrained, *args: Any, **kwargs: Any) -> Mapping[str, torch.Tensor]:
+def processed(pretrained: Pretrained, *args: Any, **kwargs: Any) -> Mapping[str, torch.Tensor]:
+    """The tensors that the processor makes of these arguments."""
     with pretrained.repository.loading("an example through the processor"):
         made = pretrained.processor(*args, return_tensors="pt", **kwargs)
     return {name: value for name, value in made.items() if isinstance(value, torch.Tensor)}
 
 
-def _noise(*shape: int) -> torch.Tensor:
+def noise(*shape: int) -> torch.Tensor:
+    """Normal random numbers, the same every time."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))

@@ -1,6 +1,7 @@
 """A pretrained model with its tokenizer or processor: in memory, or on the meta device to be streamed."""
 
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,11 @@ from fx2onnx.core.errors import InputError, Problem, WarningKind
 from fx2onnx.core.warning import warn
 from fx2onnx.integrations.huggingface.components import Component, Example
 from fx2onnx.integrations.huggingface.repository import Repository, bad_model
+from fx2onnx.integrations.transformers.adapters import Adapter
 from fx2onnx.integrations.transformers.buffers import computed_buffers
 from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,16 @@ class Pretrained:
     repository: Repository
     model: PreTrainedModel
     dtype: torch.dtype
-    tokenizer: Any  # None if the model has none
-    processor: Any  # of images or audio, likewise
-    untrained: frozenset[str]  # the weights that the checkpoint lacks
-    checkpoint: Path | None  # set if the model is on the meta device
+    tokenizer: Any = None
+    processor: Any = None  # of images or audio
+    untrained: frozenset[str] = frozenset()  # the weights that the checkpoint lacks
+    checkpoint: Path | None = None  # set if the model is on the meta device
+    adapter: Repository | None = None  # set if one is merged in; its files go before the base model's
     last_token_logits: bool = False  # whether a decoder is to give the logits of the last position only
+
+    def holder_of(self, name: str) -> Repository:
+        """The repository to read this file from."""
+        return self.adapter if self.adapter and self.adapter.has(name) else self.repository
 
     def component(self, path: str, function: Callable[..., Any], example: Example) -> Component:
         """A graph that is made of this model's weights."""
@@ -42,7 +51,7 @@ def load_configuration(repository: Repository) -> PreTrainedConfig:
     """The model's configuration. Refuses a model that needs code which is absent or not trusted."""
     name = repository.name
     if not repository.has("config.json"):
-        remedy = "Give a model that transformers can load. Merge an adapter into its base model first."
+        remedy = "Give a transformers model, a PEFT adapter or a diffusers pipeline."
         raise bad_model(f"{name} has no config.json", remedy)
     with repository.loading("config.json"):
         settings = repository.read_json("config.json")
@@ -59,20 +68,32 @@ def load_configuration(repository: Repository) -> PreTrainedConfig:
 
 
 def load_pretrained(
-    repository: Repository, auto_class: Any, config: PreTrainedConfig, dtype: torch.dtype, may_stream: bool
+    repository: Repository,
+    loader: Any,
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    may_stream: bool,
+    adapter: Adapter | None = None,
 ) -> Pretrained:
     """Loads the model. With `may_stream`, it stays on the meta device if its checkpoint allows."""
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # for weights that the checkpoint lacks
         untrained: frozenset[str] = frozenset()
-        model = _on_meta_device(repository, auto_class, config, dtype) if may_stream else None
+        model = _on_meta_device(repository, loader, config, dtype) if may_stream else None
         checkpoint = None if model is None else repository.folder
         if model is None:
+            # An adapter may bring a head of another size.
+            changes = {"config": config, "ignore_mismatched_sizes": True} if adapter else {}
             with repository.loading("the weights"):
-                model, found = repository.load(auto_class, dtype=dtype, output_loading_info=True)
-            untrained = frozenset(found["missing_keys"])
-        tokenizer, processor = _tokenizer(repository), _processor(repository, model)
-    return Pretrained(repository, model.eval(), dtype, tokenizer, processor, untrained, checkpoint)
+                model, found = repository.load(loader, dtype=dtype, output_loading_info=True, **changes)
+            untrained = frozenset([*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])])
+        sources = [adapter.repository, repository] if adapter else [repository]
+        if adapter:
+            model = adapter.merged_into(model)
+            untrained = frozenset(name for name in untrained if not adapter.supplies(name))
+        tokenizer, processor = _tokenizer(sources), _processor(sources, model)
+    own = adapter.repository if adapter else None
+    return Pretrained(repository, model.eval(), dtype, tokenizer, processor, untrained, checkpoint, own)
 
 
 def _on_meta_device(
@@ -96,24 +117,24 @@ def _on_meta_device(
     return None
 
 
-def _tokenizer(repository: Repository) -> Any:
-    if not any(map(repository.has, ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json"))):
+def _tokenizer(repositories: list[Repository]) -> Any:
+    files = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
+    return _optional(repositories, files, transformers.AutoTokenizer)
+
+
+def _processor(repositories: list[Repository], model: PreTrainedModel) -> Any:
+    inputs = inspect.signature(model.forward).parameters
+    if model.main_input_name in ("input_values", "input_features"):
+        return _optional(repositories, PROCESSOR_FILES, transformers.AutoFeatureExtractor)
+    if "pixel_values" in inputs or model.main_input_name == "flattened_patches":
+        return _optional(repositories, PROCESSOR_FILES, transformers.AutoImageProcessor)
+    return None
+
+
+def _optional(repositories: list[Repository], files: Sequence[str], auto_class: Any) -> Any:
+    """Loads from the first repository that has one of the files."""
+    if not (repository := next((r for r in repositories if any(map(r.has, files))), None)):
         return None
-    return _optional(repository, transformers.AutoTokenizer)
-
-
-def _processor(repository: Repository, model: PreTrainedModel) -> Any:
-    if model.main_input_name == "input_ids":
-        return None
-    if not any(map(repository.has, ("preprocessor_config.json", "processor_config.json"))):
-        return None
-    takes_images = model.main_input_name == "pixel_values"
-    return _optional(
-        repository, transformers.AutoImageProcessor if takes_images else transformers.AutoFeatureExtractor
-    )
-
-
-def _optional(repository: Repository, auto_class: Any) -> Any:
     try:
         return repository.load(auto_class)
     except Exception as error:

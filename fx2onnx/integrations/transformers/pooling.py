@@ -1,7 +1,8 @@
 """What sentence-transformers does after the transformer, rebuilt from a model's modules.json."""
 
+import glob
 from collections.abc import Callable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import safetensors.torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from fx2onnx.core.errors import Problem, WarningKind
 from fx2onnx.core.warning import warn
-from fx2onnx.integrations.huggingface.repository import Repository, bad_model
+from fx2onnx.integrations.huggingface.repository import SENTENCE_MODULES, Repository, bad_model
 
 _REMEDY = "Give feature-extraction as the task, and pool the tokens yourself."
 
@@ -63,18 +64,30 @@ class _Normalize(nn.Module):
 
 def sentence_head(repository: Repository) -> SentenceHead:
     """The head that the repository's modules.json describes, with its weights."""
-    with repository.loading("modules.json"):
-        steps = [(m["type"].rpartition(".")[2], m["path"]) for m in repository.read_json("modules.json")]
+    steps = _fetch_modules(repository)
+    with repository.loading(SENTENCE_MODULES):
         if [kind for kind, _ in steps[:2]] != ["Transformer", "Pooling"]:
             raise bad_model(
                 f"{repository.name} does not start with a Transformer and a Pooling module", _REMEDY
             )
+        modes = _modes(repository.read_json(f"{steps[1][1]}/config.json"))
+        return SentenceHead(modes, [_layer(repository, kind, path) for kind, path in steps[2:]])
+
+
+def copy_sentence_modules(repository: Repository, folder: Path) -> None:
+    """Copies the modules' folders. Without them, sentence-transformers silently pools in its default way."""
+    repository.copy([f"{glob.escape(path)}/*" for _, path in _fetch_modules(repository)[1:] if path], folder)
+
+
+def _fetch_modules(repository: Repository) -> list[tuple[str, str]]:
+    """The kind and the folder of each module, once those after the transformer are downloaded."""
+    with repository.loading(SENTENCE_MODULES):
+        steps = [(m["type"].rpartition(".")[2], m["path"]) for m in repository.read_json(SENTENCE_MODULES)]
         for _, path in steps:
             if ".." in PurePosixPath(path).parts or PurePosixPath(path).is_absolute():
                 raise bad_model(f"modules.json names {path}, which is outside {repository.name}", _REMEDY)
-        repository.fetch([f"{path}/*" for _, path in steps[1:]])
-        modes = _modes(repository.read_json(f"{steps[1][1]}/config.json"))
-        return SentenceHead(modes, [_layer(repository, kind, path) for kind, path in steps[2:]])
+    repository.fetch([f"{path}/*" for _, path in steps[1:] if path])
+    return steps
 
 
 def _modes(settings: dict[str, Any]) -> list[Callable[[Tensor, Tensor], Tensor]]:

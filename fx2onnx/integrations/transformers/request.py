@@ -8,6 +8,8 @@ from fx2onnx.core.errors import InputError
 from fx2onnx.integrations.huggingface.repository import Repository
 from fx2onnx.integrations.transformers.tasks import tasks_named
 
+DIFFUSION = "text-to-image"  # the task of every diffusers pipeline
+
 _DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -23,8 +25,8 @@ class PretrainedRequest:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
-        if self.task is not None:
-            tasks_named(self.task)
+        if self.task not in (None, DIFFUSION):
+            tasks_named(str(self.task))
         if self.dtype not in _DTYPES:
             raise InputError(
                 f"A pretrained model cannot be exported in {self.dtype}. Use {', '.join(_DTYPES)}."

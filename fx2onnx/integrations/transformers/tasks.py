@@ -9,10 +9,13 @@ from transformers import PreTrainedConfig
 
 from fx2onnx.core.errors import InputError, Problem
 from fx2onnx.integrations.huggingface.components import Component, TokenAgreement
-from fx2onnx.integrations.transformers import graphs
+from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE
+from fx2onnx.integrations.transformers import graphs, image_inputs
 from fx2onnx.integrations.transformers.generation import verify_decoder, verify_encoder_decoder
 from fx2onnx.integrations.transformers.graphs import predicting
+from fx2onnx.integrations.transformers.inputs import choices, takes
 from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.vision_language import verify_vision_language, vision_language
 
 _LOGITS = predicting("logits")
 
@@ -27,13 +30,17 @@ class Task:
     # For a task that generates. Takes the model, then the program of each component.
     verify_generation: Callable[..., TokenAgreement] | None = None
     aliases: tuple[str, ...] = ()
+    fits: Callable[[Any], bool] = lambda model_class: True  # where an auto class mixes kinds of model
+    can_stream: bool = True  # not if making the components runs the model on real values
 
     def class_names(self, config: PreTrainedConfig) -> list[str]:
         """The classes that do this task for the configuration, be they in transformers or with the model."""
         if remote := getattr(config, "auto_map", {}).get(self.auto_class):
             return [remote.rpartition(".")[2]]
-        found: Any = getattr(transformers, self.auto_class)._model_mapping.get(type(config), ())
-        return [kind.__name__ for kind in (found if isinstance(found, (tuple, list)) else [found])]
+        auto_class = getattr(transformers, self.auto_class, None)  # an older release may lack it
+        found: Any = auto_class._model_mapping.get(type(config), ()) if auto_class else ()
+        kinds = found if isinstance(found, (tuple, list)) else [found]
+        return [kind.__name__ for kind in kinds if self.fits(kind)]
 
     def loader(self, config: PreTrainedConfig) -> Any:
         """The class whose `from_pretrained` loads the model."""
@@ -44,6 +51,21 @@ class Task:
         return getattr(transformers, self.auto_class)
 
 
+def _per_pixel(*outputs: str) -> Callable[[Pretrained], list[Component]]:
+    return predicting(*outputs, example=image_inputs.images_of_any_size)
+
+
+def _starts_from_an_image(model_class: Any) -> bool:
+    """Whether the model encodes only an image, which its decoder then attends to."""
+    return model_class.main_input_name != "input_ids" and takes(model_class.forward, "encoder_outputs")
+
+
+def _answers_at_once(model_class: Any) -> bool:
+    return not hasattr(model_class, "generate")
+
+
+_SPANS = ("start_logits", "end_logits")
+_MASKS = ("logits", "pred_boxes", "pred_masks", "class_queries_logits", "masks_queries_logits")
 _ENCODER_DECODER = graphs.encoder_and_decoder, verify_encoder_decoder
 _RECOGNITION = "automatic-speech-recognition"
 FEATURES = Task(
@@ -55,6 +77,14 @@ FEATURES = Task(
 SENTENCES = Task(
     "sentence-embeddings", "AutoModel", graphs.sentence_embeddings, aliases=("sentence-similarity",)
 )
+VISION_LANGUAGE = Task(
+    "image-text-to-text",
+    "AutoModelForImageTextToText",
+    vision_language,
+    verify_vision_language,
+    fits=lambda model_class: not _starts_from_an_image(model_class),
+    can_stream=False,
+)
 # A class that does several tasks is taken to be meant for the first.
 TASKS = (
     Task("speech-to-text", "AutoModelForSpeechSeq2Seq", *_ENCODER_DECODER, aliases=(_RECOGNITION,)),
@@ -65,14 +95,87 @@ TASKS = (
         aliases=("text-to-text", "translation", "summarization"),
     ),
     Task("text-generation", "AutoModelForCausalLM", graphs.decoder, verify_decoder),
+    Task("image-to-text", "AutoModelForImageTextToText", *_ENCODER_DECODER, fits=_starts_from_an_image),
+    VISION_LANGUAGE,
     Task("ctc", "AutoModelForCTC", aliases=(_RECOGNITION,)),
     Task("text-classification", "AutoModelForSequenceClassification", aliases=("zero-shot-classification",)),
     Task("token-classification", "AutoModelForTokenClassification"),
-    Task("question-answering", "AutoModelForQuestionAnswering", predicting("start_logits", "end_logits")),
+    Task("question-answering", "AutoModelForQuestionAnswering", predicting(*_SPANS)),
     Task("fill-mask", "AutoModelForMaskedLM"),
     Task("audio-classification", "AutoModelForAudioClassification"),
     Task("image-classification", "AutoModelForImageClassification"),
     Task("object-detection", "AutoModelForObjectDetection", predicting("logits", "pred_boxes")),
+    Task("multiple-choice", "AutoModelForMultipleChoice", predicting("logits", example=choices)),
+    Task("next-sentence-prediction", "AutoModelForNextSentencePrediction"),
+    Task("audio-frame-classification", "AutoModelForAudioFrameClassification"),
+    Task("audio-xvector", "AutoModelForAudioXVector", predicting("logits", "embeddings")),
+    Task(
+        "text-to-audio",
+        "AutoModelForTextToWaveform",
+        predicting(),
+        aliases=("text-to-speech",),
+        fits=_answers_at_once,
+    ),
+    Task(
+        "video-classification",
+        "AutoModelForVideoClassification",
+        predicting("logits", example=image_inputs.videos),
+    ),
+    Task(
+        "semantic-segmentation",
+        "AutoModelForSemanticSegmentation",
+        _per_pixel("logits"),
+        aliases=("image-segmentation",),
+    ),
+    Task(
+        "universal-segmentation",
+        "AutoModelForUniversalSegmentation",
+        _per_pixel(*_MASKS),
+        aliases=("image-segmentation",),
+    ),
+    Task(
+        "instance-segmentation",
+        "AutoModelForInstanceSegmentation",
+        _per_pixel(*_MASKS),
+        aliases=("image-segmentation",),
+    ),
+    Task(
+        "mask-generation",
+        "AutoModelForMaskGeneration",
+        graphs.image_encoder_and_mask_decoder,
+        can_stream=False,
+    ),
+    Task("depth-estimation", "AutoModelForDepthEstimation", _per_pixel()),
+    Task("normal-estimation", "AutoModelForNormalEstimation", _per_pixel()),
+    Task("pointmap-estimation", "AutoModelForPointmapEstimation", _per_pixel()),
+    Task("image-to-image", "AutoModelForImageToImage", _per_pixel()),
+    Task("image-matting", "AutoModelForImageMatting", _per_pixel()),
+    Task("keypoint-detection", "AutoModelForKeypointDetection", _per_pixel()),
+    Task("pose-estimation", "AutoModelForPoseEstimation", predicting()),
+    Task("text-recognition", "AutoModelForTextRecognition", predicting()),
+    Task(
+        "masked-image-modeling",
+        "AutoModelForMaskedImageModeling",
+        predicting("reconstruction", example=image_inputs.masked_images),
+        aliases=("masked-im",),
+    ),
+    Task(
+        "zero-shot-image-classification", "AutoModelForZeroShotImageClassification", graphs.text_image_pairs
+    ),
+    Task(
+        "zero-shot-object-detection",
+        "AutoModelForZeroShotObjectDetection",
+        predicting(
+            "logits", "pred_boxes", "text_embeds", "image_embeds", example=image_inputs.queries_and_images
+        ),
+    ),
+    Task(
+        "visual-question-answering",
+        "AutoModelForVisualQuestionAnswering",
+        predicting("logits", example=image_inputs.images_with_text),
+        fits=_answers_at_once,
+    ),
+    Task("document-question-answering", "AutoModelForDocumentQuestionAnswering", predicting(*_SPANS)),
     FEATURES,
     SENTENCES,
 )
@@ -83,10 +186,12 @@ def tasks_named(name: str) -> list[Task]:
     plain = name.removesuffix("-with-past")
     if tasks := [task for task in TASKS if plain in (task.name, *task.aliases)]:
         return tasks
-    raise InputError(f"The task {name!r} is not supported. Use one of {', '.join(t.name for t in TASKS)}.")
+    raise InputError(
+        f"The task {name!r} is not supported. {OWN_EXAMPLE} Or use one of {', '.join(t.name for t in TASKS)}."
+    )
 
 
-def choose_task(name: str | None, config: PreTrainedConfig, has_pooling: bool) -> Task:
+def choose_task(name: str | None, config: PreTrainedConfig, has_pooling: bool, has_processor: bool) -> Task:
     """The named task, or else the one that the model's architecture is for. Raises if it cannot be done."""
     possible = [task for task in TASKS if task.class_names(config) and (has_pooling or task is not SENTENCES)]
     architecture = (config.architectures or [""])[0]
@@ -98,15 +203,14 @@ def choose_task(name: str | None, config: PreTrainedConfig, has_pooling: bool) -
         wanted = [task for task in possible if architecture in task.class_names(config)]
         if architecture.endswith("EncoderModel"):
             wanted.append(FEATURES)
+        if has_processor and VISION_LANGUAGE in wanted:  # the same class may serve for text alone
+            wanted = [VISION_LANGUAGE]
         # An embedding model often keeps the name of the language model that it was trained from.
         if has_pooling and not any(task.name.endswith("classification") for task in wanted):
             wanted = [SENTENCES]
         what = f"No supported task is known for {architecture or 'a model that names no architecture'}"
     if chosen := next((task for task in wanted if task in possible), None):
         return chosen
-    remedy = (
-        f"Give one of these as the task: {', '.join(task.name for task in possible)}."
-        if possible
-        else "Pass the model and example inputs to fx2onnx.export."
-    )
+    names = ", ".join(task.name for task in possible)
+    remedy = f"Give one of these as the task: {names}. Otherwise: {OWN_EXAMPLE}" if possible else OWN_EXAMPLE
     raise InputError.of(Problem(what, None, remedy))

@@ -16,10 +16,7 @@ from tests.integrations.transformers.tiny import greedy_in_runtime, greedy_in_to
 
 PAIR = ["encoder_model.onnx", "decoder_model_merged.onnx"]
 
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 
 def saved(*kind, **settings):
@@ -104,6 +101,7 @@ def test_sentences_are_pooled_as_the_model_says(tmp_path):
     (tmp_path / "source/1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
 
     program = fx2onnx.export_pretrained("source", "out")["model.onnx"]
+    assert all((tmp_path / "out" / name).exists() for name in ("modules.json", "1_Pooling/config.json"))
     _, embedding = program(input_ids=ids, attention_mask=mask, token_type_ids=ids * 0)
     total = (model(ids, mask)[0] * mask[..., None]).sum(1)
     torch.testing.assert_close(embedding, torch.nn.functional.normalize(total), atol=1e-5, rtol=1e-4)

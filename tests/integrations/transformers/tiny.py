@@ -1,5 +1,7 @@
 """Small transformers models with random weights, and generation in plain ONNX Runtime."""
 
+import copy
+
 import numpy as np
 import onnxruntime
 import torch
@@ -47,12 +49,40 @@ _SETTINGS = {
     "resnet": {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1]},
     "yolos": _LAYERS | {"image_size": [32, 32], "num_detection_tokens": 3, "num_hidden_layers": 1},
 }
+_LAYER = _LAYERS | {"num_hidden_layers": 1, "initializer_range": 0.3}
+_VISION = _LAYER | {"image_size": 16, "patch_size": 4}
+_LANGUAGE = _DECODER | {"model_type": "llama", "num_hidden_layers": 1, "pad_token_id": 0}
+_SEEING = {"text_config": _LANGUAGE, "image_token_id": 48}
+_SETTINGS |= {
+    "clip": {
+        "text_config": _SETTINGS["bert"] | {"bos_token_id": 1, "eos_token_id": 2},
+        "vision_config": _VISION,
+    },
+    "segformer": {"num_encoder_blocks": 1, "depths": [1], "sr_ratios": [2], "hidden_sizes": [8]}
+    | {"num_attention_heads": [1], "decoder_hidden_size": 8, "initializer_range": 0.3},
+    "videomae": _VISION | {"num_frames": 4},
+    "layoutlm": _SETTINGS["bert"],
+    "idefics3": _SEEING | {"vision_config": _VISION, "pad_token_id": 0},
+    "llava": _SEEING
+    | {"vision_config": _VISION | {"model_type": "clip_vision_model"}, "vision_feature_layer": -1},
+    "vision-encoder-decoder": {
+        "encoder": _VISION | {"model_type": "vit"},
+        "decoder": _SEQ2SEQ | {"model_type": "trocr", "decoder_layers": 1, "is_decoder": True},
+    },
+}
 
 
 def tiny(kind, head="CausalLM", **settings):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_SETTINGS[kind] | settings)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(_SETTINGS[kind]) | settings)
     return getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel").from_config(config).eval()
+
+
+def run_file(path, **offered):
+    """The outputs of a file by name, from those of the offered tensors that it takes."""
+    session = onnxruntime.InferenceSession(path)
+    results = session.run(None, {port.name: np.asarray(offered[port.name]) for port in session.get_inputs()})
+    return {port.name: torch.from_numpy(result) for port, result in zip(session.get_outputs(), results)}
 
 
 def left_padded(*lengths):

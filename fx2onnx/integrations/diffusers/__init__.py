@@ -1,0 +1,1 @@
+"""diffusers: the components of a pipeline's folder, laid out as optimum loads them."""

@@ -1,0 +1,39 @@
+"""Chooses the example for a model by its signature."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fx2onnx.integrations.huggingface.components import Example
+from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
+from fx2onnx.integrations.transformers.image_inputs import images, images_with_text, videos
+from fx2onnx.integrations.transformers.inputs import audio, takes, text
+from fx2onnx.integrations.transformers.loading import Pretrained
+
+MakeExample = Callable[[Pretrained], Example]
+
+_BY_MAIN_INPUT: dict[str, MakeExample] = {
+    "input_ids": text,
+    "pixel_values": images,
+    "flattened_patches": images,
+    "pixel_values_videos": videos,
+    "input_values": audio,
+    "input_features": audio,
+}
+
+
+def example_for(
+    pretrained: Pretrained, forward: Callable[..., Any], make: MakeExample | None = None
+) -> Example:
+    """What the tokenizer or processor would give, as far as `forward` takes it."""
+    main = pretrained.model.main_input_name
+    make = make or (images_with_text if takes(forward, "bbox") else _BY_MAIN_INPUT.get(main))
+    if make is None:
+        what = f"No example can be made for {main}, the input of {type(pretrained.model).__name__}"
+        raise bad_model(what, OWN_EXAMPLE)
+    tensors, shapes = make(pretrained)
+    arguments = {
+        name: tensor.to(pretrained.dtype) if tensor.is_floating_point() else tensor
+        for name, tensor in tensors.items()
+        if takes(forward, name)
+    }
+    return Example(arguments, {name: shapes[name] for name in arguments})

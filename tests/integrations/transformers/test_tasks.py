@@ -1,0 +1,135 @@
+"""Tasks with inputs of several kinds, and models that are several graphs, at other sizes than exported."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from typer.testing import CliRunner
+
+import fx2onnx
+from fx2onnx.cli import app
+from tests.integrations.transformers.tiny import run_file, tiny
+
+pytestmark = pytest.mark.usefixtures("in_a_folder")
+
+
+def ids(*shape):
+    return torch.randint(3, 45, shape, generator=torch.Generator().manual_seed(0))
+
+
+def pixels(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def words(*shape):
+    return {
+        "input_ids": ids(*shape),
+        "attention_mask": torch.ones(shape).long(),
+        "token_type_ids": ids(*shape) % 2,
+    }
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "head", "call", "output"),
+    [
+        ("bert", "MultipleChoice", words(3, 5, 4), "logits"),
+        (
+            "layoutlm",
+            "DocumentQuestionAnswering",
+            words(3, 4) | {"bbox": ids(3, 4, 4).sort().values},
+            "end_logits",
+        ),
+        ("segformer", "SemanticSegmentation", {"pixel_values": pixels(3, 3, 24, 40)}, "logits"),
+        ("videomae", "VideoClassification", {"pixel_values": pixels(3, 4, 3, 16, 16)}, "logits"),
+        (
+            "clip",
+            None,
+            {
+                "input_ids": ids(5, 6),
+                "attention_mask": ids(5, 6) * 0 + 1,
+                "pixel_values": pixels(1, 3, 16, 16),
+            },
+            "logits_per_image",
+        ),
+    ],
+)
+@torch.no_grad()
+def test_the_example_follows_from_the_signature(kind, head, call, output):
+    (model := tiny(kind, head)).save_pretrained("source")
+    fx2onnx.export_pretrained("source", "out", verify=False)
+    close(run_file("out/model.onnx", **call)[output], model(**call)[output])
+
+
+def test_a_model_of_no_known_task_takes_the_users_example():
+    tiny("bert", "PreTraining").save_pretrained("source")
+    refused = CliRunner().invoke(app, ["export", "hf:source", "-o", "out"])
+    assert "--input" in refused.stderr
+    arguments = ["--input", "input_ids=int64[batch=2,5]", "-o", "m.onnx", "--no-verify"]
+    assert not CliRunner().invoke(app, ["export", "hf:source", *arguments]).exit_code
+    assert run_file("m.onnx", input_ids=ids(3, 5))["seq_relationship_logits"].shape == (3, 2)
+
+
+@torch.no_grad()
+def test_a_vision_language_model_is_three_graphs():
+    (model := tiny("idefics3", "ImageTextToText")).save_pretrained("source")
+    programs = fx2onnx.export_pretrained("source", "out", verify=False)
+    assert not any(
+        "Sequence" in node.op_type for node in programs["vision_encoder.onnx"].model.graph.all_nodes()
+    )
+
+    images = {
+        "pixel_values": pixels(2, 2, 3, 16, 16),
+        "pixel_attention_mask": torch.ones(2, 2, 16, 16).bool(),
+    }
+    images["pixel_values"][1, 1], images["pixel_attention_mask"][0, 1, :, 8:] = (
+        0,
+        False,
+    )  # both kinds of padding
+    prompt = ids(2, 11)
+    prompt[0, 1:9] = prompt[1, 2:6] = model.config.image_token_id
+    embeddings = run_file("out/embed_tokens.onnx", input_ids=prompt)["inputs_embeds"]
+    embeddings[prompt == model.config.image_token_id] = run_file("out/vision_encoder.onnx", **images)[
+        "image_features"
+    ]
+    logits = run_file(
+        "out/decoder_model_merged.onnx",
+        inputs_embeds=embeddings,
+        attention_mask=torch.ones_like(prompt),
+        position_ids=torch.arange(11).repeat(2, 1),
+        **{f"past_key_values.0.{kind}": torch.zeros(2, 2, 0, 4) for kind in ("key", "value")},
+    )["logits"]
+    close(logits, model(input_ids=prompt, **images).logits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"), [("llava", "image-text-to-text"), ("vision-encoder-decoder", "image-to-text")]
+)
+def test_generation_from_an_image_is_verified(kind, task, tmp_path):
+    tiny(kind, "ImageTextToText").save_pretrained("source")
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("source")
+    result = CliRunner().invoke(app, ["export", "hf:source", "-o", "out", "--json"])
+    assert result.exit_code == 0, result.stderr
+    summary = json.loads(result.stdout)
+    assert (summary["task"], summary["warnings"]) == (task, [])
+    assert summary["tokens_checked"] >= 8
+    assert (tmp_path / "out/preprocessor_config.json").exists()
+
+
+def test_a_decoder_that_sees_more_than_embeddings_is_refused(monkeypatch, tmp_path):
+    tiny("llava", "ImageTextToText").save_pretrained("source")
+    forward = transformers.LlavaModel.forward
+
+    def peeking(self, pixel_values=None, **inputs):
+        result = forward(self, pixel_values=pixel_values, **inputs)
+        result.last_hidden_state += 0 if pixel_values is None else pixel_values.max()
+        return result
+
+    monkeypatch.setattr(transformers.LlavaModel, "forward", peeking)
+    with pytest.raises(fx2onnx.InputError, match="more than embeddings"):
+        fx2onnx.export_pretrained("source", "out", verify=False)
+    assert not (tmp_path / "out").exists()
