@@ -22,14 +22,15 @@ class Case:
     operator: str
     dtype: str
     sizes: str
+    vmap: bool = False  # whether the operator is called under `torch.vmap`
 
     def __str__(self) -> str:
-        return f"{self.operator} {self.dtype} {self.sizes}"
+        return f"{self.operator} {self.dtype} {self.sizes}{' vmap' if self.vmap else ''}"
 
 
-def all_cases() -> list[Case]:
+def all_cases(vmap: bool = False) -> list[Case]:
     return [
-        Case(name, dtype, sizes)
+        Case(name, dtype, sizes, vmap)
         for name, info in sorted(_OPERATORS.items())
         for dtype in DTYPES
         if info.supports_dtype(getattr(torch, dtype), "cpu")
@@ -64,6 +65,27 @@ class Sample:
             return 0
 
 
+class MappedSample(Sample):
+    """A sample under `torch.vmap`. Its batch is made of `items`, which are draws of one signature.
+
+    Only the first `mapped` tensors get the batch axis, and the others are shared.
+    """
+
+    def __init__(self, items: Sequence[Sample], mapped: int) -> None:
+        self._item = first = items[0]
+        self._dims = tuple(0 if index < mapped else None for index in range(len(first.tensors)))
+        columns = zip(*(item.tensors for item in items))
+        self.tensors = [c[0] if dim is None else torch.stack(c) for c, dim in zip(columns, self._dims)]
+
+    def __call__(self, tensors: Iterator[Tensor]) -> list[Any]:
+        given = [next(tensors) for _ in self._dims]
+        return torch.vmap(lambda *items: self._item(iter(items)), self._dims)(*given)
+
+    @property
+    def signature(self) -> str:
+        return self._item.signature
+
+
 class _NoRandomNumbers(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         state = torch.get_rng_state()
@@ -83,16 +105,19 @@ class Trial(torch.nn.Module):
         self.samples: list[Sample] = []
         self.inputs: list[list[Tensor]] = [[] for _ in range(3 if case.sizes == "dynamic" else 2)]
         for example, other in pairs:
-            if len(self.samples) < count:
-                self._add(example, other)
+            is_dense = all(tensor.layout == torch.strided for tensor in example.tensors)
+            if len(self.samples) == count or not is_dense:
+                continue
+            if case.vmap:  # every second sample maps its first tensor alone
+                example, other = _mapped(example, other, 1 if len(self.samples) % 2 else len(example.tensors))
+            self._add(example, other)
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Any]:
         supply = iter(tensors)
         return [result for sample in self.samples for result in sample(supply)]
 
     def _add(self, example: Sample, other: Sample) -> None:
-        is_dense = all(tensor.layout == torch.strided for tensor in example.tensors)
-        if not is_dense or not (results := example.result_count(example.tensors)):
+        if not (results := example.result_count(example.tensors)):
             return
         self.samples.append(example)
         fresh = other.tensors if other.signature == example.signature else example.tensors
@@ -109,6 +134,13 @@ def _draw(case: Case, seed: int) -> list[Sample]:
     info = _OPERATORS[case.operator]
     torch.manual_seed(seed)
     return [Sample(info.op, s) for s in info.sample_inputs("cpu", getattr(torch, case.dtype), set_seed=False)]
+
+
+def _mapped(example: Sample, other: Sample, mapped: int) -> tuple[Sample, Sample]:
+    """Two batches, each of both draws."""
+    if other.signature != example.signature:
+        other = example
+    return MappedSample([example, other, other], mapped), MappedSample([other, example, other], mapped)
 
 
 def _smaller(x: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ class Entry:
     operators: Sequence[str]  # OpInfo names, or shell patterns
     dtypes: Sequence[str] = DTYPES
     sizes: Sequence[str] = SIZES
+    vmap: bool | None = None  # only with vmap, only without, or both
 
     def __post_init__(self) -> None:
         if not self.reason.strip():
@@ -27,7 +28,12 @@ class Entry:
 
     def covers(self, case: Case) -> bool:
         is_named = any(fnmatchcase(case.operator, pattern) for pattern in self.operators)
-        return is_named and case.dtype in self.dtypes and case.sizes in self.sizes
+        return (
+            is_named
+            and self.vmap in (None, case.vmap)
+            and case.dtype in self.dtypes
+            and case.sizes in self.sizes
+        )
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 from sweeps.operators.cases import DTYPES, SIZES, Case, all_cases
@@ -36,7 +37,7 @@ def drafts(surprises: Sequence[Outcome]) -> str:
             by_operator[outcome.case.operator].append(outcome)
     entries, existing = [], set(all_cases())
     for operator, outcomes in sorted(by_operator.items()):
-        failing = {outcome.case: outcome for outcome in outcomes}
+        failing = {replace(outcome.case, vmap=False): outcome for outcome in outcomes}
         by_sizes = defaultdict(list)
         for dtype in DTYPES:
             if sizes := tuple(s for s in SIZES if Case(operator, dtype, s) in failing):
@@ -49,5 +50,7 @@ def drafts(surprises: Sequence[Outcome]) -> str:
                 lines.append(f"dtypes = {json.dumps(dtypes)}")
             if sizes != SIZES:
                 lines.append(f"sizes = {json.dumps(sizes)}")
+            if shown.case.vmap:
+                lines.append("vmap = true")
             entries.append("\n".join(lines))
     return "\n\n".join(entries)

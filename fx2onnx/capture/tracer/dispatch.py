@@ -31,9 +31,19 @@ from fx2onnx.core.pytree import flattened
 
 aten = torch.ops.aten
 
+_WRAPPED_DTYPES = {
+    (bool, torch.SymBool): torch.bool,
+    (int, torch.SymInt): torch.int64,
+    (float, torch.SymFloat): torch.float64,
+    (complex,): torch.complex128,
+}
+_NUMBERS = sum(_WRAPPED_DTYPES, ())
+
 
 def dispatch(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Traces one call of an operator, by steps 2 to 5 above, and returns what the model sees."""
+    if args and isinstance(args[0], _NUMBERS) and _takes_one_tensor(op):
+        args = (_as_wrapped_tensor(tracer, args[0]), *args[1:])
     if op in _TRACE_TIME_HANDLERS:
         return _TRACE_TIME_HANDLERS[op](tracer, *args, **kwargs)
     refusal = None
@@ -78,6 +88,22 @@ def has_complex(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 def _is_complex(arg: Any) -> bool:
     dtype = arg.dtype if isinstance(arg, torch.Tensor) else arg
     return isinstance(arg, complex) or (isinstance(dtype, torch.dtype) and dtype.is_complex)
+
+
+def _takes_one_tensor(op: OpOverload) -> bool:
+    """Whether the first parameter is the only tensor, so that a number there has nothing to promote with."""
+    first, *others = (isinstance(argument.type, torch.TensorType) for argument in op._schema.arguments)
+    return first and not any(others)
+
+
+def _as_wrapped_tensor(tracer: Tracer, number: Any) -> torch.Tensor:
+    """The tensor that C++ has wrapped a number in, and that dispatch hands to Python as the number again.
+
+    The batching rules of `vmap` cast and expand such a tensor like any other.
+    """
+    dtype = next(dtype for kinds, dtype in _WRAPPED_DTYPES.items() if isinstance(number, kinds))
+    with tracer.reentered():
+        return torch.scalar_tensor(number, dtype=dtype)
 
 
 def _decompose(

@@ -1,0 +1,28 @@
+"""What the batching rules of `torch.vmap` emit."""
+
+import pytest
+import torch
+
+from tests.support import ROWS, check
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32])
+def test_scalars_with_python_numbers(dtype):
+    def forward(x):
+        n = x.shape[0]
+
+        def of_scalar(t):
+            arithmetic = 0.1 * t, t + 2, 1 - t, 3 / t, t // 2, t % 1.5, t**2, 2 ** t.abs(), t * True, t * 1j
+            chosen = torch.where(t > 0, t.sin(), 0.1 * t), torch.where(t <= 1, 1, t), t.clamp(0, 1)
+            return *arithmetic, *chosen, t == 1, t * n, t + n / 2, torch.add(t, 1, alpha=2)
+
+        return torch.vmap(of_scalar)(x)
+
+    calls = [torch.tensor(values, dtype=dtype) for values in ([1, -3, 4], [2, 5, -1, 7, 1], [6])]
+    check(forward, *calls, dynamic_shapes=(ROWS,))
+
+
+def test_nested_over_scalars():
+    forward = torch.vmap(torch.vmap(lambda a, b: 0.5 * a - b / 3, (0, None)), (None, 0))
+    calls = [(torch.arange(float(m)), torch.arange(n)) for m, n in ((2, 3), (4, 1))]
+    check(lambda a, b: forward(a, b), *calls, dynamic_shapes=(ROWS, ROWS))
