@@ -81,7 +81,7 @@ def with_open_weights(
         graph, own_inputs = opened.graph, list(opened.graph.inputs)
         weights = [value for value in graph.initializers.values() if value.meta.get("name") in tensors]
 
-    _write_out_constants(graph, set(graph.initializers.values()) - set(weights))
+    write_out_constants(graph, set(graph.initializers.values()) - set(weights))
     graph.initializers.clear()
     graph.inputs.clear()
     graph.inputs.extend([*own_inputs, *(weights if as_inputs else ())])
@@ -90,7 +90,7 @@ def with_open_weights(
     return opened
 
 
-def _write_out_constants(graph: ir.Graph, constants: Collection[ir.Value]) -> None:
+def write_out_constants(graph: ir.Graph, constants: Collection[ir.Value]) -> None:
     """As Constant nodes, they are in the file whatever becomes of its initializers."""
     for old in [value for value in graph.initializers.values() if value in constants]:
         new = ir.Value(name=old.name, shape=old.shape, type=old.type)

@@ -200,6 +200,40 @@ def test_a_function_that_writes_to_its_argument():
     check(net(model), X, LONGER, **BY_ROWS)
 
 
+def test_an_argument_that_forward_uses_as_scratch_space_cannot_be_read_again():
+    custom = function(lambda ctx, x: x.mul_(2) + 0, lambda g, x: g.op("Add", x, x))
+    check(net(lambda self, x: custom.apply(x + 1)), X)
+    with pytest.raises(CaptureError, match="read after the in-place write"):
+        fx2onnx.export(net(lambda self, x: custom.apply(x) + x), (X,))
+
+
+@pytest.mark.parametrize("opset", [11, 13, 18])
+def test_nodes_mean_what_they_mean_at_the_opset_of_the_file(opset):
+    def symbolic(g, x):
+        assert g.opset == opset
+        return g.op("Softmax", symbolic_helper._unsqueeze_helper(g, x, [0]), axis_i=1)
+
+    def forward(ctx, x):
+        return (x.softmax(0) if opset >= 13 else x.flatten().softmax(0).view_as(x))[None]
+
+    check(using(function(forward, symbolic)), X, LONGER, opset_version=opset, **BY_ROWS)
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_a_librarys_symbolic_once_the_user_registers_it(opset):
+    calls = []
+
+    def symbolic(g, *arguments):
+        calls.append(g.opset)
+        return torchvision.ops._register_onnx_ops.symbolic_multi_label_nms(g, *arguments)
+
+    boxes = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 2.1], [3, 3, 4, 4]])
+    model = net(lambda self, x: x[torchvision.ops.nms(x, x[:, 3], 0.5)])
+    with registered("torchvision::nms", symbolic, 10):
+        check(model, boxes, boxes[:2], opset_version=opset, **BY_ROWS)
+    assert opset in calls
+
+
 def test_python_can_read_a_result_that_follows_from_constants():
     rounded = function(lambda ctx, x: x.round(), lambda g, x: g.op("Round", x))
     model = net(lambda self, x: x[:, : int(rounded.apply(self.width))], width=nn.Buffer(torch.tensor(1.8)))

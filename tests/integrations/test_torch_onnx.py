@@ -261,6 +261,17 @@ def test_shapes_as_tensors(axes):
     assert_close(run(proto, x=later), net(forward)(later))
 
 
+@pytest.mark.parametrize("arguments", [{}, {"dynamo": False}, {"keep_initializers_as_inputs": True}])
+def test_onnx_can_compose_a_file_with_branches(arguments):
+    def forward(self, x):
+        return self.layers(x + 5 if x.sum() > 0 else x.flip(0))
+
+    model = net(forward, layers=normed())
+    proto = onnx.compose.add_prefix(exported(model, X, **arguments), "first_")
+    for x in (X + 1, X - 1):
+        assert_close(run(proto, first_x=x), model(x))
+
+
 def test_every_argument_of_torch_is_known():
     defaults = {n: p.default for n, p in inspect.signature(torch.onnx.export).parameters.items()}
     with torch_onnx_backend():

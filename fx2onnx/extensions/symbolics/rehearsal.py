@@ -30,7 +30,7 @@ class Rehearsal(NamedTuple):
     results: list[Any] | None
     is_single: bool = False
     written: Mapping[int, Tensor] = {}  # by the position of a result: the argument that is updated to it
-    has_other_writes: bool = False
+    spoilt: Sequence[Tensor] = ()  # the arguments that are written, and not returned
     failure: str = ""
 
 
@@ -80,7 +80,9 @@ def rehearse(
             if result is tensor or (key in changed and _is_alias(result, tensor))
         }
     arguments = {index: nodes[key][0] for index, key in written.items()}
-    return Rehearsal(results, is_single, arguments, not changed <= set(written.values()))
+    return Rehearsal(
+        results, is_single, arguments, [nodes[key][0] for key in changed - set(written.values())]
+    )
 
 
 def _is_alias(result: Any, tensor: Tensor) -> bool:

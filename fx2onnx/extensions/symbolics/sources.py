@@ -53,10 +53,10 @@ def registered_symbolics(opset: int) -> dict[str, Callable[..., Any]]:
     found = {}
     for name, group in registration.registry._registry.items():
         overrides = group._functions._overrides
-        if overrides and (versions := [version for version in overrides if version <= opset]):
-            symbolic = overrides[max(versions)]
-            if not getattr(symbolic, "__module__", "").startswith("torchvision."):
-                found[name] = symbolic
+        for version in sorted(overrides) if overrides else ():
+            module = getattr(overrides[version], "__module__", None) or ""
+            if version <= opset and not module.startswith("torchvision."):
+                found[name] = overrides[version]
     return found
 
 

@@ -16,7 +16,7 @@ from fx2onnx.capture.tracer.constants import is_constant, value_of
 from fx2onnx.capture.tracer.dispatch import dispatch
 from fx2onnx.capture.tracer.python_data import tensor_of
 from fx2onnx.capture.tracer.scalars import DTYPE_OF_KIND, number_type_of
-from fx2onnx.capture.tracer.tensors import mark_may_alias
+from fx2onnx.capture.tracer.tensors import MaybeClobbered, mark_may_alias
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Problem, Refusal, brief
 from fx2onnx.core.op_schemas import bind, name_of, writes
@@ -76,14 +76,15 @@ class Symbolics:
         call = _Call(tracer, application.name, function.__name__.lower(), given, remedy)
         recorded = call.record(record_function, symbolic, args, kwargs, self._opset)
         rehearsal = rehearse(tracer, application.apply_to, args, kwargs)
-        if rehearsal.has_other_writes:
-            call.abort("`forward` writes to an argument that it does not return.")
         results = call.trace(recorded, call.inferred_types(recorded, rehearsal))
         if tracer.has_autograd and any(isinstance(x, Tensor) and x.requires_grad for x in flattened(given)):
             forward()  # for what it saves for `backward`
         for index, argument in rehearsal.written.items():
             functionalize.write(tracer, argument, results[index])
             results[index] = argument
+        for argument in rehearsal.spoilt:  # the symbolic does not say what they hold now
+            storage = tracer.traced(argument).storage_view.storage
+            tracer.overwrite(storage, MaybeClobbered(tracer.locator.here()))
         is_single = recorded.is_single if rehearsal.results is None else rehearsal.is_single
         return results[0] if is_single else tuple(results)
 

@@ -1,22 +1,21 @@
-"""How torch's exporters read `dynamic_axes`, and what they leave out of a file."""
+"""How torch's exporters read `dynamic_axes`, and what they put into a file."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import torch
 
 from fx2onnx.api.program import Program
+from fx2onnx.api.weights import write_out_constants
+from fx2onnx.builder.metadata import WEIGHT_NAME
 from fx2onnx.core.errors import InputError, Problem, WarningKind, brief
 from fx2onnx.core.signature import Dimension, Input
 from fx2onnx.core.warning import warn
 from fx2onnx.passes import remove_dead_code
 from fx2onnx.passes.legalize.naming import UniqueNames
 from fx2onnx.pipeline.naming import name_axes
-
-_FIRST_FORMAT_WITH_NODE_METADATA = 10
 
 
 class AxisLabels:
@@ -99,16 +98,35 @@ def drop_state_outputs(program: Program) -> None:
         for name in [name for name, value in graph.initializers.items() if not value.uses()]:
             del graph.initializers[name]
 
-    drop(program.model)
-    options.extensions.passes.append(drop)  # for whenever the program is built again
+    _edit(program, drop)
 
 
-def as_the_old_exporter_writes(model: ir.Model) -> None:
-    """Removes unused inputs, and declares the oldest format that has the model's opset."""
-    graph = model.graph
+def write_out_shared_literals(program: Program) -> None:
+    """Makes Constant nodes of the literals that branches and loops read.
+
+    Scripts pass the file on to `onnx.compose`, which loses track of initializers within subgraphs.
+    """
+
+    def shared(graph: ir.Graph) -> set[ir.Value]:
+        literals = (value for value in graph.initializers.values() if WEIGHT_NAME not in value.meta)
+        return {value for value in literals if any(node.graph is not graph for node in value.consumers())}
+
+    def write_out(model: ir.Model) -> None:
+        write_out_constants(model.graph, literals := shared(model.graph))
+        for value in literals:
+            del model.graph.initializers[value.name or ""]
+
+    if shared(program.model.graph):
+        _edit(program, write_out)
+
+
+def drop_unused_inputs(graph: ir.Graph) -> None:
+    """Removes the inputs that nothing reads, as the TorchScript exporter does once it has named them."""
     for value in [value for value in graph.inputs if not value.uses() and not value.is_graph_output()]:
         graph.inputs.remove(value)
-    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
-    model.ir_version = onnx.helper.find_min_ir_version_for([opset])
-    for node in graph.all_nodes() if model.ir_version < _FIRST_FORMAT_WITH_NODE_METADATA else ():
-        node.metadata_props.clear()
+
+
+def _edit(program: Program, edit: Callable[[ir.Model], None]) -> None:
+    """Edits the model now, and again whenever the program builds it anew."""
+    edit(program.model)
+    program.conversion.options.extensions.passes.append(edit)

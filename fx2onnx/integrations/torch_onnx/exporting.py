@@ -15,7 +15,11 @@ from fx2onnx.core.errors import InputError, WarningKind
 from fx2onnx.core.warning import expecting
 from fx2onnx.integrations.torch_onnx.arguments import Arguments
 from fx2onnx.integrations.torch_onnx.artifacts import Artifacts
-from fx2onnx.integrations.torch_onnx.conventions import as_the_old_exporter_writes, drop_state_outputs
+from fx2onnx.integrations.torch_onnx.conventions import (
+    drop_state_outputs,
+    drop_unused_inputs,
+    write_out_shared_literals,
+)
 from fx2onnx.serialization import check_destination
 
 
@@ -33,6 +37,7 @@ def export_for_torch(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> P
     with _in_mode(arguments), Artifacts(arguments).recording() as artifacts:
         program = export(arguments.model, call.args, kwargs=call.kwargs, **options)
         drop_state_outputs(program)
+        write_out_shared_literals(program)
         if labels:
             labels.label_outputs(program.model.graph)
         _set_custom_opsets(program.model, arguments.custom_opsets or {})
@@ -41,7 +46,7 @@ def export_for_torch(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> P
         return program
     model = _model_to_save(program, arguments, arguments.weight_names(call))
     if arguments.is_legacy:
-        as_the_old_exporter_writes(model)
+        drop_unused_inputs(model.graph)
         if labels:
             labels.label_inputs(model.graph)
     program._write(model, arguments.f, external_data=_wants_external_data(arguments, defaults))
