@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fx2onnx.explanation import explain
     from fx2onnx.integrations.pretrained import export_pretrained
     from fx2onnx.integrations.torch_onnx import torch_onnx_backend
+    from fx2onnx.passes.quantization.settings import Quantization
 
 __all__ = [
     "CaptureError",
@@ -28,6 +29,7 @@ __all__ = [
     "ExportWarning",
     "InputError",
     "Program",
+    "Quantization",
     "SaveError",
     "UnsupportedError",
     "VerificationError",
@@ -42,6 +44,7 @@ _register_plugin("fx2onnx.integrations.transformers.plugin", once_imported="tran
 # Loaded on first use, so that `fx2onnx --help` does not wait for torch.
 _HOME_OF = {
     "Program": "fx2onnx.api.program",
+    "Quantization": "fx2onnx.passes.quantization.settings",
     "explain": "fx2onnx.explanation",
     "export": "fx2onnx.api.export",
     "export_pretrained": "fx2onnx.integrations.pretrained",

@@ -1,7 +1,7 @@
 """`export`: capture, interpret, optimise."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from fx2onnx.api.default_check import check_by_default
@@ -9,9 +9,12 @@ from fx2onnx.api.program import Program
 from fx2onnx.capture.environment import interrupts
 from fx2onnx.core.warning import warn
 from fx2onnx.extensions import registered
+from fx2onnx.passes.quantization.settings import Quantization, quantization_of
 from fx2onnx.pipeline.options import Options
 from fx2onnx.pipeline.preparation import prepare, weights_to_stream
-from fx2onnx.pipeline.stages import convert
+from fx2onnx.pipeline.quantization.calls import check_calibration
+from fx2onnx.pipeline.quantizing import quantized_export
+from fx2onnx.pipeline.stages import Converted, convert
 from fx2onnx.serialization import check_destination
 from fx2onnx.targets import target_named
 
@@ -37,6 +40,8 @@ def export(
     native_dtypes: bool = False,
     weights: str | os.PathLike[str] | None = None,
     intermediates: Sequence[str] | Mapping[str, str] = (),
+    quantize: str | Quantization | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Program:
     """Exports a model to ONNX. The model and the arguments are left as they were.
 
@@ -63,6 +68,9 @@ def export(
         weights: For a model on the meta device: a safetensors file, index or folder to stream them from.
         intermediates: Inner values to add as the last outputs, as `explain` names them: a module ("layer1.0")
             or a step ("bn1:rsqrt"). A dict gives each a name: {"inverse_deviation": "bn1:rsqrt"}.
+        quantize: "int8", "int4", "float16" or a `Quantization`. Unless `verify` is False, the result must
+            stay within a budget of error. `program.quantization` says what was done.
+        calibration: Calls like those of `examples`, on real data, to fit the quantization to.
 
     Raises:
         ExportError: Naming each problem, its place in the model, and a remedy.
@@ -78,7 +86,9 @@ def export(
         extensions=registered(custom_translation_table),
         state_as_inputs=state_as_inputs,
         intermediates=intermediates,
+        quantize=quantization_of(quantize),
     )
+    check_calibration(calibration, options.quantize is not None)
     source, options = prepare(model, args, kwargs, examples, options)
     streamed = {} if weights is None else weights_to_stream(source, weights, bool(verify))
     if isinstance(f, str | bytes | os.PathLike):
@@ -93,7 +103,24 @@ def export(
         elif verify is None and (unverified := check_by_default(program)):
             program.conversion.warnings.add(unverified)
             warn(unverified, stacklevel=2)
+        if options.quantize:
+            program = _quantized(program, calibration, is_checked=verify is None or bool(verify))
         if f is not None:
             interrupts.deliver()
             program._write(program.model, f, external_data=external_data)
     return program
+
+
+def _quantized(program: Program, calibration: Any, *, is_checked: bool) -> Program:
+    """The float program quantized, with any further warnings issued."""
+    issued = set(program.conversion.warnings)
+    converted = quantized_export(
+        Converted(program.model, program.conversion), calibration, measures=is_checked
+    )
+    result = Program(*converted)
+    for problem in result.conversion.warnings:
+        if problem not in issued:
+            warn(problem, stacklevel=3)
+    if is_checked:
+        result._check_quantization()
+    return result

@@ -23,7 +23,9 @@ from fx2onnx.core.errors import InputError, Problem, SaveError, VerificationErro
 from fx2onnx.core.signature import Call
 from fx2onnx.core.warning import warn
 from fx2onnx.pipeline.conversion import Conversion
-from fx2onnx.pipeline.stages import build
+from fx2onnx.pipeline.quantization.report import QuantizationReport
+from fx2onnx.pipeline.quantizing import unquantized
+from fx2onnx.pipeline.stages import Converted, build
 from fx2onnx.runtime.session import Session, run_reference, start_session
 from fx2onnx.serialization import save_model
 from fx2onnx.serialization.layout import Layout
@@ -72,6 +74,11 @@ class Program(torch.onnx.ONNXProgram):
     @exported_program.setter
     def exported_program(self, program: ExportedProgram | None) -> None:
         self._exported_program = program
+
+    @property
+    def quantization(self) -> QuantizationReport | None:
+        """What quantization did: size, latency and error before and after, and each layer's format."""
+        return self.conversion.quantized and self.conversion.quantized.report
 
     # Running
 
@@ -126,6 +133,8 @@ class Program(torch.onnx.ONNXProgram):
     ) -> "Report":
         """Compares the graph with eager PyTorch, on the examples and on calls made from them.
 
+        Of a quantized program, the float graph is compared so, and then the two graphs with each other.
+
         Args:
             examples: Further calls to check, as `export` takes them.
             rtol: The relative tolerance, in place of the one chosen for each dtype.
@@ -138,12 +147,35 @@ class Program(torch.onnx.ONNXProgram):
         from fx2onnx.verification import verify
 
         self._checksums.require_unchanged(VerificationError)
-        report = verify(
-            self.model, self.conversion, examples=examples, rtol=rtol, atol=atol, reproducer=reproducer
-        )
+        report = verify(*self._unquantized(), examples=examples, rtol=rtol, atol=atol, reproducer=reproducer)
         if report.uncompared:
             warn(partly_unverified(report.uncompared), stacklevel=2)
+        self._check_quantization(examples, afresh=True)
         return report
+
+    def _check_quantization(self, examples: Sequence[Any] = (), *, afresh: bool = False) -> None:
+        """Raises if the graph is quantized and over its budget. Measures it if that is due, or `afresh`."""
+        if (quantized := self.conversion.quantized) is None:
+            return
+        from fx2onnx.verification.quantized import measure_quantized, require_within_budget
+
+        if afresh or quantized.report.error is None:
+            report = measure_quantized(self.model, quantized, self._unquantized(), examples)
+            quantized = replace(quantized, report=report)
+            self.conversion = replace(self.conversion, quantized=quantized)
+        require_within_budget(quantized.report)
+
+    def _unquantized(self) -> Converted:
+        """The float model with its conversion: this program's own, unless it is quantized."""
+        if self.conversion.quantized is None:
+            return Converted(self.model, self.conversion)
+        self._checksums.require_rebuildable({})
+        return unquantized(self.conversion)
+
+    def _require_float(self, what: str) -> None:
+        if self.conversion.quantized:
+            remedy = "Export again, or export without `quantize`."
+            raise InputError.of(Problem(f"The weights of a quantized program cannot be {what}", None, remedy))
 
     # Saving
 
@@ -192,6 +224,7 @@ class Program(torch.onnx.ONNXProgram):
     def _model_to_save(self, stored: bool, as_inputs: bool) -> ir.Model:
         if stored and not as_inputs:
             return self.model
+        self._require_float("left out or made inputs")
         return with_open_weights(
             self.model, self.conversion, self._rebuilt, stored=stored, as_inputs=as_inputs
         )
@@ -200,6 +233,7 @@ class Program(torch.onnx.ONNXProgram):
 
     def apply_weights(self, state_dict: Mapping[str, torch.Tensor]) -> None:
         """Replaces weights, by their names in the model's state dict. What was folded is folded anew."""
+        self._require_float("replaced")
         if not (given := replacements_from(state_dict, self.conversion)):
             return
         conversion = self.conversion.with_weights({**self.conversion.weights, **given})

@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from fx2onnx.cli import terminal
 from fx2onnx.cli.loading.options import SourceOptions
-from fx2onnx.cli.options import AsJson, GraphOptions, Intermediates
+from fx2onnx.cli.options import AsJson, GraphOptions, Intermediates, QuantizationOptions
 from fx2onnx.core.errors import InputError, Problem, WarningKind
 from fx2onnx.core.warning import expecting, warn
 
@@ -24,6 +24,7 @@ def export(
         str, Option("--output", "-o", metavar="PATH", help="The ONNX file to write; for hf:, a folder.")
     ],
     graph: GraphOptions,
+    quantization: QuantizationOptions,
     intermediates: Intermediates = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Skip the comparison with PyTorch.")] = False,
     as_json: AsJson = False,
@@ -33,6 +34,7 @@ def export(
     \b
     Examples:
       fx2onnx export hf:HuggingFaceTB/SmolLM2-135M-Instruct -o smollm
+      fx2onnx export hf:HuggingFaceTB/SmolLM2-135M-Instruct --quantize int4 -o smollm
       fx2onnx export timm:resnet18.a1_in1k -o resnet.onnx
       fx2onnx export net.py:Net --weights net.pt --input 'x=float32[batch=2,3,224,224]' -o net.onnx
     """
@@ -41,13 +43,22 @@ def export(
     with terminal.activity() as activity:
         activity.begin(f"Loading {source.source}")
         verify = not no_verify and _can_verify()
+        options = graph.keywords() | {"quantize": quantization.settings()}
+        calibration = quantization.calibration
         if not source.is_from_hub or output.lower().endswith(".onnx"):
-            summary = _export_file(source, output, graph, intermediates or [], verify, activity)
+            summary = _export_file(
+                source,
+                output,
+                options | {"intermediates": intermediates or []},
+                calibration,
+                verify,
+                activity,
+            )
         elif source.input_specs or source.input_files or source.part or intermediates:
             what = "--input, --inputs, --part and --intermediate are for one graph, not for a folder"
             raise InputError.of(Problem(what, None, "Give -o a name that ends in .onnx."))
         else:
-            summary = _export_folder(source, output, graph, verify, activity)
+            summary = _export_folder(source, output, options, calibration, verify, activity)
     if as_json:
         terminal.show_json(summary.as_json())
     else:
@@ -57,29 +68,32 @@ def export(
 def _export_file(
     source: SourceOptions,
     output: str,
-    graph: GraphOptions,
-    intermediates: list[str],
+    options: dict[str, Any],
+    calibration: str | None,
     verify: bool,
     activity: terminal.Activity,
 ) -> "Summary":
     _check_output(output, source)
     from fx2onnx.cli.loading.prepared import load
     from fx2onnx.cli.summary import Summary
+    from fx2onnx.pipeline.quantization.progress import reporting_to
 
     prepared = load(source, may_stream=not verify)
     activity.begin("Exporting")
-    program = _export_model(prepared, graph, intermediates)
+    with reporting_to(activity):
+        program = _export_model(prepared, options, calibration)
     # Before saving, so that a mismatch never replaces a good file.
     report = None
     if verify:
         activity.begin("Comparing with PyTorch")
-        report = program.verify()
+        with reporting_to(activity):
+            report = program.verify()
     activity.begin(f"Writing {output}")
     program.save(output, progress=activity.advance)
-    return Summary.of(program.model, output, activity.total, report, activity.warnings)
+    return Summary.of(program, output, activity.total, report, activity.warnings)
 
 
-def _export_model(prepared: "PreparedModel", graph: GraphOptions, intermediates: list[str]) -> "Program":
+def _export_model(prepared: "PreparedModel", options: dict[str, Any], calibration: str | None) -> "Program":
     from fx2onnx.api.export import export
 
     first, *others = prepared.calls
@@ -93,19 +107,26 @@ def _export_model(prepared: "PreparedModel", graph: GraphOptions, intermediates:
             dynamic_shapes=prepared.dynamic_shapes,
             weights=prepared.checkpoint,
             verify=False,  # the command verifies as a step of its own
-            intermediates=intermediates,
-            **graph.keywords(),
+            calibration=calibration,
+            **options,
         )
 
 
 def _export_folder(
-    source: SourceOptions, output: str, graph: GraphOptions, verify: bool, activity: terminal.Activity
+    source: SourceOptions,
+    output: str,
+    options: dict[str, Any],
+    calibration: str | None,
+    verify: bool,
+    activity: terminal.Activity,
 ) -> "FolderSummary":
     from fx2onnx.cli.loading.hub_source import request_of
     from fx2onnx.cli.summary import FolderSummary
     from fx2onnx.integrations.pretrained import export_folder
+    from fx2onnx.pipeline.quantization.progress import reporting_to
 
-    written = export_folder(request_of(source), output, graph.keywords(), verify, activity)
+    with reporting_to(activity):
+        written = export_folder(request_of(source), output, options, verify, activity, calibration)
     return FolderSummary.of(written, output, activity.warnings)
 
 

@@ -1,9 +1,14 @@
 """Options that several commands take. A command asks for a group by using its class as an annotation."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
+
+from fx2onnx.core.errors import InputError
+
+if TYPE_CHECKING:
+    from fx2onnx.passes.quantization.settings import Quantization
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,57 @@ class GraphOptions:
             "state_as_inputs": self.state_as_inputs,
             "native_dtypes": self.native_dtypes,
         }
+
+
+@dataclass(frozen=True)
+class QuantizationOptions:
+    """Whether and how to quantize."""
+
+    quantize: Annotated[
+        str | None, Option("--quantize", metavar="PRECISION", help="Quantize to int8, int4 or float16.")
+    ] = None
+    calibration: Annotated[
+        str | None,
+        Option("--calibration", metavar="PATH", help="A file or folder of real data to quantize by."),
+    ] = None
+    scheme: Annotated[
+        str | None,
+        Option(
+            "--scheme",
+            metavar="NAME",
+            help="For int8: weights, static or dynamic. By default, what suits the model.",
+        ),
+    ] = None
+    block_size: Annotated[
+        int | None, Option("--block-size", metavar="N", help="How many weights share a scale.")
+    ] = None
+    max_error: Annotated[
+        float | None,
+        Option("--max-error", metavar="E", help="Keep layers wider until the error is this small."),
+    ] = None
+    max_size: Annotated[
+        float | None,
+        Option("--max-size", metavar="MB", help="Keep the layers that hurt wider, up to this size."),
+    ] = None
+    keep: Annotated[
+        list[str] | None,
+        Option("--keep", metavar="MODULE", help="A module not to quantize. May hold a *. Repeatable."),
+    ] = None
+
+    def settings(self) -> "Quantization | None":
+        """The options as the argument `quantize`."""
+        if self.quantize is None:
+            if given := next((name for name, value in vars(self).items() if value not in (None, [])), None):
+                raise InputError(
+                    f"--{given.replace('_', '-')} is for quantization. Add --quantize int8 or int4."
+                )
+            return None
+        from fx2onnx.passes.quantization.settings import Quantization
+
+        size = self.max_size and self.max_size * 1e6
+        return Quantization(
+            self.quantize, self.scheme or "auto", self.block_size, self.max_error, size, self.keep or ()
+        )
 
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 import onnx_ir as ir
 from rich.filesize import decimal
 
+from fx2onnx.pipeline.quantization.report import QuantizationReport
 from fx2onnx.verification import Report
 
 if TYPE_CHECKING:
+    from fx2onnx.api.program import Program
     from fx2onnx.integrations.huggingface.folder import WrittenFolder
 
 _MOST_ROWS = 8
@@ -55,10 +57,12 @@ class Summary:
     unreached: list[str]
     tokens_checked: int
     warnings: list[str]
+    quantization: QuantizationReport | None
 
     @classmethod
-    def of(cls, model: ir.Model, path: str, size: int, report: Report | None, warnings: list[str]) -> Self:
+    def of(cls, program: "Program", path: str, size: int, report: Report | None, warnings: list[str]) -> Self:
         """The summary of a model that was written to `path`. `report` is None if it was not verified."""
+        model = program.model
         return cls(
             path=path,
             bytes=size,
@@ -73,6 +77,7 @@ class Summary:
             unreached=list(report.unreached) if report else [],
             tokens_checked=report.tokens_checked if report else 0,
             warnings=warnings,
+            quantization=program.quantization,
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -86,7 +91,7 @@ class Summary:
             *_value_rows("Inputs", self.inputs),
             *_value_rows("Outputs", self.outputs),
             ("Nodes", f"{self.nodes:,} at opset {self.opset}"),
-            ("Size", decimal(self.bytes)),
+            *(self.quantization.rows() if self.quantization else [("Size", decimal(self.bytes))]),
             ("Verified", self._verdict()),
             *coverage_rows(self.unreached, self.tokens_checked),
         ]
@@ -94,7 +99,8 @@ class Summary:
     def _verdict(self) -> str:
         if not self.verified:
             return "no"
-        return verdict_of(self.calls_checked, self.largest_error or 0, self.outputs_checked_by_shape_only)
+        verdict = verdict_of(self.calls_checked, self.largest_error or 0, self.outputs_checked_by_shape_only)
+        return f"the float graph {verdict}" if self.quantization else verdict
 
 
 @dataclass(frozen=True)
@@ -113,9 +119,7 @@ class FolderSummary:
     def of(cls, written: "WrittenFolder", path: str, warnings: list[str]) -> Self:
         """The summary of a folder that was written to `path`."""
         graphs = [
-            Summary.of(
-                program.model, os.path.join(path, name), written.sizes[name], written.reports.get(name), []
-            )
+            Summary.of(program, os.path.join(path, name), written.sizes[name], written.reports.get(name), [])
             for name, program in written.programs.items()
         ]
         tokens = written.generation
@@ -130,7 +134,8 @@ class FolderSummary:
         rows = [("Task", self.task), *(row for graph in self.graphs for row in graph.rows())]
         if self.tokens_checked:
             ties = f", but for {self.tokens_tied} within rounding of a tie" if self.tokens_tied else ""
-            rows.append(("Tokens", f"{self.tokens_checked} generated, the same as PyTorch's{ties}"))
+            by = " by the float graph" if any(graph.quantization for graph in self.graphs) else ""
+            rows.append(("Tokens", f"{self.tokens_checked} generated{by}, the same as PyTorch's{ties}"))
         return rows
 
 

@@ -4,7 +4,7 @@ Importing this module imports none of those libraries.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
     from fx2onnx.api.program import Program
     from fx2onnx.integrations.huggingface.components import FolderPlan
-    from fx2onnx.integrations.huggingface.folder import ProgressReporter, WrittenFolder
+    from fx2onnx.integrations.huggingface.folder import WrittenFolder
     from fx2onnx.integrations.transformers.request import PretrainedRequest
+    from fx2onnx.passes.quantization.settings import Quantization
+    from fx2onnx.pipeline.quantization.progress import ProgressReporter
 
 
 def export_pretrained(
@@ -34,6 +36,8 @@ def export_pretrained(
     target: str = "portable",
     native_dtypes: bool = False,
     verify: bool = True,
+    quantize: "str | Quantization | None" = None,
+    calibration: Iterable[Any] | None = None,
 ) -> dict[str, "Program"]:
     """Writes a transformers model, a PEFT adapter or a diffusers pipeline as a folder that runtimes load.
 
@@ -49,6 +53,8 @@ def export_pretrained(
         target: As for `export`.
         native_dtypes: As for `export`.
         verify: Whether to compare with PyTorch first. If not, weights are streamed where they can be.
+        quantize: As for `export`.
+        calibration: What the model's processor takes (strings, images or arrays of audio), or what it gives.
 
     Returns:
         The program of each graph, by its file name.
@@ -65,8 +71,13 @@ def export_pretrained(
     request = PretrainedRequest(
         os.fspath(model), task, dtype_name, revision, last_token_logits, trust_remote_code
     )
-    options = {"opset_version": opset_version, "target": target, "native_dtypes": native_dtypes}
-    return export_folder(request, folder, options, verify, NoProgress()).programs
+    options = {
+        "opset_version": opset_version,
+        "target": target,
+        "native_dtypes": native_dtypes,
+        "quantize": quantize,
+    }
+    return export_folder(request, folder, options, verify, NoProgress(), calibration).programs
 
 
 def export_folder(
@@ -75,6 +86,7 @@ def export_folder(
     options: Mapping[str, Any],
     verify: bool,
     progress: "ProgressReporter",
+    calibration: Iterable[Any] | None = None,
 ) -> "WrittenFolder":
     """Exports a pretrained model into a folder, atomically. `options` are keywords of `export`."""
     from fx2onnx.integrations.huggingface.folder import write_folder
@@ -84,7 +96,7 @@ def export_folder(
         raise InputError(f"{destination} is the folder that the model is read from. Write to another.")
     progress.begin(f"Loading {request.model}")
     make_plan = partial(plan_folder, request, may_stream=not verify)
-    return write_folder(make_plan, destination, options, verify, progress)
+    return write_folder(make_plan, destination, options, verify, progress, calibration)
 
 
 def plan_folder(request: "PretrainedRequest", *, may_stream: bool) -> "FolderPlan":

@@ -10,7 +10,9 @@ from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.signature import Signature
 from fx2onnx.core.warning import WarningList
 from fx2onnx.interpreter.weights import Replacements
+from fx2onnx.passes import Pass
 from fx2onnx.pipeline.options import Options
+from fx2onnx.pipeline.quantization.quantizer import Quantized
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,8 @@ class Conversion:
     weights: Replacements  # in place of the model's own
     initial_state: dict[str, torch.Tensor]  # copies of the tensors that `forward` updates
     warnings: WarningList
+    quantization_pass: Pass | None = None  # fitted on the float model, so the first build has none
+    quantized: Quantized | None = None
 
     @property
     def replacements(self) -> Replacements:

@@ -7,6 +7,8 @@ from typing import Any
 from fx2onnx.core.errors import InputError, WarningKind, brief
 from fx2onnx.core.warning import expected_kinds
 from fx2onnx.extensions import Extensions, registered
+from fx2onnx.passes.quantization.block_operators import BLOCKS_SINCE
+from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.targets import PORTABLE, Target
 
 
@@ -24,12 +26,15 @@ class Options:
     extensions: Extensions = field(default_factory=registered)
     state_as_inputs: bool = False
     intermediates: Sequence[str] | Mapping[str, str] = ()
+    quantize: Quantization | None = None
     expected_warnings: frozenset[WarningKind] = field(default_factory=expected_kinds)
 
     def __post_init__(self) -> None:
         opsets = self.target.opsets
         if type(self.opset) is not int or self.opset not in opsets:
             raise InputError(f"Opset {self.opset!r} is not supported. Use {opsets[0]} to {opsets[-1]}.")
+        if self.quantize and not self.optimize:
+            raise InputError("Quantization needs the weights folded. Leave `optimize` on.")
         for option, names in (("input_names", self.input_names), ("output_names", self.output_names)):
             if not _are_names(names):
                 raise InputError(f"{option} must be a list of names, not {names!r}.")
@@ -46,7 +51,11 @@ class Options:
     @property
     def opset(self) -> int:
         """The opset to emit."""
-        return self.target.default_opset if self.opset_version is None else self.opset_version
+        if self.opset_version is not None:
+            return self.opset_version
+        wants_blocks = self.quantize is not None and self.quantize.precision != "float16"
+        default = self.target.default_opset
+        return max(default, BLOCKS_SINCE) if wants_blocks and BLOCKS_SINCE in self.target.opsets else default
 
 
 def _are_names(names: object) -> bool:

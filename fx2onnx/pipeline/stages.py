@@ -107,6 +107,7 @@ def passes_for(conversion: Conversion) -> list[Pass]:
     """The passes of this export, in the order in which they run."""
     return [
         *(OPTIMIZATIONS if conversion.options.optimize else ()),
+        *filter(None, [conversion.quantization_pass]),
         *LEGALIZATIONS,
         partial(name_values, conversion),
         *(partial(run_user_pass, function) for function in conversion.options.extensions.passes),

@@ -180,7 +180,7 @@ def nodes_between(known: Container[ir.Value], wanted: Sequence[ir.Value]) -> set
         node = value.producer()
         if node is not None and node not in found and value not in known:
             found.add(node)
-            waiting += _read_from_outside(node)
+            waiting += read_from_outside(node)
     return found
 
 
@@ -212,10 +212,11 @@ def _is_whole(dtype: ir.DataType) -> bool:
     return dtype == ir.DataType.BOOL or (dtype.is_integer() and dtype.bitwidth >= 8)
 
 
-def _read_from_outside(node: ir.Node) -> list[ir.Value]:
+def read_from_outside(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the values from outside that its bodies read."""
     read = [value for value in node.inputs if value is not None]
     for body in subgraphs_of(node):
-        inside = [*(value for inner in body for value in _read_from_outside(inner)), *body.outputs]
+        inside = [*(value for inner in body for value in read_from_outside(inner)), *body.outputs]
         read += (value for value in inside if value.graph is not body)
     return read
 

@@ -46,5 +46,9 @@ PORTABLE = Target(
     fusions=frozenset(("gelu", "rms_norm", "rotary", "attention", "repeated_heads")),
 )
 ONNXRUNTIME = Target(
-    "onnxruntime", default_opset=23, kernels=CPU_KERNELS, fusions=PORTABLE.fusions | {"joined_heads"}
+    "onnxruntime",
+    default_opset=23,
+    kernels=CPU_KERNELS,
+    fusions=PORTABLE.fusions | {"joined_heads"},
+    domains=frozenset({"com.microsoft"}),
 )

@@ -23,6 +23,7 @@ class Target:
     opsets: range = OPSETS
     # Operators that the runtime lacks, and features of them, by their names in `passes.expansions`.
     unsupported: frozenset[str] = frozenset()
+    domains: frozenset[str] = frozenset()  # of the operators beyond the standard that it may be given
     native_dtypes: bool = False  # whatever dtypes the standard allows are left to the runtime
 
     def supports(self, schema: Schema, dtype: DType | None = None) -> bool:

@@ -82,6 +82,10 @@ class Source:
         """Whether any of the model's modules is in training mode."""
         return any(is_in_training_mode(module) for module in ModuleState(self.model).modules)
 
+    def call_of(self, example: Any) -> Call:
+        """A further call, given as `examples` takes it."""
+        return self._further_call(example, self.calls[0])
+
     def _further_call(self, example: Any, first: Call) -> Call:
         if isinstance(example, Call):
             return example

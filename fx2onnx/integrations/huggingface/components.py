@@ -1,6 +1,6 @@
 """What a model library says of a pretrained model, so that its folder can be written."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fx2onnx.api.program import Program
+from fx2onnx.passes.quantization.settings import Quantization
 
 
 class Example(NamedTuple):
@@ -60,3 +61,7 @@ class FolderPlan:
     write_auxiliary_files: Callable[[Programs, Path], None]
     verify_generation: Callable[[Programs], TokenAgreement] | None = None
     is_for_javascript: bool = False  # whether transformers.js loads such models
+    # A component's calls, from the user's samples. With none, it may bring some of its own.
+    calibration_calls: (
+        Callable[[Component, Quantization, Iterable[Any] | None], Iterable[Any] | None] | None
+    ) = None

@@ -1,32 +1,25 @@
 """From a list of components to a folder: export each, verify, write."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from fx2onnx import verification
 from fx2onnx.api.export import export
 from fx2onnx.api.program import Program
-from fx2onnx.core.errors import Problem, WarningKind
+from fx2onnx.core.errors import InputError, Problem, WarningKind
 from fx2onnx.core.fx_graph import ancestors_of
 from fx2onnx.core.warning import each_warning_once, warn
 from fx2onnx.integrations.huggingface import javascript
 from fx2onnx.integrations.huggingface.components import Component, FolderPlan, Programs, TokenAgreement
+from fx2onnx.passes.quantization.settings import quantization_of
+from fx2onnx.pipeline.quantization.calls import check_calibration
+from fx2onnx.pipeline.quantization.progress import ProgressReporter
 from fx2onnx.serialization.destination import as_save_error
 from fx2onnx.serialization.folder import replacing_folder, save_sharing_weights
 from fx2onnx.verification import Report
-
-
-class ProgressReporter(Protocol):
-    """Is told how the export of a folder is going."""
-
-    def begin(self, step: str) -> None:
-        """Reports that a step starts."""
-
-    def advance(self, done: int, total: int) -> None:
-        """Reports how many bytes of a file are written."""
 
 
 class NoProgress:
@@ -54,25 +47,40 @@ def write_folder(
     options: Mapping[str, Any],
     verify: bool,
     progress: ProgressReporter,
+    calibration: Iterable[Any] | None = None,
 ) -> WrittenFolder:
     """Exports every component into a folder, atomically. `options` are keywords of `export`.
 
     The plan, which may take a download, is made once the destination is known to be writable.
     """
+    settings = quantization_of(options.get("quantize"))
+    check_calibration(calibration, settings is not None)
     with each_warning_once(), replacing_folder(destination) as draft:
         plan = make_plan()
-        programs, reports, generation = {}, {}, TokenAgreement()
+        if calibration is not None and plan.calibration_calls is None:
+            raise InputError(f"A folder for {plan.task} cannot be calibrated. Leave `calibration` out.")
+        if isinstance(calibration, Iterator) and len(plan.components) > 1:
+            calibration = list(calibration)  # each component reads it
+        programs, floats, reports, generation = {}, {}, {}, TokenAgreement()
         for component in plan.components:
             progress.begin(f"Exporting {component.path}")
-            program = programs[component.path] = _export(component, plan.task, options)
+            calls = (
+                settings
+                and plan.calibration_calls
+                and plan.calibration_calls(component, settings, calibration)
+            )
+            program = programs[component.path] = _export(
+                component, plan.task, {**options, "calibration": calls}
+            )
             if verify:
                 progress.begin(f"Comparing {component.path} with PyTorch")
-                reports[component.path] = verification.verify(
-                    program.model, program.conversion, generates=False
-                )
+                reference = program._unquantized()
+                floats[component.path] = Program(*reference) if settings else program
+                reports[component.path] = verification.verify(*reference, generates=False)
+                program._check_quantization()
         if verify and plan.verify_generation:
             progress.begin("Comparing generated tokens with PyTorch's")
-            generation = plan.verify_generation(programs)
+            generation = plan.verify_generation(floats)
         with as_save_error(destination):
             sizes = _write_files(plan, programs, draft, progress)
     return WrittenFolder(plan.task, programs, sizes, reports, generation)
@@ -101,7 +109,9 @@ def _write_files(
     plan: FolderPlan, programs: Programs, folder: Path, progress: ProgressReporter
 ) -> dict[str, int]:
     """Writes the graphs and the auxiliary files. Returns the size of each graph with its weights."""
-    variant, sizes, data_file_counts = javascript.variant_of(plan.dtype), {}, {}
+    quantize = next(iter(programs.values())).conversion.options.quantize
+    variant = javascript.variant_of(plan.dtype, quantize.precision if quantize else None)
+    sizes, data_file_counts = {}, {}
     for path, program in programs.items():
         progress.begin(f"Writing {path}")
         graphs = {folder / path: program.model}

@@ -21,9 +21,16 @@ class Variant(NamedTuple):
         return f"onnx/{component.removesuffix('.onnx')}{self.suffix}.onnx"
 
 
-def variant_of(dtype: torch.dtype) -> Variant:
-    """The variant for weights of this dtype. bfloat16 has no name, and fp32 only means no suffix."""
-    return Variant("fp16", "_fp16") if dtype == torch.float16 else Variant("fp32", "")
+def variant_of(dtype: torch.dtype, precision: str | None = None) -> Variant:
+    """The variant for a model of this dtype, quantized to this precision.
+
+    bfloat16 has no name, and fp32 only means no suffix.
+    """
+    if precision == "int4":
+        return Variant("q4f16", "_q4f16") if dtype == torch.float16 else Variant("q4", "_q4")
+    if precision == "int8":
+        return Variant("q8", "_quantized")
+    return Variant("fp16", "_fp16") if precision or dtype == torch.float16 else Variant("fp32", "")
 
 
 def with_float32_interface(model: ir.Model) -> ir.Model:

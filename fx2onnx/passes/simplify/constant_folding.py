@@ -127,7 +127,7 @@ class _LazyArray(ir.LazyTensor):
     """A lazy tensor that keeps a transposed weight as a view, so that saving can stream it."""
 
     def tobytes(self) -> bytes:
-        return contiguous(self.numpy()).tobytes()
+        return ir.Tensor(contiguous(self.numpy()), self.dtype).tobytes()  # which packs 4-bit types
 
 
 def _can_evaluate(node: ir.Node) -> bool:

@@ -1,0 +1,145 @@
+"""Calibration calls for a pretrained model's graphs, from text, images or audio."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fx2onnx.core.errors import InputError, Problem, brief
+from fx2onnx.core.pytree import map_leaves
+from fx2onnx.integrations.huggingface.components import Component, Example
+from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of
+from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
+from fx2onnx.passes.quantization.settings import Quantization
+
+_MOST_TOKENS, _MOST_CHARACTERS = 512, 2000  # of one call; a longer text makes several
+_TOKENS_DECODED = 48
+
+
+def calibration_calls(
+    pretrained: Pretrained, component: Component, settings: Quantization, samples: Iterable[Any] | None
+) -> Iterator[dict[str, Any]] | None:
+    """The component's calls. A sample is what the processor takes, or what it gives."""
+    return None if samples is None else _calls(pretrained, component.example, samples)
+
+
+def _calls(pretrained: Pretrained, example: Example, samples: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    is_decoder = "encoder_hidden_states" in example.arguments
+    if is_decoder and pretrained.checkpoint:  # the model has to generate, so it cannot be streamed for this
+        with quiet_transformers(), pretrained.repository.loading("the weights"):
+            model = pretrained.repository.load(type(pretrained.model), dtype=pretrained.dtype)
+        pretrained = replace(pretrained, model=model.eval(), checkpoint=None)
+    first = encoder_of(pretrained)[1] if is_decoder else example
+    for number, sample in enumerate(samples, 1):
+        for given in _processed(pretrained, first, sample, number):
+            call = _completed(pretrained, first, given, number)
+            yield _of_decoder(pretrained, example, call) if is_decoder else call
+
+
+def _processed(pretrained: Pretrained, example: Example, sample: Any, number: int) -> list[Mapping[str, Any]]:
+    if isinstance(sample, Mapping):
+        return [sample]
+    if isinstance(sample, tuple) and all(isinstance(part, Tensor) for part in sample):
+        return [dict(zip(example.arguments, sample))]
+    main = pretrained.model.main_input_name
+    processor = pretrained.tokenizer if main == "input_ids" else pretrained.processor
+    if processor is None:
+        remedy = f"Give each call as a dict that holds {main}."
+        raise _unfit(number, f"{pretrained.repository.name} has no tokenizer or processor for it", remedy)
+    if (
+        main != "input_ids"
+        and isinstance(sample, (np.ndarray, Tensor))
+        and not np.isfinite(np.asarray(sample)).all()
+    ):
+        raise _unfit(number, "it holds NaN or infinity", "Leave it out.")
+    try:
+        with quiet_transformers():
+            if main == "input_ids":
+                return _tokenized(pretrained, sample)
+            if main == "pixel_values":
+                return [processor(images=[sample], return_tensors="pt")]
+            return [
+                processor([np.asarray(sample)], sampling_rate=processor.sampling_rate, return_tensors="pt")
+            ]
+    except Exception as error:
+        kind = {"input_ids": "strings", "pixel_values": "images"}.get(main, "arrays of audio samples")
+        what = f"{type(processor).__name__} cannot take this {type(sample).__name__}: {brief(error)}"
+        raise _unfit(number, what, f"Give a list of {kind}.") from error
+
+
+def _tokenized(pretrained: Pretrained, sample: Any) -> list[Mapping[str, Any]]:
+    tokenizer, config = pretrained.tokenizer, pretrained.model.config.get_text_config()
+    longest = min(
+        _MOST_TOKENS,
+        tokenizer.model_max_length,
+        getattr(config, "max_position_embeddings", 0) or _MOST_TOKENS,
+    )
+    if isinstance(sample, str):
+        pieces = textwrap.wrap(
+            sample, _MOST_CHARACTERS, expand_tabs=False, replace_whitespace=False, drop_whitespace=False
+        )
+        texts = [(piece,) for piece in pieces if piece.strip()]
+    else:
+        texts = [tuple(sample)]  # a pair, as for reranking
+        if len(texts[0]) not in (1, 2) or not all(isinstance(text, str) for text in texts[0]):
+            raise TypeError("it is neither a text nor a pair of texts")
+    return [tokenizer(*text, return_tensors="pt", truncation=True, max_length=longest) for text in texts]
+
+
+def _completed(
+    pretrained: Pretrained, example: Example, given: Mapping[str, Any], number: int
+) -> dict[str, Any]:
+    """The call, with what a processor leaves out: masks, positions and an empty cache."""
+    model, main = pretrained.model, pretrained.model.main_input_name
+    if not isinstance(given.get(main), (Tensor, np.ndarray)) or given[main].ndim < 2:
+        raise _unfit(number, f"it has no batch of {main}", 'Call the processor with return_tensors="pt".')
+    call = {
+        name: torch.as_tensor(given[name])
+        for name in example.arguments
+        if isinstance(given.get(name), (Tensor, np.ndarray))
+    }
+    if main == "input_ids":
+        ids = call[main]
+        mask = call.get("attention_mask", torch.ones_like(ids))
+        call = {"token_type_ids": torch.zeros_like(ids), **decoder_inputs(model, ids, mask), **call}
+    return _with_empty_state(example, call, len(call[main]))
+
+
+def _with_empty_state(example: Example, call: Mapping[str, Any], batch: int) -> dict[str, Any]:
+    def emptied(_: object, leaf: Any) -> Any:
+        return leaf.new_zeros(batch, leaf.shape[1], 0, leaf.shape[3]) if isinstance(leaf, Tensor) else leaf
+
+    state = {
+        name: map_leaves(emptied, x) for name, x in example.arguments.items() if not isinstance(x, Tensor)
+    }
+    return {name: call[name] for name in example.arguments if name in call} | state
+
+
+def _of_decoder(pretrained: Pretrained, example: Example, of_encoder: dict[str, Any]) -> dict[str, Any]:
+    """The decoder's call on what the model itself generates for this call of its encoder."""
+    model = pretrained.model
+    inputs = {name: x.to(pretrained.dtype) if x.is_floating_point() else x for name, x in of_encoder.items()}
+    longest = getattr(model.config, "max_target_positions", None) or getattr(
+        model.config, "max_position_embeddings", None
+    )
+    with (
+        torch.no_grad(),
+        quiet_transformers(),
+        pretrained.repository.loading("a calibration call through the model"),
+    ):
+        states = model.get_encoder()(**inputs)[0]
+        count = min(_TOKENS_DECODED, (longest or 2 * _TOKENS_DECODED) // 2)
+        made = model.generate(
+            **inputs, max_new_tokens=count, do_sample=False, num_beams=1, return_dict_in_generate=True
+        )
+    call = {"input_ids": made["sequences"], "encoder_hidden_states": states}
+    call |= {"encoder_attention_mask": inputs["attention_mask"]} if "attention_mask" in inputs else {}
+    return _with_empty_state(example, call, len(states))
+
+
+def _unfit(number: int, what: str, remedy: str) -> InputError:
+    return InputError.of(Problem(f"Calibration sample {number} cannot be used: {what}", None, remedy))

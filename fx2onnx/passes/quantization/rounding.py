@@ -1,0 +1,130 @@
+"""Rounds a matrix to small integers, with a scale for each block of a row.
+
+With the second moments of its inputs, each column's rounding error is made up for by the columns that are
+still to be rounded (GPTQ, Frantar et al. 2022), in the form that needs no inverse (LDLQ, Chee et al. 2023).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_DAMPING = 0.01  # of the mean second moment, added to each, so that rare directions are not overfitted
+_RANGES = (1.0, 0.95, 0.9, 0.85, 0.8, 0.74, 0.66)  # the shares of a block's range that its scale may cover
+_COLUMNS_PER_UPDATE = 64
+_ELEMENTS_IN_CACHE = 1 << 16
+_ELEMENTS_AT_ONCE = 1 << 22
+_FLOAT16 = torch.finfo(torch.float16)
+
+
+class Rounded(NamedTuple):
+    """A matrix as `(codes - zeros) * scales`, with each row cut into blocks. The last may be short."""
+
+    codes: Tensor  # uint8[rows, columns]
+    scales: Tensor  # [rows, blocks], in float16 unless that is too narrow
+    zeros: Tensor  # uint8[rows, blocks]; at 8 bits, all are 128
+    error: float  # relative: of its products with the inputs, or else of itself
+
+
+class Inputs:
+    """What rounding needs of a layer's inputs, from their second moments `x.T @ x`."""
+
+    def __init__(self, moments: Tensor) -> None:
+        self.moments = moments / moments.diagonal().mean()
+        # The largest inputs go first, while there are still many columns to make up for them.
+        self.order = self.moments.diagonal().argsort(descending=True, stable=True)
+        backward = self.order.flip(0)
+        damped = self.moments[backward][:, backward].double()
+        damped.diagonal().add_(_DAMPING)
+        factor = torch.linalg.cholesky(damped).flip(0, 1).float()
+        # In that order: how much of each earlier column's error a column takes up.
+        self.feedback = (factor / factor.diagonal()).T.contiguous()
+        # In the matrix's order: the cost of a column's squared error, once later ones have taken up theirs.
+        self.costs = torch.empty(len(factor)).index_copy_(0, self.order, factor.diagonal().square())
+
+
+def round_matrix(
+    matrix: Tensor, bits: int, block: int, inputs: Inputs | None = None, *, compensates: bool = True
+) -> Rounded:
+    """The finite matrix [outputs, inputs] in 4 or 8 bits. Rows are independent, so few are held at once."""
+    codes, scales, zeros, lost, total = [], [], [], 0.0, 0.0
+    for part in matrix.split(max(1, _ELEMENTS_AT_ONCE // matrix.shape[1])):
+        rows = part.float().contiguous()
+        costs = torch.ones(rows.shape[1]) if inputs is None else inputs.costs
+        scale, zero = _symmetric_grid(rows, block) if bits == 8 else _best_grid(rows, block, costs)
+        steps, offsets = (x.float().repeat_interleave(block, 1)[:, : rows.shape[1]] for x in (scale, zero))
+        if inputs is not None and compensates:
+            levels = _with_feedback(rows, steps, offsets, bits, inputs)
+        else:
+            levels = (rows / steps).round_().clamp_(-offsets, 2**bits - 1 - offsets)
+        lost += _energy(levels * steps - rows, inputs)
+        total += _energy(rows, inputs)
+        codes.append((levels + offsets).to(torch.uint8))
+        scales.append(scale)
+        zeros.append(zero.to(torch.uint8))
+    error = (max(lost, 0.0) / total) ** 0.5 if total > 0 else 0.0
+    return Rounded(torch.cat(codes), torch.cat(scales), torch.cat(zeros), error)
+
+
+def _energy(rows: Tensor, inputs: Inputs | None) -> float:
+    return float(((rows if inputs is None else rows @ inputs.moments) * rows).sum())
+
+
+def _blocks(rows: Tensor, block: int) -> Tensor:
+    return nn.functional.pad(rows, (0, -rows.shape[-1] % block)).unflatten(-1, (-1, block))
+
+
+def _storable(scales: Tensor) -> Tensor:
+    """The scales as the file will hold them, none of them zero."""
+    largest = float(scales.max())
+    if 64 * _FLOAT16.smallest_normal < largest < _FLOAT16.max:
+        return scales.clamp(min=_FLOAT16.smallest_normal * _FLOAT16.eps).half()
+    return scales.clamp(min=torch.finfo(torch.float32).smallest_normal)
+
+
+def _symmetric_grid(rows: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """The scale and zero point of each block at 8 bits, where clipping gains nothing."""
+    scales = _blocks(rows, block).abs().amax(-1) / 127
+    return _storable(scales), torch.full_like(scales, 128)
+
+
+def _best_grid(rows: Tensor, block: int, costs: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and zero point of each block at 4 bits, of those tried the one whose rounding costs least."""
+    weights = _blocks(costs, block)
+    parts = _blocks(rows, block).split(max(1, _ELEMENTS_IN_CACHE // rows.shape[1]))
+    scales, zeros = zip(*(_search(part, weights) for part in parts))
+    return _storable(torch.cat(scales)), torch.cat(zeros)
+
+
+def _search(blocks: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = blocks.amin(-1, keepdim=True).clamp_(max=0), blocks.amax(-1, keepdim=True).clamp_(min=0)
+    whole = ((high - low) / 15).clamp_(min=torch.finfo(torch.float32).smallest_normal)
+    tried = []
+    for share in _RANGES:
+        scale = whole * share
+        ideal = blocks / scale
+        nearest, below = ideal.round(), (-low / whole).floor_().clamp_(max=14)
+        for zero in below, below + 1:
+            missed = (nearest + zero).clamp_(0, 15).sub_(zero).sub_(ideal).square_()
+            tried.append((missed.mul_(weights).sum(-1, keepdim=True) * share**2, scale, zero))
+    costs, scales, zeros = (torch.cat(column, -1) for column in zip(*tried))
+    best = costs.argmin(-1, keepdim=True)
+    return scales.gather(-1, best)[..., 0], zeros.gather(-1, best)[..., 0]
+
+
+def _with_feedback(rows: Tensor, steps: Tensor, offsets: Tensor, bits: int, inputs: Inputs) -> Tensor:
+    """The multiples of `steps` for the rows, rounded a column at a time."""
+    columns, step, low = (x.T[inputs.order].contiguous() for x in (rows, steps, -offsets))
+    errors, levels = torch.empty_like(columns), torch.empty_like(columns)
+    # NumPy's calls cost a fraction of torch's, and there are several for each column.
+    w, s, lo, e, q, feedback = (x.numpy() for x in (columns, step, low, errors, levels, inputs.feedback))
+    hi = lo + (2**bits - 1)
+    for start in range(0, len(columns), _COLUMNS_PER_UPDATE):
+        group = slice(start, start + _COLUMNS_PER_UPDATE)
+        wanted = torch.addmm(columns[group], inputs.feedback[group, :start], errors[:start]).numpy()
+        for j, column in enumerate(wanted, start):
+            column += feedback[j, start:j] @ e[start:j]
+            np.minimum(np.maximum(np.rint(column / s[j]), lo[j]), hi[j], out=q[j])
+            np.subtract(w[j], q[j] * s[j], out=e[j])
+    return levels[inputs.order.argsort()].T

@@ -1,0 +1,77 @@
+"""Quantized folders: calibration from text, variant names, and the command's summary."""
+
+import json
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from typer.testing import CliRunner
+
+import fx2onnx
+from fx2onnx.cli import app
+from tests.integrations.transformers.tiny import VOCABULARY, greedy_in_runtime, left_padded, tiny
+
+WEIGHTS_IN_INT8 = fx2onnx.Quantization("int8", "weights")
+TEXTS = ["a b c d e f", "g h i a a", "c c b j k l m", "z y x"]
+
+
+def saved(model, folder):
+    words = ["[UNK]", *map(chr, range(ord("a"), ord("a") + VOCABULARY - 1))]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "[UNK]"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="[UNK]").save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    model = tiny("llama", hidden_size=32, num_hidden_layers=1, initializer_range=0.1)
+    return saved(model, tmp_path_factory.mktemp("llama"))
+
+
+def test_a_decoder_is_calibrated_on_text_and_generates(llama, tmp_path):
+    programs = fx2onnx.export_pretrained(
+        llama, tmp_path, quantize="int4", calibration=iter(TEXTS), target="onnxruntime", verify=False
+    )
+    report = programs["model.onnx"].quantization
+    assert (report.metric, report.calibration_calls, report.timed) == ("KL divergence", 3, "token")
+    assert 0 < report.error < 0.05
+    assert report.bytes == (tmp_path / "onnx" / "model_q4.onnx").stat().st_size
+    assert json.loads((tmp_path / "config.json").read_text())["transformers.js_config"]["dtype"] == "q4"
+    assert len(greedy_in_runtime(tmp_path / "model.onnx", *left_padded(4, 2), 3)[0]) == 3
+
+
+def test_the_command_shows_what_it_did(llama, tmp_path):
+    flags = ["--quantize", "int8", "--scheme", "weights", "--keep", "*.mlp"]
+    result = CliRunner().invoke(app, ["export", f"hf:{llama}", "-o", str(tmp_path), *flags])
+    assert result.exit_code == 0, result.stderr
+    for text in ("int8 weights", "3 in float", "within the budget", "modeling_llama.py", "the float graph"):
+        assert text in result.stdout
+    assert (tmp_path / "onnx" / "model_quantized.onnx").exists()
+    result = CliRunner().invoke(app, ["export", f"hf:{llama}", "-o", str(tmp_path), "--max-error", "0.1"])
+    assert result.exit_code == 1 and "Add --quantize" in result.stderr
+
+
+def test_both_graphs_of_an_encoder_decoder_are_calibrated(tmp_path):
+    source = saved(tiny("t5", "Seq2SeqLM", num_layers=1), tmp_path / "t5")
+    programs = fx2onnx.export_pretrained(
+        source, tmp_path / "out", quantize=WEIGHTS_IN_INT8, calibration=iter(TEXTS[:2]), verify=False
+    )
+    assert [program.quantization.calibration_calls for program in programs.values()] == [1, 1]
+    assert all(0 < program.quantization.error < 0.05 for program in programs.values())
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"),
+    [
+        ([" ", ""], "is empty"),
+        (["a", 3], "sample 2 .* cannot take this int"),
+        ([{"x": torch.ones(1)}], "no batch"),
+    ],
+)
+def test_bad_samples(llama, tmp_path, samples, message):
+    with pytest.raises(fx2onnx.InputError, match=message):
+        fx2onnx.export_pretrained(llama, tmp_path / "out", quantize="int4", calibration=samples, verify=False)
+    assert not list(tmp_path.iterdir())
