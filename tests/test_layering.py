@@ -88,7 +88,7 @@ PRIVATE_TORCH = {
     "torch._dispatch": {"capture/shapes"},
     "torch._dynamo": {"capture/inputs", "integrations/torch_compile"},
     "torch._export": {"capture/environment"},
-    "torch._functorch": {"integrations/torch_compile"},
+    "torch._functorch": {"capture/tracer", "integrations/torch_compile"},
     "torch._guards": {"integrations/torch_compile"},
     "torch._higher_order_ops": {"capture/control_flow"},
     "torch._library": {"capture"},

@@ -24,6 +24,8 @@ from fx2onnx.core.errors import Refusal
 from fx2onnx.core.onnx_schemas import is_valid_at
 from fx2onnx.core.symbolic import Size
 
+# Their old forms still mean the same at later opsets.
+_ONLY_EXTENDED = frozenset(("DequantizeLinear", "QuantizeLinear", "Resize"))
 _OPAQUE_DOMAIN = "fx2onnx.opaque"
 _FRAGMENT = MetaKey[ir.Graph]("fragment")
 _RANDOM_PREFIXES = ("Bernoulli", "Dropout", "Multinomial", "Random")
@@ -135,6 +137,7 @@ def _require_opset(fragment: ir.Graph, written: int, opset: int) -> None:
         if node.domain or not onnx.defs.has(node.op_type):
             continue
         is_respelt = has_old_form(node.op_type, written) != has_old_form(node.op_type, opset)
+        is_respelt &= opset < written or node.op_type not in _ONLY_EXTENDED
         if is_respelt or (opset < written and not is_valid_at(node, opset)):
             raise Refusal(
                 f"It uses {node.op_type} of opset {written}, which cannot be converted to {opset} here. "

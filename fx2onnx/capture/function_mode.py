@@ -18,6 +18,7 @@ from fx2onnx.capture.control_flow.lists import TracedList
 from fx2onnx.capture.environment.monitoring import suspended
 from fx2onnx.capture.environment.signals import NeedsAutograd
 from fx2onnx.capture.tracer import functionalize, scalars, subscripts, tensor_queries
+from fx2onnx.capture.tracer.batching import BATCHED_JOINS, join_batched
 from fx2onnx.capture.tracer.constants import is_constant, value_of
 from fx2onnx.capture.tracer.python_data import legacy_tensor, tensor_of
 from fx2onnx.capture.tracer.tensors import Traced, mark_may_alias
@@ -259,8 +260,12 @@ def _backward(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
 
 
 def _joining(function: Any, tracer: Tracer, tensors: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-    if not isinstance(tensors, TracedList) or out is not None:
+    if out is not None:
         return NotImplemented
+    if not isinstance(tensors, TracedList):
+        return (
+            join_batched(function, tensors, *args, **kwargs) if function in BATCHED_JOINS else NotImplemented
+        )
     is_empty = expr_of(tracer.shape_env.unwrap(tensors.length() == 0))
     tracer.shape_env.raises_if(
         is_empty, _error_for_no_tensors(function), "expected a non-empty list of tensors"

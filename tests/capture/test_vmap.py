@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import ROWS, check
+from tests.support import ANY, ROWS, check
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32])
@@ -26,3 +26,22 @@ def test_nested_over_scalars():
     forward = torch.vmap(torch.vmap(lambda a, b: 0.5 * a - b / 3, (0, None)), (None, 0))
     calls = [(torch.arange(float(m)), torch.arange(n)) for m, n in ((2, 3), (4, 1))]
     check(lambda a, b: forward(a, b), *calls, dynamic_shapes=(ROWS, ROWS))
+
+
+def test_joins_keep_the_batch_dynamic():
+    def joins(row):
+        shared = torch.ones(2, dtype=torch.int64)
+        pairs = torch.vmap(lambda t: torch.stack([t, row[0], shared[0]], -1))(row)
+        return torch.cat([row, shared, row * 2]), torch.stack([row, -row], dim=-1), pairs
+
+    def forward(x):
+        return torch.vmap(joins)(x), torch.vmap(joins, in_dims=1)(x)
+
+    check(forward, torch.rand(3, 4), torch.rand(5, 2), dynamic_shapes=({0: ANY, 1: ANY},))
+
+
+def test_gradients_flow_through_a_join():
+    def total(x):
+        return torch.vmap(lambda t: torch.stack([t * t, 3 * t]))(x).sum()
+
+    check(lambda x: torch.func.grad(total)(x), torch.rand(3), torch.rand(3))

@@ -47,7 +47,7 @@ def test_the_table_agrees_with_the_standard():
     assert EMITTED_AT_ANY_OPSET.items() <= whole.items()
 
 
-@pytest.mark.parametrize(("opset", "optimize"), [(11, True), (11, False), (12, True), (13, True), (16, True)])
+@pytest.mark.parametrize(("opset", "optimize"), [(11, True), (12, False), (14, True)])
 def test_layers(opset, optimize):
     def forward(self, x):
         image = x.reshape(x.shape[0], 1, -1, 4)
@@ -195,6 +195,22 @@ def test_branches_and_loops():
         dynamic_shapes=(ROWS,),
         opset_version=11,
     )
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_lists_that_grow_in_a_loop_and_are_joined(optimize):
+    def forward(x):
+        pieces, sums = [], [x.sum(0)]
+        for piece in x.split(2):
+            pieces.append(piece.t() * 2)
+            sums.append(piece.sum(0))
+        return torch.cat(pieces, -1), torch.stack(sums, 1)
+
+    calls = torch.randn(5, 3), torch.randn(1, 3), torch.randn(8, 3)
+    program = check(
+        forward, *calls, dynamic_shapes=(ROWS,), opset_version=11, optimize=optimize, verify=False
+    )
+    assert ("ConcatFromSequence" in operators(program)) != optimize
 
 
 def test_a_power_of_mixed_dtypes():

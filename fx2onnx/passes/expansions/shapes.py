@@ -5,7 +5,7 @@ import onnx_ir as ir
 from fx2onnx.builder import Builder, DType, Value, inputs_of, outputs_of
 from fx2onnx.builder.emptiness import may_be_zero
 from fx2onnx.core.onnx_graph import attribute
-from fx2onnx.core.symbolic import certainly, is_static
+from fx2onnx.core.symbolic import certainly
 from fx2onnx.passes.expansions.table import expands
 from fx2onnx.passes.rewriter.matching import first_input, operand, result_of
 
@@ -58,15 +58,3 @@ def mask_by_positions(g: Builder, node: ir.Node) -> Value:
         columns = columns - g.reshape(offset, [])
     is_kept = columns >= diagonal if attribute(node, "upper", 1) else columns <= diagonal
     return is_kept & x if x.dtype == DType.BOOL else g.Where(is_kept, x, 0)
-
-
-def _is_on_sequence(node: ir.Node) -> bool:
-    return first_input(node).typed.container == "sequence"
-
-
-@expands("Identity", feature="sequences", since=14, when=_is_on_sequence)
-def copy_sequence(g: Builder, node: ir.Node) -> Value:
-    """Appends a tensor, and takes it off again."""
-    items, typed = first_input(node), result_of(node).typed
-    filler = g.full([size if is_static(size) else 1 for size in typed.dims], 0, typed.dtype)
-    return g.SequenceErase(g.SequenceInsert(items, filler, outputs=typed), outputs=typed)

@@ -19,7 +19,7 @@ from fx2onnx.passes.legalize.dtypes import LEFT_ALONE
 def legalize_opset(g: Builder) -> None:
     """Expands what the opset or the target lacks, and respells the rest. Refuses what is left over."""
     apply_expansions(g)
-    problems = {node: _lacking(g, node, e.name, e.since) for node, e in unsupported_nodes(g)}
+    problems = {node: _lacking(g, node, e.since) for node, e in unsupported_nodes(g)}
     if g.opset < g.spelling:
         for node in nodes_of(g.model.graph):
             if node.domain or not is_live(node) or node in problems:
@@ -29,7 +29,7 @@ def legalize_opset(g: Builder) -> None:
             else:
                 later = range(g.opset + 1, OLDEST_SPELLING)
                 first = next((opset for opset in later if _call_at(node, opset)), OLDEST_SPELLING)
-                problems[node] = _lacking(g, node, _described(node), first)
+                problems[node] = _lacking(g, node, first)
         g.spelling = g.opset
     if problems:
         first_of_each = {problem.what: problem for problem in reversed(problems.values())}
@@ -88,8 +88,8 @@ def _described(node: ir.Node) -> str:
     return f"{node.op_type} in bfloat16" if DType.BFLOAT16 in _dtypes_of(node) else f"This {node.op_type}"
 
 
-def _lacking(g: Builder, node: ir.Node, what: str, since: int) -> Problem:
-    location = origin_of(node).location
+def _lacking(g: Builder, node: ir.Node, since: int) -> Problem:
+    what, location = _described(node), origin_of(node).location
     if g.opset < since:
         what = f"{what} needs opset {since}, and cannot be expressed at opset {g.opset}"
         return Problem(what, location, f"Pass opset_version={since}.")

@@ -99,7 +99,7 @@ def prune_loop(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
 def stack_appended_list(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
     """A list that gains one item per iteration, and is then stacked, becomes a scan output."""
     found = next(
-        filter(None, (_appended_list(g, node, i) for i in range(len(node.inputs) - _FIRST_CARRY_IN))), None
+        filter(None, (_stacked_list(g, node, i) for i in range(len(node.inputs) - _FIRST_CARRY_IN))), None
     )
     if found is None:
         return None
@@ -135,6 +135,15 @@ def restack(g: Builder, node: ir.Node) -> Value | None:
     return g.movedim(first_input(split), attribute(split, "axis", 0), attribute(node, "axis"))
 
 
+@rules.rewrites("ConcatFromSequence")
+def concat_known_list(g: Builder, node: ir.Node) -> Value | None:
+    """Replaces the concatenation of a list of known items by a Concat."""
+    known = produced_by(first_input(node), "SequenceConstruct")
+    if known is None or attribute(node, "new_axis"):
+        return None
+    return g.concat(inputs_of(known), attribute(node, "axis"))
+
+
 @rules.rewrites("SequenceInsert")
 def append_to_known_list(g: Builder, node: ir.Node) -> Value | None:
     """Replaces an append to a list of known items by one SequenceConstruct."""
@@ -145,8 +154,8 @@ def append_to_known_list(g: Builder, node: ir.Node) -> Value | None:
     return g.SequenceConstruct(*inputs_of(known), item, outputs=result_of(node).typed)
 
 
-def _appended_list(g: Builder, loop: ir.Node, index: int) -> tuple[int, Sequence[Value], Value] | None:
-    """If this carry is such a list: its index, the items that it starts with, and the item appended."""
+def appended_list(loop: ir.Node, index: int) -> tuple[Sequence[Value], Value] | None:
+    """If this carry is a list that gains an item per iteration and is then joined: its start and item."""
     body, final = attribute(loop, "body"), outputs_of(loop)[index]
     start = produced_by(inputs_of(loop)[_FIRST_CARRY_IN + index], "SequenceEmpty", "SequenceConstruct")
     carry, grown = inputs_of(body)[_FIRST_CARRY_IN + index], outputs_of(body)[_FIRST_CARRY_OUT + index]
@@ -155,15 +164,20 @@ def _appended_list(g: Builder, loop: ir.Node, index: int) -> tuple[int, Sequence
         return None
     if not is_used_once(carry) or grown.use_count or not final.use_count or final.is_graph_output():
         return None
-    if not all(
-        r.op_type == "ConcatFromSequence" and is_rewritable(r) and attribute(r, "new_axis")
-        for r in final.consumers()
-    ):
+    if not all(join.op_type == "ConcatFromSequence" and is_rewritable(join) for join in final.consumers()):
         return None
-    item = inputs_of(append)[1]
+    return inputs_of(start), inputs_of(append)[1]
+
+
+def _stacked_list(g: Builder, loop: ir.Node, index: int) -> tuple[int, Sequence[Value], Value] | None:
+    """If this carry can be a scan output: its index, the items that it starts with, and the item appended."""
+    found = appended_list(loop, index)
+    if found is None or not all(attribute(join, "new_axis") for join in loop.outputs[index].consumers()):
+        return None
+    head, item = found
     outside = {dim for value in inputs_of(loop) if value and not value.typed.container for dim in value.dims}
     is_invariant = known_from_inputs(g, (dim for dim in item.dims if dim not in outside))
-    return (index, inputs_of(start), item) if is_invariant else None
+    return (index, head, item) if is_invariant else None
 
 
 def _needed_by(body: ir.Graph, results: Iterable[int]) -> set[int]:
