@@ -347,14 +347,17 @@ def test_verification_stops_a_loop_that_never_ends():
     fx2onnx.export(torch.jit.script(until_large), (torch.ones(3),), verify=True)
 
 
-@pytest.mark.parametrize("norm_first", [False, True])
-def test_a_transformer_layer_with_its_fused_kernel(norm_first):
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_transformer_with_its_fused_kernel(is_nested):
     torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True, norm_first=norm_first).eval()
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True, norm_first=not is_nested).eval()
+    model = nn.TransformerEncoder(layer, 1).eval() if is_nested else layer
     calls = [
         (torch.randn(n, t, 4), None, torch.arange(t) > torch.arange(n)[:, None]) for n, t in ((2, 3), (3, 5))
     ]
-    check(torch.jit.script(layer), *calls, dynamic_shapes=({0: ANY, 1: ANY}, None, {0: ANY, 1: ANY}))
+    calls.append((calls[1][0], None, calls[1][2].flip(1)))
+    check(torch.jit.script(model), *calls, dynamic_shapes=({0: ANY, 1: ANY}, None, {0: ANY, 1: ANY}))
 
 
 def test_the_backend_takes_a_frozen_module():

@@ -214,7 +214,7 @@ def test_a_bad_input_spec_gets_a_remedy(spec, message):
         ("nets.py:built", ["1"], "Drop --arg"),
         ("nets.py:Net", ["[1,"], "not a Python literal"),
         ("resnet18", [], "timm:NAME"),
-        ("weights.pth", [], "--weights weights.pth"),
+        ("absent.pth", [], "does not exist"),
         ("timm:resnet81", [], "Did you mean resnet"),
         ("timm:resnet18.a1_in2k", [], "Did you mean resnet18.a1_in1k"),
         ("torchvision:resnet18.v9", [], "IMAGENET1K_V1"),

@@ -7,6 +7,7 @@ traced like any other, so autograph turns its branches and loops into If and Loo
     translation     a graph as the source of a function
     spellings       the Python for each of TorchScript's built-in operators
     origins         the user's line for each translated line
+    nested          the nested tensors of `nn.TransformerEncoder`
     runtime         what translated code calls
 """
 

@@ -196,6 +196,12 @@ _OVERLOADS = {
         ("aten::split.Tensor", "aten::split.sizes", "aten::split.default", "aten::split_with_sizes.default"),
         "list({0}.split({rest}))",
     ),
+    # Tensors of kinds that ONNX lacks
+    "aten::_nested_tensor_from_mask_left_aligned.default": "nested.is_left_aligned({all})",
+    "aten::_nested_tensor_from_mask.default": "nested.from_mask({all})",
+    "aten::_transformer_encoder_layer_fwd.default": "nested.encoder_layer({all})",
+    "aten::to_padded_tensor.default": "nested.to_padded({all})",
+    "aten::to_mkldnn.default": "script.refuse('MKLDNN tensors, as after torch.jit.optimize_for_inference')",
     # Statements
     **{
         f"aten::_set_item.{overload}": "{0}[{1}] = {2}"

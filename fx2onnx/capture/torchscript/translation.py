@@ -19,7 +19,7 @@ import torch
 from fx2onnx.capture.autograph.paths.pairing import UNSET
 from fx2onnx.capture.environment.locations import ORIGINS
 from fx2onnx.capture.environment.script_state import ScriptInstance
-from fx2onnx.capture.torchscript import runtime
+from fx2onnx.capture.torchscript import nested, runtime
 from fx2onnx.capture.torchscript.origins import origin_of
 from fx2onnx.capture.torchscript.spellings import PRIMITIVES, is_dispatched, is_text_method, spelling_of
 
@@ -73,6 +73,7 @@ class _Translator:
             "aten": torch.ops.aten,
             "math": math,
             "script": runtime,
+            "nested": nested,
             "UNSET": UNSET,
         }
 

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 
 from fx2onnx.cli.loading.input_specs import InputSpec
-from fx2onnx.cli.loading.problems import bad_input, suggestion
+from fx2onnx.cli.loading.pickles import Skipped, require_built
+from fx2onnx.cli.loading.problems import bad_input, some_of, suggestion
 from fx2onnx.cli.loading.tensor_files import read_tensors
+from fx2onnx.core.errors import Problem, WarningKind
 from fx2onnx.core.signature import Call
+from fx2onnx.core.warning import warn
 
 _NUMBERS = (int, float, bool)
 
@@ -19,7 +22,8 @@ _NUMBERS = (int, float, bool)
 class InputBinder:
     """Turns the inputs of the command line into calls of a `forward` with this signature."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, allows_code: bool = False) -> None:
+        self._allows_code = allows_code
         self._parameters = signature.parameters
         self._positional = self._named(Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
         self._known = self._positional + self._named(Parameter.KEYWORD_ONLY)
@@ -66,7 +70,13 @@ class InputBinder:
         return values
 
     def _from_file(self, file: Path, declared: Mapping[str, InputSpec]) -> dict[str, Any]:
-        values = self._by_name(_items_of(read_tensors(file, "inputs file")), str(file))
+        items = _items_of(read_tensors(file, "inputs file", self._allows_code))
+        unknown = [item for item in items if item[0] not in self._known and not self._takes_more_keywords]
+        if notes := [name for name, value in unknown if name and _is_text(value)]:
+            what = f"Left out {some_of(notes)} of {file}: forward has no such parameter, and it is no tensor."
+            warn(Problem(what, None, "", WarningKind.OMITTED))
+        values = self._by_name([item for item in items if item[0] not in notes], str(file))
+        require_built(values, file, "inputs file")
         for name, value in values.items():
             if name in declared:
                 _check_agrees(value, declared[name], f"{name} in {file}")
@@ -112,6 +122,13 @@ def _items_of(content: Any) -> list[tuple[str | None, Any]]:
         items = [(None if re.fullmatch(r"arr_\d+", str(k)) else str(k), v) for k, v in content.items()]
         return sorted(items, key=lambda item: item[0] is not None)
     return [(None, value) for value in (content if isinstance(content, tuple) else [content])]
+
+
+def _is_text(value: Any) -> bool:
+    """Whether the value is text or a skipped object, as labels and notes beside the inputs are."""
+    if isinstance(value, (str, bytes, Skipped)):
+        return True
+    return isinstance(value, list) and bool(value) and _is_text(value[0])
 
 
 def _check_agrees(value: Any, spec: InputSpec, origin: str) -> None:

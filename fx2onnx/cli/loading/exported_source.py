@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from fx2onnx.cli.loading.problems import bad_input, existing_file, failing_as
-from fx2onnx.cli.loading.source import LoadedSource, SourceRequest
+from fx2onnx.cli.loading.source import LoadedSource, SourceRequest, require_no_arguments
 from fx2onnx.core.signature import Call
 
 _REMEDY = "Write it again with torch.export.save, using this version of PyTorch."
@@ -17,8 +17,7 @@ _REMEDY = "Write it again with torch.export.save, using this version of PyTorch.
 def load_exported(request: SourceRequest) -> LoadedSource:
     """The program in a `.pt2` file, with its saved example."""
     path = existing_file(Path(request.name), "source file")
-    if request.arguments.args or request.arguments.kwargs:
-        raise bad_input(f"{path} holds a model that is already built", "Drop --arg.")
+    require_no_arguments(request, path)
     if not zipfile.is_zipfile(path):
         raise bad_input(f"{path} is damaged, or is not a .pt2 archive", _REMEDY)
     with failing_as(f"Cannot read {path}", _REMEDY):

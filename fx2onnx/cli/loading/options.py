@@ -15,7 +15,8 @@ class SourceOptions:
         str,
         Argument(
             metavar="SOURCE",
-            help="model.pt2, file.py:name, package.module:name, hf:ID, timm:NAME or torchvision:NAME. "
+            help="A saved model (TorchScript, .pt2 or pickled), file.py:name, "
+            " package.module:name, hf:ID, timm:NAME or torchvision:NAME. "
             "A name is that of a module, a class, or a function that returns a module.",
         ),
     ]
@@ -32,7 +33,7 @@ class SourceOptions:
         Option(
             "--weights",
             metavar="FILE",
-            help="Safetensors, their shards' index or folder, or a state dict. No pickled code is run.",
+            help="Safetensors, their shards' index or folder, or a checkpoint of torch.save.",
         ),
     ] = None
     input_specs: Annotated[
@@ -74,6 +75,13 @@ class SourceOptions:
     ] = False
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="For hf: run the Python code that comes with the model.")
+    ] = False
+    weights_key: Annotated[
+        str | None,
+        Option("--weights-key", metavar="NAME", help="The part of a checkpoint to take, such as model_ema."),
+    ] = None
+    allow_pickle: Annotated[
+        bool, Option("--allow-pickle", help="Unpickle any object in the files given, which can run any code.")
     ] = False
 
     @property

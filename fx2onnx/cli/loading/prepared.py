@@ -1,5 +1,8 @@
 """Puts together a source, its weights and its inputs."""
 
+import functools
+import os
+import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,9 +15,11 @@ from fx2onnx.cli.loading.exported_source import load_exported
 from fx2onnx.cli.loading.hub_source import load_hub
 from fx2onnx.cli.loading.input_specs import InputSpec, parse_input_specs
 from fx2onnx.cli.loading.options import SourceOptions
-from fx2onnx.cli.loading.problems import bad_input
+from fx2onnx.cli.loading.problems import bad_input, existing_file
 from fx2onnx.cli.loading.python_source import load_python
+from fx2onnx.cli.loading.saved_sources import load_pickled, load_torchscript, refuse_weights
 from fx2onnx.cli.loading.source import LoadedSource, SourceRequest, call_of_literals
+from fx2onnx.cli.loading.tensor_files import Format, format_of
 from fx2onnx.cli.loading.vision_sources import load_timm, load_torchvision
 from fx2onnx.cli.loading.weights import can_stream, load_weights
 from fx2onnx.core.pytree import map_leaves
@@ -22,6 +27,7 @@ from fx2onnx.core.signature import Call
 
 Loader = Callable[[SourceRequest], LoadedSource]
 _LOADER_OF_PREFIX: dict[str, Loader] = {"timm": load_timm, "torchvision": load_torchvision}
+_SUFFIXES = (".pt", ".pt2", ".pth", ".bin", ".ckpt", ".safetensors", ".jit", ".torchscript")
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,9 @@ def load(
     else:
         if not specs and not options.input_files:
             specs = _named_as(source, parse_input_specs(list(default_inputs)))
-        calls, dynamic_shapes = InputBinder(source.signature).bind(specs, options.input_files or [])
+        calls, dynamic_shapes = InputBinder(source.signature, options.allow_pickle).bind(
+            specs, options.input_files or []
+        )
     checkpoint = source.checkpoint if options.is_from_hub else _prepare(source.model, options, may_stream)
     if options.dtype:
         calls = [_converted(call, getattr(torch, options.dtype)) for call in calls]
@@ -70,7 +78,12 @@ def _load_local_or_vision(options: SourceOptions) -> LoadedSource:
             raise bad_input(f"--{name.replace('_', '-')} is for hf: sources only", "Leave it out.")
     loader, name = _loader_of(options.source)
     arguments = call_of_literals(options.arguments or [])
-    return loader(SourceRequest(name, arguments, has_weights=options.weights is not None))
+    has_weights = options.weights is not None
+    if options.weights_key and not has_weights and loader is not load_pickled:
+        raise bad_input(
+            "--weights-key names a part of a checkpoint, but none is given", "Add --weights FILE."
+        )
+    return loader(SourceRequest(name, arguments, has_weights, options.weights_key, options.allow_pickle))
 
 
 def _loader_of(source: str) -> tuple[Loader, str]:
@@ -78,15 +91,16 @@ def _loader_of(source: str) -> tuple[Loader, str]:
     suffix = Path(source).suffix.lower()
     if colon and prefix in _LOADER_OF_PREFIX:
         return _LOADER_OF_PREFIX[prefix], name
-    if suffix == ".pt2":
-        return load_exported, source
     if suffix == ".py":
         raise bad_input(f"{source} does not say which model to take", f"Add its name: {source}:MyModel.")
-    if suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors"):
-        remedy = f"Name the model's code and load the file into it: file.py:MyModel --weights {source}."
-        raise bad_input(f"{source} looks like weights, which are not a model by themselves", remedy)
+    if os.path.isfile(os.path.expanduser(source)) or suffix in _SUFFIXES:
+        return _loader_of_file(existing_file(Path(source), "source file")), source
+    file, _, member = os.path.expanduser(source).rpartition(":")
+    if zipfile.is_zipfile(file) and format_of(Path(file), "source file") is Format.TORCHSCRIPT:
+        return functools.partial(load_torchscript, Path(file), member), source
     if not colon:
         kinds = [
+            "model.pt",
             "model.pt2",
             "file.py:name",
             "package.module:name",
@@ -97,6 +111,19 @@ def _loader_of(source: str) -> tuple[Loader, str]:
     return load_python, source
 
 
+def _loader_of_file(path: Path) -> Loader:
+    """The loader for a file's content."""
+    is_named_pt2 = path.suffix.lower() == ".pt2"
+    if is_named_pt2 and not zipfile.is_zipfile(path):
+        return load_exported  # which knows the remedy
+    found = format_of(path, "source file")
+    if found is Format.TORCHSCRIPT:
+        return functools.partial(load_torchscript, path, "")
+    if found is Format.EXPORTED_PROGRAM or is_named_pt2:
+        return load_exported
+    return load_pickled if found is Format.PICKLE else refuse_weights
+
+
 def _prepare(model: Any, options: SourceOptions, may_stream: bool) -> Path | None:
     """Sets the mode, dtype and weights. Returns the checkpoint if it is left to be streamed."""
     if isinstance(model, torch.export.ExportedProgram):
@@ -105,13 +132,14 @@ def _prepare(model: Any, options: SourceOptions, may_stream: bool) -> Path | Non
             raise bad_input(what, "Set them before torch.export.export, or name the model's code instead.")
         model = model.module()  # which shares the program's weights
     else:
+        model = getattr(model, "__self__", model)
         model.train(options.train)
         if options.dtype:  # before loading, so that wide weights are not rounded on their way in
             _convert_weights(model, getattr(torch, options.dtype))
-    if options.weights and may_stream and can_stream(model, options.weights):
+    if options.weights and may_stream and not options.weights_key and can_stream(model, options.weights):
         return options.weights
     if options.weights:
-        load_weights(model, options.weights)
+        load_weights(model, options.weights, options.weights_key, options.allow_pickle)
     return None
 
 

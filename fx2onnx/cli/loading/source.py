@@ -12,7 +12,7 @@ import torch
 
 from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.core.errors import Problem, WarningKind
-from fx2onnx.core.signature import Call
+from fx2onnx.core.signature import Call, signature_of
 from fx2onnx.core.warning import warn
 
 
@@ -23,13 +23,15 @@ class SourceRequest:
     name: str  # SOURCE without its prefix
     arguments: Call
     has_weights: bool  # --weights is given, so pretrained weights need not be downloaded
+    key: str | None = None  # --weights-key
+    allows_code: bool = False  # --allow-pickle
 
 
 @dataclass(frozen=True)
 class LoadedSource:
     """What a loader returns: a model, before `--weights`, `--dtype` and `--input` are applied."""
 
-    model: Callable[..., Any]  # a module or an ExportedProgram, except from the Hub
+    model: Callable[..., Any]  # a module, its method or an ExportedProgram, except from the Hub
     signature: inspect.Signature
     example: Call | None = None  # for a source that knows its own input
     dynamic_shapes: Any = None  # of that example
@@ -38,7 +40,13 @@ class LoadedSource:
     @classmethod
     def of(cls, model: torch.nn.Module, example: Call | None = None, dynamic_shapes: Any = None) -> Self:
         """The source for a module, with the signature of its `forward`."""
-        return cls(model, inspect.signature(model.forward), example, dynamic_shapes)
+        return cls(model, signature_of(model.forward), example, dynamic_shapes)
+
+
+def require_no_arguments(request: SourceRequest, path: Path) -> None:
+    """Raises if `--arg` is given for a saved model."""
+    if request.arguments.args or request.arguments.kwargs:
+        raise bad_input(f"{path} holds a model that is already built", "Drop --arg.")
 
 
 def warn_of_random_weights(reason: str) -> None:

@@ -1,4 +1,4 @@
-"""`--weights`: finds the state dict in a checkpoint and loads all of it, or says what does not fit."""
+"""`--weights`: loads all of a checkpoint's state dict, or says what does not fit."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from fx2onnx.cli.loading.problems import bad_input, failing_as, some_of
+from fx2onnx.cli.loading.checkpoints import state_dict_in
+from fx2onnx.cli.loading.problems import failing_as, some_of
 from fx2onnx.cli.loading.tensor_files import read_tensors
 from fx2onnx.core.errors import InputError, Problem
 from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
 
-_USUAL_KEYS = ("state_dict", "model_state_dict", "model", "module", "net")
-_WRAPPERS = ("module", "_orig_mod")  # added by DataParallel and torch.compile
 _REMEDY = "Check that the file was saved from this model, built with the same --arg options."
 
 
@@ -28,14 +27,16 @@ def can_stream(model: torch.nn.Module, path: Path) -> bool:
         return False
 
 
-def load_weights(model: torch.nn.Module, path: Path) -> None:
+def load_weights(
+    model: torch.nn.Module, path: Path, key: str | None = None, allows_code: bool = False
+) -> None:
     """Loads a checkpoint into the model. Raises unless every name and shape matches."""
     wanted = model.state_dict(keep_vars=True)
     if path.expanduser().is_dir() or path.suffix == ".json":
-        state: Mapping[str, Any] = {name: stored.read() for name, stored in read_checkpoint(path).items()}
+        checkpoint = {name: stored.read() for name, stored in read_checkpoint(path).items()}
     else:
-        state = _state_dict_in(read_tensors(path, "weights file"), path)
-    state = _renamed_to_fit(state, wanted)
+        checkpoint = read_tensors(path, "weights file", allows_code)
+    state = state_dict_in(checkpoint, path, key, wanted)
     _check_shapes(state, wanted, path)
     on_meta = any(isinstance(tensor, torch.Tensor) and tensor.is_meta for tensor in wanted.values())
     if on_meta:
@@ -59,39 +60,6 @@ def _for_assignment(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapp
         if isinstance(tensor, torch.Tensor) and isinstance(state.get(name), torch.Tensor)
     }
     return {**state, **{name: by_identity[id(t)] for name, t in wanted.items() if id(t) in by_identity}}
-
-
-def _state_dict_in(checkpoint: Any, path: Path) -> Mapping[str, Any]:
-    if not isinstance(checkpoint, Mapping):
-        what = f"{path} holds a {type(checkpoint).__name__}, not a state dict"
-        raise bad_input(what, "Save it with torch.save(model.state_dict(), path).")
-    for key in _USUAL_KEYS:
-        if isinstance(checkpoint.get(key), Mapping):
-            return _state_dict_in(checkpoint[key], path)
-    inner = {str(key): value for key, value in checkpoint.items() if _is_state_dict(value)}
-    if len(inner) > 1:
-        what = f"{path} holds several state dicts: {some_of(inner, 8)}"
-        raise bad_input(what, "Save the one to export in a file of its own.")
-    return next(iter(inner.values())) if inner else checkpoint
-
-
-def _is_state_dict(value: object) -> bool:
-    return isinstance(value, Mapping) and any(isinstance(item, torch.Tensor) for item in value.values())
-
-
-def _renamed_to_fit(state: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Drops the prefixes that wrappers put on names, for as long as that makes more of them fit."""
-    best, names = state, [str(name) for name in state]
-    unwrapped = [".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names]
-    candidates = [unwrapped]
-    while names and len({name.partition(".")[0] for name in names}) == 1 and all("." in n for n in names):
-        names = [name.partition(".")[2] for name in names]
-        candidates.append(names)
-    for names in candidates:
-        renamed = dict(zip(names, state.values()))
-        if len(renamed) == len(state) and len(renamed.keys() & wanted) > len(best.keys() & wanted):
-            best = renamed
-    return best
 
 
 def _check_shapes(state: Mapping[str, Any], wanted: Mapping[str, Any], path: Path) -> None:
