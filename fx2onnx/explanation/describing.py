@@ -87,13 +87,14 @@ class Describer:
         return Operation(name, operator, location.module, source, owner, onnx=outcome)
 
     def module_types(self) -> dict[str, str]:
-        """The class name of each module. For an ExportedProgram, these come from its nodes."""
-        real = {name: kind.__name__ for name, kind in self._classes.items() if kind is not nn.Module}
+        """The class name of each module. For an ExportedProgram or TorchScript, these come from its nodes."""
+        known = {name: kind for name, kind in self._classes.items() if not _hides_the_class(kind)}
+        real = {name: kind.__name__ for name, kind in known.items()}
         return {o.location.module: o.location.module_type for o in self.operations} | real
 
     def _is_torchs(self, module: str, location: Location) -> bool:
         kind = self._classes.get(module, nn.Module)
-        if kind is nn.Module:
+        if _hides_the_class(kind):
             return module == location.module and hasattr(nn, location.module_type)
         return kind.__module__.startswith("torch.")
 
@@ -188,3 +189,8 @@ def _given(operation: TracedOperation) -> dict[str, Any]:
         and arg != defaults.get(key)
         and key not in PLACEMENT
     }
+
+
+def _hides_the_class(kind: type) -> bool:
+    """Whether modules of this class stand for others, whose class only the trace tells."""
+    return kind is nn.Module or issubclass(kind, torch.jit.ScriptModule)

@@ -144,6 +144,7 @@ def numbers(x):
     return (
         n / 2,
         n // 2,
+        x.long().sum().item() // 2,
         -n % 3,
         n**2,
         1 // (n * 0.1),

@@ -95,6 +95,11 @@ def truth(value: Any) -> Any:
     return value != 0
 
 
+def floor_divide(a: Any, b: Any) -> Any:
+    """TorchScript's `a // b`. It rounds a quotient of floats first, so `1 // 0.1` is 10, and not 9."""
+    return real(math.floor(a / b)) if float in map(number_type_of, (a, b)) else a // b
+
+
 def range_length(start: Any, stop: Any, step: Any) -> Any:
     """As `len(range(start, stop, step))`."""
     return torch.sym_max(-((start - stop) // step), 0)

@@ -71,7 +71,7 @@ _BUILT_INS = {
     # Numbers
     "aten::neg": "-{0}",
     "aten::__not__": "torch.sym_not({0})",
-    "aten::floordiv": "script.real(math.floor({0} / {1}))",
+    "aten::floordiv": "script.floor_divide({0}, {1})",
     "aten::pow": "script.real({0}) ** {1}",
     "aten::round": "round(script.real({0}), 0)",
     "aten::divmod": "divmod({0}, {1})",
@@ -142,10 +142,11 @@ _BUILT_INS = {
 
 # Single overloads, of the dispatcher's operators too. These go first.
 _OVERLOADS = {
-    "aten::floordiv.int": "{0} // {1}",
     "aten::pow.int_to_int": "{0} ** {1}",
     "aten::Int.str": "int({0})",
     "aten::Float.str": "float({0})",
+    "aten::count.default": "aten.count.default({all})",  # of text; an end of -1 is the very end
+    "aten::index.str": "aten.index.str({all})",
     "aten::len.Tensor": "{0}.shape[0]",
     "aten::select.t": "{0}[{1}]",
     "aten::add_.t": "{0}.__iadd__({1})",
