@@ -145,6 +145,15 @@ def test_a_declared_size_that_forward_refutes_is_read_at_run_time():
     assert shape[0] == 2 and shape.is_dynamic(1)
 
 
+def test_a_size_of_a_plugins_result_that_python_needs_is_forwards_with_a_check():
+    gelu = function(lambda ctx, x: nn.functional.gelu(x), lambda g, x: g.op("com.microsoft::Gelu", x))
+    model = net(lambda self, x: x * len(bytes(gelu.apply(x).shape[0])))
+    with pytest.warns(ExportWarning, match="setType"):
+        program = check(model, X, **BY_ROWS)
+    with pytest.raises(fx2onnx.ExportError, match="== 2"):
+        program(LONGER)
+
+
 def test_standard_nodes_may_follow_an_untyped_plugin():
     def symbolic(g, x):
         return g.op("Neg", g.op("com.microsoft::Gelu", x))

@@ -67,6 +67,11 @@ class UserGuardHandler:
         if (values := self._few_values(expr)) and not self.may_specialize(expr):
             *tried, last = sorted(values, key=lambda other: other != value)
             return next((n for n in tried if self._both_ways(sympy.Eq(expr, n), what, _NUMBER_REMEDY)), last)
+        if value is not None and roots <= self._shape_env.presumed:
+            self.assume_with_check(
+                sympy.Eq(expr, value), "To declare the size, call setType in the symbolic."
+            )
+            return value
         if value is None or not roots <= {*self._sizes.sizes, *self._sizes.numbers}:
             self._tracer.abort(what, _NUMBER_REMEDY)
         bounds = self._shape_env.bounds(expr)

@@ -70,6 +70,7 @@ class TracingShapeEnv(ShapeEnv):
         self.hints = self.backed_var_to_val
         self.substitutions: dict[sympy.Symbol, sympy.Expr] = {}
         self.definitions: dict[sympy.Symbol, sympy.Expr] = {}
+        self.presumed: set[sympy.Symbol] = set()  # sizes of a plugin's results, hinted by its `forward`
         self.facts: ChainMap[Any, Any] = ChainMap()
         self._symbol_for: dict[sympy.Expr, sympy.Symbol] = {}
         self._float_ranges: dict[sympy.Symbol, FloatRange] = {}

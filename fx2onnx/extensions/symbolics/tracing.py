@@ -191,7 +191,8 @@ class _Call:
         """A result's size. One that rests on `setType` is not believed if the real code has another."""
         size = dim if isinstance(dim, int) else self._sizes.get(dim)
         if size is None or (is_declared and hint not in (None, example_value(self._tracer, size))):
-            return self._tracer.shape_env.new_size(hint)
+            size = self._tracer.shape_env.new_size(hint)
+            self._tracer.shape_env.presumed.add(size.expr)
         return size
 
 

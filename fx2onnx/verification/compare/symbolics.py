@@ -23,11 +23,11 @@ from fx2onnx.extensions.symbolics.sources import Application, intercepting_funct
 from fx2onnx.extensions.symbolics.values import JitTensorType
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.runtime.session import Session
-from fx2onnx.verification.compare.comparison import Tolerance, describe_difference
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.tolerances import tolerance_of
 
 _DOMAINS_OF_THE_RUNTIME = ("", "ai.onnx.ml", "com.microsoft")
+_LOOSENESS = 10
 
 
 class SymbolicParts:
@@ -85,9 +85,11 @@ class SymbolicParts:
             self.uncompared[f"{application.name}, since its forward fails"] = None
         else:
             is_single = isinstance(real, torch.Tensor)
-            if _are_close(built, [x for x, is_given in zip(flattened(real), recorded.is_given) if is_given]):
+            note = f"{application.name}, since its forward computes something else"
+            given = [x for x, is_given in zip(flattened(real), recorded.is_given) if is_given]
+            if note not in self.uncompared and _are_close(built, given):
                 return real
-            self.uncompared[f"{application.name}, since its forward computes something else"] = None
+            self.uncompared[note] = None
         device = next((x.device for x in recorded.inputs), "cpu")
         outputs = (tensor.to(device) for tensor in built)
         results = tuple(next(outputs) if is_given else None for is_given in recorded.is_given)
@@ -109,10 +111,16 @@ def _are_close(built: list[torch.Tensor], real: list[Any]) -> bool:
     if len(built) != len(real) or not all(isinstance(x, torch.Tensor) for x in real):
         return False
     with untraced():
-        return not any(
-            describe_difference([a], [b.detach().cpu()], Tolerance(tolerance_of(onnx_dtype(a.dtype))))
-            for a, b in zip(built, real)
-        )
+        return all(_is_close(a, b.detach().cpu()) for a, b in zip(built, real))
+
+
+def _is_close(built: torch.Tensor, real: torch.Tensor) -> bool:
+    """Whether the difference is too small for a dummy's. Verification then judges it like any other."""
+    if (built.dtype, built.shape) != (real.dtype, real.shape):
+        return False
+    tolerance = _LOOSENESS * tolerance_of(onnx_dtype(real.dtype))
+    scale = real.double().nan_to_num(0, 0, 0).abs().max().item() if real.numel() else 0
+    return torch.allclose(built.double(), real.double(), 0, tolerance * max(scale, 1), equal_nan=True)
 
 
 def _plugins_before(value: ir.Value) -> list[str]:
