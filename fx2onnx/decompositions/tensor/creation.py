@@ -166,7 +166,7 @@ def shape_as_tensor(x: Tensor) -> Tensor:
 
 @register_decomposition(aten._reshape_from_tensor)
 def reshape_from_tensor(x: Tensor, shape: Tensor) -> Tensor:
-    return x.reshape([size.item() for size in shape])  # type: ignore[misc]
+    return x.reshape([size.item() for size in shape])
 
 
 # Under autograd, ATen would take these apart and read the example's sizes.

@@ -146,8 +146,9 @@ class _Call:
                 self.abort(
                     f"Call setType on its results: running the real code does not tell them ({failure})"
                 )
-            is_alike = isinstance(real, Tensor) and real.ndim == len(built.dims) and is_like_the_example
-            hints = real.shape if is_alike else [None] * len(built.dims)
+            hints: Sequence[int | None] = [None] * len(built.dims)
+            if isinstance(real, Tensor) and real.ndim == len(built.dims) and is_like_the_example:
+                hints = real.shape
             shape = [self._size(dim, hint, is_declared) for dim, hint in zip(built.dims, hints)]
             types.append(TensorType.contiguous(built.element, shape))
         return types

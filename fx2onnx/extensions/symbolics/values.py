@@ -22,7 +22,7 @@ class JitTensorType:
     element: torch.dtype | None = None
     dims: tuple[int | str | None, ...] | None = None
 
-    __class__ = property(lambda self: torch._C.TensorType)  # type: ignore[assignment]
+    __class__ = property(lambda self: torch._C.TensorType)
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -80,7 +80,7 @@ class JitNode:
     attributes: Mapping[str, tuple[str, Callable[[], Any]]] = field(default_factory=dict)
     results: list["JitValue"] = field(default_factory=list)
 
-    __class__ = property(lambda self: torch._C.Node)  # type: ignore[assignment]
+    __class__ = property(lambda self: torch._C.Node)
 
     def kind(self) -> str:
         return self.qualified_name
@@ -131,7 +131,7 @@ setattr(JitNode, "is", JitNode.__getitem__)
 class JitValue:
     """A value of the fragment that a symbolic function builds."""
 
-    __class__ = property(lambda self: torch._C.Value)  # type: ignore[assignment]
+    __class__ = property(lambda self: torch._C.Value)
 
     def __init__(self, name: str, node: JitNode, proto: onnx.TypeProto, infer: Callable[[], None]) -> None:
         """`infer` updates the `proto` of every value from the whole fragment."""
