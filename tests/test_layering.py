@@ -39,6 +39,7 @@ LAYERS = [
     "decompositions/linalg",
     "decompositions/special",
     "decompositions/nn",
+    "decompositions/backward",
     "decompositions",
     "lowering",
     "passes/rewriter",

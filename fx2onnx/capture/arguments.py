@@ -74,7 +74,8 @@ def _input_proxy(tracer: Tracer, sizes: InputSizes, entry: Input) -> Any:
     typed = TensorType.contiguous(example.dtype, sizes.shape_of(entry.name, example, entry.dimensions))
     if entry.kind == "optional":
         return tracer.placeholder("input", OptionalType(typed))
-    return tracer.results(tracer.placeholder("input", typed))
+    proxy = tracer.results(tracer.placeholder("input", typed))
+    return proxy.requires_grad_() if tracer.has_autograd and example.requires_grad else proxy
 
 
 def _for_each_setting(

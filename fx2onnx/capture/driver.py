@@ -10,6 +10,7 @@ import sympy
 from torch import fx
 from torch._ops import OpOverload
 
+from fx2onnx.capture import autograd  # noqa: F401 - registers overrides
 from fx2onnx.capture.arguments import call_traced, input_proxies
 from fx2onnx.capture.autograph import Autograph
 from fx2onnx.capture.autograph.guards import UserGuardHandler
@@ -19,6 +20,7 @@ from fx2onnx.capture.control_flow.higher_order import generic_scans_as_loops
 from fx2onnx.capture.control_flow.join import abstract_value_of, to_graph_value
 from fx2onnx.capture.custom_operators import CustomOperators
 from fx2onnx.capture.environment import interrupts
+from fx2onnx.capture.environment.gradient_state import preserving_gradients
 from fx2onnx.capture.environment.locations import Locator
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.environment.monitoring import suspended
@@ -58,6 +60,7 @@ class Captured:
     has_converted_python: bool  # source was rewritten or translated, or paths through it were merged
     loops_in_torchscript: bool
     caches: set[str]  # the updated tensors that no later call's result depends on
+    has_autograd: bool  # the model takes derivatives
     intermediates: list[Intermediate] = field(default_factory=list)
 
 
@@ -103,6 +106,7 @@ def capture(
         with (
             exclusive(),
             interrupts.held(),
+            preserving_gradients(module_state.tensors.values()),
             hints.torchscript.as_python(module_state.modules),
             call_log.following(trace.tracer, trace.sizes, module_state) if call_log else nullcontext(),
         ):
@@ -197,10 +201,11 @@ class _Trace:
             self.sizes,
             tracer.shape_env.definitions,
             Decomposer(tracer.shape_env, tracer.infer, self._custom.dispatch),
-            [*self._guards.warnings, *warnings],
+            [*self._guards.warnings, *tracer.stored_gradients.warnings, *warnings],
             autograph.has_converted_python or self._hints.torchscript.has_any,
             self._hints.torchscript.has_loops,
             caches,
+            tracer.has_autograd,
         )
 
     def _call(self, arguments: dict[str, Any]) -> Any:
@@ -218,6 +223,7 @@ class _Trace:
                 "Update the buffers in place, with `copy_`, or export one graph for each case.",
             )
         self._state.start_call()
+        self.tracer.stored_gradients.start_call(len(self.tracer.scopes))
         return self._source.run_traced(arguments)
 
     def _dispatch(self, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

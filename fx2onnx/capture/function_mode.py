@@ -10,18 +10,16 @@ import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.control_flow.higher_order import trace_higher_order
 from fx2onnx.capture.control_flow.list_functions import JOINS
 from fx2onnx.capture.control_flow.lists import TracedList
 from fx2onnx.capture.environment.monitoring import suspended
-from fx2onnx.capture.environment.signals import NeedsAutograd
 from fx2onnx.capture.tracer import functionalize, scalars, subscripts, tensor_queries
 from fx2onnx.capture.tracer.batching import BATCHED_JOINS, join_batched
 from fx2onnx.capture.tracer.constants import is_constant, value_of
 from fx2onnx.capture.tracer.python_data import legacy_tensor, tensor_of
-from fx2onnx.capture.tracer.tensors import Traced, mark_may_alias
+from fx2onnx.capture.tracer.tensors import mark_may_alias
 from fx2onnx.capture.tracer.tracer import PLAIN_TENSORS, Tracer, is_plain_tensor
 from fx2onnx.core.symbolic import expr_of
 
@@ -223,37 +221,6 @@ _OVERRIDES.update(tensor_queries.QUERIES)
 @overrides(Tensor.__deepcopy__)
 def _deepcopy(tracer: Tracer, x: Tensor, memo: Any) -> Tensor:
     return x.clone()
-
-
-# Autograd
-
-
-@overrides(torch.autograd.grad)
-def _grad(tracer: Tracer, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    _differentiate(tracer)
-    tracer.gradient_cuts.require_none_after(pytree.tree_leaves(inputs))
-    return NotImplemented
-
-
-@overrides(torch._make_dual)
-def _differentiate(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-    if not tracer.has_autograd:
-        raise NeedsAutograd
-    return NotImplemented
-
-
-@overrides(Tensor.requires_grad.__get__, Tensor.grad_fn.__get__, Tensor.is_leaf.__get__)  # type: ignore[attr-defined, union-attr]
-def _history(tracer: Tracer, x: Tensor) -> Any:
-    """Restarts with autograd on if the model reads a tensor's history after enabling gradients."""
-    if isinstance(x, Traced) and tracer.has_run_with_grad and not x.requires_grad:
-        _differentiate(tracer)
-        tracer.gradient_cuts.require_none_after_traced_leaves()
-    return NotImplemented
-
-
-@overrides(Tensor.backward, torch.autograd.backward)
-def _backward(tracer: Tracer, *args: Any, **kwargs: Any) -> None:
-    tracer.abort("The model calls backward(), which stores gradients in tensors.", "Use torch.autograd.grad.")
 
 
 # Lists of varying length

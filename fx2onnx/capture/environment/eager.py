@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 
 from fx2onnx.capture.environment import interrupts
+from fx2onnx.capture.environment.gradient_state import preserving_gradients
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.environment.monitoring import reporting_to
 from fx2onnx.capture.environment.patches import exclusive
@@ -45,9 +46,19 @@ def copied(value: Any) -> Any:
     )
 
 
+def copied_call(call: Any) -> Any:
+    """As `copied`, but a tensor that requires a gradient still does."""
+
+    def copy(_: Any, leaf: Any) -> Any:
+        is_tensor = isinstance(leaf, torch.Tensor)
+        return leaf.detach().clone().requires_grad_(leaf.requires_grad) if is_tensor else leaf
+
+    return map_leaves(copy, call)
+
+
 @contextmanager
 def preserving_state(model: Callable[..., Any]) -> Iterator[None]:
-    """Restores the model's weights, buffers and Python state when the block ends."""
+    """Restores the model's weights, buffers, gradients and Python state when the block ends."""
     with exclusive(), interrupts.held(), _restoring(model):
         yield
 
@@ -63,7 +74,12 @@ def _restoring(model: Callable[..., Any]) -> Iterator[None]:
     # No function mode sees what TorchScript writes.
     saving.saved |= {t: t.detach().clone() for module in scripted for t in module.parameters(recurse=False)}
     try:
-        with restoring_attributes(scripted), saving, reporting_to(snapshot):
+        with (
+            restoring_attributes(scripted),
+            preserving_gradients(module_state.tensors.values(), lends_copies=True),
+            saving,
+            reporting_to(snapshot),
+        ):
             yield
     finally:
         snapshot.restore()

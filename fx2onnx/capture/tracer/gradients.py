@@ -1,6 +1,6 @@
-"""Where autograd loses track of a traced tensor: it follows operators, but not an If, a Loop or a list."""
+"""What the tracer keeps for autograd: where it loses track of a tensor, and what `backward` has stored."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,10 @@ from fx2onnx.core.errors import Location, Problem
 
 
 class GradientCuts:
-    """The tensors whose history was cut. A derivative that would pass through one of them is refused."""
+    """The tensors whose history was cut: autograd follows operators, but not an If, a Loop or a list.
+
+    A derivative that would pass through one of them is refused.
+    """
 
     def __init__(self) -> None:
         self._cuts: list[tuple[Any, Location]] = []  # each an autograd node
@@ -39,18 +42,43 @@ class GradientCuts:
         """Aborts if a cut may be the reason that a tensor does not require a gradient."""
         self._require_none(lambda source: isinstance(source, Traced))
 
+    def require_none(self) -> None:
+        """Aborts if any history has been cut."""
+        self._require_none(lambda source: True)
+
     def _require_none(self, is_wanted: Callable[[Any], bool]) -> None:
         seen: dict[int, Any] = {}
         for start, location in self._cuts:
-            waiting = [start]
-            while waiting:
-                if (source := waiting.pop()) is None or id(source) in seen:
-                    continue
-                seen[id(source)] = source
-                if is_wanted(source):
-                    raise _refusal(location)
-                if not isinstance(source, Tensor):
-                    waiting += [getattr(source, "variable", None), *(n for n, _ in source.next_functions)]
+            if any(map(is_wanted, history_of(start, seen))):
+                raise _refusal(location)
+
+
+class StoredGradients:
+    """The `.grad` of each leaf as the model sees it, so that none is ever stored in a real tensor."""
+
+    def __init__(self) -> None:
+        self.warnings: list[Problem] = []
+        self.start_call(1)
+
+    def start_call(self, depth: int) -> None:
+        """Forgets the gradients before another call of the model, which starts this many scopes deep."""
+        self.depth = depth
+        # Tensors are held beside their ids, since `==` on them would be traced.
+        self.values: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self.used: dict[int, Tensor] = {}  # those whose `.grad` the model has read or set
+        self.accumulating: set[int] = set()  # the model's own, if `backward` adds to what the last call left
+        self.unknown: dict[int, Tensor] = {}  # those whose `.grad` was changed in a branch or loop
+
+
+def history_of(start: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """The autograd nodes and the leaves that a node or leaf comes from, but for those already `seen`."""
+    waiting = [start]
+    while waiting:
+        if (source := waiting.pop()) is not None and id(source) not in seen:
+            seen[id(source)] = source
+            yield source
+            if not isinstance(source, Tensor):
+                waiting += [getattr(source, "variable", None), *(n for n, _ in source.next_functions)]
 
 
 def _has_tangent(x: Tensor) -> bool:
@@ -58,5 +86,6 @@ def _has_tangent(x: Tensor) -> bool:
 
 
 def _refusal(location: Location) -> Abort:
-    what = "A derivative is taken through a branch, a loop or a list that depends on the inputs."
-    return Abort(Problem(what, location, "Choose with torch.where, or make the number of iterations static."))
+    what = "A derivative is taken through a branch, a loop, a list or a window that depends on the inputs."
+    remedy = "Choose with torch.where, or make the number of iterations or the window static."
+    return Abort(Problem(what, location, remedy))

@@ -20,7 +20,7 @@ from fx2onnx.capture.shapes.inference import CPU, Inference
 from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.capture.tracer import aliasing
 from fx2onnx.capture.tracer.constants import is_constant, value_of
-from fx2onnx.capture.tracer.gradients import GradientCuts
+from fx2onnx.capture.tracer.gradients import GradientCuts, StoredGradients
 from fx2onnx.capture.tracer.numpy_sharing import NumpySharing
 from fx2onnx.capture.tracer.tensors import AliasLink, MaybeClobbered, Storage, Traced, View, ViewOp
 from fx2onnx.core.errors import Location, Problem, Refusal
@@ -79,7 +79,7 @@ class Tracer(TorchDispatchMode):
         self.weights: dict[tuple[Any, ...], tuple[fx.Node, Traced]] = {}
         self.decomposing: list[OpOverload] = []  # the operators being decomposed, outermost first
         self.numpy = NumpySharing(self)
-        self.gradient_cuts = GradientCuts()
+        self.gradient_cuts, self.stored_gradients = GradientCuts(), StoredGradients()
         self.addresses: dict[Storage, int] = {}  # made up, for storages whose `data_ptr` was asked for
         # Where the strides of an unknown layout were asked for, and whether `as_strided` then took them back.
         self.guessed_strides: dict[Storage, Location | None] = {}

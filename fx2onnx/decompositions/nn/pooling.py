@@ -15,7 +15,7 @@ from fx2onnx.capture.tracer.registry import register_decomposition
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.conv_geometry import per_axis, pooling_windows
 from fx2onnx.core.op_schemas import arguments_of, bind
-from fx2onnx.core.pytree import flattened
+from fx2onnx.core.pytree import flattened, map_nested
 from fx2onnx.core.symbolic import Size
 from fx2onnx.decompositions.meta.nn import new_images, plain, require_rank, require_some
 
@@ -54,13 +54,28 @@ def _allow_dynamic_windows(function: Any, op: OpOverload, rank: int, values_only
         if isinstance(given.get("output_size"), Sequence) and len(given["output_size"]) == rank:
             wanted = zip(given["output_size"], given["self"].shape[-rank:])
             given["output_size"] = [size if count is None else count for count, size in wanted]
-        if not any(isinstance(number, torch.SymInt) for number in flattened(list(given.values()))):
+        is_static = not any(isinstance(number, torch.SymInt) for number in flattened(list(given.values())))
+        if is_static and not (rank == 1 and tracer.has_autograd):
             return NotImplemented
         for name in (argument.name for argument in arguments_of(op) if argument.length):
             is_left_out = given[name] is None or (isinstance(given[name], Sequence) and not given[name])
             given[name] = per_axis(given["kernel_size" if is_left_out else name], rank)
-        result = tracer.record(op, tuple(given.values()), {})
+        if is_static:
+            result = _as_images(op, given)
+        else:
+            tracer.cut_gradients(given["self"])
+            result = tracer.record(op, tuple(given.values()), {})
         return result[0] if values_only else result if isinstance(result, Tensor) else tuple(result)
+
+
+def _as_images(op: OpOverload, given: dict[str, Any]) -> Any:
+    """Pools sequences as images of one row. Above autograd, torch does so too, but specializes sizes."""
+    x, *settings = (
+        [int(name != "padding"), *value] if isinstance(value, list) else value
+        for name, value in given.items()
+    )
+    result = getattr(aten, op._opname.replace("1d", "2d"))(x.unsqueeze(-2), *settings)
+    return map_nested(lambda y: y.squeeze(-2), result)
 
 
 def _register(rank: int) -> None:

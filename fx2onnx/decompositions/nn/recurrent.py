@@ -63,6 +63,7 @@ def _with_known_batch(tracer: Tracer, x: Tensor, axis: int, batch_sizes: Tensor)
 @overrides(torch._pad_packed_sequence)
 def _pad_packed(tracer: Tracer, data: Tensor, batch_sizes: Tensor, batch_first: bool, *rest: Any) -> Any:
     """Records the operator directly, since torch would specialize its `int` total length."""
+    tracer.cut_gradients(data)
     x, lengths = tracer.record(aten._pad_packed_sequence.default, (data, batch_sizes, batch_first, *rest), {})
     return (
         _with_known_batch(tracer, x, 0 if batch_first else 1, batch_sizes),

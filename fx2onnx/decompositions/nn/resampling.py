@@ -11,9 +11,10 @@ from torch._ops import OpOverload
 
 from fx2onnx.capture.function_mode import overrides, with_overrides_inside
 from fx2onnx.capture.shapes.meta_registry import register_meta
-from fx2onnx.capture.tracer.tracer import Tracer
+from fx2onnx.capture.tracer.tracer import Tracer, active_tracer
 from fx2onnx.core.conv_geometry import per_axis
 from fx2onnx.core.op_schemas import bind, overloads_of
+from fx2onnx.core.pytree import flattened
 from fx2onnx.core.symbolic import Size, is_static
 from fx2onnx.decompositions.meta.nn import new_images, plain, require_some
 
@@ -81,13 +82,30 @@ def _interpolate(
         settings = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
         return with_overrides_inside(F.interpolate, tracer, x, *settings)
     operator = _OPERATORS.get((mode, bool(antialias), x.ndim - 2))
+    if operator is not None and tracer.has_autograd and (size is None) != (scale_factor is None):
+        return _above_autograd(operator, x, size, scale_factor, align_corners, recompute_scale_factor)
     if operator is None or size is not None or scale_factor is None or recompute_scale_factor:
         return NotImplemented
     scales = per_axis(scale_factor, x.ndim - 2)
     if is_static(*plain(scales)):
         return NotImplemented
     corners = () if mode.startswith("nearest") else (bool(align_corners),)
+    tracer.cut_gradients(x)
     return tracer.record(operator.vec, (x, None, *corners, scales), {})
+
+
+def _above_autograd(
+    operator: Any, x: Tensor, size: Any, scale_factor: Any, align_corners: bool | None, recompute: bool | None
+) -> Any:
+    """Calls the overload that takes sizes. Autograd would reach it through code that specializes them."""
+    rank = x.ndim - 2
+    scales = [] if scale_factor is None else per_axis(scale_factor, rank)
+    if any(torch.is_tensor(n) for n in flattened([size, scales])) or not is_static(*plain(scales)):
+        return NotImplemented
+    wrap = active_tracer().shape_env.wrap
+    sizes = [wrap(_scaled(n, float(s))) for n, s in zip(plain(x.shape[2:]), scales)] or per_axis(size, rank)
+    corners = () if "nearest" in operator.__name__ else (bool(align_corners),)
+    return operator.default(x, sizes, *corners, *(() if recompute else scales))
 
 
 @register_meta(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from fx2onnx.capture.environment.eager import copied, preserving_state
+from fx2onnx.capture.environment.eager import copied, copied_call, preserving_state
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.pytree import leaves
@@ -80,14 +80,15 @@ class ReferenceModel:
         """Eager's result without intermediates. `mode` is entered around the model's own code."""
         model, captured = self.source.model, self.conversion.captured if self.conversion else None
         updates = captured.updates if captured else []
-        args, kwargs = copied(call)
+        has_autograd = captured is not None and captured.has_autograd
+        args, kwargs = copied_call(call) if has_autograd else copied(call)
         supervisor = Supervisor(self.most_calls, captured is not None and captured.loops_in_torchscript)
         vectors = self._vectors_for(call)
         with (
             self._graph_weights(),
             preserving_state(model),
             self.symbolics.replacing_dummies(),
-            torch.no_grad(),
+            torch.set_grad_enabled(has_autograd),
             warnings.catch_warnings(action="ignore"),
         ):
             with vectors, mode or nullcontext(), supervisor.running():

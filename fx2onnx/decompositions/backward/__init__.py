@@ -1,0 +1,1 @@
+"""The operators that autograd calls for derivatives, where PyTorch has no decomposition for every size."""
