@@ -40,6 +40,7 @@ LAYERS = [
     "decompositions/special",
     "decompositions/nn",
     "decompositions/backward",
+    "decompositions/quantized",
     "decompositions",
     "lowering",
     "passes/rewriter",

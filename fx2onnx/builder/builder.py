@@ -34,6 +34,7 @@ class Builder(Emitter):
         # Called with a rule's name after each rewrite, when the graph is whole and can be tested.
         self.on_rewrite: Callable[[str, Origin], None] = lambda rule, origin: None
         self.results: Sequence[Type] = ()  # what the trace says that the operator being lowered returns
+        self.better_opset = 0  # set by a pass that would make a far smaller file at this newer opset
         self._checks: list[Value] = []
 
     @property

@@ -16,10 +16,12 @@ from fx2onnx.capture.control_flow.lists import JoinError, TracedList
 from fx2onnx.capture.control_flow.record_lists import TracedRecords
 from fx2onnx.capture.control_flow.structured import Conditional, tree_cond
 from fx2onnx.capture.shapes.input_sizes import InputSizes
+from fx2onnx.capture.tracer.quantized import LEVEL_DTYPES, Grid, Quantized
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.pytree import Path, flatten_one_level, leaves, map_leaves
 from fx2onnx.core.signature import Input, Signature
+from fx2onnx.core.tensors import as_levels
 from fx2onnx.core.types import OptionalType, SequenceType, TensorType
 
 _WHOLE_MODEL = Site("", (), "model")
@@ -71,10 +73,13 @@ def _input_proxy(tracer: Tracer, sizes: InputSizes, entry: Input) -> Any:
         shape = tuple(None if axis in entry.dimensions else size for axis, size in enumerate(example.shape))
         node = tracer.placeholder("input", SequenceType(example.dtype, shape))
         return TracedList(tracer, node, entry.containers)
-    typed = TensorType.contiguous(example.dtype, sizes.shape_of(entry.name, example, entry.dimensions))
+    dtype = LEVEL_DTYPES.get(example.dtype, example.dtype)
+    typed = TensorType.contiguous(dtype, sizes.shape_of(entry.name, example, entry.dimensions))
     if entry.kind == "optional":
         return tracer.placeholder("input", OptionalType(typed))
     proxy = tracer.results(tracer.placeholder("input", typed))
+    if example.dtype in LEVEL_DTYPES:
+        return Quantized(proxy, Grid.of(example))
     return proxy.requires_grad_() if tracer.has_autograd and example.requires_grad else proxy
 
 
@@ -134,6 +139,10 @@ def _flatten(result: Any) -> dict[Path, Any]:
     for path, leaf in leaves(result):
         if isinstance(leaf, (np.ndarray, np.generic, complex)):
             leaf = torch.tensor(leaf)
+        if isinstance(leaf, Quantized) and leaf.grid.axis is None and not leaf.grid.is_fixed:
+            leaf.levels.tracer.abort(
+                "The model returns a quantized tensor whose scale is chosen at run time.", "Dequantize it."
+            )
         if isinstance(leaf, (Tensor, *JOINABLE)):
-            found[path] = leaf
+            found[path] = as_levels(leaf)
     return found

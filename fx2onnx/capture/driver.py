@@ -61,6 +61,7 @@ class Captured:
     loops_in_torchscript: bool
     caches: set[str]  # the updated tensors that no later call's result depends on
     has_autograd: bool  # the model takes derivatives
+    has_quantized_layers: bool  # eager runs torch's integer kernels
     intermediates: list[Intermediate] = field(default_factory=list)
 
 
@@ -206,6 +207,7 @@ class _Trace:
             self._hints.torchscript.has_loops,
             caches,
             tracer.has_autograd,
+            bool(tracer.unpacked),
         )
 
     def _call(self, arguments: dict[str, Any]) -> Any:

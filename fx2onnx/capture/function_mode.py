@@ -151,7 +151,7 @@ def _array(tracer: Tracer, x: Tensor, dtype: Any = None) -> np.ndarray:
 
 @overrides(Tensor.__repr__, Tensor.__format__)
 def _text(tracer: Tracer, x: Tensor, *args: Any, **kwargs: Any) -> str:
-    return repr(tracer.traced(x))
+    return repr(tracer.traced(x)) if is_plain_tensor(x) and not x.is_quantized else f"Traced({x.dtype})"
 
 
 overrides(torch.equal, Tensor.equal)(lambda tracer, input, other: scalars.equal(tracer, input, other))
@@ -214,7 +214,12 @@ def _get_data(tracer: Tracer, x: Tensor) -> Tensor:
     return x.detach()
 
 
-overrides(Tensor.storage_offset)(functionalize.storage_offset)
+@overrides(Tensor.storage_offset)
+def _storage_offset(tracer: Tracer, x: Tensor) -> Any:
+    is_plain = type(x) in PLAIN_TENSORS and not x.is_quantized
+    return functionalize.storage_offset(tracer, x) if is_plain else NotImplemented
+
+
 _OVERRIDES.update(tensor_queries.QUERIES)
 
 

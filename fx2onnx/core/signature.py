@@ -11,6 +11,7 @@ import torch
 from fx2onnx.core.equality import Frozen
 from fx2onnx.core.errors import InputError, brief
 from fx2onnx.core.pytree import NamedKey, Path, describe_path, leaves
+from fx2onnx.core.tensors import as_levels, quantization_of
 
 # For objects with state that their leaves do not carry. Each returns the arguments with that state set.
 ARGUMENT_FIXUPS: list[Callable[[Mapping[str, Any]], Mapping[str, Any]]] = []
@@ -156,7 +157,13 @@ class Signature:
                 raise InputError(
                     f"The call lacks {describe_path(entry.path)}, which the export had. Pass it."
                 )
-            feeds[entry.name] = given.pop(entry.path)
+            value = given.pop(entry.path)
+            if (grid := quantization_of(value)) not in (None, quantization_of(entry.example)):
+                raise InputError(
+                    f"{describe_path(entry.path)} has the scale and zero point {grid}, but the graph holds "
+                    f"{quantization_of(entry.example)}. Quantize it as the example was."
+                )
+            feeds[entry.name] = as_levels(value)
         for path in [*self._baked, *given]:
             _require_same(path, self._baked.get(path, (None, Frozen(None))), given.get(path))
         return feeds | state

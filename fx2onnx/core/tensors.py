@@ -26,3 +26,15 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as ONNX holds it: a complex one gains a last axis for its real and imaginary parts."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def as_levels(value: Any) -> Any:
+    """A quantized tensor as the graph takes and gives it: its integers. Anything else stays as it is."""
+    return value.int_repr() if isinstance(value, torch.Tensor) and value.is_quantized else value
+
+
+def quantization_of(value: Any) -> tuple[float, int] | None:
+    """The scale and zero point of a tensor that is quantized as a whole."""
+    is_quantized = isinstance(value, torch.Tensor) and value.is_quantized
+    is_whole = is_quantized and value.qscheme() == torch.per_tensor_affine
+    return (value.q_scale(), value.q_zero_point()) if is_whole else None

@@ -11,7 +11,7 @@ aten = torch.ops.aten
 
 
 @lowers(
-    *(aten.matmul, aten.linalg_matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot, aten._int_mm),
+    *(aten.matmul, aten.linalg_matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot),
     promote=Promote.RESULT,
 )
 def matmul(g: Builder, a: Value, b: Value, out_dtype: DType | None = None) -> Value:

@@ -188,3 +188,23 @@ def dequantize_channels(
     out_dtype: DType | None,
 ) -> Value:
     return _dequantize(g, levels, _grid(g, scale, zero, low, high, axis))
+
+
+@lowers("fx2onnx::quantize_linear")
+def quantize_linear(g: Builder, x: Value, scale: Value, zero: Value, axis: int | None) -> Value:
+    limits = np.iinfo(zero.dtype.numpy())
+    # As a float, the highest int32 would round up and overflow.
+    high = limits.max if zero.dtype.bitwidth < 32 else limits.max - 127
+    return _quantize(g, x, _grid(g, scale, zero, limits.min, high, axis), zero.dtype)
+
+
+@lowers("fx2onnx::dequantize_linear")
+def dequantize_linear(g: Builder, levels: Value, scale: Value, zero: Value, axis: int | None) -> Value:
+    return _dequantize(g, levels, _grid(g, scale, zero, 0, 0, axis))
+
+
+@lowers("fx2onnx::matmul_integer", aten._int_mm)
+def matmul_integer(
+    g: Builder, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    return g.MatMulInteger(a, b, a_zero, b_zero, outputs=g.result)

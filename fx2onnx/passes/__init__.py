@@ -17,6 +17,7 @@ from fx2onnx.passes.simplify import (
     conv_gemm,
     elementwise,
     layout,
+    quantized_weights,
     slicing,
 )
 from fx2onnx.passes.simplify.cse import eliminate_common_subexpressions
@@ -45,7 +46,9 @@ def simplify(g: Builder) -> None:
     hoist_invariants(g)
     # Before weights are folded, so that a layer that is called twice reads its weight once.
     eliminate_common_subexpressions(g)
+    quantized_weights.fold_fake_quantization(g)
     _simplify_weights_too(g)
+    quantized_weights.rules(g)
     batch_norm.rules(g)
     layout.final_rules(g)
     eliminate_common_subexpressions(g)

@@ -17,11 +17,11 @@ from fx2onnx.interpreter.weights import weights_without_data
 from fx2onnx.pipeline.conversion import Conversion
 
 
-class NeedsOlderOpset(Restart):
-    """The opset was left to us, and the target's runtime lacks an operator at its default one."""
+class NeedsOtherOpset(Restart):
+    """The opset was left to us, and the target's default one does not suit the graph."""
 
-    def __init__(self, opset: int) -> None:
-        super().__init__(f"the runtime has kernels for the graph only up to opset {opset}")
+    def __init__(self, opset: int, reason: str) -> None:
+        super().__init__(f"{reason} opset {opset}")
         self.opset = opset
 
 
@@ -30,7 +30,7 @@ def check_lowered(conversion: Conversion, model: ir.Model, values: Mapping[fx.No
     options = conversion.options
     opset = options.opset_version or options.target.kernels.newest_runnable_opset(model)
     if opset < options.opset:
-        raise NeedsOlderOpset(opset)
+        raise NeedsOtherOpset(opset, "the runtime has kernels for the graph only up to")
     if failures := failures_in(model):
         if names := _dimensions_to_specialize(conversion, failures):
             raise NeedsStaticSizes(names)

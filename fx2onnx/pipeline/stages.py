@@ -75,7 +75,7 @@ def convert(
             except Restart as restart:
                 _log.debug("Restarting the export of %s: %s", source.name, restart.reason)
                 hints.add(restart)
-                if isinstance(restart, diagnostics.NeedsOlderOpset):
+                if isinstance(restart, diagnostics.NeedsOtherOpset):
                     options = replace(options, opset_version=restart.opset)
     raise diagnostics.too_many_traces(MAX_TRACES)
 
@@ -99,6 +99,8 @@ def build(conversion: Conversion, observer: Observer | None = None) -> ir.Model:
     with g.active():
         for onnx_pass in passes_for(conversion):
             observer.run_pass(onnx_pass, g)
+            if options.opset_version is None and g.better_opset in options.target.opsets:
+                raise diagnostics.NeedsOtherOpset(g.better_opset, "weights in blocks need")
     conversion.warnings.add(*g.warnings)
     return g.model
 

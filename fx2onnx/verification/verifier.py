@@ -192,7 +192,9 @@ class Verifier:
     def _check_other_values(self) -> None:
         conversion, quota = self._reference_model.conversion, Quota(self._effort.values, self._seconds)
         may_have_lost_branches = conversion is None or conversion.captured.has_converted_python
-        spread = self._values.spread() if may_have_lost_branches else ()
+        # Beyond the calibrated range, torch's integer kernels overflow on some processors.
+        is_calibrated = conversion is not None and conversion.captured.has_quantized_layers
+        spread = self._values.spread() if may_have_lost_branches and not is_calibrated else ()
         for alternatives in itertools.chain(
             spread, () if self._is_default_check else self._values.variations()
         ):

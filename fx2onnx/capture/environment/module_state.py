@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fx2onnx.capture.environment.holders import read_cell
 from fx2onnx.capture.environment.script_state import attributes_of, is_scripted
@@ -62,7 +63,11 @@ class ModuleState:
         }
 
     def _add(self, name: str, tensor: torch.Tensor) -> None:
-        if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
+        if is_traceable_wrapper_subclass(tensor):  # such as torchao's weights, which hold plain tensors
+            for key in tensor.__tensor_flatten__()[0]:
+                if isinstance(inner := getattr(tensor, key), torch.Tensor):
+                    self._add(f"{name}.{key}", inner)
+        elif tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
             self.names.setdefault(identity_of(tensor), name)
 
 

@@ -12,6 +12,7 @@ from fx2onnx.core.equality import Frozen, same_value
 from fx2onnx.core.errors import InputError, brief
 from fx2onnx.core.pytree import Path, describe_path, flatten_one_level
 from fx2onnx.core.signature import Dimension, Input, default_name
+from fx2onnx.core.tensors import quantization_of
 
 
 def find_inputs(
@@ -41,6 +42,11 @@ def find_inputs(
 def _inputs(values: list[Any], path: Path, declared: Declared) -> Iterator[tuple[Input, list[Any]]]:
     def entry(kind: Any, example: Any, **more: Any) -> tuple[Input, list[Any]]:
         dimensions = dict(declared.get(path, {}))
+        if kind != "number" and example.is_quantized and (kind != "tensor" or not quantization_of(example)):
+            raise InputError(
+                f"{describe_path(path)} is quantized by channel, optional or in a list of varying length. "
+                "Pass it dequantized, and quantize it in the model."
+            )
         return Input(default_name(path, is_input=True), path, kind, example, dimensions, **more), values
 
     first, present = values[0], [value for value in values if value is not None]
@@ -92,8 +98,10 @@ def _varying_sizes(entry: Input, values: list[Any]) -> Iterator[tuple[int, tuple
 def _require_alike(tensors: list[torch.Tensor], path: Path) -> None:
     if len({(tensor.dtype, tensor.ndim) for tensor in tensors}) > 1:
         _refuse(path, "in dtype or rank")
-    if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized for tensor in tensors):
-        raise InputError(f"{describe_path(path)} is sparse, nested or quantized. Pass a plain dense tensor.")
+    if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
+        raise InputError(f"{describe_path(path)} is sparse or nested. Pass a plain dense tensor.")
+    if len(set(map(quantization_of, tensors))) > 1:
+        _refuse(path, "in scale or zero point")
 
 
 def _refuse(path: Path, how: str) -> NoReturn:

@@ -20,6 +20,7 @@ from fx2onnx.capture.inputs.examples import find_inputs
 from fx2onnx.capture.inputs.exported_program import dimensions_of, example_of
 from fx2onnx.capture.torchscript.interception import through_its_module
 from fx2onnx.core.errors import InputError
+from fx2onnx.core.op_schemas import bind
 from fx2onnx.core.pytree import leaves
 from fx2onnx.core.signature import Call, Dimension, Parameters, Signature
 
@@ -80,7 +81,8 @@ class Source:
 
     def is_training(self) -> bool:
         """Whether any of the model's modules is in training mode."""
-        return any(is_in_training_mode(module) for module in ModuleState(self.model).modules)
+        modules = ModuleState(self.model).modules
+        return any(is_in_training_mode(module) for module in modules if not _ignores_its_mode(module))
 
     def call_of(self, example: Any) -> Call:
         """A further call, given as `examples` takes it."""
@@ -172,6 +174,18 @@ class ExportedProgramSource(Source):
         }
 
 
+def _ignores_its_mode(module: nn.Module) -> bool:
+    """Whether this is what torch's quantization makes: in training mode, but fit only for inference."""
+    if isinstance(module, fx.GraphModule):  # PT2E's refuses `eval()`, and has the mode in its operators
+        calls = [node for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+        given = (bind(node.target, node.args, node.kwargs) for node in calls)  # type: ignore[arg-type]
+        is_quantized = any(node.target.namespace == "quantized_decomposed" for node in calls)  # type: ignore[union-attr]
+        return is_quantized and not any(call.get("train") or call.get("training") for call in given)
+    home = type(module).__module__
+    is_quantized = home.startswith("torch.ao.nn.") and ".quantized." in home
+    return type(module) in (nn.Module, nn.Identity) or (is_quantized and not getattr(module, "dropout", 0))
+
+
 def _form_of(model: Any) -> type[Source]:
     if isinstance(model, ExportedProgram):
         return ExportedProgramSource
@@ -203,12 +217,6 @@ def _require_traceable(model: Any) -> None:
         raise InputError(f"The TorchScript module has no forward. Pass one of its methods: {methods}.")
     if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, model.parameters())):
         raise InputError("The model has lazy layers with no weights yet. Run it once before exporting.")
-    for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
-        if type(module).__module__.startswith("torch.ao.nn.quantized") and hasattr(module, "_packed_params"):
-            raise InputError(
-                f"{name or 'The model'} is quantized for PyTorch's own kernels, which ONNX lacks. "
-                "Export the float model and quantize the file, or quantize with PT2E."
-            )
 
 
 def _unwrapped(model: Any) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 from fx2onnx.capture.environment.locations import Locator
 from fx2onnx.capture.environment.module_state import Weight
@@ -22,8 +22,10 @@ from fx2onnx.capture.tracer import aliasing
 from fx2onnx.capture.tracer.constants import is_constant, value_of
 from fx2onnx.capture.tracer.gradients import GradientCuts, StoredGradients
 from fx2onnx.capture.tracer.numpy_sharing import NumpySharing
+from fx2onnx.capture.tracer.quantized import Grid, Quantized, is_real_quantized
 from fx2onnx.capture.tracer.tensors import AliasLink, MaybeClobbered, Storage, Traced, View, ViewOp
 from fx2onnx.core.errors import Location, Problem, Refusal
+from fx2onnx.core.op_schemas import writes
 from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.pytree import flattened, map_nested
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic
@@ -77,6 +79,7 @@ class Tracer(TorchDispatchMode):
         self.weight_names: dict[tuple[Any, ...], str] = {}
         self.variable_weights: dict[str, TensorType] = {}  # state, which must not be taken for constant
         self.weights: dict[tuple[Any, ...], tuple[fx.Node, Traced]] = {}
+        self.unpacked: dict[Any, Any] = {}  # the plain tensors in quantized tensors and packed parameters
         self.decomposing: list[OpOverload] = []  # the operators being decomposed, outermost first
         self.numpy = NumpySharing(self)
         self.gradient_cuts, self.stored_gradients = GradientCuts(), StoredGradients()
@@ -96,6 +99,9 @@ class Tracer(TorchDispatchMode):
         self.operator_count += 1
         self.has_run_with_grad |= torch.is_grad_enabled()
         with torch._C.DisableTorchFunction():
+            if args and is_real_quantized(args[0]) and not writes(op):
+                with self:
+                    return op(self.quantized(args[0]), *args[1:], **(kwargs or {}))
             return self._dispatch(self, op, args, kwargs or {})
 
     @contextmanager
@@ -334,6 +340,15 @@ class Tracer(TorchDispatchMode):
             self._proxies[id(tensor)] = tensor, self._weight(real)
         return self._proxies[id(tensor)][1]
 
+    def quantized(self, real: torch.Tensor) -> Quantized:
+        """The proxy for a real quantized tensor."""
+        if id(real) not in self.unpacked:
+            with _disable_current_modes():
+                self.unpacked[id(real)] = real, real.int_repr()
+        levels = self.unpacked[id(real)][1]
+        self.weight_names[identity_of(levels)] = self.weight_names.get(identity_of(real), "")
+        return Quantized(self.traced(levels), Grid.of(real))
+
     def literal(self, tensor: torch.Tensor) -> Traced:
         """A new tensor with this content."""
         return self.results(
@@ -346,10 +361,14 @@ class Tracer(TorchDispatchMode):
                 "A tensor in vmap or a torch.func transform goes through a branch, a loop or Python data.",
                 "Keep that function to plain operators, such as torch.where.",
             )
-        if tensor.layout != torch.strided or tensor.is_quantized:
-            kind = "quantized" if tensor.is_quantized else "sparse"
+        if tensor.is_quantized:
             self.abort(
-                f"The model holds a {kind} tensor, which ONNX cannot.", "Store it as a plain dense tensor."
+                "A quantized tensor goes through a branch, a loop or a call that cannot take one.",
+                "Dequantize it first.",
+            )
+        if tensor.layout != torch.strided:
+            self.abort(
+                "The model holds a sparse tensor, which ONNX cannot.", "Store it as a plain dense tensor."
             )
         identity = identity_of(tensor)
         if identity not in self.weights:

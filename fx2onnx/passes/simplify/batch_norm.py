@@ -60,6 +60,8 @@ def fuse_batch_norm(g: Builder, node: ir.Node) -> Value | None:
     kinds = {step.op_type for step in steps}
     if layer is None or not (kinds & _SCALES and kinds & _SHIFTS) or not _can_absorb(layer):
         return None
+    if _dequantizer(layer) and not g.supports("DequantizeLinear", version=13):  # which gave it an axis
+        return None
 
     # A layer that is called twice gets one fused weight.
     fused = _FUSED.setdefault(inputs_of(layer)[1], {})
@@ -72,8 +74,12 @@ def fuse_batch_norm(g: Builder, node: ir.Node) -> Value | None:
         return _in_float32(g, result_of(layer), nodes[::-1]) if result.dtype.bitwidth == 16 else None
     g.origin = origin_of(layer)
     attributes = {name: value for name, value in attributes_of(layer).items() if name != "beta"}
-    op_type = "Gemm" if layer.op_type == "MatMul" else layer.op_type
-    return g.op(op_type, inputs_of(layer)[0], *fused[key], outputs=result.typed, **attributes)
+    op_type, (weight, bias) = "Gemm" if layer.op_type == "MatMul" else layer.op_type, fused[key]
+    if dequantize := _dequantizer(layer):
+        levels, _, zero = inputs_of(dequantize)
+        zeros = g.constant(np.broadcast_to(zero.const_value.numpy(), weight.dims))  # type: ignore[union-attr]
+        weight = g.DequantizeLinear(levels, weight, zeros, axis=0, outputs=result_of(dequantize).typed)
+    return g.op(op_type, inputs_of(layer)[0], weight, bias, outputs=result.typed, **attributes)
 
 
 @rules.rewrites("BatchNormalization")
@@ -135,16 +141,30 @@ def _as_step(node: ir.Node) -> tuple[Value, _Step] | None:
     return (x, _Step(node.op_type, (other,))) if is_per_channel else None
 
 
+def _dequantizer(layer: ir.Node) -> ir.Node | None:
+    """The DequantizeLinear of a convolution's weight, if it has one scale, or one for each channel."""
+    node = produced_by(inputs_of(layer)[1], "DequantizeLinear") if layer.op_type == "Conv" else None
+    if node is None or len(node.inputs) < 3 or any(x.const_value is None for x in inputs_of(node)):
+        return None
+    scale = inputs_of(node)[1]
+    return node if scale.rank == 0 or (scale.rank == 1 and attribute(node, "axis") == 0) else None
+
+
+def _scalable(layer: ir.Node) -> Value:
+    """What takes the factor of each channel: the layer's weight, or an integer weight's scale."""
+    return inputs_of(_dequantizer(layer) or layer)[1]
+
+
 def _can_absorb(layer: ir.Node) -> bool:
     if layer.op_type not in _LAYERS:
         return False
-    x, weight, bias = inputs_of(layer)[0], inputs_of(layer)[1], operand(layer, 2)
+    x, weight, bias = inputs_of(layer)[0], _scalable(layer), operand(layer, 2)
     if weight.const_value is None or (bias is not None and bias.const_value is None):
         return False
     # Beyond two axes, a product's features are last and BatchNorm's channels are not.
     if layer.op_type == "MatMul" and (x.rank, weight.rank) != (2, 2):
         return False
-    is_tied = any(consumer.op_type != layer.op_type for consumer in weight.consumers())
+    is_tied = any(consumer.op_type != layer.op_type for consumer in inputs_of(layer)[1].consumers())
     return weight.dtype.is_floating_point() and is_static(result_of(layer).dims[1]) and not is_tied
 
 
@@ -153,7 +173,7 @@ def _stays_in_range(layer: ir.Node, steps: Sequence[_Step]) -> bool:
 
     With an infinite scale, as for a deviation of 0, the products of one sum have both signs and give NaN.
     """
-    weight, bias = inputs_of(layer)[1], operand(layer, 2)
+    weight, bias = _scalable(layer), operand(layer, 2)
     op_type, attributes, channels = layer.op_type, attributes_of(layer), int(result_of(layer).dims[1])
     limits = torch.finfo(to_torch_dtype(weight.dtype))
     try:
@@ -163,6 +183,8 @@ def _stays_in_range(layer: ir.Node, steps: Sequence[_Step]) -> bool:
             is_finite = np.abs(scale) <= max(limits.max, np.finfo(np.float32).max)
             if not (is_finite.all() and (np.abs(old * scale + shift) <= limits.max).all()):
                 return False
+            if _dequantizer(layer):  # runtimes want its scales positive
+                return bool(((scale > 0) & (scale <= _LARGEST_UNCHECKED_SCALE)).all())
             if limits.bits > 16 and (np.abs(scale) <= _LARGEST_UNCHECKED_SCALE).all():
                 return True  # without reading the weight
             peaks = _channel_peaks(_read(weight, np.float32), op_type, attributes) * np.abs(scale)
@@ -184,7 +206,7 @@ def _channel_peaks(weight: np.ndarray, op_type: str, attributes: dict[str, Any])
 
 
 def _fused_parameters(g: Builder, layer: ir.Node, steps: Sequence[_Step]) -> tuple[Value, Value]:
-    weight, bias = inputs_of(layer)[1], operand(layer, 2)
+    weight, bias = _scalable(layer), operand(layer, 2)
     op_type, attributes, channels = layer.op_type, attributes_of(layer), int(result_of(layer).dims[1])
 
     def fused_weight() -> np.ndarray:
@@ -198,13 +220,16 @@ def _fused_parameters(g: Builder, layer: ir.Node, steps: Sequence[_Step]) -> tup
         old = 0.0 if bias is None else _read(bias, np.float64) * attributes.get("beta", 1.0)
         return (old * scale + shift).astype(weight.dtype.numpy())
 
-    name = WEIGHT_NAME.get(weight) or f"{origin_of(layer).step}.weight"
-    sibling = name.removesuffix("weight") + "bias"
+    stored = first_input(dequantize) if (dequantize := _dequantizer(layer)) else weight
+    name = WEIGHT_NAME.get(stored) or f"{origin_of(layer).step}.weight"
+    sibling, typed = name.removesuffix("weight") + "bias", weight.typed
+    if dequantize:
+        name, typed = f"{name}_scale", Type(weight.dtype, (channels,))
     bias_name = sibling if bias is None else WEIGHT_NAME.get(bias) or sibling
     bias_type = Type(weight.dtype, (channels,))
     if bias is not None:
         bias_type = replace(bias_type, dims=(*bias.dims[:-1], channels))
-    return lazy_weight(g, fused_weight, weight.typed, name), lazy_weight(g, fused_bias, bias_type, bias_name)
+    return lazy_weight(g, fused_weight, typed, name), lazy_weight(g, fused_bias, bias_type, bias_name)
 
 
 def _scale_and_shift(steps: Sequence[_Step], channels: int) -> tuple[np.ndarray, np.ndarray]:

@@ -39,12 +39,12 @@ def fold_literals(g: Builder, node: ir.Node) -> list[Value] | None:
     inputs = inputs_of(node)
     if any(value is not None and (value.const_value is None or value.is_weight) for value in inputs):
         return None
-    if not _can_evaluate(node) or not _is_worth_storing(node, _MOST_BYTES_ADDED):
+    if not can_evaluate(node) or not _is_worth_storing(node, _MOST_BYTES_ADDED):
         return None
     if node.op_type in ("Div", "Mod") and inputs[1].dtype.is_integer() and not inputs[1].literal.all():  # type: ignore[union-attr]
         return None
     try:
-        return [g.constant(array) for array in _evaluator(node)()]
+        return [g.constant(array) for array in evaluator_of(node)()]
     except (IndexError, ValueError):
         return None  # it fails at run time too, if its branch is ever taken
 
@@ -54,7 +54,7 @@ def fold_weights(g: Builder, node: ir.Node) -> list[Value] | None:
     """Replaces an operator on weights by lazy weights, unless the file would grow."""
     inputs = [value for value in inputs_of(node) if value is not None]
     weights = [value for value in inputs if value.is_weight]
-    if not weights or any(value.const_value is None for value in inputs) or not _can_evaluate(node):
+    if not weights or any(value.const_value is None for value in inputs) or not can_evaluate(node):
         return None
     steps = 1 + _steps_behind(weights)
     is_shared = not all(_is_only_consumed_by(weight, node) for weight in weights)
@@ -67,7 +67,7 @@ def fold_weights(g: Builder, node: ir.Node) -> list[Value] | None:
     name = WEIGHT_NAME.of(weights[0])
     if is_shared or len(weights) > 1 or math.prod(result_of(node).dims) != math.prod(weights[0].dims):
         name = f"{name}.{origin_of(node).step or 'folded'}"
-    evaluate = _evaluator(node)
+    evaluate = evaluator_of(node)
 
     def lazy_result(index: int, old: Value) -> Value:
         return lazy_weight(g, lambda: evaluate()[index], old.typed, name, steps)
@@ -88,12 +88,12 @@ def fold_widened_weights(g: Builder, node: ir.Node) -> Value | None:
                 return None
             else:
                 nodes.append(producer)
-    if not weights or not all(map(is_used_once, weights)) or not all(map(_can_evaluate, nodes)):
+    if not weights or not all(map(is_used_once, weights)) or not all(map(can_evaluate, nodes)):
         return None
     steps, result = len(nodes) + _steps_behind(weights), result_of(node)
     if steps > _MOST_LAZY_STEPS or result.typed != weights[0].typed:
         return None
-    evaluate = _evaluator(node)
+    evaluate = evaluator_of(node)
     return lazy_weight(g, lambda: evaluate()[0], result.typed, WEIGHT_NAME.of(weights[0]), steps)
 
 
@@ -130,11 +130,13 @@ class _LazyArray(ir.LazyTensor):
         return ir.Tensor(contiguous(self.numpy()), self.dtype).tobytes()  # which packs 4-bit types
 
 
-def _can_evaluate(node: ir.Node) -> bool:
+def can_evaluate(node: ir.Node) -> bool:
     """Whether NumPy gives what a runtime would.
 
     Not for 8-bit floats, which saturate, packed dtypes, or float ranges, which runtimes round apart.
     """
+    if node.op_type not in EVALUATORS or not is_rewritable(node):
+        return False
     for value in (*inputs_of(node), *outputs_of(node)):
         if value is not None and value.dtype.bitwidth < (16 if value.dtype.is_floating_point() else 8):
             return False
@@ -145,7 +147,7 @@ def _can_evaluate(node: ir.Node) -> bool:
     )
 
 
-def _evaluator(node: ir.Node) -> Callable[[], list[np.ndarray]]:
+def evaluator_of(node: ir.Node) -> Callable[[], list[np.ndarray]]:
     """Computes the node's results, also after it is gone."""
     function, types = EVALUATORS[node.op_type], [value.typed for value in outputs_of(node)]
     loaders = [_loader(value) for value in node.inputs]
@@ -171,7 +173,7 @@ def _loader(value: ir.Value | None) -> Callable[[], np.ndarray | None]:
         return value.const_value.numpy
     producer = value.producer()
     assert producer is not None
-    evaluate = _evaluator(producer)
+    evaluate = evaluator_of(producer)
     return lambda: evaluate()[0]
 
 

@@ -126,6 +126,7 @@ EVALUATORS: dict[str, Callable[..., Any]] = {
     "Pow": _power,
     "Range": _range,
     "Reciprocal": _rounded_once(np.reciprocal),
+    "ReduceL1": _reduction(lambda x, **options: _sum(np.abs(x), **options)),
     "ReduceL2": _reduction(lambda x, **options: np.sqrt(_sum(np.square(x, dtype=np.float64), **options))),
     "ReduceMax": _reduction(np.max),
     "ReduceMin": _reduction(np.min),

@@ -9,6 +9,7 @@ import torch
 
 from fx2onnx.core.pytree import leaves, map_leaves
 from fx2onnx.core.signature import Call, Input
+from fx2onnx.core.tensors import as_levels, quantization_of
 from fx2onnx.verification.calls.roles import Role
 from fx2onnx.verification.compare.reference import ReferenceModel
 
@@ -101,7 +102,9 @@ class OtherValues:
                 continue
             if role.rows and not any(x.is_floating_point() or x.dtype == torch.bool for x in tensors):
                 yield from self._across_the_table(entry, role.rows, tensors[0].numel())
-            elif not any(x.any() for x in tensors):  # zeros hide every weight that they are multiplied by
+            elif not any(
+                as_levels(x).any() for x in tensors
+            ):  # zeros hide every weight that they are multiplied by
                 top = 1 if tensors[0].is_floating_point() else _SMALL_COUNT
                 call = self.changed(self._first, [entry], _uniform(top))
                 yield [Variant(f"{entry.name} at random", call)]
@@ -151,6 +154,8 @@ def _changed(leaf: Any, change: Change, rows: int | None) -> Any:
     if not isinstance(leaf, torch.Tensor):
         as_tensor = torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
         return _changed(as_tensor, change, rows).item()
+    if grid := quantization_of(leaf):
+        return torch.quantize_per_tensor(_changed(leaf.dequantize(), change, None), *grid, leaf.dtype)
     wide = change(leaf.detach().to("cpu", torch.complex128 if leaf.is_complex() else torch.float64))
     if not (leaf.is_floating_point() or leaf.is_complex()):
         info = None if leaf.dtype == torch.bool else torch.iinfo(leaf.dtype)

@@ -14,12 +14,18 @@ from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.pytree import leaves
 from fx2onnx.core.signature import Call, Signature, default_name
+from fx2onnx.core.tensors import as_levels
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.verification.compare.replay import Replay
 from fx2onnx.verification.compare.signs import AdoptingVectors
 from fx2onnx.verification.compare.supervision import Overrun, Supervisor
 from fx2onnx.verification.compare.symbolics import SymbolicParts
-from fx2onnx.verification.compare.variation import PERTURBED_RUNS, perturbed_leaves, perturbing_layers
+from fx2onnx.verification.compare.variation import (
+    PERTURBED_RUNS,
+    PerturbingLevels,
+    perturbed_leaves,
+    perturbing_layers,
+)
 
 
 class Rejection(Exception):
@@ -68,7 +74,9 @@ class ReferenceModel:
     def run_perturbed(self, call: Call) -> list[ReferenceResult]:
         """A few runs with a rounding error added to each input, and to the result of each layer."""
         generator, references = torch.Generator().manual_seed(0), []
-        with perturbing_layers(self.source.model, generator):
+        is_quantized = self.conversion is not None and self.conversion.captured.has_quantized_layers
+        levels = PerturbingLevels(generator) if is_quantized else nullcontext()
+        with perturbing_layers(self.source.model, generator), levels:
             for _ in range(PERTURBED_RUNS):
                 try:
                     references.append(self.run(perturbed_leaves(call, generator)))
@@ -104,7 +112,10 @@ class ReferenceModel:
         of_tensors = [path for path, leaf in found.items() if isinstance(leaf, torch.Tensor)]
         paths = captured.result_paths if captured else of_tensors
         further = [default_name(path) for path in of_tensors if path not in paths]
-        outputs, names = [*map(found.get, paths), *state], list(map(default_name, paths))
+        outputs, names = (
+            [*(as_levels(found.get(path)) for path in paths), *state],
+            list(map(default_name, paths)),
+        )
         return ReferenceResult(outputs, names, further, supervisor.drew_random_numbers, supervisor.calls)
 
     def _vectors_for(self, call: Call) -> AbstractContextManager[Any]:

@@ -5,13 +5,18 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.capture.environment.script_state import is_scripted
+from fx2onnx.core.op_schemas import writes
 from fx2onnx.core.pytree import map_leaves
+from fx2onnx.core.tensors import quantization_of
 
 PERTURBED_RUNS = 4  # runs that it takes to see how far rounding moves a result
 _ROUNDING_ERRORS = 2
+_ELEMENTS_PER_MOVED_LEVEL, _FEWEST_MOVED_LEVELS = 256, 4
+_ROUNDING_NAMES = ("avg_pool", "mean", "bilinear")  # of aten's quantized kernels
 
 
 def resized(example: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
@@ -53,6 +58,26 @@ def perturbing_layers(model: Any, generator: torch.Generator) -> Iterator[None]:
                     module.register_forward_hook(lambda _, __, y: perturbed_leaves(y, generator))
                 )
         yield
+
+
+class PerturbingLevels(TorchDispatchMode):
+    """Moves a few results of each integer kernel to the next level, as another kernel's rounding does."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        rounds = op.namespace == "quantized" or any(name in op._opname for name in _ROUNDING_NAMES)
+        if not rounds or writes(op) or not (grid := quantization_of(result)) or not result.numel():
+            return result
+        count = max(result.numel() // _ELEMENTS_PER_MOVED_LEVEL, _FEWEST_MOVED_LEVELS)
+        steps = torch.zeros(result.numel(), dtype=torch.float32)
+        moved = torch.randint(len(steps), (count,), generator=self._generator)
+        steps[moved] = torch.randint(2, (count,), generator=self._generator) * 2.0 - 1
+        values = result.dequantize() + steps.view(result.shape) * grid[0]
+        return torch.quantize_per_tensor(values, *grid, result.dtype)
 
 
 def _scaled(tensor: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
