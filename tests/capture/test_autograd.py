@@ -181,5 +181,5 @@ def test_a_gradient_that_is_stored_in_a_loop_is_refused():
                 (row * leaf).sum().backward()
         return leaf.grad
 
-    with pytest.raises(fx2onnx.CaptureError, match="torch.autograd.grad"):
+    with pytest.raises(fx2onnx.CaptureError, match=r"torch\.autograd\.grad"):
         check_rows(two_layers(forward))

@@ -15,9 +15,9 @@ aten = torch.ops.aten
 
 _COPIES = "alias clone contiguous detach"
 _MOVES = """
-    _unsafe_view channel_shuffle chunk expand flatten flip index index_select movedim narrow permute pixel_shuffle
-    pixel_unshuffle repeat reshape select slice split split_with_sizes squeeze swapaxes t transpose unbind
-    unflatten unfold unsqueeze view
+    _unsafe_view channel_shuffle chunk expand flatten flip index index_select movedim narrow permute
+    pixel_shuffle pixel_unshuffle repeat reshape select slice split split_with_sizes squeeze swapaxes t
+    transpose unbind unflatten unfold unsqueeze view
 """
 _POOLS = [
     f"{kind}_pool{rank}d"
@@ -25,9 +25,9 @@ _POOLS = [
     for rank in "123"
 ]
 _ON_VALUES = """
-    _upsample_nearest_exact2d _upsample_nearest_exact3d cat concat constant_pad_nd eq ge gt le lt masked_fill max
-    mean min ne pad reflection_pad1d reflection_pad2d sort stack topk upsample_bilinear2d upsample_nearest1d
-    upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d cat concat constant_pad_nd eq ge gt le lt
+    masked_fill max mean min ne pad reflection_pad1d reflection_pad2d sort stack topk upsample_bilinear2d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d
 """
 
 

@@ -24,7 +24,7 @@ _BYTES = (DType.INT8, DType.UINT8)
 
 
 def fold_fake_quantization(g: Builder) -> None:
-    """Stores the levels of each weight that the model rounds in every call, as in quantization-aware training."""
+    """Stores the levels of each weight that the model rounds in every call, as fake quantizers do."""
     for node in [node for node in g.model.graph.all_nodes() if _rounds(node)]:
         steps = _steps_from_weights(node) if node.graph is not None else []
         weights = [x for step in [*steps, node] for x in inputs_of(step) if x is not None and x.is_weight]
