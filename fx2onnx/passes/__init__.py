@@ -9,6 +9,7 @@ from fx2onnx.passes.expansions import apply_expansions
 from fx2onnx.passes.fusions import apply_fusions
 from fx2onnx.passes.legalize.dtypes import legalize_dtypes
 from fx2onnx.passes.legalize.opsets import legalize_opset
+from fx2onnx.passes.quantization import given_blocks
 from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.passes.simplify import (
     batch_norm,
@@ -57,6 +58,7 @@ def simplify(g: Builder) -> None:
 
 def fuse(g: Builder) -> None:
     """Replaces spelt-out attention, norms and activations by the operators that the target has for them."""
+    given_blocks.rules(g)
     if apply_fusions(g):
         # Each layer has prepared the same tables and masks for itself.
         eliminate_common_subexpressions(g)

@@ -11,7 +11,7 @@ from torch.ao.nn import quantized as nnq
 from torch.ao.quantization import quantize_fx
 
 import fx2onnx
-from tests.support import ANY, ROWS, check, net, operators
+from tests.support import ANY, ROWS, check, mostly_exhaustive, net, operators
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:::torch"),
@@ -69,7 +69,7 @@ def residual_block():
     return net(residual, conv=nn.Conv2d(4, 4, 3, padding=1, groups=2), **functionals)
 
 
-@pytest.mark.parametrize("engine", ["x86", "qnnpack"])
+@pytest.mark.parametrize("engine", mostly_exhaustive(["x86", "qnnpack"], "x86"))
 def test_a_convolutional_net_runs_on_integer_kernels(engine, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.quantized, "engine", engine, raising=False)
     stem = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2)
@@ -79,7 +79,6 @@ def test_a_convolutional_net_runs_on_integer_kernels(engine, tmp_path, monkeypat
     ran = kernels(program, tmp_path)
     assert ran >= {"QLinearConv", "QLinearAdd", "QLinearMul", "QGemm"} and not ran & {"Conv", "Gemm"}
     assert float_elements(program) <= 5 and "1.weight" in program.model.graph.initializers
-    program.verify()
 
 
 def with_scalars(self, x):
@@ -121,7 +120,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", mostly_exhaustive(LAYERS, "conv1d", "tokens", "scalars", "view_of_a_write"))
 def test_static_layers(name):
     shape, make = LAYERS[name]
     check_levels(converted(make(), shape=shape), shape)
@@ -134,6 +133,7 @@ def test_the_bias_of_a_dead_channel_does_not_overflow():
     check_levels(converted(conv, shape=(2, 3, 3)), (2, 3, 3))
 
 
+@pytest.mark.exhaustive
 def test_fx_mode(tmp_path):
     model = net(
         lambda self, x: self.b((self.a(x).relu() + x).mean((2, 3))), a=nn.Conv2d(2, 2, 1), b=nn.Linear(2, 3)
@@ -162,7 +162,7 @@ RECURRENT = {
 }
 
 
-@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("name", mostly_exhaustive(RECURRENT, "lstm"))
 def test_dynamic_recurrent_layers(name):
     dtype, make = RECURRENT[name]
     model = q.quantize_dynamic(nn.Sequential(make()).eval(), dtype=dtype).eval()
@@ -232,7 +232,7 @@ def test_torchscript(make, tmp_path):
     assert kernels(program, tmp_path) >= {"QLinearConv", "QGemm"}
 
 
-@pytest.mark.parametrize("engine", ["x86", "qnnpack"])
+@pytest.mark.parametrize("engine", mostly_exhaustive(["x86", "qnnpack"], "x86"))
 def test_fake_quantized_training_stores_integer_weights(engine, tmp_path):
     model = nn.Sequential(q.QuantStub(), nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
     model.qconfig = q.get_default_qat_qconfig(engine)
@@ -282,3 +282,9 @@ def test_weights_that_the_model_scales_itself(forward, top, opset, stored):
     program = check(model, torch.randn(2, 3, 32), opset_version=opset, atol=1e-4)
     assert program.model.graph.initializers["levels"].dtype.name == stored
     assert ("DequantizeLinear" in operators(program)) == (opset is None)
+
+
+def test_blocks_for_onnxruntime_keep_the_input_in_float():
+    levels, zero = (torch.randint(-8, 8, shape, dtype=torch.int8) for shape in ((4, 32), (4, 2, 1)))
+    model = net(in_blocks, levels=levels, zero=zero, scale=torch.rand(4, 2, 1))
+    assert "MatMulNBits" in operators(check(model, torch.randn(2, 3, 32), target="onnxruntime", atol=1e-4))

@@ -18,7 +18,7 @@ CALLS = [
     *((name, [data, data[1]], {}) for name in ON_TWO.split() for data in (REALS, WHOLE)),
     *((name, [TRUTHS, TRUTHS[0]], {}) for name in ("And", "Or", "Xor")),
     *((f"Bitwise{name}", [WHOLE, WHOLE[0]], {}) for name in ("And", "Or", "Xor")),
-    *((f"Reduce{name}", [REALS, [-1]], {"keepdims": 0}) for name in ("L2", "Max", "Min", "Sum")),
+    *((f"Reduce{name}", [REALS, [-1]], {"keepdims": 0}) for name in ("L1", "L2", "Max", "Min", "Sum")),
     ("BitwiseNot", [WHOLE], {}),
     ("Cast", [REALS], {"to": DType.INT32}),
     ("Cast", [WHOLE * 50], {"to": DType.UINT8}),

@@ -138,6 +138,8 @@ class TransposedMatrix(StandardMatrix):
 class ContribMatrix(BlockMatrix):
     """MatMulNBits and GatherBlockQuantized, which read the same bytes."""
 
+    accuracy_level = _INT8_KERNELS
+
     @staticmethod
     def bytes_of(stored: StoredMatrix, dtype: DType) -> int:
         zeros = -(-stored.blocks // 2) if stored.bits == 4 else 0
@@ -152,7 +154,7 @@ class ContribMatrix(BlockMatrix):
             (*x.dims[:-1], stored.rows),
             K=stored.columns,
             N=stored.rows,
-            accuracy_level=_INT8_KERNELS,
+            accuracy_level=self.accuracy_level,
         )
 
     def rows_at(self, indices: Value) -> Value:
