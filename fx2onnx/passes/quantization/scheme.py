@@ -21,6 +21,7 @@ class Format(NamedTuple):
     name: str  # such as "int4"
     bytes: int
     error: float  # relative: of the layer's own result on the calibration data, or else of its weight
+    slowdown: float = 0.0  # beside the narrowest format, as a share of the model's time
 
 
 class Calibrator(Protocol):
@@ -53,8 +54,12 @@ class Scheme(ABC):
     Each build has nodes and values of its own, so a scheme keeps what it learns by `Layer` or by `KEY`.
     """
 
-    # The share by which the file may grow, unasked, to widen the layers that hurt most.
+    # The share by which size and time together may grow, unasked, to widen the layers that hurt most.
     spare = 0.0
+    # The share of the budget within which an error is not worth that, nor the search for it.
+    negligible = 0.0
+    # Whether it only looks for overflow, and so is shown the held-out calls or the examples too.
+    fits_on_all_calls = False
 
     def __init__(self, settings: Quantization) -> None:
         self.settings = settings

@@ -70,7 +70,8 @@ class Quantizer:
         self._scheme = choose_scheme(g, settings, bool(calls.calibration))
         self._layers = self._scheme.layers(g)
         free = _without_kept(self._layers, settings.keep)
-        formats = self._scheme.fit(g, free, GraphCalibrator(draft, calls.calibration))
+        fitted = [*calls.calibration, *(calls.measured if self._scheme.fits_on_all_calls else ())]
+        formats = self._scheme.fit(g, free, GraphCalibrator(draft, fitted))
         self._ladders = {layer: formats[layer] for layer in free if formats.get(layer)}
 
     def run(self, float_model: ir.Model, *, measures: bool) -> tuple[ir.Model, Pass, Quantized]:
@@ -104,14 +105,19 @@ class Quantizer:
                 Problem(f"{what}, more than max_size", None, "Allow more, or use fewer bits.")
             )
         is_asked = settings.max_error is not None or settings.max_size is not None
-        if not self._ladders or not (is_asked or self._calls.calibration):
+        if not self._ladders or not (is_asked or self._calls.calibration or self._scheme.fits_on_all_calls):
             return narrowest
         spends = settings.max_error is None and (settings.max_size is not None or self._scheme.spare > 0)
-        if self._error_of(narrowest) <= self._budget and not spends:
+        enough = self._budget * (1 if not spends else 0 if is_asked else self._scheme.negligible)
+        if self._error_of(narrowest) <= enough:
             return narrowest
 
         steps = self._affordable(self._ranked_steps(), room)
-        taken = [] if not spends else steps if is_asked else self._unasked(steps, narrowest.size)
+        taken = []
+        if spends and is_asked:
+            taken = self._affordable(search.steps_within(steps, room, counts_time=True), room)
+        elif spends:
+            taken = self._unasked(steps, narrowest.size)
         if self._error_of(self._candidate(taken)) > self._budget:
             rest = [step for step in steps if step not in taken]
             taken += search.fewest_steps(
@@ -132,7 +138,7 @@ class Quantizer:
             g, self._scheme, narrowest, self._calls.calibration or self._calls.measured
         )
         self._losses = {layer: self._judge.metric.loss(errors[layer]) for layer in self._ladders}
-        return search.ranked_steps(self._ladders, self._losses)
+        return search.ranked_steps(self._ladders, self._losses, self._candidate([]).size)
 
     def _affordable(self, steps: list[search.Step], room: float) -> list[search.Step]:
         """The best steps that fit. A step counts its weights only, so the file is sized to be sure."""
@@ -144,7 +150,7 @@ class Quantizer:
         return fitting
 
     def _unasked(self, steps: list[search.Step], size: int) -> list[search.Step]:
-        spare = search.steps_within(steps, self._scheme.spare * size)
+        spare = search.steps_within(steps, self._scheme.spare * size, counts_time=True)
         return search.steps_that_pay(spare, size, sum(self._losses.values()))
 
     def _candidate(self, steps: Sequence[search.Step]) -> _Candidate:
@@ -170,7 +176,7 @@ class Quantizer:
         total, reports = sum(losses.values()), []
         for layer in self._layers:
             unchanged = Format(UNCHANGED, layer.float_bytes, 0.0)
-            name, size, error = chosen.formats.get(layer, unchanged)
+            name, size, error, _ = chosen.formats.get(layer, unchanged)
             reports.append(
                 LayerReport(
                     layer.location.module,

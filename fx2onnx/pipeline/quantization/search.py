@@ -1,4 +1,4 @@
-"""Chooses the layers to keep wider: those that take away most error for their bytes."""
+"""Chooses the layers to keep wider: those that take away most error for their bytes and time."""
 
 import bisect
 import itertools
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fx2onnx.passes.quantization.layers import Layer
 from fx2onnx.passes.quantization.scheme import Format
 
-# Unasked, a step must lower the loss by this many times the share by which it raises the size.
+# Unasked, a step must lower the loss by this many times the share by which it raises size and time.
 _LEAST_RETURN = 2.0
 
 
@@ -19,10 +19,13 @@ class Step(NamedTuple):
     layer: Layer
     to: Format | None
     bytes: int  # added
+    cost: float  # those, and the time that it adds: 1% of it counts as 1% of the file
     gain: float  # the loss that it takes away
 
 
-def ranked_steps(ladders: Mapping[Layer, Sequence[Format]], losses: Mapping[Layer, float]) -> list[Step]:
+def ranked_steps(
+    ladders: Mapping[Layer, Sequence[Format]], losses: Mapping[Layer, float], size: int
+) -> list[Step]:
     """All steps, best first. `losses` are those of the narrowest formats, and others follow in proportion."""
     ranked = []
     for layer, formats in ladders.items():
@@ -36,28 +39,31 @@ def ranked_steps(ladders: Mapping[Layer, Sequence[Format]], losses: Mapping[Laye
         ]
         sizes = [*(option.bytes for option in formats), layer.float_bytes]
         for index, to in enumerate([*formats[1:], None]):
-            step = Step(layer, to, sizes[index + 1] - sizes[index], left[index] - left[index + 1])
-            worth = min(worth, step.gain / max(step.bytes, 1))  # so that a layer's steps stay in order
+            added = sizes[index + 1] - sizes[index]
+            slowdown = 0.0 if to is None else to.slowdown - formats[index].slowdown
+            step = Step(layer, to, added, added + slowdown * size, left[index] - left[index + 1])
+            worth = min(worth, step.gain / max(step.cost, 1))  # so that a layer's steps stay in order
             ranked.append((worth, step))
     return [step for _, step in sorted(ranked, key=lambda pair: -pair[0])]
 
 
-def steps_within(steps: Sequence[Step], room: float) -> list[Step]:
+def steps_within(steps: Sequence[Step], room: float, *, counts_time: bool = False) -> list[Step]:
     """The best steps that add no more than this many bytes together."""
     taken, blocked = [], set()
     for step in steps:
-        if step.bytes > room or step.layer in blocked:
+        price = step.cost if counts_time else step.bytes
+        if price > room or step.layer in blocked:
             blocked.add(step.layer)
         else:
             taken.append(step)
-            room -= step.bytes
+            room -= price
     return taken
 
 
 def steps_that_pay(steps: Sequence[Step], size: int, loss: float) -> list[Step]:
-    """The first steps, as long as each is worth its bytes to a file of this size and loss."""
+    """The first steps, as long as each is worth its cost to a file of this size and loss."""
     for count, step in enumerate(steps):
-        if step.gain <= 0 or step.gain * size < _LEAST_RETURN * loss * step.bytes:
+        if step.gain <= 0 or step.gain * size < _LEAST_RETURN * loss * step.cost:
             return list(steps[:count])
         size, loss = (
             size + step.bytes,
@@ -69,7 +75,7 @@ def steps_that_pay(steps: Sequence[Step], size: int, loss: float) -> list[Step]:
 def fewest_steps(steps: Sequence[Step], is_enough: Callable[[Sequence[Step]], bool]) -> list[Step]:
     """About the fewest first steps that are enough, or all if none are. Each test runs a graph."""
     # 32 counts are told apart, so five tests do. They lie closer where few bytes are added.
-    added = list(itertools.accumulate(max(step.bytes, 1) for step in steps))
+    added = list(itertools.accumulate(max(step.cost, 1) for step in steps))
     counts = (
         sorted({bisect.bisect_right(added, added[-1] * (n / 32) ** 2) for n in range(1, 33)} - {0})
         if added
