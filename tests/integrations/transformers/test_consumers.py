@@ -1,8 +1,6 @@
 """Real models in real runtimes. These download, so they run only with `-m hub` or `-m consumers`."""
 
 import json
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -79,20 +77,9 @@ def test_onnxruntime_genai_generates(chat):
     assert list(generator.get_sequence(0)[ids.shape[1] :]) == expected
 
 
-@pytest.fixture(scope="module")
-def javascript(tmp_path_factory):
-    if shutil.which("npm") is None:
-        pytest.skip("transformers.js needs Node.js")
-    project = tmp_path_factory.mktemp("javascript")
-    install = ["npm", "install", "--prefix", project, "--ignore-scripts", "@huggingface/transformers"]
-    subprocess.run(install, check=True)
-    (project / "run.mjs").write_text(IN_JAVASCRIPT)
-
-    def run(task, folder, text, **options):
-        command = ["node", project / "run.mjs", task, folder, text, json.dumps(options)]
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-
-    return run
+@pytest.fixture
+def javascript(node):
+    return lambda task, folder, text, **options: node(IN_JAVASCRIPT, task, folder, text, json.dumps(options))
 
 
 @pytest.mark.consumers
@@ -109,6 +96,15 @@ def test_transformers_js_translates(javascript, tmp_path):
         "text2text-generation", tmp_path, "translate English to German: The house is small."
     )
     assert result["generated_text"] == "Das Haus ist klein."
+
+
+@pytest.mark.consumers
+@torch.no_grad()
+def test_transformers_js_reads_float16_as_numbers(javascript, tmp_path):
+    fx2onnx.export_pretrained(SENTENCES, tmp_path, dtype="float16", verify=False)
+    batch = transformers.AutoTokenizer.from_pretrained(SENTENCES)(PROMPTS[0], return_tensors="pt")
+    expected = transformers.AutoModel.from_pretrained(SENTENCES)(**batch)[0]
+    np.testing.assert_allclose(javascript("feature-extraction", tmp_path, PROMPTS[0]), expected, atol=0.05)
 
 
 def in_openvino(path, inputs):

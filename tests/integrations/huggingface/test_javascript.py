@@ -1,0 +1,80 @@
+"""Small models of each kind in transformers.js, which is given their tensors."""
+
+import json
+
+import pytest
+import torch
+
+import fx2onnx
+from fx2onnx.serialization import folder
+from tests.integrations.transformers.tiny import tiny
+
+pytestmark = [pytest.mark.consumers, pytest.mark.usefixtures("in_a_folder")]
+
+SCRIPT = """
+import * as library from "@huggingface/transformers";
+const [loader, folder, call, output] = process.argv.slice(2);
+library.env.allowRemoteModels = false;
+const inputs = {};
+for (const [name, [type, data, shape]] of Object.entries(JSON.parse(call)))
+    inputs[name] = new library.Tensor(type, type == "int64" ? data.map(BigInt) : data.map(Number), shape);
+const model = await library[loader].from_pretrained(folder);
+const settings = { max_new_tokens: 6, do_sample: false, eos_token_id: -1 };
+const result = output ? (await model(inputs))[output] : await model.generate({ ...inputs, ...settings });
+console.log(JSON.stringify(result.tolist(), (_, item) => (typeof item == "bigint" ? Number(item) : item)));
+"""
+PIXELS = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+IDS = torch.tensor([[5, 9, 48, 48, 48, 48, 7]])
+TEXT = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
+TILES = {"pixel_values": PIXELS[None], "pixel_attention_mask": torch.ones(1, 1, 16, 16).bool()}
+
+
+@pytest.fixture
+def in_javascript(node, tmp_path):
+    def run(model, loader, call, output="", **options):
+        model.save_pretrained("source")
+        fx2onnx.export_pretrained("source", "out", verify=False, **options)
+        tensors = {
+            name: [str(t.dtype).removeprefix("torch."), t.flatten().tolist(), t.shape]
+            for name, t in call.items()
+        }
+        return torch.tensor(node(SCRIPT, loader, tmp_path / "out", json.dumps(tensors), output))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "head", "call", "output"),
+    [
+        ("clip", None, TEXT | {"pixel_values": PIXELS}, "logits_per_image"),
+        ("segformer", "SemanticSegmentation", {"pixel_values": PIXELS}, "logits"),
+    ],
+)
+@torch.no_grad()
+def test_one_call(kind, head, call, output, in_javascript):
+    actual = in_javascript(
+        model := tiny(kind, head), f"AutoModelFor{head}" if head else "AutoModel", call, output
+    )
+    torch.testing.assert_close(actual, model(**call)[output], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "head", "loader", "call", "dtype"),
+    [
+        ("idefics3", "ImageTextToText", "AutoModelForImageTextToText", TEXT | TILES, "float32"),
+        (
+            "vision-encoder-decoder",
+            "ImageTextToText",
+            "AutoModelForVision2Seq",
+            {"pixel_values": PIXELS},
+            "float32",
+        ),
+        ("llama", "CausalLM", "AutoModelForCausalLM", TEXT, "float16"),
+    ],
+)
+def test_generation_with_split_weights(kind, head, loader, call, dtype, in_javascript, monkeypatch):
+    monkeypatch.setattr(folder, "_LARGEST_FILE", 16_000)
+    model = tiny(kind, head)
+    model.generation_config.decoder_start_token_id = 1
+    expected = model.generate(**call, max_new_tokens=6, do_sample=False, eos_token_id=None)
+    assert in_javascript(model, loader, call, dtype=dtype).tolist() == expected.tolist()
