@@ -6,10 +6,10 @@ from typing import Any
 
 from fx2onnx.api.program import Program
 from fx2onnx.integrations.huggingface.components import Programs
+from fx2onnx.integrations.huggingface.pooling import copy_sentence_modules
 from fx2onnx.integrations.huggingface.repository import SENTENCE_MODULES, update_json
 from fx2onnx.integrations.transformers.graphs import MODEL
 from fx2onnx.integrations.transformers.loading import Pretrained
-from fx2onnx.integrations.transformers.pooling import copy_sentence_modules
 
 _USUAL_CONTEXT = 2048
 _SEARCH_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")

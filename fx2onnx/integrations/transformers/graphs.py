@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fx2onnx.integrations.huggingface.components import Component, Example
+from fx2onnx.integrations.huggingface.pooling import sentence_head
 from fx2onnx.integrations.huggingface.repository import SENTENCE_MODULES
 from fx2onnx.integrations.transformers.decoders import cached_decoder, cross_attending_decoder, encoder_of
 from fx2onnx.integrations.transformers.examples import MakeExample, example_for
 from fx2onnx.integrations.transformers.image_inputs import texts_and_images
 from fx2onnx.integrations.transformers.inputs import BATCH, noise
 from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
-from fx2onnx.integrations.transformers.pooling import sentence_head
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
 VISION_ENCODER = "vision_encoder.onnx"

@@ -15,9 +15,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from fx2onnx.capture.environment.module_state import ModuleState
 from fx2onnx.core.errors import InputError, Problem, WarningKind
 from fx2onnx.core.warning import warn
+from fx2onnx.integrations.huggingface.adapters import Adapter
 from fx2onnx.integrations.huggingface.components import Component, Example
 from fx2onnx.integrations.huggingface.repository import Repository, bad_model
-from fx2onnx.integrations.transformers.adapters import Adapter
 from fx2onnx.integrations.transformers.buffers import computed_buffers
 from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
 

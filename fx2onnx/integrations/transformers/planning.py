@@ -9,10 +9,10 @@ import transformers
 
 from fx2onnx.core.errors import InputError, Problem, WarningKind
 from fx2onnx.core.warning import warn
+from fx2onnx.integrations.huggingface.adapters import Adapter
 from fx2onnx.integrations.huggingface.components import FolderPlan
 from fx2onnx.integrations.huggingface.extras import import_extra
 from fx2onnx.integrations.huggingface.repository import ADAPTER_SETTINGS, SENTENCE_MODULES, Repository
-from fx2onnx.integrations.transformers.adapters import Adapter
 from fx2onnx.integrations.transformers.auxiliary_files import write_auxiliary_files
 from fx2onnx.integrations.transformers.calibration import calibration_calls
 from fx2onnx.integrations.transformers.loading import (
