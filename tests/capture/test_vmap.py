@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
 from tests.support import ANY, ROWS, check
 
@@ -45,3 +46,13 @@ def test_gradients_flow_through_a_join():
         return torch.vmap(lambda t: torch.stack([t * t, 3 * t]))(x).sum()
 
     check(lambda x: torch.func.grad(total)(x), torch.rand(3), torch.rand(3))
+
+
+def test_a_table_indexed_by_mapped_scalars():
+    """As transformers builds the masks of vision-language models."""
+
+    def forward(x):
+        with TransformGetItemToIndex():
+            return torch.vmap(lambda i: x[i, i % 2])(torch.arange(x.shape[0]))
+
+    check(forward, torch.arange(6.0).view(3, 2), torch.arange(10.0).view(5, 2), dynamic_shapes=(ROWS,))

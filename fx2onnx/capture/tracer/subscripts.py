@@ -11,6 +11,9 @@ from fx2onnx.core.symbolic import SYMBOLIC_TYPES
 
 def getitem(x: Tensor, index: Any) -> Tensor:
     """As `x[index]`."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if all(isinstance(part, Tensor) for part in parts) and any(map(_is_mapped_scalar, parts)):
+        return torch.ops.aten.index(x, list(parts))
     return Tensor.__getitem__(*_prepared(x, index))
 
 
@@ -54,6 +57,11 @@ def _plain(part: Any) -> Any:
         isinstance(n, Tensor) and n.ndim for n in part
     )
     return tensor_of(part) if is_list_of_numbers and is_traced_data(part) else part
+
+
+def _is_mapped_scalar(part: Tensor) -> bool:
+    """Whether it is a 0-d tensor under vmap, which stands for many numbers and so has no `item`."""
+    return not part.ndim and torch._C._functorch.is_batchedtensor(part)
 
 
 def _axes_taken(part: Any) -> int:

@@ -106,10 +106,12 @@ def _completed(
         ids = call[main]
         mask = call.get("attention_mask", torch.ones_like(ids))
         call = {"token_type_ids": torch.zeros_like(ids), **decoder_inputs(model, ids, mask), **call}
-    return _with_empty_state(example, call, len(call[main]))
+    return with_empty_state(example, call, len(call[main]))
 
 
-def _with_empty_state(example: Example, call: Mapping[str, Any], batch: int) -> dict[str, Any]:
+def with_empty_state(example: Example, call: Mapping[str, Any], batch: int) -> dict[str, Any]:
+    """What the example takes of the call, with a cache that holds no tokens."""
+
     def emptied(_: object, leaf: Any) -> Any:
         return leaf.new_zeros(batch, leaf.shape[1], 0, leaf.shape[3]) if isinstance(leaf, Tensor) else leaf
 
@@ -138,7 +140,7 @@ def _of_decoder(pretrained: Pretrained, example: Example, of_encoder: dict[str, 
         )
     call = {"input_ids": made["sequences"], "encoder_hidden_states": states}
     call |= {"encoder_attention_mask": inputs["attention_mask"]} if "attention_mask" in inputs else {}
-    return _with_empty_state(example, call, len(states))
+    return with_empty_state(example, call, len(states))
 
 
 def _unfit(number: int, what: str, remedy: str) -> InputError:

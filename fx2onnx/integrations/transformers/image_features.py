@@ -38,21 +38,32 @@ def image_encoder(pretrained: Pretrained) -> tuple[Callable[..., Any], Example, 
     raise bad_model(what, "Save the model's own processor beside it, with its save_pretrained.") from failure
 
 
+def image_inputs(pretrained: Pretrained, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of a processor's tensors that the encoder takes, in the dtypes of its graph."""
+    taken = {name: t for name, t in tensors.items() if takes(pretrained.model.get_image_features, name)}
+    if (mask := taken.get("pixel_attention_mask")) is not None and mask.ndim == 4:
+        taken["pixel_attention_mask"] = mask.bool()  # as transformers.js gives it
+    return {name: t.to(pretrained.dtype) if t.is_floating_point() else t for name, t in taken.items()}
+
+
+def features_of(model: Any, images: Mapping[str, Tensor]) -> Tensor:
+    """A row for each token of the images, in order."""
+    return _rows(model.get_image_features(**images, return_dict=True).pooler_output)
+
+
 def _examples(pretrained: Pretrained) -> Iterator[Example]:
     """What the processor makes of an image. Without one, the usual layouts, for the model to choose from."""
-    encode = pretrained.model.get_image_features
-
-    def taken(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        inputs = {n: t.to(pretrained.dtype) if t.is_floating_point() else t for n, t in tensors.items()}
-        if (mask := inputs.get("pixel_attention_mask")) is not None and mask.ndim == 4:
-            inputs["pixel_attention_mask"] = mask.bool()  # as transformers.js gives it
-        return {name: tensor for name, tensor in inputs.items() if takes(encode, name)}
-
+    taken = partial(image_inputs, pretrained)
     if (processor := pretrained.processor) is not None:
         whole = {flag: False for flag in _TILING if hasattr(processor, flag)}
-        wide, large = picture(AREA), picture((2 * AREA[1], AREA[0] + AREA[1]))
-        prompts = [[wide]], [[wide, large, wide], [large]]
-        yield by_comparison(*(taken(processed(pretrained, images=images, **whole)) for images in prompts))
+        wide, large = picture((192, 320)), picture((640, 384))
+        one, other, several = (
+            taken(processed(pretrained, images=images, **whole))
+            for images in ([[wide]], [[large]], [[wide, large, wide], [large]])
+        )
+        # Integers other than masks give each image's size. Models loop over those, so they get one at a time.
+        has_sizes = any(not t.is_floating_point() and "mask" not in name for name, t in one.items())
+        yield by_comparison(one, other if has_sizes else several)
         return
     size = vision_setting(pretrained, "image_size", AREA)
     image = (
@@ -74,7 +85,7 @@ class _Encoded(Exception):
 
 def _encode(model: Any, last: tuple[str, Path] | None, /, **images: Tensor) -> dict[str, Tensor]:
     if last is None:
-        return {"image_features": _rows(model.get_image_features(**images, return_dict=True).pooler_output)}
+        return {"image_features": features_of(model, images)}
     (name, path), found = last, []
 
     def stop(module: nn.Module, args: Any, result: Any) -> None:

@@ -103,15 +103,13 @@ def images_with_text(pretrained: Pretrained) -> Example:
 
 def by_comparison(example: Mapping[str, torch.Tensor], other: Mapping[str, torch.Tensor]) -> Example:
     """The example, dynamic wherever `other` has another size. Sizes that change alike are one."""
-    # Integers other than masks describe the images' sizes, and a model may need to know how many there are.
-    is_plain = all(tensor.is_floating_point() or "mask" in name for name, tensor in example.items())
-    dimensions: dict[tuple[int, int], Dimension] = {}
+    dimensions: dict[tuple[int, int], str] = {}
     shapes: dict[str, Any] = {name: {} for name in example}
     for name, tensor in example.items():
         for axis, sizes in enumerate(zip(tensor.shape, other[name].shape)):
             if sizes[0] != sizes[1]:
-                label = f"{name}_size_{axis}" if dimensions or axis else BATCH[0]
-                shapes[name][axis] = dimensions.setdefault(sizes, Dimension(label, required=is_plain))
+                label = f"{name}_size_{axis}" if dimensions or axis or sizes[0] > 2 else BATCH[0]
+                shapes[name][axis] = dimensions.setdefault(sizes, label)
     return Example(dict(example), shapes)
 
 

@@ -14,7 +14,6 @@ from fx2onnx.integrations.huggingface.components import FolderPlan
 from fx2onnx.integrations.huggingface.extras import import_extra
 from fx2onnx.integrations.huggingface.repository import ADAPTER_SETTINGS, SENTENCE_MODULES, Repository
 from fx2onnx.integrations.transformers.auxiliary_files import write_auxiliary_files
-from fx2onnx.integrations.transformers.calibration import calibration_calls
 from fx2onnx.integrations.transformers.loading import (
     PROCESSOR_FILES,
     Pretrained,
@@ -44,7 +43,7 @@ def plan_model(repository: Repository, request: PretrainedRequest, may_stream: b
         partial(write_auxiliary_files, pretrained),
         None if verify is None else lambda programs: verify(pretrained, *programs.values()),
         is_for_javascript=True,
-        calibration_calls=partial(calibration_calls, pretrained),
+        calibration_calls=partial(task.calibration_calls, pretrained),
     )
 
 

@@ -10,12 +10,16 @@ from transformers import PreTrainedConfig
 from fx2onnx.core.errors import InputError, Problem
 from fx2onnx.integrations.huggingface.components import Component, TokenAgreement
 from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE
-from fx2onnx.integrations.transformers import graphs, image_inputs
+from fx2onnx.integrations.transformers import calibration, graphs, image_inputs
 from fx2onnx.integrations.transformers.generation import verify_decoder, verify_encoder_decoder
 from fx2onnx.integrations.transformers.graphs import predicting
 from fx2onnx.integrations.transformers.inputs import choices, takes
 from fx2onnx.integrations.transformers.loading import Pretrained
-from fx2onnx.integrations.transformers.vision_language import verify_vision_language, vision_language
+from fx2onnx.integrations.transformers.vision_language import (
+    verify_vision_language,
+    vision_language,
+    vision_language_calls,
+)
 
 _LOGITS = predicting("logits")
 
@@ -31,6 +35,7 @@ class Task:
     verify_generation: Callable[..., TokenAgreement] | None = None
     aliases: tuple[str, ...] = ()
     fits: Callable[[Any], bool] = lambda model_class: True  # where an auto class mixes kinds of model
+    calibration_calls: Callable[..., Any] = calibration.calibration_calls
     can_stream: bool = True  # not if making the components runs the model on real values
 
     def class_names(self, config: PreTrainedConfig) -> list[str]:
@@ -83,6 +88,7 @@ VISION_LANGUAGE = Task(
     vision_language,
     verify_vision_language,
     fits=lambda model_class: not _starts_from_an_image(model_class),
+    calibration_calls=vision_language_calls,
     can_stream=False,
 )
 # A class that does several tasks is taken to be meant for the first.

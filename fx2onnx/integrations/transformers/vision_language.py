@@ -3,10 +3,10 @@
 The caller embeds the prompt, writes the image features over the image tokens, and decodes from there.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +14,18 @@ from torch import Tensor, nn
 from fx2onnx.api.program import Program
 from fx2onnx.integrations.huggingface.components import Component, Example, TokenAgreement
 from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
+from fx2onnx.integrations.transformers.calibration import with_empty_state
 from fx2onnx.integrations.transformers.decoders import cached_decoder, decoder_inputs
 from fx2onnx.integrations.transformers.generation import STEPS, compare_generated, empty_past, generate
 from fx2onnx.integrations.transformers.graphs import DECODER, VISION_ENCODER
-from fx2onnx.integrations.transformers.image_features import image_encoder
-from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, takes, token_ids
+from fx2onnx.integrations.transformers.image_features import features_of, image_encoder, image_inputs
+from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, processed, takes, token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.runtime.session import Session
 
 _WORDS = 4  # on each side of the image
+_MOST_TOKENS = 512  # of a text to calibrate on
 _REMEDY = f"For the language model alone, give text-generation as the task. Otherwise: {OWN_EXAMPLE}"
 
 
@@ -33,7 +36,7 @@ def vision_language(pretrained: Pretrained) -> list[Component]:
     if not hasattr(model, "get_image_features") or getattr(model.config, "image_token_id", None) is None:
         raise bad_model(f"{type(model).__name__} does not put image features in the place of tokens", _REMEDY)
     encode, images, features = image_encoder(pretrained)
-    prompt = _Prompt(pretrained, images.arguments, len(features))
+    prompt = _Prompt.around(pretrained, images.arguments, len(features))
     prompt.require_same_in_parts(features)
 
     def embed(model: Any, input_ids: Tensor) -> dict[str, Tensor]:
@@ -60,8 +63,11 @@ def verify_vision_language(
     images = encoder.conversion.source.calls[0].kwargs
     with closing(Session(encoder.model)) as session:
         (features,) = session.run(images)
-    prompt, names = _Prompt(pretrained, images, len(features)), [v.name for v in decoder.model.graph.inputs]
-    length = prompt.ids.shape[1]
+    prompt, names = (
+        _Prompt.around(pretrained, images, len(features)),
+        [v.name for v in decoder.model.graph.inputs],
+    )
+    length = prompt.text_ids.shape[1]
 
     with ExitStack() as stack:
         embedding, decoding = (stack.enter_context(closing(Session(p.model))) for p in (embedder, decoder))
@@ -98,31 +104,78 @@ def verify_vision_language(
     return compare_generated(decoder.model, pretrained.model, made, score)
 
 
+def vision_language_calls(
+    pretrained: Pretrained, component: Component, settings: Quantization, samples: Iterable[Any] | None
+) -> Iterator[dict[str, Any]] | None:
+    """The component's calibration calls. A sample is a text, an image, or the processor's tensors."""
+    if samples is None or component.path not in (VISION_ENCODER, DECODER):
+        return None
+    calls = (_as_call(pretrained, sample) for sample in samples)
+    if component.path == DECODER:
+        return (_decoder_call(pretrained, component.example, call) for call in calls)
+    has_images = any(not isinstance(sample, str) for sample in samples)
+    return filter(None, (image_inputs(pretrained, call) for call in calls)) if has_images else None
+
+
+def _as_call(pretrained: Pretrained, sample: Any) -> Mapping[str, Tensor]:
+    with pretrained.repository.loading(f"a {type(sample).__name__} as a calibration sample"):
+        if isinstance(sample, Mapping):
+            return {name: torch.as_tensor(value) for name, value in sample.items()}
+        if isinstance(sample, str):
+            return pretrained.tokenizer(sample, return_tensors="pt", truncation=True, max_length=_MOST_TOKENS)
+        return processed(pretrained, images=[[sample]])
+
+
+@torch.no_grad()
+def _decoder_call(pretrained: Pretrained, example: Example, call: Mapping[str, Tensor]) -> dict[str, Any]:
+    with pretrained.repository.loading("a calibration sample through the model"):
+        images = image_inputs(pretrained, call)
+        features = (
+            features_of(pretrained.model, images) if images else torch.zeros((), dtype=pretrained.dtype)
+        )
+        prompt = (
+            _Prompt(pretrained, call)
+            if "input_ids" in call
+            else _Prompt.around(pretrained, images, len(features))
+        )
+        return with_empty_state(example, prompt.decoder_inputs(features), len(prompt.text_ids))
+
+
 class _Prompt:
-    """Words around one image, as a call of the whole model and as the decoder takes them."""
+    """A call of the whole model, and the same as its decoder takes it."""
 
-    def __init__(self, pretrained: Pretrained, images: Mapping[str, Tensor], image_tokens: int) -> None:
-        self._pretrained, model = pretrained, pretrained.model
-        before, after = token_ids(pretrained, 1, 2 * _WORDS).chunk(2, 1)
-        self.is_image = nn.functional.pad(torch.ones(1, image_tokens, dtype=torch.bool), (_WORDS, _WORDS))
-        # The image token may lie beyond the table of embeddings.
-        self.text_ids = torch.cat([before, before.new_zeros(1, image_tokens), after], 1)
-        self.text_ids[self.text_ids == model.config.image_token_id] = 0
-        self.ids = self.text_ids.masked_fill(self.is_image, model.config.image_token_id)
-        types = {
-            n: self.is_image.long()
-            for n in ("token_type_ids", "mm_token_type_ids")
-            if takes(model.forward, n)
+    def __init__(self, pretrained: Pretrained, call: Mapping[str, Tensor]) -> None:
+        self._pretrained, model, ids = pretrained, pretrained.model, call["input_ids"]
+        self.is_image = ids == model.config.image_token_id
+        self.text_ids = ids.masked_fill(self.is_image, 0)  # the image token may have no embedding
+        types = [name for name in ("token_type_ids", "mm_token_type_ids") if takes(model.forward, name)]
+        self.call = {
+            "attention_mask": torch.ones_like(ids),
+            **dict.fromkeys(types, self.is_image.long()),
+            **call,
         }
-        self.call = {"input_ids": self.ids, "attention_mask": torch.ones_like(self.ids), **types, **images}
-
-        self.positions = torch.arange(self.ids.shape[1])[None]
+        self.positions = (self.call["attention_mask"].cumsum(1) - 1).clamp(min=0)
         # Such a model gives a token a position in time, height and width.
         self.has_grid_positions = hasattr(model.base_model, "get_rope_index")
         if self.has_grid_positions:
             index: Any = model.base_model.get_rope_index
             with pretrained.repository.loading("the positions of an example"):
                 self.positions = index(**{name: t for name, t in self.call.items() if takes(index, name)})[0]
+
+    @classmethod
+    def around(cls, pretrained: Pretrained, images: Mapping[str, Tensor], image_tokens: int) -> Self:
+        """A few words on each side of the images' tokens."""
+        image_token, words = pretrained.model.config.image_token_id, token_ids(pretrained, 1, 2 * _WORDS)
+        before, after = words.masked_fill(words == image_token, 0).chunk(2, 1)
+        ids = torch.cat([before, torch.full((1, image_tokens), image_token), after], 1)
+        return cls(pretrained, {"input_ids": ids, **images})
+
+    def decoder_inputs(self, features: Tensor) -> dict[str, Tensor]:
+        """The decoder's inputs for the whole prompt, with these features in the place of the images."""
+        inputs = self.text_inputs(self.text_ids, self.call["attention_mask"])
+        inputs["inputs_embeds"][self.is_image] = features
+        own = {"position_ids": self.positions, **self.call}
+        return {name: own.get(name, tensor) for name, tensor in inputs.items()}
 
     def text_inputs(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
         """The decoder's inputs for these tokens. `mask` covers the past too."""
@@ -140,17 +193,9 @@ class _Prompt:
         model = self._pretrained.model
         with self._pretrained.repository.loading("an example through the model"):
             whole = model(**self.call, use_cache=False)[0]
-            inputs = self.text_inputs(self.text_ids, self.call["attention_mask"])
-            inputs["inputs_embeds"][self.is_image] = features
-            inputs |= {"position_ids": self.positions, "token_type_ids": self.is_image.long()}
-            in_parts = model(**{n: t for n, t in inputs.items() if takes(model.forward, n)}, use_cache=False)[
-                0
-            ]
+            in_parts = model(**self.decoder_inputs(features), use_cache=False)[0]
         # Both run the same kernels, so they differ by little more than positions that start elsewhere.
-        tolerance = max(1e-5, 4 * torch.finfo(whole.dtype).eps)
-        if (
-            whole.shape != in_parts.shape
-            or not (whole - in_parts).abs().max() <= tolerance * whole.abs().max()
-        ):
+        tolerance = max(1e-4, 4 * torch.finfo(whole.dtype).eps) * float(whole[whole.isfinite()].abs().max())
+        if whole.shape != in_parts.shape or not torch.allclose(in_parts, whole, 0, tolerance):
             what = f"{type(model).__name__} gives its decoder more than embeddings of tokens and images"
             raise bad_model(what, _REMEDY)

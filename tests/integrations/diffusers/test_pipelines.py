@@ -13,11 +13,14 @@ from tests.integrations.transformers.tiny import run_file
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
+TEXT_AND_TIME = {"addition_time_embed_dim": 2, "projection_class_embeddings_input_dim": 17}  # as in SDXL
+
 
 def close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_a_unet_pipeline(tmp_path):
     (pipeline := stable_diffusion()).save_pretrained("source")
@@ -41,6 +44,21 @@ def test_a_unet_pipeline(tmp_path):
     close(run_file("out/vae_decoder/model.onnx", latent_sample=latents)["sample"], images)
     parameters = run_file("out/vae_encoder/model.onnx", sample=images)["latent_parameters"]
     close(parameters, pipeline.vae.encode(images).latent_dist.parameters)
+
+
+@torch.no_grad()
+def test_a_unet_takes_odd_sizes_without_a_branch():
+    model = stable_diffusion(addition_embed_type="text_time", **TEXT_AND_TIME).unet
+    function, (arguments, shapes) = denoiser(model, {})
+    program = fx2onnx.export(function, kwargs=arguments, dynamic_shapes=shapes, verify=False)
+    assert not any(node.op_type == "If" for node in program.model.graph)
+    call = {
+        "sample": randn(3, 4, 7, 6),
+        "timestep": torch.tensor(3.0),
+        "encoder_hidden_states": randn(3, 2, 8),
+    }
+    added = {"text_embeds": randn(3, 5), "time_ids": randn(3, 6)}
+    close(program(**call, **added)[0], model(**call, added_cond_kwargs=added).sample)
 
 
 @torch.no_grad()

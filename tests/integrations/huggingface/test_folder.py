@@ -57,6 +57,7 @@ def test_javascript_gets_float32_around_float16_weights(tmp_path):
     torch.testing.assert_close(wide, model(images).logits, atol=2e-3, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_the_tokenizers_class_is_named(tmp_path):
     tiny("bert", None).save_pretrained("source")
     (tmp_path / "source/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\n")
@@ -81,6 +82,7 @@ def test_an_offline_cache_that_may_lack_the_pooling_is_told_of(tmp_path, monkeyp
     assert list(fx2onnx.export_pretrained("some/encoder", "out", verify=False)) == ["model.onnx"]
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_one_graph_is_streamed_too():
     (model := tiny("bert", None)).save_pretrained("source")

@@ -38,14 +38,27 @@ def close(actual, expected):
     ("kind", "head", "call", "output"),
     [
         ("bert", "MultipleChoice", words(3, 5, 4), "logits"),
-        (
+        pytest.param(
             "layoutlm",
             "DocumentQuestionAnswering",
             words(3, 4) | {"bbox": ids(3, 4, 4).sort().values},
             "end_logits",
+            marks=pytest.mark.exhaustive,
         ),
-        ("segformer", "SemanticSegmentation", {"pixel_values": pixels(3, 3, 24, 40)}, "logits"),
-        ("videomae", "VideoClassification", {"pixel_values": pixels(3, 4, 3, 16, 16)}, "logits"),
+        pytest.param(
+            "segformer",
+            "SemanticSegmentation",
+            {"pixel_values": pixels(3, 3, 24, 40)},
+            "logits",
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
+            "videomae",
+            "VideoClassification",
+            {"pixel_values": pixels(3, 4, 3, 16, 16)},
+            "logits",
+            marks=pytest.mark.exhaustive,
+        ),
         (
             "clip",
             None,
@@ -65,6 +78,7 @@ def test_the_example_follows_from_the_signature(kind, head, call, output):
     close(run_file("out/model.onnx", **call)[output], model(**call)[output])
 
 
+@pytest.mark.exhaustive
 def test_a_model_of_no_known_task_takes_the_users_example():
     tiny("bert", "PreTraining").save_pretrained("source")
     refused = CliRunner().invoke(app, ["export", "hf:source", "-o", "out"])
@@ -106,6 +120,7 @@ def test_a_vision_language_model_is_three_graphs():
     close(logits, model(input_ids=prompt, **images).logits)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "task"), [("llava", "image-text-to-text"), ("vision-encoder-decoder", "image-to-text")]
 )
@@ -118,6 +133,23 @@ def test_generation_from_an_image_is_verified(kind, task, tmp_path):
     assert (summary["task"], summary["warnings"]) == (task, [])
     assert summary["tokens_checked"] >= 8
     assert (tmp_path / "out/preprocessor_config.json").exists()
+
+
+@pytest.mark.exhaustive
+def test_each_graph_of_a_vision_language_model_is_calibrated(tmp_path):
+    wide = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    parts = {
+        "text_config": wide | {"vocab_size": 50},
+        "vision_config": wide | {"image_size": 16, "patch_size": 8},
+    }
+    tiny("llava", "ImageTextToText", **parts).save_pretrained("source")
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("source")
+    photos = [(50 * pixels(20 + n, 24, 3).abs()).byte().numpy() for n in range(2)]
+    samples = [*photos, {"input_ids": ids(1, 6)}]
+    programs = fx2onnx.export_pretrained("source", "out", quantize="int8", calibration=samples, verify=False)
+    for name in ("vision_encoder", "decoder_model_merged"):
+        assert programs[f"{name}.onnx"].quantization.error < 0.1
+        assert (tmp_path / f"out/onnx/{name}_quantized.onnx").exists()
 
 
 def test_a_decoder_that_sees_more_than_embeddings_is_refused(monkeypatch, tmp_path):
