@@ -69,7 +69,7 @@ class Adapter:
             found = adapted.load_adapter(folder, "default", torch_device="cpu", key_mapping=renames)
         if stray := [*found.unexpected_keys, *found.missing_keys]:
             what = f"{self.repository.name} does not fit {type(model).__name__}, at {stray[0]}"
-            raise bad_model(what, f"Give the task that it was trained for. Otherwise: {_MERGE_IT}")
+            raise bad_model(what, "Check its base model, and that the task is the one it was trained for.")
         try:
             return adapted.merge_and_unload(safe_merge=True)
         except Exception as error:

@@ -61,6 +61,7 @@ def test_a_unet_takes_odd_sizes_without_a_branch():
     close(program(**call, **added)[0], model(**call, added_cond_kwargs=added).sample)
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_a_transformer_takes_any_size():
     model = stable_diffusion_3().transformer

@@ -56,8 +56,9 @@ def test_an_adapter_brings_its_task_and_its_head():
 @pytest.mark.filterwarnings("ignore:Found missing adapter keys")
 def test_what_cannot_be_merged_is_refused():
     adapted(base("llama"), task_type="CAUSAL_LM")
+    tiny("llama", num_hidden_layers=1).save_pretrained("base")
     with pytest.raises(fx2onnx.InputError, match="does not fit"):
-        fx2onnx.export_pretrained("source", "out", task="feature-extraction")
+        fx2onnx.export_pretrained("source", "out")
     shutil.rmtree("base")
     with (
         pytest.raises(fx2onnx.InputError, match="needs its base model"),

@@ -37,7 +37,7 @@ def close(actual, expected):
 @pytest.mark.parametrize(
     ("kind", "head", "call", "output"),
     [
-        ("bert", "MultipleChoice", words(3, 5, 4), "logits"),
+        pytest.param("bert", "MultipleChoice", words(3, 5, 4), "logits", marks=pytest.mark.exhaustive),
         pytest.param(
             "layoutlm",
             "DocumentQuestionAnswering",
