@@ -8,7 +8,7 @@ from typer import Option
 
 from fx2onnx.cli import terminal
 from fx2onnx.cli.loading.options import SourceOptions
-from fx2onnx.cli.options import AsJson, GraphOptions
+from fx2onnx.cli.options import AsJson, GraphOptions, QuantizationOptions
 from fx2onnx.core.errors import InputError, Problem
 
 _TREE_IN_ASCII = str.maketrans("├└│─", "+`|-")
@@ -17,6 +17,7 @@ _TREE_IN_ASCII = str.maketrans("├└│─", "+`|-")
 def explain(
     source: SourceOptions,
     graph: GraphOptions,
+    quantization: QuantizationOptions,
     module: Annotated[
         str | None,
         Option("--module", metavar="NAME", help="Only this module and those in it. May hold a *."),
@@ -50,18 +51,23 @@ def explain(
             _check_page(page, source)
         from fx2onnx import explanation
         from fx2onnx.cli.loading.prepared import load
+        from fx2onnx.pipeline.quantization.progress import reporting_to
 
+        settings = quantization.settings()
         prepared = load(source)
         activity.begin("Explaining")
         first, *others = prepared.calls
-        explained = explanation.explain(
-            prepared.model,
-            first.args,
-            kwargs=first.kwargs,
-            examples=others,
-            dynamic_shapes=prepared.dynamic_shapes,
-            **graph.keywords(),
-        ).only(module, operator=operator)
+        with reporting_to(activity):
+            explained = explanation.explain(
+                prepared.model,
+                first.args,
+                kwargs=first.kwargs,
+                examples=others,
+                dynamic_shapes=prepared.dynamic_shapes,
+                quantize=settings,
+                calibration=quantization.calibration,
+                **graph.keywords(),
+            ).only(module, operator=operator)
         if page:
             explained.save(page)
 

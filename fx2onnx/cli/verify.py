@@ -88,6 +88,8 @@ def _rows_of(report: "Report") -> list[tuple[str, str]]:
     from fx2onnx.cli.summary import coverage_rows, verdict_of
 
     rows = [("Verified", verdict_of(len(report.calls), report.largest_error, report.random_outputs))]
+    if report.quantized:
+        rows = [("Quantized", report.quantized), ("Verified", f"the float graph {rows[0][1]}")]
     rows += (("", f"{call.description}: {call.largest_error:.2g}") for call in report.calls)
     if report.skipped:
         rows.append(

@@ -1,6 +1,6 @@
 """`explain`: an export that keeps a call log, and goes on as far as it can."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fx2onnx.capture.provenance.call_log import CallLog
@@ -10,8 +10,10 @@ from fx2onnx.explanation.outcomes import ExportRecorder, outcomes_of
 from fx2onnx.explanation.records import Outcome
 from fx2onnx.explanation.result import Explanation
 from fx2onnx.extensions import registered
+from fx2onnx.passes.quantization.settings import Quantization, quantization_of
 from fx2onnx.pipeline.options import Options
 from fx2onnx.pipeline.preparation import prepare
+from fx2onnx.pipeline.quantization.calls import check_calibration
 from fx2onnx.targets import target_named
 
 
@@ -28,6 +30,8 @@ def explain(
     custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
     state_as_inputs: bool = False,
     native_dtypes: bool = False,
+    quantize: str | Quantization | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Explanation:
     """Shows each operator that the model calls: its steps, its code, its ONNX nodes and its cost.
 
@@ -41,11 +45,13 @@ def explain(
         optimize=optimize,
         extensions=registered(custom_translation_table),
         state_as_inputs=state_as_inputs,
+        quantize=quantization_of(quantize),
     )
+    check_calibration(calibration, options.quantize is not None)
     source, options = prepare(model, args, kwargs, examples, options)
     call_log, recorder = CallLog(), ExportRecorder()
     try:
-        blockers = recorder.run(source, options, call_log)
+        blockers = recorder.run(source, options, call_log, calibration)
     except CaptureError as error:
         blockers, warnings = error.problems or (Problem(str(error), None, ""),), []
         describer = Describer(call_log, options.extensions.lowerings, updates=())
@@ -68,6 +74,7 @@ def explain(
         operations=tuple(operations),
         blockers=blockers,
         warnings=tuple(warnings),
+        quantization=recorder.quantization,
     )
 
 

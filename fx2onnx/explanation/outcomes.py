@@ -18,6 +18,8 @@ from fx2onnx.passes.rewriter.provenance import RemovalRecord, history_of
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.pipeline.naming import name_values
 from fx2onnx.pipeline.options import Options
+from fx2onnx.pipeline.quantization.report import QuantizationReport
+from fx2onnx.pipeline.quantizing import quantized_export
 from fx2onnx.pipeline.stages import Observer, convert
 
 _TORCH_NAMES = {"FLOAT": "float32", "DOUBLE": "float64"}
@@ -31,19 +33,26 @@ class ExportRecorder(Observer):
     conversion: Conversion
     model: ir.Model
     emitted: list[tuple[str, str]]  # the step and the operator of each node, before any pass
+    quantization: QuantizationReport | None = None
 
     def lowered(self, conversion: Conversion, model: ir.Model, values: Mapping[fx.Node, Any]) -> None:
         """Notes the nodes that the lowerings emitted."""
         self.conversion, self.model = conversion, model
         self.emitted = [(origin_of(n).step, n.op_type) for n in model.graph.all_nodes() if _is_real(n)]
 
-    def run(self, source: Source, options: Options, call_log: CallLog) -> tuple[Problem, ...]:
+    def run(
+        self, source: Source, options: Options, call_log: CallLog, calibration: Any
+    ) -> tuple[Problem, ...]:
         """Exports as far as possible. Returns the problems that block the export."""
         try:
-            self.model = convert(source, options, observer=self, call_log=call_log).model
+            converted = convert(source, options, observer=self, call_log=call_log)
         except UnsupportedError as error:
             name_values(self.conversion, Builder(self.model))
             return error.problems
+        if options.quantize:
+            converted = quantized_export(converted, calibration, measures=True)
+            self.quantization = converted.conversion.quantized and converted.conversion.quantized.report
+        self.model = converted.model
         return ()
 
 
@@ -67,9 +76,15 @@ def outcomes_of(
             blockers[owner] = node.meta["failure"].problem.remedy
 
     history = _PassHistory(recorder.model, owners, operations)
+    layers = recorder.quantization.layers if recorder.quantization else ()
+    quantized = defaultdict[TracedOperation | None, list[str]](list)
+    for layer in layers:
+        for owner in dict.fromkeys(map(owners.get, layer.steps)):
+            quantized[owner].append(layer.outcome)
 
     def outcome(operation: TracedOperation) -> Outcome:
         phrases = history.of(operation, bool(nodes[operation]), rules[operation])
+        phrases += tuple(quantized[operation])
         blocker = blockers.get(operation, "")
         if not (lowered[operation] or phrases or blocker):
             phrases = (_NO_NODE,)

@@ -224,6 +224,7 @@ byId("totals").textContent = [
 ].join(" · ");
 fill("problems", [
   ...facts.blockers.map((text) => element("pre", "blocked", `Cannot be exported: ${text}`)),
+  ...(facts.quantization ? [element("pre", "", facts.quantization.text)] : []),
   ...facts.warnings.map((text, index) =>
     element("pre", "", `Warning: ${text}\n  Kind: ${facts.warning_kinds[index] ?? "other"}`)),
 ]);

@@ -52,6 +52,7 @@ def summary_of(explanation: "Explanation") -> Iterator[str]:
     else:
         nodes = sum(len(operation.onnx.nodes) for operation in operations)
         yield f"{len(operations):,} operation(s), {nodes:,} ONNX node(s) at opset {explanation.opset}"
+    yield from str(explanation.quantization or "").splitlines()
     yield from (f"blocked: {problem}" for problem in explanation.blockers)
     yield from (f"warning: {problem.with_kind()}" for problem in explanation.warnings)
 

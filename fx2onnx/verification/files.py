@@ -13,6 +13,7 @@ from fx2onnx.core.errors import CaptureError, InputError, Problem, UnsupportedEr
 from fx2onnx.core.signature import Call, Dimension, Input
 from fx2onnx.pipeline.options import Options
 from fx2onnx.pipeline.preparation import prepare
+from fx2onnx.pipeline.quantization.quantizer import PRECISION_KEY
 from fx2onnx.pipeline.stages import TARGET_KEY, Converted, convert
 from fx2onnx.targets import OPSETS, TARGETS
 from fx2onnx.verification.calls.values import Variant
@@ -20,8 +21,9 @@ from fx2onnx.verification.checker import Checker, ScriptPath
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.reference import ReferenceModel
 from fx2onnx.verification.compare.trial import Strictness
+from fx2onnx.verification.quantized import check_quantized_file
 from fx2onnx.verification.report import Report
-from fx2onnx.verification.verifier import Verifier, checks_in, run_example, verify_generation
+from fx2onnx.verification.verifier import Verifier, checks_in, run_example, verify, verify_generation
 
 _REMEDY = "Check that the file was exported from this model, with these inputs."
 
@@ -54,7 +56,7 @@ def verify_file(
 ) -> Report:
     """Raises VerificationError unless a graph from any exporter computes what the model computes.
 
-    Sizes vary as far as the graph declares them dynamic.
+    Sizes vary as far as the graph declares them dynamic. A file that we quantized is held to its budget.
     """
     source, options = prepare(model, *calls[0], calls[1:], Options())
     entries = source.signature(None, {}, ()).inputs
@@ -62,6 +64,9 @@ def verify_file(
     options = _options_like(graph, entries, inputs, options)
 
     program = _exported(source, options)
+    if program is not None and PRECISION_KEY in graph.metadata_props:
+        report = verify(*program, rtol=rtol, atol=atol, reproducer=reproducer)
+        return replace(report, quantized=check_quantized_file(graph, program))
     if program is None:
         reference_model = ReferenceModel(source, source.signature(None, options.dynamic_axes, ()))
     else:

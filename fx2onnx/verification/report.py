@@ -29,3 +29,4 @@ class Report:
     tokens_checked: int = 0  # generated from the graph's own cache, if it is a decoder
     # Symbolic functions whose `forward` is no reference for them, and outputs that need a plugin.
     uncompared: tuple[str, ...] = ()
+    quantized: str = ""  # for a quantized file, how far it is from the float graph, which the rest is about

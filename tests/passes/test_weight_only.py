@@ -10,7 +10,7 @@ from torch import nn
 
 import fx2onnx
 from fx2onnx import Quantization
-from fx2onnx.passes.quantization.rounding import Inputs, round_matrix
+from fx2onnx.passes.quantization.rounding import Inputs, Moments, round_matrix
 
 TARGETS = ["portable", "onnxruntime"]
 
@@ -56,11 +56,18 @@ def test_feedback_halves_the_error_on_correlated_inputs():
         torch.randn(4000, 24) @ torch.randn(24, 160) + 0.3 * torch.randn(4000, 160),
     )
     x[:, 5] = 0  # an input that calibration never saw
-    plain, fed = round_matrix(matrix, 4, 32), round_matrix(matrix, 4, 32, Inputs(x.T @ x))
+    plain, fed = round_matrix(matrix, 4, 32), round_matrix(matrix, 4, 32, Inputs(Moments.of([x])))
     errors = [relative_error(x @ restored(rounded, 32).T, x @ matrix.T) for rounded in (plain, fed)]
     assert errors[1] < errors[0] / 2
     assert errors[1] == pytest.approx(fed.error, rel=1e-2)
     assert relative_error(restored(fed, 32)[:, 5], matrix[:, 5]) < 0.2
+
+
+def test_one_massive_input_does_not_drown_the_others():
+    matrix, x = torch.randn(32, 96), torch.randn(2000, 16) @ torch.randn(16, 96)
+    massive = torch.cat([x, 1e5 * torch.eye(96)[:1]])
+    rounded = round_matrix(matrix, 4, 32, Inputs(Moments.of([massive])))
+    assert relative_error(x @ restored(rounded, 32).T, x @ matrix.T) < 0.03
 
 
 class Everything(nn.Module):

@@ -10,12 +10,14 @@ from torch import nn
 
 import fx2onnx
 from fx2onnx import InputError, Quantization, VerificationError
+from fx2onnx.core.signature import Call
 from fx2onnx.passes.quantization.layers import find_layers, number_values
 from fx2onnx.pipeline import quantizing
 from fx2onnx.pipeline.quantization import progress, segments
 from fx2onnx.pipeline.quantization.activations import GraphCalibrator
 from fx2onnx.pipeline.quantization.calls import read_calls
 from fx2onnx.pipeline.quantization.metrics import KL_DIVERGENCE, RELATIVE_ERROR, Metric
+from fx2onnx.verification import load_graph, verify_file
 
 BATCH = ({0: "batch"},)
 
@@ -140,6 +142,26 @@ def test_verify_measures_the_graph_as_it_is_now():
         program.apply_weights({"weight": torch.ones(64, 64)})
     with pytest.raises(InputError, match="quantized program cannot be left out"):
         program.save(io.BytesIO(), include_initializers=False)
+
+
+def test_a_quantized_file_is_verified_by_its_budget(tmp_path):
+    model, call = nn.Linear(64, 64).eval(), Call((torch.randn(3, 64),), {})
+    fx2onnx.export(model, call.args, tmp_path / "model.onnx", quantize="int4", verify=False)
+    assert (
+        "within the budget of 0.5"
+        in verify_file(load_graph(tmp_path / "model.onnx"), model, [call]).quantized
+    )
+    with pytest.raises(VerificationError, match="too far from the model"):
+        verify_file(load_graph(tmp_path / "model.onnx"), nn.Linear(64, 64).eval(), [call])
+
+
+def test_explain_shows_each_layers_format():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU()).eval(), torch.randn(2, 64)
+    explained = fx2onnx.explain(model, (x,), quantize="int4", target="onnxruntime")
+    linear = explained.operations[0].onnx
+    assert "MatMulNBits" in [node.op_type for node in linear.nodes]
+    assert linear.passes[-1].startswith("int4, own error 0.0")
+    assert "within the budget" in explained.as_text() and "within the budget" in explained.as_html()
 
 
 def test_activations_inside_branches_and_loops(monkeypatch):

@@ -14,16 +14,34 @@ from fx2onnx.core.pytree import map_leaves
 from fx2onnx.integrations.huggingface.components import Component, Example
 from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of
 from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
+from fx2onnx.integrations.transformers.own_text import own_samples
 from fx2onnx.passes.quantization.settings import Quantization
 
 _MOST_TOKENS, _MOST_CHARACTERS = 512, 2000  # of one call; a longer text makes several
 _TOKENS_DECODED = 48
+_TEXT_INPUTS = {
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "token_type_ids",
+    "past_key_values",
+    "encoder_hidden_states",
+    "encoder_attention_mask",
+}
 
 
 def calibration_calls(
     pretrained: Pretrained, component: Component, settings: Quantization, samples: Iterable[Any] | None
 ) -> Iterator[dict[str, Any]] | None:
-    """The component's calls. A sample is what the processor takes, or what it gives."""
+    """The component's calls. A sample is what the processor takes, or what it gives.
+
+    Rounding text models to 4 bits without any does harm, so then they get text of our own.
+    """
+    arguments = component.example.arguments
+    reads_text = pretrained.model.main_input_name == "input_ids" and pretrained.tokenizer is not None
+    if samples is None and settings.precision == "int4" and reads_text and arguments.keys() <= _TEXT_INPUTS:
+        is_decoder = pretrained.model.can_generate() and not pretrained.model.config.is_encoder_decoder
+        samples = own_samples(pretrained, is_decoder=is_decoder) or None
     return None if samples is None else _calls(pretrained, component.example, samples)
 
 

@@ -4,15 +4,18 @@ With the second moments of its inputs, each column's rounding error is made up f
 still to be rounded (GPTQ, Frantar et al. 2022), in the form that needs no inverse (LDLQ, Chee et al. 2023).
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-_DAMPING = 0.01  # of the mean second moment, added to each, so that rare directions are not overfitted
-_RANGES = (1.0, 0.95, 0.9, 0.85, 0.8, 0.74, 0.66)  # the shares of a block's range that its scale may cover
+_DAMPING = 0.01  # of the mean second moment, added to each, so that an input never seen still counts
+_LONGEST_INPUT = 16  # times the median; one token's massive activations would drown all the others'
+_RANGES = (1.0, 0.93, 0.86, 0.78)  # the shares of a block's range that its scale may cover
 _COLUMNS_PER_UPDATE = 64
+_ROWS_MEASURED = 64
 _ELEMENTS_IN_CACHE = 1 << 16
 _ELEMENTS_AT_ONCE = 1 << 22
 _FLOAT16 = torch.finfo(torch.float16)
@@ -24,19 +27,42 @@ class Rounded(NamedTuple):
     codes: Tensor  # uint8[rows, columns]
     scales: Tensor  # [rows, blocks], in float16 unless that is too narrow
     zeros: Tensor  # uint8[rows, blocks]; at 8 bits, all are 128
-    error: float  # relative: of its products with the inputs, or else of itself
+    error: float  # relative: of some rows' products with the inputs, or else of itself
+
+
+class Moments(NamedTuple):
+    """The second moments of some vectors: the sum of `x.T @ x`, and their number."""
+
+    total: Tensor
+    vectors: int
+
+    @classmethod
+    def of(cls, batches: Iterable[Tensor]) -> Self:
+        """The moments of the batches' rows. With no batch, the sum is a scalar 0."""
+        total, vectors = None, 0
+        for x in batches:
+            lengths = x.norm(dim=1, keepdim=True)
+            if lengths.max() > (longest := _LONGEST_INPUT * lengths[lengths > 0].median()):
+                x = x * (longest / lengths).clamp_(max=1)
+            total, vectors = x.T @ x if total is None else total.addmm_(x.T, x), vectors + len(x)
+        return cls(torch.zeros(()) if total is None else total, vectors)
+
+    def joined(self, other: "Moments") -> "Moments":
+        """The moments of the vectors of both."""
+        return Moments(self.total + other.total, self.vectors + other.vectors)
 
 
 class Inputs:
-    """What rounding needs of a layer's inputs, from their second moments `x.T @ x`."""
+    """What rounding needs of a layer's inputs, from their moments."""
 
-    def __init__(self, moments: Tensor) -> None:
-        self.moments = moments / moments.diagonal().mean()
+    def __init__(self, moments: Moments) -> None:
+        self.moments = moments.total / moments.total.diagonal().mean()
         # The largest inputs go first, while there are still many columns to make up for them.
         self.order = self.moments.diagonal().argsort(descending=True, stable=True)
         backward = self.order.flip(0)
         damped = self.moments[backward][:, backward].double()
-        damped.diagonal().add_(_DAMPING)
+        # The fewer the vectors, the more of their correlations are chance.
+        damped.diagonal().mul_(1 + min(1.0, len(damped) / (2 * moments.vectors))).add_(_DAMPING)
         factor = torch.linalg.cholesky(damped).flip(0, 1).float()
         # In that order: how much of each earlier column's error a column takes up.
         self.feedback = (factor / factor.diagonal()).T.contiguous()
@@ -58,8 +84,9 @@ def round_matrix(
             levels = _with_feedback(rows, steps, offsets, bits, inputs)
         else:
             levels = (rows / steps).round_().clamp_(-offsets, 2**bits - 1 - offsets)
-        lost += _energy(levels * steps - rows, inputs)
-        total += _energy(rows, inputs)
+        some = slice(None, None, 1 if inputs is None else -(-len(rows) // _ROWS_MEASURED))
+        lost += _energy(levels[some] * steps[some] - rows[some], inputs)
+        total += _energy(rows[some], inputs)
         codes.append((levels + offsets).to(torch.uint8))
         scales.append(scale)
         zeros.append(zero.to(torch.uint8))

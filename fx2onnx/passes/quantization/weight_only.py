@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -25,7 +25,7 @@ from fx2onnx.passes.quantization.block_operators import (
     TransposedMatrix,
 )
 from fx2onnx.passes.quantization.layers import Layer
-from fx2onnx.passes.quantization.rounding import Inputs, round_matrix
+from fx2onnx.passes.quantization.rounding import Inputs, Moments, round_matrix
 from fx2onnx.passes.quantization.scheme import Calibrator, Format, Scheme
 from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.passes.rewriter.driver import Replacement, emit_like
@@ -186,31 +186,23 @@ def _with_inputs(layers: Sequence[Layer], calibrator: Calibrator) -> Iterator[tu
     for layer in layers:
         for node in _compensated_nodes(layer):
             readers[first_input(node)].append((layer, node))
-    sums: dict[Layer, Tensor] = {}
+    sums: dict[Layer, Moments] = {}
     for value, tensors in calibrator.activations(list(readers), "Calibrating and rounding weights"):
         # Layers that read one value alike, as queries, keys and values do, share the work.
-        moments: dict[object, Tensor] = {}
+        moments: dict[object, Moments] = {}
         prepared: dict[object, Inputs | None] = {}
         for layer, node in readers[value]:
             view = node if node.op_type == "Conv" else bool(attribute(node, "transA"))
             if view not in moments:
-                moments[view] = _second_moments(_vectors(node, x) for x in tensors if x.numel())
+                moments[view] = Moments.of(_vectors(node, x) for x in tensors if x.numel())
             is_alone = layer not in sums
-            sums[layer] = moments[view] if is_alone else sums[layer] + moments[view]
+            sums[layer] = moments[view] if is_alone else sums[layer].joined(moments[view])
             unseen[layer].remove(node)
             if not unseen[layer]:
-                key, total = view if is_alone else layer, sums.pop(layer)
+                key, summed = view if is_alone else layer, sums.pop(layer)
                 if key not in prepared:
-                    prepared[key] = Inputs(total) if total.any() and total.isfinite().all() else None
+                    prepared[key] = Inputs(summed) if 0 < summed.total.abs().sum() < math.inf else None
                 yield layer, prepared[key]
-
-
-def _second_moments(batches: Iterable[Tensor]) -> Tensor:
-    """The sum of `x.T @ x`, or a scalar 0 if there is no batch."""
-    total = None
-    for x in batches:
-        total = x.T @ x if total is None else total.addmm_(x.T, x)
-    return torch.zeros(()) if total is None else total
 
 
 def _vectors(node: ir.Node, x: Tensor) -> Tensor:

@@ -24,12 +24,16 @@ class LayerReport:
     narrowest_format: str
     share: float | None  # of the outputs' error, were all layers in their narrowest format; if measured
 
-    def __str__(self) -> str:
-        place = ", ".join(filter(None, (self.module or self.weight, self.source)))
+    @property
+    def outcome(self) -> str:
+        """Its format and its error, in words."""
         if self.share is None:
-            return f"{place}: {self.format}, own error {self.error:.2g}"
+            return f"{self.format}, own error {self.error:.2g}" if self.error else f"kept in {self.format}"
         kept = "" if self.format == self.narrowest_format else f", so kept in {self.format}"
-        return f"{place}: {self.share:.1%} of the error in {self.narrowest_format}{kept}"
+        return f"{self.share:.1%} of the error in {self.narrowest_format}{kept}"
+
+    def __str__(self) -> str:
+        return f"{', '.join(filter(None, (self.module or self.weight, self.source)))}: {self.outcome}"
 
 
 @dataclass(frozen=True)

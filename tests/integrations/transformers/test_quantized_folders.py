@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 
 import fx2onnx
 from fx2onnx.cli import app
+from fx2onnx.integrations.pretrained import plan_folder
+from fx2onnx.integrations.transformers.request import PretrainedRequest
 from tests.integrations.transformers.tiny import VOCABULARY, greedy_in_runtime, left_padded, tiny
 
 WEIGHTS_IN_INT8 = fx2onnx.Quantization("int8", "weights")
@@ -41,6 +43,17 @@ def test_a_decoder_is_calibrated_on_text_and_generates(llama, tmp_path):
     assert report.bytes == (tmp_path / "onnx" / "model_q4.onnx").stat().st_size
     assert json.loads((tmp_path / "config.json").read_text())["transformers.js_config"]["dtype"] == "q4"
     assert len(greedy_in_runtime(tmp_path / "model.onnx", *left_padded(4, 2), 3)[0]) == 3
+
+
+def test_a_decoder_without_calibration_samples_its_own_text(llama):
+    plan = plan_folder(PretrainedRequest(str(llama)), may_stream=False)
+    first, again, none = (
+        plan.calibration_calls(plan.components[0], fx2onnx.Quantization(precision), None)
+        for precision in ("int4", "int4", "int8")
+    )
+    texts = [call["input_ids"].tolist() for call in first]
+    assert texts == [call["input_ids"].tolist() for call in again] and none is None
+    assert len(texts) == 36 and max(len(text[0]) for text in texts) == 64
 
 
 def test_the_command_shows_what_it_did(llama, tmp_path):
