@@ -51,12 +51,12 @@ def attempt(function: Callable[..., Any], *args: Any) -> Any:
 
 def compare_files(paths: Mapping[str, Path], calls: Sequence[Call], repeats: int) -> list[Row]:
     """For each call, each file's nodes and median CPU milliseconds, or what is wrong with it."""
-    sessions = {name: _open(path) for name, path in paths.items()}
+    sessions = {name: open_session(path) for name, path in paths.items()}
     nodes = {name: _count_nodes(path) for name, path in paths.items() if path.exists()}
     rows = []
     for feeds, expected in calls:
         faults = {name: _fault(session, feeds, expected) for name, session in sessions.items()}
-        runs = {n: partial(s.run, None, _taken_by(s, feeds)) for n, s in sessions.items() if not faults[n]}
+        runs = {n: partial(s.run, None, taken_by(s, feeds)) for n, s in sessions.items() if not faults[n]}
         times = time_in_turns(runs, repeats)
         row = {name: {"fault": fault} if fault else {"ms": times[name]} for name, fault in faults.items()}
         rows.append({name: cell | {"nodes": nodes.get(name)} for name, cell in row.items()})
@@ -67,7 +67,7 @@ def _count_nodes(path: Path) -> int:
     return len(onnx.load(path, load_external_data=False).graph.node)
 
 
-def _open(path: Path) -> onnxruntime.InferenceSession | None:
+def open_session(path: Path) -> onnxruntime.InferenceSession | None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     try:
@@ -77,7 +77,7 @@ def _open(path: Path) -> onnxruntime.InferenceSession | None:
         return None
 
 
-def _taken_by(session: onnxruntime.InferenceSession, feeds: Feeds) -> Feeds:
+def taken_by(session: onnxruntime.InferenceSession, feeds: Feeds) -> Feeds:
     return {entry.name: feeds[entry.name] for entry in session.get_inputs()}
 
 
@@ -85,7 +85,7 @@ def _fault(session: onnxruntime.InferenceSession | None, feeds: Feeds, expected:
     if session is None:
         return "no file"
     try:
-        actual = session.run(None, _taken_by(session, feeds))[0]
+        actual = session.run(None, taken_by(session, feeds))[0]
     except Exception as error:
         print(error, file=sys.stderr)
         return "does not run"

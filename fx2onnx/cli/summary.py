@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import onnx_ir as ir
 from rich.filesize import decimal
 
-from fx2onnx.pipeline.quantization.report import QuantizationReport
+from fx2onnx.pipeline.quantization.report import QuantizationReport, json_fields
 from fx2onnx.verification import Report
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Summary:
 
     def as_json(self) -> dict[str, Any]:
         """The fields, as `--json` prints them."""
-        return asdict(self)
+        return asdict(self, dict_factory=json_fields)
 
     def rows(self) -> list[tuple[str, str]]:
         """The labels and texts to print."""
@@ -127,7 +127,7 @@ class FolderSummary:
 
     def as_json(self) -> dict[str, Any]:
         """The fields, as `--json` prints them."""
-        return asdict(self)
+        return asdict(self, dict_factory=json_fields)
 
     def rows(self) -> list[tuple[str, str]]:
         """The labels and texts to print."""

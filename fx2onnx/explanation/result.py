@@ -12,7 +12,7 @@ from fx2onnx.core.errors import InputError, Problem
 from fx2onnx.explanation.page import page_of
 from fx2onnx.explanation.records import Cost, Operation, costs_by, enclosing_modules
 from fx2onnx.explanation.text import summary_of, tree_of
-from fx2onnx.pipeline.quantization.report import QuantizationReport
+from fx2onnx.pipeline.quantization.report import QuantizationReport, json_fields
 from fx2onnx.serialization.atomic import replacing
 from fx2onnx.serialization.destination import as_save_error, check_destination, is_device, path_of, real_path
 
@@ -87,7 +87,7 @@ class Explanation:
             "warnings": [str(problem) for problem in self.warnings],
             "warning_kinds": [problem.kind and problem.kind.value for problem in self.warnings],
             "quantization": self.quantization
-            and {**asdict(self.quantization), "text": str(self.quantization)},
+            and {**asdict(self.quantization, dict_factory=json_fields), "text": str(self.quantization)},
             "modules": [
                 {"module": name, "type": self.module_types.get(name, ""), **asdict(cost)}
                 for name, cost in modules.items()

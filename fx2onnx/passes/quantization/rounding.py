@@ -67,7 +67,7 @@ class Inputs:
         # In that order: how much of each earlier column's error a column takes up.
         self.feedback = (factor / factor.diagonal()).T.contiguous()
         # In the matrix's order: the cost of a column's squared error, once later ones have taken up theirs.
-        self.costs = torch.empty(len(factor)).index_copy_(0, self.order, factor.diagonal().square())
+        self.costs = factor.diagonal().square()[self.order.argsort()]
 
 
 def round_matrix(
@@ -77,7 +77,7 @@ def round_matrix(
     codes, scales, zeros, lost, total = [], [], [], 0.0, 0.0
     for part in matrix.split(max(1, _ELEMENTS_AT_ONCE // matrix.shape[1])):
         rows = part.float().contiguous()
-        costs = torch.ones(rows.shape[1]) if inputs is None else inputs.costs
+        costs = torch.ones_like(rows[0]) if inputs is None else inputs.costs
         scale, zero = _symmetric_grid(rows, block) if bits == 8 else _best_grid(rows, block, costs)
         steps, offsets = (x.float().repeat_interleave(block, 1)[:, : rows.shape[1]] for x in (scale, zero))
         if inputs is not None and compensates:

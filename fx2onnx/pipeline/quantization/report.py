@@ -1,7 +1,10 @@
 """What quantization did to a model."""
 
+import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from rich.filesize import decimal
 
@@ -97,6 +100,11 @@ class QuantizationReport:
         verdict += f", {'within' if self.is_within_budget else 'OVER'} the budget of {self.budget:g}"
         is_widened = self.narrowest_error not in (None, self.error)
         return verdict + (f"; {self.narrowest_error:.3g} before layers were widened" if is_widened else "")
+
+
+def json_fields(fields: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A `dict_factory` for `asdict`. JSON has no number for an infinite error, so that becomes "inf"."""
+    return {name: "inf" if isinstance(x, float) and math.isinf(x) else x for name, x in fields}
 
 
 def counted(count: int, noun: str) -> str:

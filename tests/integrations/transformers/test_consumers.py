@@ -77,6 +77,24 @@ def test_onnxruntime_genai_generates(chat):
     assert list(generator.get_sequence(0)[ids.shape[1] :]) == expected
 
 
+@pytest.mark.consumers
+def test_the_int4_decoder_chats_in_onnxruntime_genai(tmp_path):
+    import onnxruntime_genai as genai
+
+    result = CliRunner().invoke(app, ["export", f"hf:{CHAT}", "--quantize", "int4", "-o", str(tmp_path)])
+    assert result.exit_code == 0, result.stderr
+    model = genai.Model(str(tmp_path))
+    tokenizer, parameters = genai.Tokenizer(model), genai.GeneratorParams(model)
+    question = json.dumps([{"role": "user", "content": "What is the capital of France?"}])
+    prompt = tokenizer.encode(tokenizer.apply_chat_template(question, add_generation_prompt=True))
+    parameters.set_search_options(max_length=len(prompt) + STEPS, do_sample=False)
+    generator = genai.Generator(model, parameters)
+    generator.append_tokens(prompt)
+    while not generator.is_done():
+        generator.generate_next_token()
+    assert "Paris" in tokenizer.decode(generator.get_sequence(0)[len(prompt) :])
+
+
 @pytest.fixture
 def javascript(node):
     return lambda task, folder, text, **options: node(IN_JAVASCRIPT, task, folder, text, json.dumps(options))
