@@ -63,6 +63,13 @@ def test_feedback_halves_the_error_on_correlated_inputs():
     assert relative_error(restored(fed, 32)[:, 5], matrix[:, 5]) < 0.2
 
 
+def test_moments_are_summed_over_batches_and_strips():
+    x = torch.randn(20, 400)
+    moments = Moments.of(x.split(8))
+    assert moments.vectors == 20
+    torch.testing.assert_close(moments.total, x.T @ x, atol=1e-4, rtol=1e-4)
+
+
 def test_one_massive_input_does_not_drown_the_others():
     matrix, x = torch.randn(32, 96), torch.randn(2000, 16) @ torch.randn(16, 96)
     massive = torch.cat([x, 1e5 * torch.eye(96)[:1]])

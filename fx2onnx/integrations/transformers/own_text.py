@@ -10,7 +10,7 @@ from torch import Tensor
 from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
 from fx2onnx.pipeline.quantization import progress
 
-_MOST_PROMPT_TOKENS, _NEW_TOKENS, _LIKELIEST = 96, 160, 50
+_MOST_PROMPT_TOKENS, _NEW_TOKENS, _LIKELIEST = 96, 128, 50
 
 
 def own_samples(pretrained: Pretrained, *, is_decoder: bool) -> list[dict[str, Tensor]]:

@@ -16,6 +16,7 @@ _LONGEST_INPUT = 16  # times the median; one token's massive activations would d
 _RANGES = (1.0, 0.93, 0.86, 0.78)  # the shares of a block's range that its scale may cover
 _COLUMNS_PER_UPDATE = 64
 _ROWS_MEASURED = 64
+_ROWS_PER_STRIP = 192
 _ELEMENTS_IN_CACHE = 1 << 16
 _ELEMENTS_AT_ONCE = 1 << 22
 _FLOAT16 = torch.finfo(torch.float16)
@@ -39,13 +40,18 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, batches: Iterable[Tensor]) -> Self:
         """The moments of the batches' rows. With no batch, the sum is a scalar 0."""
-        total, vectors = None, 0
+        upper, vectors = None, 0
         for x in batches:
             lengths = x.norm(dim=1, keepdim=True)
             if lengths.max() > (longest := _LONGEST_INPUT * lengths[lengths > 0].median()):
                 x = x * (longest / lengths).clamp_(max=1)
-            total, vectors = x.T @ x if total is None else total.addmm_(x.T, x), vectors + len(x)
-        return cls(torch.zeros(()) if total is None else total, vectors)
+            upper = x.new_zeros(x.shape[1], x.shape[1]) if upper is None else upper
+            # The sum is symmetric, so only strips that cover its upper half are computed.
+            for start in range(0, len(upper), _ROWS_PER_STRIP):
+                strip = slice(start, start + _ROWS_PER_STRIP)
+                upper[strip, start:].addmm_(x[:, strip].T, x[:, start:])
+            vectors += len(x)
+        return cls(torch.zeros(()) if upper is None else upper.triu().add_(upper.triu_(1).T), vectors)
 
     def joined(self, other: "Moments") -> "Moments":
         """The moments of the vectors of both."""

@@ -32,13 +32,13 @@ class Calibrator(Protocol):
         """Whether there are calibration calls."""
 
     def activations(
-        self, values: Sequence[Value], step: str
+        self, values: Sequence[Value], step: str, most_calls: int | None = None
     ) -> Iterator[tuple[Value, Iterable[torch.Tensor]]]:
         """Each value once, in about the graph's order, with all the tensors that it holds during the calls.
 
         The tensors are read from disk one at a time, and may be iterated over more than once. A value in a
         loop has one for each iteration, and one in a branch that no call takes has none. `step` labels the
-        progress bar.
+        progress bar. With `most_calls`, only so many calls are run, evenly spaced.
         """
 
     def store(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -34,6 +34,7 @@ from fx2onnx.passes.rewriter.matching import first_input, operand, result_of
 # On a weight. Both are made while all the nodes that read it are still in the graph.
 _MATRICES = MetaKey[dict[str, BlockMatrix]]("block_matrices")  # by format
 _OUTPUT_AXIS = MetaKey[int | None]("output_axis")
+_MOST_CALLS_AT_8_BITS = 12  # there is little error to make up for, and calls take most of the time
 
 
 class WeightOnly(Scheme):
@@ -60,10 +61,11 @@ class WeightOnly(Scheme):
             raise InputError(
                 f"Weights in blocks need opset {BLOCKS_SINCE}, not {g.opset}. Use that, or int8."
             )
+        most_calls = _MOST_CALLS_AT_8_BITS if settings.precision == "int8" else None
         observed = [layer for layer in layers if calibrator.has_data and _compensated_nodes(layer)]
         formats = {
             layer: self._round(g, layer, inputs, calibrator)
-            for layer, inputs in _with_inputs(observed, calibrator)
+            for layer, inputs in _with_inputs(observed, calibrator, most_calls)
         }
         for layer in calibrator.track(
             [layer for layer in layers if layer not in formats], "Rounding weights"
@@ -179,7 +181,9 @@ def _compensated_nodes(layer: Layer) -> list[ir.Node]:
     return [node for node in layer.nodes if _is_product(layer, node)]
 
 
-def _with_inputs(layers: Sequence[Layer], calibrator: Calibrator) -> Iterator[tuple[Layer, Inputs | None]]:
+def _with_inputs(
+    layers: Sequence[Layer], calibrator: Calibrator, most_calls: int | None
+) -> Iterator[tuple[Layer, Inputs | None]]:
     """Each layer as soon as all its inputs have been seen, so that few moments are held at once."""
     readers: defaultdict[Value, list[tuple[Layer, ir.Node]]] = defaultdict(list)
     unseen = {layer: set(_compensated_nodes(layer)) for layer in layers}
@@ -187,7 +191,9 @@ def _with_inputs(layers: Sequence[Layer], calibrator: Calibrator) -> Iterator[tu
         for node in _compensated_nodes(layer):
             readers[first_input(node)].append((layer, node))
     sums: dict[Layer, Moments] = {}
-    for value, tensors in calibrator.activations(list(readers), "Calibrating and rounding weights"):
+    for value, tensors in calibrator.activations(
+        list(readers), "Calibrating and rounding weights", most_calls
+    ):
         # Layers that read one value alike, as queries, keys and values do, share the work.
         moments: dict[object, Moments] = {}
         prepared: dict[object, Inputs | None] = {}

@@ -12,7 +12,7 @@ from fx2onnx.core.onnx_graph import attributes_of, nodes_of, subgraphs_of
 from fx2onnx.passes import LEGALIZATIONS
 from fx2onnx.passes.quantization.layers import KEY, number_values
 from fx2onnx.pipeline.quantization import progress
-from fx2onnx.pipeline.quantization.calls import StoredCall
+from fx2onnx.pipeline.quantization.calls import StoredCall, spaced
 from fx2onnx.pipeline.quantization.segments import SegmentedRun
 from fx2onnx.pipeline.quantization.spool import Spool, Stored
 
@@ -41,7 +41,7 @@ class GraphCalibrator:
         return bool(self._calls)
 
     def activations(
-        self, values: Sequence[Value], step: str
+        self, values: Sequence[Value], step: str, most_calls: int | None = None
     ) -> Iterator[tuple[Value, Iterable[torch.Tensor]]]:
         """Each value once, with all the tensors that it holds during the calls."""
         distinct = list(dict.fromkeys(values))
@@ -53,7 +53,9 @@ class GraphCalibrator:
         _Exposer(g).expose([by_key[KEY.of(value)] for value in distinct])
         model = legalized(g)
         originals = dict(zip(model.graph.outputs, distinct, strict=True))
-        results = SegmentedRun(model, self._calls, list(originals)).by_value()
+        results = SegmentedRun(
+            model, spaced(self._calls, most_calls or len(self._calls)), list(originals)
+        ).by_value()
         for output, stored in progress.track(results, len(originals), step):
             yield originals[output], _Tensors(stored)
 

@@ -17,7 +17,7 @@ from fx2onnx.passes.quantization.scheme import Scheme
 from fx2onnx.passes.rewriter.driver import emit_like, emitting_before, replace_node
 from fx2onnx.pipeline.quantization import progress
 from fx2onnx.pipeline.quantization.activations import legalized
-from fx2onnx.pipeline.quantization.calls import StoredCall
+from fx2onnx.pipeline.quantization.calls import StoredCall, spaced
 from fx2onnx.pipeline.quantization.metrics import KL_DIVERGENCE, Metric
 from fx2onnx.pipeline.quantization.segments import SegmentedRun, cannot_load, cannot_run
 from fx2onnx.pipeline.quantization.spool import Spool, Stored
@@ -70,8 +70,7 @@ class Judge:
         Each layer gets a switch. Runs that differ in a switch share all the work before it.
         """
         count = _WEIGHT_BYTES_READ // max(1, len(formats) * sum(layer.float_bytes for layer in formats))
-        count = min(max(count, 1), _MOST_CALLS_PER_LAYER, len(calls))
-        chosen = [calls[index * len(calls) // count] for index in range(count)]
+        chosen = spaced(calls, min(max(count, 1), _MOST_CALLS_PER_LAYER))
         with g.active():
             for layer, name in formats.items():
                 _add_switch(g, scheme, layer.refreshed(), name)
