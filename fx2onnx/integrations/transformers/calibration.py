@@ -96,6 +96,9 @@ def _tokenized(pretrained: Pretrained, sample: Any) -> list[Mapping[str, Any]]:
         tokenizer.model_max_length,
         getattr(config, "max_position_embeddings", 0) or _MOST_TOKENS,
     )
+    if isinstance(sample, list) and sample and all(isinstance(message, Mapping) for message in sample):
+        settings = {"return_tensors": "pt", "return_dict": True, "truncation": True, "max_length": longest}
+        return [tokenizer.apply_chat_template(sample, **settings)]
     if isinstance(sample, str):
         pieces = textwrap.wrap(
             sample, _MOST_CHARACTERS, expand_tabs=False, replace_whitespace=False, drop_whitespace=False
@@ -104,7 +107,7 @@ def _tokenized(pretrained: Pretrained, sample: Any) -> list[Mapping[str, Any]]:
     else:
         texts = [tuple(sample)]  # a pair, as for reranking
         if len(texts[0]) not in (1, 2) or not all(isinstance(text, str) for text in texts[0]):
-            raise TypeError("it is neither a text nor a pair of texts")
+            raise TypeError("it is no text, pair of texts or chat")
     return [tokenizer(*text, return_tensors="pt", truncation=True, max_length=longest) for text in texts]
 
 

@@ -15,14 +15,16 @@ from fx2onnx.integrations.transformers.request import PretrainedRequest
 from tests.integrations.transformers.tiny import VOCABULARY, greedy_in_runtime, left_padded, tiny
 
 WEIGHTS_IN_INT8 = fx2onnx.Quantization("int8", "weights")
-TEXTS = ["a b c d e f", "g h i a a", "c c b j k l m", "z y x"]
+TEXTS = ["a b c d e f", "g h i a a", "c c b j k l m", [{"role": "user", "content": "z y x"}]]
 
 
 def saved(model, folder):
     words = ["[UNK]", *map(chr, range(ord("a"), ord("a") + VOCABULARY - 1))]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "[UNK]"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="[UNK]").save_pretrained(folder)
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+    tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
     return folder
 
