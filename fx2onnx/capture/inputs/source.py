@@ -124,7 +124,7 @@ class ScriptSource(CallableSource):
     @property
     def name(self) -> str:
         if isinstance(self.model, torch.jit.ScriptFunction):
-            return self.model.name
+            return str(self.model.name)
         return class_name_of(getattr(self.model, "__self__", self.model))
 
 

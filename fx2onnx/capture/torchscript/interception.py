@@ -35,7 +35,7 @@ def through_its_module(method: Any) -> Callable[..., Any]:
 
 def _module_of(method: Any) -> Any:
     """A Python module for the owner of a ScriptMethod, which knows only the C++ object."""
-    return torch.jit._recursive.wrap_cpp_module(method.owner)  # type: ignore[attr-defined]
+    return torch.jit._recursive.wrap_cpp_module(method.owner)
 
 
 class Translations:
@@ -77,9 +77,8 @@ class Translations:
 
         def in_place_of(original: Any, run: Callable[..., Any]) -> Callable[..., Any]:
             def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-                is_native = isinstance(callee, torch.ScriptMethod) and is_native_object(
-                    callee.raw_owner._type()
-                )  # type: ignore[attr-defined]
+                owner = getattr(callee, "raw_owner", None)
+                is_native = owner is not None and is_native_object(owner._type())
                 is_ours = threading.get_ident() == thread and not is_native
                 return (run if is_ours else original)(callee, *args, **kwargs)
 

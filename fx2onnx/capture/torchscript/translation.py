@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -24,7 +24,9 @@ from fx2onnx.capture.torchscript.origins import origin_of
 from fx2onnx.capture.torchscript.spellings import PRIMITIVES, is_dispatched, is_text_method, spelling_of
 
 # Types of `torch._C`, whose stubs lack most of what is used here.
-Graph = Block = Node = Value = Any
+Graph: TypeAlias = Any
+Node: TypeAlias = Any
+Value: TypeAlias = Any
 
 _CALL_SITE = "prim::CallSite"  # our own kind of node, which keeps the place of a call that is inlined
 _OUTPUT = ("prim::Print", "aten::warn")
@@ -61,7 +63,8 @@ class _Translator:
         self._module_types = module_types
         self._lines: list[str] = []
         self._nodes: list[tuple[Node, Node | None]] = []  # for each line: its node, and the latest call
-        self._node = self._call_site = None
+        self._node: Node = None
+        self._call_site: Node = None
         self._depth = 0
         self._names: dict[Value, str] = {}
         self._variables: list[str] = []  # those that the present block has bound
@@ -161,7 +164,7 @@ class _Translator:
 
     # Nodes
 
-    def _statements(self, block: Block) -> bool:
+    def _statements(self, block: Any) -> bool:
         """Translates a block's nodes. Returns False if it ends by raising."""
         outer = self._node
         for node in block.nodes():

@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 
 def request_of(options: SourceOptions) -> "PretrainedRequest":
     """The options as a request for a pretrained model. Refuses those that do not apply to one."""
-    inapplicable = {"--arg": options.arguments, "--weights": options.weights, "--train": options.train}
+    inapplicable: dict[str, object] = {
+        "--arg": options.arguments,
+        "--weights": options.weights,
+        "--train": options.train,
+    }
     inapplicable |= {"--weights-key": options.weights_key, "--allow-pickle": options.allow_pickle}
     if given := next((flag for flag, value in inapplicable.items() if value), None):
         remedy = "Save the model that you want with save_pretrained, and give hf:ITS_FOLDER."
