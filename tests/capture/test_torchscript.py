@@ -368,3 +368,19 @@ def test_the_backend_takes_a_frozen_module():
             model, tuple(rows(2)), file, dynamo=False, input_names=["x"], dynamic_axes={"x": [0]}
         )
     assert [node.op_type for node in onnx.load_from_string(file.getvalue()).graph.node] == ["Gemm"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning:torch")
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_quantized_archive_keeps_its_integer_weights(is_static):
+    (x,), quantization = rows(8), torch.ao.quantization
+    if is_static:
+        model = quantization.QuantWrapper(nn.Sequential(nn.Linear(3, 4), nn.ReLU())).eval()
+        model.qconfig = quantization.default_qconfig
+        (model := quantization.prepare(model))(x)
+        model = quantization.convert(model)
+    else:
+        model = quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 4)).eval())
+    program = fx2onnx.export(archive := reloaded(torch.jit.script(model.eval())), (x,))
+    torch.testing.assert_close(program(x)[0], archive(x), atol=0.03, rtol=0)
+    assert any(w.dtype.itemsize == 1 and len(w.shape) == 2 for w in program.model.graph.initializers.values())

@@ -148,7 +148,7 @@ def _graph_reading(module: Any, path: Sequence[tuple[str, Any]]) -> tuple[Any, A
 
 
 def _as_function(graph: Any) -> Callable[..., Any]:
-    return torch._C._create_function_from_graph("access", graph)  # type: ignore[attr-defined]
+    return torch._C._create_function_from_graph("access", graph)
 
 
 def _are_same(a: Any, b: Any) -> bool:
