@@ -183,7 +183,8 @@ def _ignores_its_mode(module: nn.Module) -> bool:
         return is_quantized and not any(call.get("train") or call.get("training") for call in given)
     home = type(module).__module__
     is_quantized = home.startswith("torch.ao.nn.") and ".quantized." in home
-    return type(module) in (nn.Module, nn.Identity) or (is_quantized and not getattr(module, "dropout", 0))
+    is_inert = type(module) in (nn.Module, nn.Identity) or home.startswith("torch.export.")
+    return is_inert or (is_quantized and not getattr(module, "dropout", 0))
 
 
 def _form_of(model: Any) -> type[Source]:

@@ -37,7 +37,7 @@ def convolution_backward(
     stride, padding, dilation = (per_axis(numbers, rank) for numbers in (stride, padding, dilation))
     of_input = of_weight = of_bias = None
     if wanted[0]:
-        windows = convolution_windows(weight.shape[2:], stride, padding, dilation)  # type: ignore[arg-type]
+        windows = convolution_windows(weight.shape[2:], stride, padding, dilation)
         # The last elements, which no window reached, are the transposed convolution's output padding.
         rest = [0 if transposed else n - w.covered(m) for n, w, m in zip(sizes, windows, gradient.shape[2:])]
         settings = stride, padding, dilation, not transposed, rest, groups

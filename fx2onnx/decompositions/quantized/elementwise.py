@@ -143,5 +143,5 @@ def arithmetic(op: OpOverload, a: Any, b: Any, *grid: Any) -> Any:
 
 @quantized_decomposition("quantized::cat", "quantized::cat_relu")
 def cat(op: OpOverload, parts: list[Quantized], dim: int, scale: float | None, zero: int | None) -> Tensor:
-    grid = (own if given is None else given for own, given in zip(parts[0].grid, (scale, zero)))
+    grid: Any = (own if given is None else given for own, given in zip(parts[0].grid, (scale, zero)))
     return requantize(op, torch.cat(dequantize(parts), dim), parts[0], *grid)

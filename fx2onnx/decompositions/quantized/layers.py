@@ -36,7 +36,7 @@ def linear_with_activation(
     op: OpOverload, x: Quantized, packed: Any, scale: float, zero: int, *slope: float
 ) -> Any:
     y = F.linear(dequantize(x), *_parameters(x, packed))
-    return quantize(F.leaky_relu(y, *slope) if slope else y.tanh(), Grid(scale, zero, x.dtype))
+    return quantize(F.leaky_relu(y, slope[0]) if slope else y.tanh(), Grid(scale, zero, x.dtype))
 
 
 def _convolved(x: Quantized, packed: Any) -> Tensor:
