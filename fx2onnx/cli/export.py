@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fx2onnx.api.program import Program
     from fx2onnx.cli.loading.prepared import PreparedModel
     from fx2onnx.cli.summary import FolderSummary, Summary
+    from fx2onnx.serialization.samples import SampleFiles
 
 
 def export(
@@ -36,6 +37,7 @@ def export(
       fx2onnx export hf:HuggingFaceTB/SmolLM2-135M-Instruct -o smollm
       fx2onnx export hf:HuggingFaceTB/SmolLM2-135M-Instruct --quantize int4 -o smollm
       fx2onnx export timm:resnet18.a1_in1k -o resnet.onnx
+      fx2onnx export timm:resnet18.a1_in1k --quantize int8 --calibration photos -o resnet.onnx
       fx2onnx export net.py:Net --weights net.pt --input 'x=float32[batch=2,3,224,224]' -o net.onnx
     """
     output = os.path.expanduser(output)
@@ -44,13 +46,14 @@ def export(
         activity.begin(f"Loading {source.source}")
         verify = not no_verify and _can_verify()
         options = graph.keywords() | {"quantize": quantization.settings()}
-        calibration = quantization.calibration
+        calibration = quantization.files()
         if not source.is_from_hub or output.lower().endswith(".onnx"):
             summary = _export_file(
                 source,
                 output,
                 options | {"intermediates": intermediates or []},
                 calibration,
+                quantization.pixels,
                 verify,
                 activity,
             )
@@ -69,7 +72,8 @@ def _export_file(
     source: SourceOptions,
     output: str,
     options: dict[str, Any],
-    calibration: str | None,
+    calibration: "SampleFiles | None",
+    pixels: str | None,
     verify: bool,
     activity: terminal.Activity,
 ) -> "Summary":
@@ -81,7 +85,8 @@ def _export_file(
     prepared = load(source, may_stream=not verify)
     activity.begin("Exporting")
     with reporting_to(activity):
-        program = _export_model(prepared, options, calibration)
+        calls = prepared.calibration(options["quantize"], calibration, pixels)
+        program = _export_model(prepared, options, calls)
     # Before saving, so that a mismatch never replaces a good file.
     report = None
     if verify:
@@ -93,7 +98,7 @@ def _export_file(
     return Summary.of(program, output, activity.total, report, activity.warnings)
 
 
-def _export_model(prepared: "PreparedModel", options: dict[str, Any], calibration: str | None) -> "Program":
+def _export_model(prepared: "PreparedModel", options: dict[str, Any], calibration: Any) -> "Program":
     from fx2onnx.api.export import export
 
     first, *others = prepared.calls
@@ -116,7 +121,7 @@ def _export_folder(
     source: SourceOptions,
     output: str,
     options: dict[str, Any],
-    calibration: str | None,
+    calibration: "SampleFiles | None",
     verify: bool,
     activity: terminal.Activity,
 ) -> "FolderSummary":
@@ -126,7 +131,9 @@ def _export_folder(
     from fx2onnx.pipeline.quantization.progress import reporting_to
 
     with reporting_to(activity):
-        written = export_folder(request_of(source), output, options, verify, activity, calibration)
+        written = export_folder(
+            request_of(source), output, options, verify, activity, calibration and [calibration]
+        )
     return FolderSummary.of(written, output, activity.warnings)
 
 

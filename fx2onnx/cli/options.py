@@ -9,6 +9,7 @@ from fx2onnx.core.errors import InputError
 
 if TYPE_CHECKING:
     from fx2onnx.passes.quantization.settings import Quantization
+    from fx2onnx.serialization.samples import SampleFiles
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,19 @@ class QuantizationOptions:
     ] = None
     calibration: Annotated[
         str | None,
-        Option("--calibration", metavar="PATH", help="A file or folder of real data to quantize by."),
+        Option(
+            "--calibration",
+            metavar="PATH",
+            help="A file or folder of images, audio, text or tensors to quantize by.",
+        ),
+    ] = None
+    pixels: Annotated[
+        str | None,
+        Option(
+            "--pixels",
+            metavar="SCALING",
+            help="How your own model takes those images: imagenet, unit, signed or bytes.",
+        ),
     ] = None
     scheme: Annotated[
         str | None,
@@ -80,6 +93,14 @@ class QuantizationOptions:
         list[str] | None,
         Option("--keep", metavar="MODULE", help="A module not to quantize. May hold a *. Repeatable."),
     ] = None
+
+    def files(self) -> "SampleFiles | None":
+        """What `--calibration` names."""
+        if self.calibration is None:
+            return None
+        from fx2onnx.cli.loading.calibration import sample_files
+
+        return sample_files(self.calibration)
 
     def settings(self) -> "Quantization | None":
         """The options as the argument `quantize`."""

@@ -37,7 +37,7 @@ def export_pretrained(
     native_dtypes: bool = False,
     verify: bool = True,
     quantize: "str | Quantization | None" = None,
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | str | os.PathLike[str] | None = None,
 ) -> dict[str, "Program"]:
     """Writes a transformers model, a PEFT adapter or a diffusers pipeline as a folder that runtimes load.
 
@@ -55,6 +55,7 @@ def export_pretrained(
         verify: Whether to compare with PyTorch first. If not, weights are streamed where they can be.
         quantize: As for `export`.
         calibration: What the model's processor takes (strings, images or arrays of audio), or what it gives.
+            Or the path of a file or folder of them, or a list of such paths.
 
     Returns:
         The program of each graph, by its file name.
@@ -62,6 +63,7 @@ def export_pretrained(
     import_extra("transformers")
     from fx2onnx.integrations.huggingface.folder import NoProgress
     from fx2onnx.integrations.transformers.request import PretrainedRequest
+    from fx2onnx.serialization.samples import SampleFiles
 
     if not isinstance(model, (str, os.PathLike)):
         raise InputError(
@@ -77,6 +79,8 @@ def export_pretrained(
         "native_dtypes": native_dtypes,
         "quantize": quantize,
     }
+    if isinstance(calibration, (str, os.PathLike)):
+        calibration = [SampleFiles(Path(calibration))]
     return export_folder(request, folder, options, verify, NoProgress(), calibration).programs
 
 

@@ -44,6 +44,10 @@ class InputBinder:
             return calls, {name: axes.get(name) for name in positions + keywords}
         return calls, tuple(axes.get(name) for name in positions)
 
+    def call_from(self, content: Any, file: Path) -> Call:
+        """The call that something read from this file stands for."""
+        return self._call_of(self._values_in(content, file, {}))
+
     def _call_of(self, values: Mapping[str, Any]) -> Call:
         self._check_complete(values)
         positions = self._positions(values)
@@ -70,7 +74,10 @@ class InputBinder:
         return values
 
     def _from_file(self, file: Path, declared: Mapping[str, InputSpec]) -> dict[str, Any]:
-        items = _items_of(read_tensors(file, "inputs file", self._allows_code))
+        return self._values_in(read_tensors(file, "inputs file", self._allows_code), file, declared)
+
+    def _values_in(self, content: Any, file: Path, declared: Mapping[str, InputSpec]) -> dict[str, Any]:
+        items = _items_of(content)
         unknown = [item for item in items if item[0] not in self._known and not self._takes_more_keywords]
         if notes := [name for name, value in unknown if name and _is_text(value)]:
             what = f"Left out {some_of(notes)} of {file}: forward has no such parameter, and it is no tensor."

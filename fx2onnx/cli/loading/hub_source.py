@@ -1,6 +1,7 @@
 """`hf:` sources: one graph of a pretrained model, for the commands that take a single graph."""
 
 import inspect
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fx2onnx.cli.loading.options import SourceOptions
@@ -48,7 +49,8 @@ def load_hub(options: SourceOptions, may_stream: bool) -> LoadedSource:
         signature = inspect.signature(pretrained.model.forward)
         return LoadedSource(pretrained.model, signature, checkpoint=pretrained.checkpoint)
 
-    parts = {part.name: part for part in plan_folder(request, may_stream=may_stream).components}
+    plan = plan_folder(request, may_stream=may_stream)
+    parts = {part.name: part for part in plan.components}
     if len(parts) == 1 and options.part:
         raise bad_input(
             f"{options.source} is one graph, so it has no {options.part} part", "Leave --part out."
@@ -59,4 +61,12 @@ def load_hub(options: SourceOptions, may_stream: bool) -> LoadedSource:
     part = parts[options.part or next(iter(parts))]
     arguments, dynamic_shapes = part.example
     signature = inspect.signature(part.function)
-    return LoadedSource(part.function, signature, Call((), arguments), dynamic_shapes, part.checkpoint)
+    calls = plan.calibration_calls and partial(plan.calibration_calls, part)
+    return LoadedSource(
+        part.function,
+        signature,
+        Call((), arguments),
+        dynamic_shapes,
+        part.checkpoint,
+        calibration_calls=calls,
+    )

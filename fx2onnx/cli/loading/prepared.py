@@ -3,13 +3,14 @@
 import functools
 import os
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fx2onnx.cli.loading.calibration import calls_from, normalization_named
 from fx2onnx.cli.loading.calls import InputBinder
 from fx2onnx.cli.loading.exported_source import load_exported
 from fx2onnx.cli.loading.hub_source import load_hub
@@ -24,6 +25,7 @@ from fx2onnx.cli.loading.vision_sources import load_timm, load_torchvision
 from fx2onnx.cli.loading.weights import can_stream, load_weights
 from fx2onnx.core.pytree import map_leaves
 from fx2onnx.core.signature import Call
+from fx2onnx.serialization.samples import SampleFiles
 
 Loader = Callable[[SourceRequest], LoadedSource]
 _LOADER_OF_PREFIX: dict[str, Loader] = {"timm": load_timm, "torchvision": load_torchvision}
@@ -37,7 +39,18 @@ class PreparedModel:
     model: Callable[..., Any]
     calls: list[Call]
     dynamic_shapes: Any
+    source: LoadedSource
     checkpoint: Path | None = None  # the weights to stream, if the model stays on the meta device
+
+    def calibration(
+        self, settings: Any, files: SampleFiles | None, pixels: str | None
+    ) -> Iterable[Any] | None:
+        """The calls to fit a quantization with these settings to. They are read as they are needed."""
+        if settings is not None and self.source.calibration_calls is not None:
+            return self.source.calibration_calls(settings, files and [files])
+        normalization = self.source.normalization if pixels is None else normalization_named(pixels)
+        bind = InputBinder(self.source.signature).call_from
+        return files and calls_from(files, self.calls[0], bind, normalization)
 
 
 def load(
@@ -63,7 +76,7 @@ def load(
     checkpoint = source.checkpoint if options.is_from_hub else _prepare(source.model, options, may_stream)
     if options.dtype:
         calls = [_converted(call, getattr(torch, options.dtype)) for call in calls]
-    return PreparedModel(source.model, calls, dynamic_shapes, checkpoint)
+    return PreparedModel(source.model, calls, dynamic_shapes, source, checkpoint)
 
 
 def _named_as(source: LoadedSource, specs: list[InputSpec]) -> list[InputSpec]:

@@ -3,13 +3,14 @@
 import ast
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
+from fx2onnx.cli.loading.calibration import Normalization
 from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.core.errors import Problem, WarningKind
 from fx2onnx.core.signature import Call, signature_of
@@ -36,6 +37,9 @@ class LoadedSource:
     example: Call | None = None  # for a source that knows its own input
     dynamic_shapes: Any = None  # of that example
     checkpoint: Path | None = None  # the weights to stream, if the source left its model on the meta device
+    normalization: Normalization | None = None  # of the images that it takes, if the source knows it
+    # The calls for a quantization, from any files, if the source has a processor to make them.
+    calibration_calls: Callable[[Any, Iterable[Any] | None], Iterable[Any] | None] | None = None
 
     @classmethod
     def of(cls, model: torch.nn.Module, example: Call | None = None, dynamic_shapes: Any = None) -> Self:

@@ -2,11 +2,13 @@
 
 import importlib
 import inspect
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from fx2onnx.cli.loading.calibration import Normalization
 from fx2onnx.cli.loading.problems import bad_input, failing_as, suggestion
 from fx2onnx.cli.loading.source import LoadedSource, SourceRequest, warn_of_random_weights
 from fx2onnx.core.signature import Call
@@ -40,7 +42,8 @@ def load_timm(request: SourceRequest) -> LoadedSource:
 
     channels, *area = model.pretrained_cfg.get("input_size", (3, 224, 224))
     area = settings.get("img_size", area)
-    return _batched(model, [settings.get("in_chans", channels), *_pair(area)])
+    source = _batched(model, [settings.get("in_chans", channels), *_pair(area)])
+    return _normalized(source, model.pretrained_cfg.get("mean"), model.pretrained_cfg.get("std"))
 
 
 def load_torchvision(request: SourceRequest) -> LoadedSource:
@@ -67,13 +70,14 @@ def load_torchvision(request: SourceRequest) -> LoadedSource:
     area = _pair(getattr(transforms, "crop_size", None) or getattr(transforms, "resize_size", _ANY_IMAGE))
     match build.__module__.split(".")[2:]:
         case ["detection", *_]:  # these take a list of images, and resize each themselves
-            return LoadedSource.of(model, Call(([torch.rand(3, *area)],), {}))
+            return _normalized(LoadedSource.of(model, Call(([torch.rand(3, *area)],), {})), [0.0], [1.0])
         case ["optical_flow", *_]:
             return _batched(model, [3, *area], [3, *area])
         case ["video", *_]:
             return _batched(model, [3, _CLIP_FRAMES.get(name.split("_")[0], _USUAL_CLIP_FRAMES), *area])
         case _:
-            return _batched(model, [3, *_pair(settings.get("image_size", area))])
+            source = _batched(model, [3, *_pair(settings.get("image_size", area))])
+            return _normalized(source, getattr(transforms, "mean", None), getattr(transforms, "std", None))
 
 
 def _library(name: str) -> ModuleType:
@@ -93,6 +97,14 @@ def _remedy(pretrained: bool, without_weights: str) -> str:
     return (
         "Check any --arg options. If the weights could not be downloaded, check the connection, "
         f"pass --weights FILE, or take random ones with --arg {without_weights}."
+    )
+
+
+def _normalized(source: LoadedSource, mean: Any, deviation: Any) -> LoadedSource:
+    return (
+        replace(source, normalization=Normalization(tuple(mean), tuple(deviation)))
+        if mean and deviation
+        else source
     )
 
 

@@ -21,6 +21,7 @@ from fx2onnx.integrations.transformers.loading import (
     load_pretrained,
 )
 from fx2onnx.integrations.transformers.request import PretrainedRequest
+from fx2onnx.integrations.transformers.sample_files import WithFilesRead
 from fx2onnx.integrations.transformers.tasks import FEATURES, SENTENCES, Task, choose_task
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
@@ -43,7 +44,9 @@ def plan_model(repository: Repository, request: PretrainedRequest, may_stream: b
         partial(write_auxiliary_files, pretrained),
         None if verify is None else lambda programs: verify(pretrained, *programs.values()),
         is_for_javascript=True,
-        calibration_calls=partial(task.calibration_calls, pretrained),
+        calibration_calls=lambda component, settings, samples: task.calibration_calls(
+            pretrained, component, settings, None if samples is None else WithFilesRead(pretrained, samples)
+        ),
     )
 
 

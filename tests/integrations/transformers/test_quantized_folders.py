@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from PIL import Image
 from typer.testing import CliRunner
 
 import fx2onnx
@@ -90,3 +91,27 @@ def test_bad_samples(llama, tmp_path, samples, message):
     with pytest.raises(fx2onnx.InputError, match=message):
         fx2onnx.export_pretrained(llama, tmp_path / "out", quantize="int4", calibration=samples, verify=False)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_of_text_calibrates_a_folder_and_one_graph(llama, tmp_path):
+    (texts := tmp_path / "texts.txt").write_text("\n".join(TEXTS))
+    programs = fx2onnx.export_pretrained(
+        llama, tmp_path / "out", quantize="int8", calibration=texts, verify=False
+    )
+    assert programs["model.onnx"].quantization.calibration_calls == 3
+    assert programs["model.onnx"].quantization.scheme.startswith("int8 weights")
+    flags = ["--quantize", "int8", "--calibration", str(texts), "--no-verify"]
+    result = CliRunner().invoke(app, ["export", f"hf:{llama}", "-o", str(tmp_path / "one.onnx"), *flags])
+    assert "calibrated on 3 calls" in result.stdout
+
+
+def test_a_folder_of_images_goes_through_the_processor(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
+    transformers.ResNetForImageClassification(config).save_pretrained(source := tmp_path / "resnet")
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(source)
+    (photos := tmp_path / "photos").mkdir()
+    for n in range(3):
+        Image.radial_gradient("L").crop((0, 0, 100 + 50 * n, 200)).save(photos / f"{n}.jpg")
+    flags = ["--quantize", "int8", "--calibration", str(photos), "--no-verify"]
+    result = CliRunner().invoke(app, ["export", f"hf:{source}", "-o", str(tmp_path / "out"), *flags])
+    assert "static and dynamic int8, calibrated on 2 calls" in result.stdout
