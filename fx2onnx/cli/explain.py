@@ -53,7 +53,7 @@ def explain(
         from fx2onnx.cli.loading.prepared import load
         from fx2onnx.pipeline.quantization.progress import reporting_to
 
-        settings = quantization.settings()
+        settings, files = quantization.settings(), quantization.files()
         prepared = load(source)
         activity.begin("Explaining")
         first, *others = prepared.calls
@@ -65,7 +65,7 @@ def explain(
                 examples=others,
                 dynamic_shapes=prepared.dynamic_shapes,
                 quantize=settings,
-                calibration=quantization.calibration,
+                calibration=prepared.calibration(settings, files, quantization.pixels),
                 **graph.keywords(),
             ).only(module, operator=operator)
         if page:
