@@ -237,6 +237,7 @@ class _Trace:
             with suspended():
                 if (paths := active_paths.get(None)) is None:
                     return self._route(tracer, op, args, kwargs)
+                self._hints.autograph.scout.step()
                 raise_as_eager_would(paths, op, args, kwargs)
                 result = self._route(tracer, op, args, kwargs)
                 paths.promotions.follow(op, args, kwargs, result)

@@ -43,6 +43,8 @@ def kind_of_expr(expr: sympy.Basic) -> type:
     """The Python type of the expression's value: int, float or bool."""
     if isinstance(expr, Boolean) and not expr.is_Symbol:
         return bool
+    if expr.is_Add or expr.is_Mul:  # which sympy is slow to call an integer
+        return int if all(kind_of_expr(term) is int for term in expr.args) else float
     return int if expr.is_integer and not expr.is_Float else float  # to sympy, 0.0 is an integer
 
 

@@ -27,13 +27,25 @@ class NeedsStaticSize(Refusal):
 _Operation: TypeAlias = Callable[[Any, Any], Any]
 
 
+@functools.lru_cache(maxsize=2**14)
+def int_operation(operation: _Operation, a: sympy.Basic, b: sympy.Basic) -> Any:
+    """`operation(a, b)` for two ints or two bools. Sympy is slow, and a trace repeats its arithmetic."""
+    return operation(a, b)
+
+
+@functools.lru_cache(maxsize=2**14)
+def symbols_of(expr: sympy.Basic) -> frozenset[sympy.Symbol]:
+    """The expression's free symbols, which sympy would collect anew each time."""
+    return frozenset([expr]) if expr.is_Symbol else frozenset().union(*map(symbols_of, expr.args))
+
+
 def _binary(of_ints: _Operation, of_floats: _Operation | None = None, reflected: bool = False) -> _Operation:
     def method(self: "Symbolic", other: Any) -> Any:
         if not isinstance(other, (Symbolic, int, float)):
             return NotImplemented
         a, b = (expr_of(other), self.expr) if reflected else (self.expr, expr_of(other))
         has_float = float in (opaque.kind_of_expr(a), opaque.kind_of_expr(b))
-        return from_expr((of_floats if of_floats and has_float else of_ints)(a, b))
+        return from_expr(of_floats(a, b) if of_floats and has_float else int_operation(of_ints, a, b))
 
     return method
 
@@ -140,7 +152,9 @@ def equal(a: Number, b: Number) -> bool | Symbolic:
     """Equality as a condition that can be computed at run time."""
     sides = expr_of(a), expr_of(b)
     has_float = float in map(opaque.kind_of_expr, sides)
-    return from_expr(opaque.float_comparison(operator.eq, *sides) if has_float else sympy.Eq(*sides))
+    return from_expr(
+        opaque.float_comparison(operator.eq, *sides) if has_float else int_operation(sympy.Eq, *sides)
+    )
 
 
 def minimum(*sizes: Size) -> Size:

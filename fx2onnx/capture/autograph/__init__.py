@@ -5,6 +5,7 @@ such statement turned into a call that can record an If or a Loop, and the trace
 swapped in only while a trace runs. Other functions are left alone.
 
     guards, converter           handle a guard of the model's, and choose the functions to rewrite
+    scouting                    finds more of those functions before the trace restarts
     recompiling, transform      turn a function's statements into calls, and compile the result
     operators, loop_statements  what those calls do
     shims/                      built-ins and type checks that keep a symbolic value symbolic

@@ -21,6 +21,7 @@ from fx2onnx.capture.autograph.paths.growing import restart_if_a_list_was_shared
 from fx2onnx.capture.autograph.paths.handlers import Handlers
 from fx2onnx.capture.autograph.paths.paths import Guards, Paths, active_paths
 from fx2onnx.capture.autograph.recompiling import rewrite
+from fx2onnx.capture.autograph.scouting import Scout
 from fx2onnx.capture.autograph.shims.type_checks import TypeCheckShims
 from fx2onnx.capture.autograph.shims.unguarded import UnguardedUses
 from fx2onnx.capture.autograph.source import syntax
@@ -50,7 +51,9 @@ class StateMonitor(Monitor):
 class Autograph:
     """The source-to-source converter of one export. It keeps its rewritten functions across traces."""
 
-    paths: Paths  # of the latest trace
+    # Of the latest trace.
+    paths: Paths
+    scout: Scout
 
     def __init__(self) -> None:
         self._patches, self._sites = CodePatches(), Sites()
@@ -73,6 +76,12 @@ class Autograph:
         for code, nodes in self._syntax.items():
             if code.co_filename in with_tails:
                 self._patches.add(code, rewrite(code, nodes, operators, self._sites))
+        self.scout = Scout(tracer, self._sites)
+        with self.scout.restarting(), self._patched(paths, state):
+            yield
+
+    @contextmanager
+    def _patched(self, paths: Paths, state: StateMonitor) -> Iterator[None]:
         type_checks, unguarded = TypeCheckShims(), UnguardedUses(paths, _guarding_frame)
         try:
             with ExitStack() as stack:
@@ -121,6 +130,12 @@ class Autograph:
         # Torch is validating an argument, so all paths through the test that do not raise are equivalent.
         return bool(self.paths.tracer.shape_env.guess(condition))
 
+    def scouts_on(self) -> bool:
+        """Rewrites the function that raised the guard, if it can. Returns whether a restart is now due."""
+        self._rewrite_guarding(list(self.paths.tracer.locator.frames()))
+        self.scout.step()
+        return self.scout.is_out
+
     def restart_if_rewritable(self) -> str:
         """Rewrites the function that raised the guard and restarts, or returns why that would not help."""
         return self._restart_rewriting(list(self.paths.tracer.locator.frames()))
@@ -148,10 +163,17 @@ class Autograph:
                 unguarded.keep_proxies_from(frame)
 
     def _restart_rewriting(self, stack: list[FrameType]) -> str:
+        obstacle = self._rewrite_guarding(stack)
+        if self.scout.is_out:
+            raise self.scout.restart()
+        return obstacle or "Python needs a plain value here"
+
+    def _rewrite_guarding(self, stack: list[FrameType]) -> str | None:
+        """Rewrites the function that a guard in this stack is raised for. Returns why it cannot be."""
         frame = next((frame for frame in stack if not _guards_for_its_caller(frame.f_code)), None)
         if frame is not None and self._rewrite(frame, stack):
-            raise Restart(f"rewrote {frame.f_code.co_qualname}, which needs the value of a symbol")
-        return (frame and self._obstacles.get(frame.f_code)) or "Python needs a plain value here"
+            self.scout.note_rewrite(frame.f_code.co_qualname)
+        return None if frame is None else self._obstacles.get(frame.f_code)
 
     def _rewrite(self, frame: FrameType, stack: list[FrameType]) -> bool:
         """Rewrites the frame's function. Returns False if that is done already or impossible."""

@@ -51,6 +51,8 @@ class UserGuardHandler:
             return truth_value
         if (truth_value := self._autograph.non_raising_value(condition)) is not None:
             return truth_value
+        if self._autograph.scouts_on():
+            return bool(self._shape_env.guess(condition))
         subject = "its data" if self._shape_env.hint(condition) is None else "a dynamic size"
         what = f"The model branches on {subject}, but {self._autograph.restart_if_rewritable()}."
         return self._both_ways(condition, what, _BRANCH_REMEDY)

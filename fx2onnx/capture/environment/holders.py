@@ -186,11 +186,12 @@ class Slots(Holder):
 class Namespace(Holder):
     """A class's attributes or a module's globals. Only watched names count: other threads use the rest."""
 
-    __slots__ = ("_first", "_space", "_watched")
+    __slots__ = ("_first", "_is_all_watched", "_space", "_watched")
 
     def __init__(self, target: type | dict[str, Any]) -> None:
         self._space = vars(target) if isinstance(target, type) else target
-        self._first, self._watched = self._space.copy(), dict[str, None]()
+        self._first, self._watched = self._space.copy(), set[str]()
+        self._is_all_watched = False
         super().__init__(target)
 
     def defined(self, names: set[str]) -> set[str]:
@@ -199,19 +200,27 @@ class Namespace(Holder):
 
     def watch(self, names: set[str] | None) -> Content:
         """Watches these names too, or all for None. Returns the values that the new ones had at first."""
-        given = self._first.keys() | self._space.keys() if names is None else names
-        new = sorted(filter(self._is_state, given - self._watched.keys()))
-        self._watched |= dict.fromkeys(new)
-        found = {name: self._first[name] for name in new if name in self._first}
-        self.before |= found
+        new = (self._first.keys() if names is None else names) - self._watched
+        self._is_all_watched |= names is None
+        self._watched |= new
+        if found := self._state_in(self._first, new):
+            self.before = dict(sorted((self.before | found).items(), key=lambda item: str(item[0])))
         return found
+
+    def _state_in(self, space: Any, names: set[str]) -> Content:
+        return {name: space[name] for name in sorted(space.keys() & names, key=str) if self._is_state(name)}
 
     def _is_state(self, name: str) -> bool:
         is_shadow = name in SHADOWED_BUILT_INS and callable(self._first.get(name, type))
         return not is_shadow and not str(name).startswith("__")
 
     def read(self) -> Content:
-        return {name: self._space[name] for name in self._watched if name in self._space}
+        return self._state_in(self._space, set(self._space) if self._is_all_watched else self._watched)
+
+    def has_changed(self) -> bool:
+        space, first = self._space, self._first
+        is_untouched = space.keys() == first.keys() and all(map(operator.is_, space.values(), first.values()))
+        return not is_untouched and super().has_changed()
 
     def write(self, content: Content) -> None:
         base: Any = (type.__setattr__, type.__delattr__)

@@ -82,9 +82,10 @@ class Snapshot(Monitor):
             return
         self.codes[id(code)] = code
         names = {*code.co_names, *code.co_freevars}
-        new = names - self._names
+        new, was_reflected = names - self._names, not _REFLECTION.isdisjoint(self._names)
         self._names |= new
-        found = [item for space in self._namespaces if new for item in self._watch(space, new)]
+        is_reflected = not was_reflected and not _REFLECTION.isdisjoint(new)
+        found = [item for space in self._namespaces if new for item in self._watch(space, new, is_reflected)]
         if (space := self._namespace_of(frame.f_globals, code.co_filename)) is not None:
             found += _contents(space, space.watch(None if "globals" in names else set(code.co_names)))
         self._walk(found)
@@ -189,7 +190,7 @@ class Snapshot(Monitor):
         else:
             return []
         self._namespaces.append(space)
-        return found + self._watch(space, self._names)
+        return found + self._watch(space, self._names, not _REFLECTION.isdisjoint(self._names))
 
     def _namespace_of(self, space: dict[str, Any], filename: str) -> holders.Namespace | None:
         if str(space.get("__name__")).partition(".")[0] in _NEVER_WATCHED:
@@ -205,10 +206,11 @@ class Snapshot(Monitor):
         self.holders.append(space)
         return space
 
-    def _watch(self, space: holders.Namespace, names: set[str]) -> list[tuple[Any, str, Owner]]:
+    def _watch(
+        self, space: holders.Namespace, names: set[str], is_reflected: bool
+    ) -> list[tuple[Any, str, Owner]]:
         if space.owner is Owner.LIBRARY:
             return _contents(space, space.watch(space.defined(names)))
-        is_reflected = not _REFLECTION.isdisjoint(self._names)
         return _contents(space, space.watch(names) | (space.watch(None) if is_reflected else {}))
 
 

@@ -1,5 +1,6 @@
 """Infers an operator's result types from its arguments' types, once for each distinct call."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,11 +15,13 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import Max
 
+from fx2onnx.capture.shapes.layouts import DimOrder, dense_type, pointwise_order
 from fx2onnx.capture.shapes.meta_guards import GuardSensitivity
 from fx2onnx.capture.shapes.meta_registry import META_FUNCTIONS, broadcast, is_guard_free, is_pointwise
 from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
+from fx2onnx.capture.shapes.sketches import Sketch, Sketching
 from fx2onnx.core.pytree import flattened, map_nested
-from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic, expr_of, from_expr
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic, expr_of, from_expr, symbols_of
 from fx2onnx.core.types import TensorType
 
 CPU = torch.device("cpu")
@@ -52,25 +55,28 @@ def call_key(
     """
     given = list(flattened((args, tuple(kwargs.values()))))
     numbers = [repr(x) for x in given if isinstance(x, (bool, float))]
-    facts = _facts_on(shape_env, given) if len(shape_env.facts.maps) > 1 else []
-    return op, args, *kwargs.items(), *numbers, *facts, torch.get_default_dtype()
+    branches = shape_env.facts.maps[:-1]
+    symbols = _current_symbols(shape_env, given) if branches else None
+    # Even no facts differ from None, since the example's sizes may not hold in a branch.
+    facts = _facts_on(shape_env, symbols, branches) if symbols else None
+    return op, args, *kwargs.items(), *numbers, facts, torch.get_default_dtype()
 
 
 def _symbols_in(arguments: Iterable[Any]) -> set[sympy.Symbol]:
     parts = (n for x in arguments for n in ((*x.shape, *x.strides) if isinstance(x, TensorType) else (x,)))
-    return {symbol for n in parts if isinstance(n, Symbolic) for symbol in n.expr.free_symbols}
+    return {symbol for n in parts if isinstance(n, Symbolic) for symbol in symbols_of(n.expr)}
 
 
-def _facts_on(shape_env: TracingShapeEnv, arguments: list[Any]) -> list[Any]:
-    """What the enclosing branches know of the arguments' symbols."""
-    own = {s for symbol in _symbols_in(arguments) for s in shape_env.replace(symbol).free_symbols}
-    if not own:
-        return []
-    facts = [fact for scope in shape_env.facts.maps[:-1] for fact in scope.items()]
-    relevant = (
-        f for f in facts if isinstance(f[0], sympy.Basic) and shape_env.replace(f[0]).free_symbols <= own
-    )
-    return ["in a branch", *relevant]  # where the example's sizes may not hold
+def _current_symbols(shape_env: TracingShapeEnv, arguments: Iterable[Any]) -> set[sympy.Symbol]:
+    return {s for symbol in _symbols_in(arguments) for s in symbols_of(shape_env.replace(symbol))}
+
+
+def _facts_on(
+    shape_env: TracingShapeEnv, symbols: set[sympy.Symbol], scopes: Iterable[Any]
+) -> frozenset[Any]:
+    """What these scopes know of the symbols, and of no others."""
+    facts = (fact for scope in scopes for fact in scope.items() if isinstance(fact[0], sympy.Basic))
+    return frozenset(fact for fact in facts if symbols_of(shape_env.replace(fact[0])) <= symbols)
 
 
 class Inference:
@@ -82,8 +88,9 @@ class Inference:
         self._mode.cache_enabled = False  # torch's cache is slower than a miss when sizes are symbolic
         self._known: dict[tuple[Any, ...], Inferred] = {}
         self._earlier: dict[Any, Inferred] = {}
-        self._inputs: frozenset[Any] = frozenset()  # their symbols, each with the example's value
         self._fakes: dict[tuple[TensorType, bool], torch.Tensor] = {}
+        self._firsts: list[torch.Tensor] = []  # the fakes of the present call's first argument and its views
+        self._sketching = Sketching(shape_env, self._mode, self._fake)
 
     def __call__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
         """Infers a call. Tensors are given as their types, and symbolic numbers as `Symbolic`."""
@@ -91,6 +98,9 @@ class Inference:
         inferred = self._known.get(key)
         if inferred is None:
             inferred = self._recall_or_infer(key, op, args, kwargs)
+            simpler = dict(_simpler_last(c) for c in inferred.requirements if isinstance(c, sympy.Eq))
+            result = map_nested(lambda typed: self._simplified(typed, simpler), inferred.result)
+            inferred = replace(inferred, result=result)
             if not inferred.depends_on_data:
                 self._known[key] = inferred
         for condition in inferred.requirements:
@@ -100,20 +110,22 @@ class Inference:
         return inferred
 
     def share(self, earlier: dict[Any, Inferred]) -> None:
-        """Reuses, and adds to, what other traces inferred. Only the inputs may have symbols yet."""
-        self._earlier, self._inputs = earlier, frozenset(self._shape_env.hints.items())
+        """Reuses, and adds to, what other traces inferred."""
+        self._earlier = earlier
 
     def _recall_or_infer(
         self, key: Any, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Inferred:
         shape_env = self._shape_env
-        key = key, self._inputs, *shape_env.substitutions.items(), *shape_env.facts.maps[-1].items()
+        symbols = _current_symbols(shape_env, flattened((args, tuple(kwargs.values()))))
+        # A symbol's name may mean something else in another trace, so all that is known of it is in the key.
+        facts = _facts_on(shape_env, symbols, shape_env.facts.maps[-1:]) if symbols else None
+        key = key, frozenset(map(shape_env.declaration_of, symbols)), facts, *shape_env.substitutions.items()
         if key not in self._earlier:
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 inferred = self._infer(op, args, kwargs)
-            # Any other symbol than an input's means something else in another trace.
-            used = _symbols_in(flattened((args, tuple(kwargs.values()), inferred.result)))
-            if inferred.depends_on_data or inferred.assumptions or not used <= dict(self._inputs).keys():
+            used = _symbols_in(flattened(inferred.result)).union(*map(symbols_of, inferred.requirements))
+            if inferred.depends_on_data or inferred.assumptions or not used <= symbols:
                 return inferred
             self._earlier[key] = inferred
         return self._earlier[key]
@@ -142,8 +154,6 @@ class Inference:
                 else:
                     assumptions.append(condition)
 
-        simpler = dict(_simpler_last(c) for c in handler.requirements if isinstance(c, sympy.Eq))
-        result = map_nested(lambda typed: self._simplified(typed, simpler), result)
         return replace(
             inferred,
             result=result,
@@ -154,20 +164,40 @@ class Inference:
 
     def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inferred:
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, TensorType)]
-        if is_pointwise(op) and op not in META_FUNCTIONS and _are_dynamic_and_contiguous(tensors):
-            return self._run_pointwise(op, args, kwargs, tensors)
+        if is_pointwise(op) and sizes_in(tensors) and (order := pointwise_order(tensors)) is not None:
+            return self._run_pointwise(op, args, kwargs, tensors, order)
         self._mode.epoch += 1  # a fake stands for every tensor of its type, so it must remember no data
-        with self._mode, enable_python_dispatcher():
-            fakes = [self._fake(arg, is_first=index == 0) for index, arg in enumerate(args)]
-            named = {name: self._fake(arg, is_first=False) for name, arg in kwargs.items()}
-            result = META_FUNCTIONS.get(op, op)(*fakes, **named)
-        first = fakes[0] if fakes and isinstance(fakes[0], torch.Tensor) else None
-        results = [item for item in flattened(result) if isinstance(item, torch.Tensor)]
-        is_view = first is not None and any(torch._C._is_alias_of(first, tensor) for tensor in results)  # type: ignore[attr-defined]
-        return Inferred(map_nested(self._type_of, result), is_view, is_view and result is first)
+        self._firsts.clear()
+        is_ours = op in META_FUNCTIONS
+        tensor_of = self._sketching.sketch if is_ours else self._fake
+
+        def given(arg: Any, is_first: bool = False) -> Any:
+            if isinstance(arg, tuple):
+                return list(map(given, arg))
+            if isinstance(arg, TensorType):
+                return tensor_of(arg, is_first)
+            return CPU if isinstance(arg, torch.device) else self._shape_env.wrap(arg)
+
+        with self._sketching if is_ours else self._mode, enable_python_dispatcher():
+            operands = [given(arg, is_first=index == 0) for index, arg in enumerate(args)]
+            result = META_FUNCTIONS.get(op, op)(*operands, **{name: given(x) for name, x in kwargs.items()})
+        is_view = any(self._is_of_first(item) for item in flattened(result) if isinstance(item, torch.Tensor))
+        is_identity = is_view and (result is operands[0] or result is self._fakes.get((args[0], True)))
+        return Inferred(map_nested(self._type_of, result), is_view, is_identity)
+
+    def _is_of_first(self, x: torch.Tensor) -> bool:
+        """Whether a result shares storage with the operator's first argument."""
+        if isinstance(x, Sketch):
+            return x.is_of_first
+        return any(torch._C._is_alias_of(first, x) for first in self._firsts)  # type: ignore[attr-defined]
 
     def _run_pointwise(
-        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[TensorType]
+        self,
+        op: OpOverload,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[TensorType],
+        order: DimOrder,
     ) -> Inferred:
         """Infers a pointwise call. Torch gives only the dtype, since its stride computation is slow."""
 
@@ -181,24 +211,25 @@ class Inference:
         sample = self(op, tuple(map(shrunk, args)), {name: shrunk(arg) for name, arg in kwargs.items()})
         sizes = broadcast(*([self._shape_env.wrap(size) for size in typed.shape] for typed in tensors))
         shape = [self._shape_env.unwrap(size) for size in sizes]
-        return replace(
-            sample, result=map_nested(lambda typed: TensorType.contiguous(typed.dtype, shape), sample.result)
-        )
+        if sample.is_view:  # as `positive` is
+            return replace(sample, result=tensors[0])
+        return replace(sample, result=map_nested(lambda x: dense_type(x.dtype, shape, order), sample.result))
 
-    def _fake(self, arg: Any, is_first: bool) -> Any:
-        if isinstance(arg, tuple):
-            return [self._fake(item, is_first=False) for item in arg]
-        if not isinstance(arg, TensorType):
-            return CPU if isinstance(arg, torch.device) else self._shape_env.wrap(arg)
+    def _fake(self, arg: TensorType, is_first: bool) -> torch.Tensor:
         if (arg, is_first) not in self._fakes:
             shape, strides = ([self._shape_env.wrap(n) for n in sizes] for sizes in (arg.shape, arg.strides))
             with no_dispatch(), no_python_dispatcher():  # dispatching the call would take thrice as long
                 meta = torch.empty_strided(shape, strides, dtype=arg.dtype, device="meta")
             self._fakes[arg, is_first] = FakeTensor(self._mode, meta, CPU)
+        if is_first:
+            self._firsts.append(self._fakes[arg, is_first])
         return self._fakes[arg, is_first]
 
     def _type_of(self, result: Any) -> Any:
         unwrap = self._shape_env.unwrap
+        if isinstance(result, Sketch):
+            typed = result.typed
+            return TensorType(typed.dtype, typed.shape, tuple(map(_without_floor, typed.strides)))
         if isinstance(result, torch.Tensor):
             if result.layout != torch.strided:
                 raise NotImplementedError(f"ONNX has no {result.layout} tensors; use dense ones")
@@ -227,19 +258,18 @@ class Inference:
         if typed.is_contiguous:
             return TensorType.contiguous(typed.dtype, shape)
         changes = {old.expr: expr_of(new) for old, new in zip(typed.shape, shape) if old != new}  # type: ignore[union-attr]
+        if not changes:
+            return typed
         return TensorType(
             typed.dtype, shape, tuple(from_expr(expr_of(n).xreplace(changes)) for n in typed.strides)
         )
-
-
-def _are_dynamic_and_contiguous(tensors: list[TensorType]) -> bool:
-    return bool(sizes_in(tensors)) and all(typed.is_contiguous for typed in tensors)
 
 
 def _type_key(result: Any) -> Any:
     return map_nested(lambda t: (t.dtype, len(t.shape)) if isinstance(t, TensorType) else t, result)
 
 
+@functools.lru_cache(maxsize=4096)
 def _simpler_last(equality: sympy.Eq) -> tuple[sympy.Basic, sympy.Basic]:
     """The sides of an equality, with last the one that has older symbols or fewer operations."""
 
@@ -253,6 +283,7 @@ def _simpler_last(equality: sympy.Eq) -> tuple[sympy.Basic, sympy.Basic]:
     return complicated, simple
 
 
+@functools.lru_cache(maxsize=4096)
 def _without_floor(stride: Any) -> Any:
     """The stride without torch's max(1, n), which matters only for empty tensors."""
     if not isinstance(stride, Symbolic) or not stride.expr.has(Max):

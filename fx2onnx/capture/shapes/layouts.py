@@ -9,6 +9,7 @@ import sympy
 import torch
 from sympy.logic.boolalg import Boolean
 
+from fx2onnx.capture.shapes.integers import is_multiple
 from fx2onnx.core.symbolic import Size, equal, expr_of, product
 from fx2onnx.core.types import TensorType, contiguous_strides
 
@@ -49,6 +50,39 @@ def dense_order(typed: TensorType) -> DimOrder | None:
         waiting.remove(axis)
         order.insert(0, axis)
     return (*(axis for axis, size in enumerate(typed.shape) if size == 1), *order)
+
+
+def pointwise_order(operands: Sequence[TensorType]) -> DimOrder | None:
+    """The order of the axes in a pointwise operator's result, or None where that is not plain.
+
+    In ATen's `TensorIterator`, the first operand that tells two axes apart decides their order.
+    """
+    rank = max(len(typed.shape) for typed in operands)
+    orders = []
+    for typed in operands:
+        if (own := _strided_order(typed)) is None:
+            return None
+        if len(own) > 1:
+            orders.append([axis + rank - len(typed.shape) for axis in own])
+    if all(order == sorted(order) for order in orders):
+        return tuple(range(rank))
+    units = [axis for axis in range(rank) if axis not in orders[0]]
+    is_unit = (x.shape[axis - rank] == 1 for axis in units for x in operands if rank - axis <= len(x.shape))
+    return (*units, *orders[0]) if all(is_unit) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _strided_order(typed: TensorType) -> DimOrder | None:
+    """The axes that are neither of size 1 nor expanded, outermost first. None if their order is unclear."""
+    axes = [axis for axis, size in enumerate(typed.shape) if size != 1 and typed.strides[axis] != 0]
+    if typed.is_contiguous:
+        return tuple(axes)
+    strides = {axis: expr_of(typed.strides[axis]) for axis in axes}
+    order = sorted(
+        axes, key=lambda axis: sum(not is_multiple(strides[axis], other) for other in strides.values())
+    )
+    pairs = itertools.pairwise(map(strides.get, order))
+    return tuple(order) if all(a != b and is_multiple(a, b) for a, b in pairs) else None
 
 
 @functools.lru_cache(maxsize=1024)

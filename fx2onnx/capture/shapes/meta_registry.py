@@ -1,6 +1,6 @@
 """Our own meta functions, for operators where torch's specialize a size or hold only for the example.
 
-A meta function takes fake tensors and `SymInt`s, and returns fake tensors.
+A meta function takes tensors without data and `SymInt`s, and returns such tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,6 +27,20 @@ _GUARD_FREE = frozenset(
         *(aten.clone, aten.contiguous, aten.to, aten._to_copy, aten.copy, aten.mean, aten.sum),
     )
 )
+_UNTAGGED_POINTWISE = frozenset(
+    (
+        "__and__",
+        "__or__",
+        "__xor__",
+        "floor_divide",
+        "gelu",
+        "hardswish",
+        "isclose",
+        "masked_fill",
+        "rsub",
+        "where",
+    )
+)
 LARGEST_SIZE = 2**62
 
 
@@ -48,7 +62,7 @@ def is_guard_free(op: OpOverload) -> bool:
 def is_pointwise(op: OpOverload) -> bool:
     """Whether the operator works element by element on its broadcast arguments."""
     is_tagged = torch.Tag.pointwise in op.tags and op not in _GUARD_FREE
-    return is_tagged or op._opname in ("__and__", "__or__", "__xor__", "gelu", "hardswish")
+    return is_tagged or op._opname in _UNTAGGED_POINTWISE
 
 
 def broadcast(*shapes: Sequence[Any]) -> list[Any]:
@@ -74,9 +88,9 @@ def shape_env_of(fake: Tensor) -> TracingShapeEnv:
 
 def data_dependent_size(fake: Tensor) -> torch.SymInt:
     """A new unbacked size: one that the contents of the arguments decide."""
-    size = shape_env_of(fake).create_unbacked_symint()
-    shape_env_of(fake).constrain_symbol_range(size.node.expr, 0, LARGEST_SIZE)
-    return size
+    shape_env = shape_env_of(fake)
+    shape_env.unbacked_symint_counter += 1  # which tells inference that the result depends on the data
+    return shape_env.wrap(shape_env.new_size(None))
 
 
 @register_meta(aten.scaled_dot_product_attention.default)

@@ -1,6 +1,6 @@
 """The node inside a traced `SymInt`, `SymFloat` or `SymBool`, whose arithmetic is Python's.
 
-Torch's own node serves for the algebra of ints. It takes floats for reals, and divisors for positive.
+Torch's own node takes floats for reals and divisors for positive, and computes each result anew.
 """
 
 # mypy: disable-error-code="override"
@@ -17,11 +17,12 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils._sympy import functions
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from fx2onnx.capture.shapes import integers
 from fx2onnx.capture.shapes.ranges import INT64_LIMIT
 from fx2onnx.core import opaque
 from fx2onnx.core.errors import Refusal
 from fx2onnx.core.opaque import as_float, constant, float_comparison, float_operation
-from fx2onnx.core.symbolic import Symbolic
+from fx2onnx.core.symbolic import int_operation
 
 _ZERO, _INFINITY = constant(0.0), constant(math.inf)
 # What stays within int64 for ints of this size is taken to fit, so that arithmetic on sizes needs no checks.
@@ -31,6 +32,7 @@ _LARGEST_EXACT_INT = 2.0**53  # as a double
 _MOST_DIGITS = 22  # a double holds the powers of ten up to this one
 
 _Method = Callable[..., "NumberNode"]
+_Operation = Callable[[Any, Any], Any]
 
 
 def is_nan(expr: sympy.Expr) -> Boolean:
@@ -69,22 +71,28 @@ def _adopted(node: SymNode) -> Any:
     return node
 
 
-def _arithmetic(of_ints: Callable[..., SymNode], function: Any) -> _Method:
+def _on_ints(operation: _Operation, a: "NumberNode", b: "NumberNode") -> "NumberNode":
+    return a.of(int_operation(operation, _promoted(a).expr, _promoted(b).expr))
+
+
+def _arithmetic(of_ints: _Operation, function: Any) -> _Method:
     def method(a: "NumberNode", b: "NumberNode") -> "NumberNode":
         if a.pytype is float or b.pytype is float:
             return a.of(float_operation(function, a.expr, b.expr))
-        return _adopted(of_ints(_promoted(a), _promoted(b)))
+        return _on_ints(of_ints, a, b)
 
     return method
 
 
-def _comparison(of_ints: Callable[..., SymNode], comparison: Callable[[Any, Any], Any]) -> _Method:
+def _comparison(relation: type, comparison: _Operation) -> _Method:
+    of_ints = functools.partial(integers.comparison, relation)
+
     def method(a: "NumberNode", b: "NumberNode") -> "NumberNode":
         if a.pytype is float or b.pytype is float:
             return a.of(float_comparison(comparison, a.expr, b.expr))
         if a.pytype is bool and b.pytype is bool and comparison in (operator.eq, operator.ne):
             return a.xor(b) if comparison is operator.ne else a.xor(b).sym_not()
-        return _adopted(of_ints(_promoted(a), _promoted(b)))
+        return _on_ints(of_ints, a, b)
 
     return method
 
@@ -98,12 +106,12 @@ def _bitwise(of_bools: Callable[[Boolean, Boolean], Boolean], function: Any) -> 
     return method
 
 
-def _extreme(of_ints: Callable[..., SymNode], beats: Callable[[Any, Any], Any]) -> _Method:
+def _extreme(of_ints: _Operation, beats: _Operation) -> _Method:
     def method(a: "NumberNode", b: "NumberNode") -> "NumberNode":
         if a.pytype is float or b.pytype is float:
             # Python keeps the first unless the second beats it, and NaN beats nothing.
             return a.of(float_comparison(beats, b.expr, a.expr)).sym_ite(b.sym_float(), a.sym_float())
-        return _adopted(of_ints(_promoted(a), _promoted(b)))
+        return _on_ints(of_ints, a, b)
 
     return method
 
@@ -135,12 +143,10 @@ def _int_operands(*nodes: SymNode) -> list[sympy.Expr]:
     return [_promoted(node).expr for node in nodes]
 
 
-def _product(a: "NumberNode", b: "NumberNode") -> SymNode:
-    product = SymNode.mul(a, b)
-    terms = sympy.Add.make_args(product.expr)
-    if product.expr.free_symbols and any(abs(term.as_coeff_Mul()[0].p) > _LARGE_FACTOR for term in terms):
-        a.assert_fits(float_operation(opaque.FloatMul, a.expr, b.expr))  # as in a hash
-    return product
+@functools.lru_cache(maxsize=4096)
+def _has_large_factor(expr: sympy.Expr) -> bool:
+    terms = sympy.Add.make_args(expr)
+    return not expr.is_Integer and any(abs(term.as_coeff_Mul()[0].p) > _LARGE_FACTOR for term in terms)
 
 
 class NumberNode(SymNode):
@@ -156,10 +162,10 @@ class NumberNode(SymNode):
         shape_env: Any = self.shape_env
         if isinstance(expr, opaque.FloatValued):
             expr = shape_env.name_float_subexpression(expr)
-        return shape_env.wrap(Symbolic(expr)).node
+        return shape_env.node_of(expr)
 
     def wrap_int(self, num: int) -> "NumberNode":
-        return _adopted(super().wrap_int(num))
+        return NumberNode(sympy.Integer(num), self.shape_env, int, num, constant=num)
 
     def wrap_bool(self, num: bool) -> "NumberNode":
         return _adopted(super().wrap_bool(num))
@@ -167,19 +173,26 @@ class NumberNode(SymNode):
     def wrap_float(self, num: float) -> "NumberNode":
         return NumberNode(constant(num), self.shape_env, float, num, constant=num)
 
-    add = _arithmetic(SymNode.add, opaque.FloatAdd)
-    sub = _arithmetic(SymNode.sub, opaque.FloatSub)
-    mul = _arithmetic(_product, opaque.FloatMul)
-    eq, ne = _comparison(SymNode.eq, operator.eq), _comparison(SymNode.ne, operator.ne)
-    lt, le = _comparison(SymNode.lt, operator.lt), _comparison(SymNode.le, operator.le)
-    gt, ge = _comparison(SymNode.gt, operator.gt), _comparison(SymNode.ge, operator.ge)
-    sym_min, sym_max = _extreme(SymNode.sym_min, operator.lt), _extreme(SymNode.sym_max, operator.gt)
+    add = _arithmetic(operator.add, opaque.FloatAdd)
+    sub = _arithmetic(operator.sub, opaque.FloatSub)
+    eq, ne = _comparison(sympy.Eq, operator.eq), _comparison(sympy.Ne, operator.ne)
+    lt, le = _comparison(sympy.Lt, operator.lt), _comparison(sympy.Le, operator.le)
+    gt, ge = _comparison(sympy.Gt, operator.gt), _comparison(sympy.Ge, operator.ge)
+    sym_min, sym_max = _extreme(functions.Min, operator.lt), _extreme(functions.Max, operator.gt)
     and_ = bitwise_and = _bitwise(sympy.And, opaque.BitwiseAnd)
     or_ = bitwise_or = _bitwise(sympy.Or, opaque.BitwiseOr)
     xor = bitwise_xor = _bitwise(lambda a, b: (a & ~b) | (~a & b), opaque.BitwiseXor)
     floor, ceil = _to_int(opaque.Floor), _to_int(opaque.Ceil)
     trunc = sym_int = _to_int(opaque.Trunc)
     _nearest_int = _to_int(opaque.Round)
+
+    def mul(self, other: "NumberNode") -> "NumberNode":
+        if self.pytype is float or other.pytype is float:
+            return self.of(float_operation(opaque.FloatMul, self.expr, other.expr))
+        product = _on_ints(operator.mul, self, other)
+        if _has_large_factor(product.expr):  # as in a hash
+            self.assert_fits(float_operation(opaque.FloatMul, *_int_operands(self, other)))
+        return product
 
     def compare(self, name: str, other: "NumberNode") -> "NumberNode":
         """The comparison of this name. Python compares an int with a float without rounding the int."""
@@ -249,7 +262,7 @@ class NumberNode(SymNode):
         a, b = _promoted(self).expr, self._divisor(other)
         if b.is_Integer and b < 0:
             a, b = -a, -b
-        quotient = functions.FloorDiv(a, b)
+        quotient = int_operation(integers.floor_quotient, a, b)
         # Torch makes (p // q) // b into p // (q * b), which needs a positive b.
         if not b.is_Integer and (inner := a.atoms(functions.FloorDiv)) and not self.is_nonnegative(b):
             is_exact = quotient.atoms(functions.FloorDiv) <= inner | b.atoms(functions.FloorDiv)
@@ -260,8 +273,11 @@ class NumberNode(SymNode):
         if self.pytype is float or other.pytype is float:
             return self.of(float_operation(opaque.FloatMod, self.expr, self._divisor(other)))
         a, b = _promoted(self).expr, self._divisor(other)
+        if integers.is_multiple(a, b):
+            return self.of(sympy.S.Zero)
         if self.is_nonnegative(b):
-            return self.of((functions.Mod if self.is_nonnegative(a) else functions.PythonMod)(a, b))
+            remainder = functions.Mod if self.is_nonnegative(a) else functions.PythonMod
+            return self.of(int_operation(remainder, a, b))
         return self.of(sympy.S.Zero if functions.PythonMod(a, b) == 0 else opaque.SignedMod(a, b))
 
     def _divisor(self, node: SymNode) -> sympy.Expr:

@@ -10,7 +10,9 @@ import sympy
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from fx2onnx.capture.shapes.integers import Interval, interval_of
 from fx2onnx.core import opaque
+from fx2onnx.core.symbolic import symbols_of
 
 INT64_LIMIT = 2.0**63
 _LARGEST_BOUND = 2**31  # a larger one only reflects the limit of int64, and is dropped
@@ -54,6 +56,16 @@ def _bounds(expr: sympy.Basic, ranges: tuple[tuple[Any, ValueRanges[Any]], ...])
     return bound_sympy(expr, dict(ranges))
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
+def _as_range(lower: Any, upper: Any) -> ValueRanges[Any]:
+    return ValueRanges(-int_oo if lower == -math.inf else lower, int_oo if upper == math.inf else upper)
+
+
+def _as_interval(bounds: ValueRanges[Any]) -> Interval:
+    lower, upper = bounds.lower, bounds.upper
+    return lower.p if lower.is_Integer else -math.inf, upper.p if upper.is_Integer else math.inf
+
+
 class RangeAnalysis:
     """Bounds expressions, given their symbols' ranges. The bounds hold wherever Python does not raise."""
 
@@ -69,6 +81,9 @@ class RangeAnalysis:
             return self._of_opaque(expr)
         ranges: dict[Any, ValueRanges[Any]] = {}
         try:
+            intervals = {symbol: _as_interval(self._ints[symbol]) for symbol in symbols_of(expr)}
+            if (interval := interval_of(expr, intervals)) is not None:
+                return _as_range(*interval)
             plain = self._with_symbols_for_opaque(expr, ranges)
             return _bounds(plain, tuple(ranges.items()))
         except (KeyError, AssertionError, TypeError, NotImplementedError):  # an operation that has no rule
@@ -105,13 +120,8 @@ class RangeAnalysis:
             raise NotImplementedError
         return expr.xreplace(changes) if changes else expr
 
-    def _limits(self, expr: sympy.Basic) -> tuple[Any, Any]:
-        """An int's bounds as Python numbers."""
-        bounds = self.of(expr)
-        return (
-            int(bounds.lower) if bounds.lower.is_Integer else -math.inf,
-            int(bounds.upper) if bounds.upper.is_Integer else math.inf,
-        )
+    def _limits(self, expr: sympy.Basic) -> Interval:
+        return _as_interval(self.of(expr))
 
     def _of_opaque(self, expr: Any) -> ValueRanges[Any]:
         function = type(expr)

@@ -25,11 +25,21 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from fx2onnx.capture.environment.signals import as_in_eager
+from fx2onnx.capture.shapes.integers import INT_OPERATIONS
 from fx2onnx.capture.shapes.number_nodes import NumberNode
 from fx2onnx.capture.shapes.ranges import FloatRange, RangeAnalysis
 from fx2onnx.core import opaque
 from fx2onnx.core.errors import Refusal
-from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Number, Symbolic, expr_of, from_expr, label, size_symbol
+from fx2onnx.core.symbolic import (
+    SYMBOLIC_TYPES,
+    Number,
+    Symbolic,
+    expr_of,
+    from_expr,
+    label,
+    size_symbol,
+    symbols_of,
+)
 
 _WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 _GUESS = 8  # the value tried first for a data-dependent number
@@ -76,6 +86,8 @@ class TracingShapeEnv(ShapeEnv):
         self._float_ranges: dict[sympy.Symbol, FloatRange] = {}
         self._proofs: dict[sympy.Basic, Any] = {}
         self._wrapped: dict[sympy.Basic, Any] = {}
+        self._nodes: dict[sympy.Basic, NumberNode] = {}
+        self._guesses: dict[sympy.Basic, Any] = {}
         self._serial = itertools.count()
         # Told the condition under which Python's arithmetic raises in eager, unless that is known false.
         self.may_raise: Callable[[Boolean, type[Exception]], None] = lambda condition, exception: None
@@ -155,10 +167,16 @@ class TracingShapeEnv(ShapeEnv):
         if not isinstance(number, Symbolic):
             return number
         if number.expr not in self._wrapped:
-            hint, kind = self.hint(number.expr), number.kind
-            node = NumberNode(number.expr, self, kind, None if hint is None else kind(hint))
-            self._wrapped[number.expr] = _WRAPPERS[kind](node)
+            node = self.node_of(number.expr)
+            self._wrapped[number.expr] = _WRAPPERS[node.pytype](node)
         return self._wrapped[number.expr]
+
+    def node_of(self, expr: sympy.Basic) -> NumberNode:
+        """The node that torch's symbolic number for this expression holds."""
+        if (node := self._nodes.get(expr)) is None:
+            hint, kind = self.hint(expr), opaque.kind_of_expr(expr)
+            node = self._nodes[expr] = NumberNode(expr, self, kind, None if hint is None else kind(hint))
+        return node
 
     @staticmethod
     def unwrap(number: Any) -> Any:
@@ -172,9 +190,14 @@ class TracingShapeEnv(ShapeEnv):
 
     def hint(self, expr: sympy.Basic) -> Any:
         """The expression's value for the example, or None if that depends on the data."""
-        if not expr.free_symbols <= self.hints.keys():
+        if not self.hints.keys() >= symbols_of(expr):
             return None
         return self.guess(expr)
+
+    def declaration_of(self, symbol: sympy.Symbol) -> tuple[Any, ...]:
+        """The symbol, with all that a meta function can learn of it apart from facts."""
+        ranges = self.var_to_range[symbol], self._float_ranges.get(symbol)
+        return symbol, self.hints.get(symbol), *ranges, symbol in self.definitions
 
     def is_sure_of(self, condition: Boolean) -> bool:
         """Whether the example decides the condition: not if it is data-dependent, nor inside a branch."""
@@ -193,13 +216,23 @@ class TracingShapeEnv(ShapeEnv):
 
     def guess(self, expr: sympy.Basic) -> Any:
         """The expression's value in the example, with a typical number for each data-dependent symbol."""
-        if isinstance(expr, opaque.Select):  # the other side may divide by zero
-            return self.guess(expr.args[1 if self.guess(expr.args[0]) else 2])
-        values = {symbol: self.hints.get(symbol, sympy.Integer(_GUESS)) for symbol in expr.free_symbols}
         try:
-            return from_expr(sympy.sympify(expr.xreplace(values)))
+            return self._value_of(expr)
         except (ZeroDivisionError, AssertionError):  # in a branch that the example does not take
             return 0
+
+    def _value_of(self, expr: sympy.Basic) -> Any:
+        if expr in self._guesses:
+            return self._guesses[expr]
+        if isinstance(expr, opaque.Select):  # the other side may divide by zero
+            value = self.guess(expr.args[1 if self.guess(expr.args[0]) else 2])
+        elif (operation := INT_OPERATIONS.get(type(expr))) is not None:
+            value = operation(*map(self._value_of, expr.args))
+        else:
+            values = {symbol: self.hints.get(symbol, sympy.Integer(_GUESS)) for symbol in symbols_of(expr)}
+            value = from_expr(sympy.sympify(expr.xreplace(values)))
+        self._guesses[expr] = value
+        return value
 
     def bounds(
         self, expr: sympy.Basic, ranges: dict[Any, ValueRanges[Any]] | None = None
@@ -215,7 +248,7 @@ class TracingShapeEnv(ShapeEnv):
 
     def known(self, expr: sympy.Basic) -> Any:
         """The value that the expression has at every size that reaches this point, or None."""
-        if not expr.free_symbols:
+        if not symbols_of(expr):
             return from_expr(expr)
         if expr in self.facts:
             return self.facts[expr]
@@ -231,7 +264,7 @@ class TracingShapeEnv(ShapeEnv):
         """
         if (known := self.known(condition)) is not None:
             return bool(known)
-        ranges = {s: found for s in condition.free_symbols if (found := self.facts.get(("range", s)))}
+        ranges = {s: found for s in symbols_of(condition) if (found := self.facts.get(("range", s)))}
         bounds = self.bounds(condition, ranges) if ranges else None
         return bool(bounds.lower) if bounds is not None and bounds.is_singleton() else None
 
@@ -327,7 +360,8 @@ class TracingShapeEnv(ShapeEnv):
 
     def replace(self, expr: Any) -> Any:
         """The expression after all substitutions so far."""
-        return expr.xreplace(self.substitutions) if self.substitutions else expr
+        is_affected = self.substitutions and not symbols_of(expr).isdisjoint(self.substitutions)
+        return expr.xreplace(self.substitutions) if is_affected else expr
 
     def simplify(self, expr: Any, *args: Any, **kwargs: Any) -> Any:
         """Only substitutes, since sympy's simplification is slow."""

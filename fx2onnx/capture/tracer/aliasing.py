@@ -45,7 +45,7 @@ _FOLLOWED_LAYOUT = COPY_IF_NEEDED | frozenset(
 _ODD_POINTWISE = frozenset(
     overloads_of(
         *(aten.copysign, aten.div.Tensor_mode, aten.floor_divide, aten.heaviside, aten.ldexp, aten.logaddexp),
-        *(aten.logical_and, aten.logical_or, aten.logical_xor),
+        *(aten.logical_and, aten.logical_or, aten.logical_xor, aten.isclose, aten.masked_fill, aten.rsub),
     )
 )
 # Eager lays out their results as suits the kernel that it picks, such as column by column for LAPACK.

@@ -23,7 +23,8 @@ _OPERATORS = (
 _PLAIN_SETTINGS = (bool, int, float, str, type(None), *SYMBOLIC_TYPES)
 
 
-def _is_contiguous(x: Tensor) -> bool:
+def is_contiguous(x: Tensor) -> bool:
+    """Whether the tensor is contiguous at every size. Unlike the method, this evaluates no guard."""
     return TensorType(x.dtype, plain(x.shape), plain(x.stride())).is_contiguous
 
 
@@ -33,7 +34,7 @@ def _fits_into(operand: Any, x: Tensor) -> bool:
         return isinstance(operand, _PLAIN_SETTINGS)
     sizes = zip(reversed(plain(operand.shape)), reversed(plain(x.shape)))
     broadcasts = operand.ndim <= x.ndim and all(own in (1, wanted) for own, wanted in sizes)
-    return broadcasts and operand.dtype == x.dtype and _is_contiguous(operand)
+    return broadcasts and operand.dtype == x.dtype and is_contiguous(operand)
 
 
 def _register_fast_meta(op: OpOverload) -> None:

@@ -1,12 +1,13 @@
 """Meta functions for the common layers. Torch's are slow on symbolic sizes."""
 
+import string
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fx2onnx.capture.shapes.meta_registry import register_meta, shape_env_of
+from fx2onnx.capture.shapes.meta_registry import broadcast, register_meta, shape_env_of
 from fx2onnx.capture.shapes.shape_env import TracingShapeEnv
 from fx2onnx.core.conv_geometry import convolution_windows, per_axis
 from fx2onnx.core.pytree import map_nested
@@ -160,10 +161,30 @@ def _layer_norm(x: Tensor, shape: Sequence[Any], *arguments: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
+@register_meta(aten.prelu)
+def _prelu(x: Tensor, weight: Tensor) -> Tensor:
+    channels = x.shape[1] if x.ndim > 1 and weight.numel() != 1 else 1
+    _require_parameters(x, channels, weight.numel(), weight)
+    return new_images(x, plain(x.shape))
+
+
+@register_meta(aten.einsum)
+def _einsum(equation: str, operands: Sequence[Tensor], **options: Any) -> Tensor:
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = [*inputs.split(","), output]
+    is_explicit = arrow and all(set(term) <= set(string.ascii_letters) for term in terms)
+    if not is_explicit or len(operands) < 2 or len({x.dtype for x in operands}) > 1:
+        return aten.einsum(equation, operands, **options)
+    sizes: dict[str, Any] = {}
+    for term, x in zip(terms[:-1], operands, strict=True):
+        for label, size in zip(term, x.shape, strict=True):
+            (sizes[label],) = broadcast([sizes.get(label, 1)], [size])
+    return operands[0].new_empty([sizes.pop(label) for label in output])
+
+
 @register_meta(aten.matmul)
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    batch = plain(a.shape[:-2])
-    if min(a.ndim, b.ndim) < 2 or plain(b.shape[:-2]) not in (batch, ()):
+    if min(a.ndim, b.ndim) < 2:
         return aten.matmul(a, b)
     _require_parameters(a, a.shape[-1], b.shape[-2], b)
-    return a.new_empty([*a.shape[:-1], b.shape[-1]])
+    return a.new_empty([*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]])

@@ -31,6 +31,32 @@ def _resized(x: Tensor, dim: int, length: Any, step: Any = 1) -> Tensor:
     return _strided(x, shape, strides)
 
 
+@register_meta(aten.permute.default)
+def _permute(x: Tensor, dims: Sequence[int]) -> Tensor:
+    order = [_axis(x, dim) for dim in dims]
+    torch._check(sorted(order) == list(range(x.ndim)), lambda: f"{dims} is no order of {x.ndim} dimensions")
+    return _strided(x, [x.shape[axis] for axis in order], [x.stride(axis) for axis in order])
+
+
+@register_meta(aten.transpose.int)
+def _transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
+    order = list(range(x.ndim))
+    if order:
+        order[_axis(x, dim0)], order[_axis(x, dim1)] = dim1, dim0
+    return _permute(x, order)
+
+
+@register_meta(aten.unsqueeze.default)
+def _unsqueeze(x: Tensor, dim: int) -> Tensor:
+    if not -x.ndim - 1 <= dim <= x.ndim:
+        raise IndexError(f"Dimension {dim} is out of range for a tensor of {x.ndim + 1} dimensions")
+    dim %= x.ndim + 1
+    shape, strides = list(x.shape), list(x.stride())
+    strides.insert(dim, shape[dim] * strides[dim] if dim < x.ndim else 1)
+    shape.insert(dim, 1)
+    return _strided(x, shape, strides)
+
+
 def _larger(a: Any, b: Any) -> Any:
     return a if statically_known_true(a >= b) else b if statically_known_true(b >= a) else torch.sym_max(a, b)
 

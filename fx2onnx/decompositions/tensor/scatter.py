@@ -50,7 +50,7 @@ def masked_accumulate(x: Tensor, mask: Tensor, indices: Sequence[Tensor | None],
 
 @register_meta(aten.slice_scatter, aten.select_scatter, aten.index_put)
 def _like_the_first(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return torch.empty_like(x)
+    return x.new_empty(x.shape)
 
 
 @register_decomposition(aten.masked_scatter)
