@@ -118,6 +118,11 @@ def capture(
         raise
     except (Exception, Abort) as error:
         failure = _error_for(error, source, trace.tracer.locator)
+        # Torch's code takes a dynamic size for more than 1, so it may fail where the example's broadcasts.
+        units = trace.sizes.optional_units() if isinstance(error, Exception) else None
+    if units and isinstance(failure, CaptureError):
+        hints.autograph = Autograph()  # what it has given up on may have failed for the same reason
+        raise NeedsStaticSizes(units)
     raise failure
 
 

@@ -1,6 +1,7 @@
 """Overrides of torch functions that would specialize a number before any operator is dispatched."""
 
 import functools
+import operator
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
@@ -18,10 +19,12 @@ from fx2onnx.capture.environment.monitoring import suspended
 from fx2onnx.capture.tracer import functionalize, scalars, subscripts, tensor_queries
 from fx2onnx.capture.tracer.batching import BATCHED_JOINS, join_batched
 from fx2onnx.capture.tracer.constants import is_constant, value_of
+from fx2onnx.capture.tracer.numpy_arrays import TracedArray
 from fx2onnx.capture.tracer.python_data import legacy_tensor, tensor_of
-from fx2onnx.capture.tracer.tensors import mark_may_alias
+from fx2onnx.capture.tracer.sparse import SPARSE_FUNCTIONS, sparse_call
+from fx2onnx.capture.tracer.tensors import Traced, mark_may_alias
 from fx2onnx.capture.tracer.tracer import PLAIN_TENSORS, Tracer, is_plain_tensor
-from fx2onnx.core.symbolic import expr_of
+from fx2onnx.core.symbolic import expr_of, is_static
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
@@ -45,6 +48,8 @@ class Overrides(TorchFunctionMode):
         return self._call(func, args, kwargs or {})
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func in SPARSE_FUNCTIONS and (result := sparse_call(func, args, kwargs)) is not NotImplemented:
+            return result
         if override := _OVERRIDES.get(func):
             if (result := override(self._tracer, *args, **kwargs)) is not NotImplemented:
                 return result
@@ -132,10 +137,20 @@ def _truth(tracer: Tracer, input: Tensor) -> Any:
     return bool((input != 0).item()) if is_wrapped or is_plain_tensor(input) else NotImplemented
 
 
+def _as_number(convert: Function, tracer: Tracer, x: Tensor) -> Any:
+    """As `float(x)` and its kin, which would take a dynamic size for more than 1."""
+    is_dynamic = isinstance(x, Traced) and not is_static(*x.storage_view.type.shape)
+    return convert(x.item()) if is_dynamic else NotImplemented
+
+
+for _convert in (float, int, operator.index):
+    overrides(getattr(Tensor, f"__{_convert.__name__}__"))(functools.partial(_as_number, _convert))
+
+
 @overrides(Tensor.numpy)
-def _numpy(tracer: Tracer, x: Tensor, force: bool = False) -> np.ndarray:
+def _numpy(tracer: Tracer, x: Tensor, force: bool = False) -> Any:
     if not is_constant(node := tracer.argument(x)):
-        tracer.abort("A tensor is handed to NumPy, whose work cannot be traced.", "Do that step with torch.")
+        return TracedArray(x.detach())
     real = value_of(node)
     with torch.utils._python_dispatch._disable_current_modes():
         array = real.resolve_conj().numpy()

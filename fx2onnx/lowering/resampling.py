@@ -8,7 +8,7 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
 from fx2onnx.core.errors import Refusal
-from fx2onnx.core.symbolic import Size, equal, is_static
+from fx2onnx.core.symbolic import Size, equal, expr_of, is_static
 from fx2onnx.lowering import gathered_samples as gathered
 from fx2onnx.lowering.gathered_samples import Filter, Stretch
 from fx2onnx.lowering.registry import lowers
@@ -53,9 +53,16 @@ def _resize(
 
 def _whole_factors(stretches: Sequence[Stretch]) -> list[int] | None:
     """The whole number by which each axis grows, if all do."""
-    factors = [s.count // s.size if s.scale is None and s.size != 0 else 0 for s in stretches]
-    exact = all(isinstance(n, int) and n * s.size == s.count for n, s in zip(factors, stretches))
+    factors = [
+        _leading(s.count) // _leading(s.size) if s.scale is None and s.size != 0 else 0 for s in stretches
+    ]
+    exact = all(n * s.size == s.count for n, s in zip(factors, stretches))
     return factors if exact else None
+
+
+def _leading(size: Size) -> int:
+    """The number that all of a size's terms are multiples of. Dividing symbolic sizes would be slow."""
+    return int(expr_of(size).primitive()[0])
 
 
 def _nearest(g: Builder, x: Value, stretches: Sequence[Stretch], offset: float) -> Value:

@@ -201,4 +201,4 @@ def _guarding_frame() -> FrameType:
 
 def _guards_for_its_caller(code: CodeType) -> bool:
     is_indexing = code.co_filename == container.__file__ and code.co_name != "forward"
-    return is_indexing or code.co_name in _COMPREHENSIONS
+    return is_indexing or code.co_name in (*_COMPREHENSIONS, "__hash__")

@@ -15,20 +15,20 @@ from fx2onnx.capture.autograph.paths.pairing import UNSET
 from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.shims import dicts
 from fx2onnx.capture.autograph.shims.arithmetic import is_symbolic
-from fx2onnx.capture.autograph.shims.builtins import any_, equal, is_, not_, truth, zip_of_all
-from fx2onnx.capture.autograph.shims.calls import callee
-from fx2onnx.capture.autograph.shims.iteration import as_symbolic_iterable
+from fx2onnx.capture.autograph.shims.builtins import any_, equal, is_, not_, repeated, truth
+from fx2onnx.capture.autograph.shims.calls import callee, zip_of_all
+from fx2onnx.capture.autograph.shims.iteration import as_symbolic_iterable, require_an_item
 from fx2onnx.capture.control_flow.lists import TracedList
 from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.core.symbolic import Symbolic
 
 IMPLEMENTS_PYTHON = True  # see `exceptions.implements_python`
 
-__all__ = ["UNSET", "callee", "choose", "for_", "not_", "region", "truth", "while_", "zip_of_all"]
+__all__ = ["UNSET", "callee", "choose", "for_", "not_", "region", "repeated", "truth", "while_", "zip_of_all"]
 
 OfAnItem = Callable[[Any], Any]
 
-if_, store = choose, dicts.store
+if_ = choose
 _INDEXING = [
     kind.__getitem__ for kind in (list, tuple, torch.Size, nn.ModuleList, nn.ParameterList, nn.Sequential)
 ]
@@ -109,6 +109,19 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+def bound(readers: dict[str, Block]) -> dict[str, Any]:
+    """As `locals()`, given a function that reads each variable."""
+    found, paths = {}, active_paths.get(None)
+    for name, read in readers.items():
+        try:
+            found[name] = read()
+        except NameError as error:
+            # A merge or a Loop may have left it undefined where eager has a value.
+            if paths is not None and not paths.is_raised_in_eager(error):
+                raise
+    return found
+
+
 def subject(value: Any) -> Any:
     """The subject of a `match` that is left to Python, with plain bools, since `case True` uses `is`."""
     if (paths := active_paths.get(None)) is not None:
@@ -125,13 +138,9 @@ def subscript(site: Site, items: Any, index: Any) -> Any:
         return dicts.look_up(site, items, index)
     if getattr(type(items), "__getitem__", None) not in _INDEXING:
         return items[index]
-    if type(index) is Traced and not index.is_floating_point():
-        index = index.item()
-    if not is_symbolic(index) or type(index) is torch.SymFloat:
+    if (position := _symbolic_position(items, index)) is None:
         return items[index]
     paths = active_paths.get()
-    paths.tracer.shape_env.require_index(index, len(items))
-    position = index % len(items)
     is_apart = paths.sites.origin_of(site) is not None or site in paths.sites.given_up
     if is_apart or len(items) == 1 or not all(issubclass(type(item), nn.Module) for item in items):
         return among(site, position, len(items), items.__getitem__)
@@ -141,6 +150,67 @@ def subscript(site: Site, items: Any, index: Any) -> Any:
         paths.sites.fork(site, problem_of(reason))
 
     return chosen(site, list(items), position, escalate)
+
+
+def store(site: Site, value: Any, items: Any, index: Any) -> None:
+    """As `items[index] = value`. A symbolic index into a list becomes a choice among its places."""
+    if type(items) is list and (position := _symbolic_position(items, index)) is not None:
+        among(site, position, len(items), lambda place: items.__setitem__(place, value))
+    else:
+        dicts.store(value, items, index)
+
+
+def update(site: Site, name: str, items: Any, index: Any, operand: Block) -> None:
+    """As `items[index] += operand()`. `name` is that of the statement's `ast` operator."""
+    apply = _AUGMENTED[name]
+    if type(items) is list and (position := _symbolic_position(items, index)) is not None:
+        among(site, position, len(items), lambda at: items.__setitem__(at, apply(items[at], operand())))
+    else:
+        dicts.store(apply(subscript(site, items, index), operand()), items, index)
+
+
+_AUGMENTED = {"Add": operator.iadd, "Sub": operator.isub, "Mult": operator.imul, "Div": operator.itruediv}
+
+
+def _symbolic_position(items: Any, index: Any) -> Any:
+    """The place that an index names, counted from the start. None unless the index is symbolic."""
+    if type(index) is Traced and not index.is_floating_point():
+        index = index.item()
+    if not is_symbolic(index) or type(index) is torch.SymFloat:
+        return None
+    active_paths.get().tracer.shape_env.require_index(index, len(items))
+    return index % len(items)
+
+
+def extend(site: Site, target: Block, items: Any) -> None:
+    """As `target().extend(items)`. A list that gets a varying number of items is replaced as it grows."""
+    is_list = type(target()) is list and active_paths.get(None) is not None
+    if is_list and as_symbolic_iterable(items) is not None:
+        for_(site, lambda: False, items, lambda item: target().append(item))
+    else:
+        target().extend(items)
+
+
+def first(
+    site: Site, function: Any, items: Any, keeps: OfAnItem | None, element: OfAnItem, *default: Any
+) -> Any:
+    """As `function((element(item) for item in items if keeps(item)), *default)`, where that is `next`."""
+    if function is not next or active_paths.get(None) is None:
+        return function((element(item) for item in items if keeps is None or keeps(item)), *default)
+    match, is_found = UNSET, False
+
+    def step(item: Any) -> None:
+        def take() -> None:
+            nonlocal match, is_found
+            match, is_found = element(item), True
+
+        choose(site.as_("filter"), keeps is None or keeps(item), take, lambda: None)
+
+    for_(site, lambda: is_found, items, step)
+    if default:
+        return choose(site.as_("default"), is_found, lambda: match, lambda: default[0])
+    require_an_item(is_found)
+    return match
 
 
 def quantified(site: Site, function: Any, items: Any, keeps: OfAnItem | None, element: OfAnItem) -> Any:

@@ -7,8 +7,16 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from fx2onnx.capture.autograph.paths.fallbacks import Sites
-from fx2onnx.capture.autograph.source.syntax import NotRewritable, compiled
-from fx2onnx.capture.autograph.transform import OPERATORS, Rewriter, define, each_parameter, is_resumable
+from fx2onnx.capture.autograph.source.syntax import NotRewritable, compiled, walk_scope
+from fx2onnx.capture.autograph.source.variables import assigned
+from fx2onnx.capture.autograph.transform import (
+    OPERATORS,
+    Rewriter,
+    define,
+    each_parameter,
+    is_resumable,
+    variables_by_name,
+)
 from fx2onnx.capture.environment.locations import codes_within
 
 _READ_THE_FRAME = ("locals", "vars", "dir", "eval", "exec")
@@ -19,7 +27,7 @@ def rewrite(code: CodeType, nodes: Sequence[ast.AST], operators: ModuleType, sit
     owner = next((node.name for node in reversed(nodes) if isinstance(node, ast.ClassDef)), "_")
     rewriter = Rewriter(code.co_filename, sites)
     try:
-        function = rewriter.visit(_bare_function(nodes[-1]))
+        function = rewriter.visit(_bare_function(nodes[-1], code))
         rewritten = _compile(function, owner, code)
     except (RecursionError, SyntaxError):
         raise NotRewritable("its statements nest too deeply to be rewritten") from None
@@ -29,18 +37,36 @@ def rewrite(code: CodeType, nodes: Sequence[ast.AST], operators: ModuleType, sit
     return rewritten.replace(co_name=code.co_name, co_qualname=code.co_qualname)
 
 
-def _bare_function(original: Any) -> ast.FunctionDef:
+def _bare_function(original: Any, code: CodeType) -> ast.FunctionDef:
     """A copy of a definition without defaults, annotations and decorators, which were evaluated already."""
     if is_resumable(original):
         raise NotRewritable("it is in a generator, which cannot be rewritten")
-    if builtin := next(filter(None, map(_frame_builtin, ast.walk(original))), None):
-        raise NotRewritable(f"it calls {builtin}(), so it cannot be rewritten")
     body, parameters = copy.deepcopy((original.body, original.args))
     parameters.defaults, parameters.kw_defaults = [], [None] * len(parameters.kwonlyargs)
     for parameter in each_parameter(parameters):
         parameter.annotation = None
     statements = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
-    return ast.copy_location(define("_fx_function", parameters, statements), original)
+    function = ast.copy_location(define("_fx_function", parameters, statements), original)
+    _spell_out_locals(function, code)
+    if builtin := next(filter(None, map(_frame_builtin, ast.walk(function))), None):
+        raise NotRewritable(f"it calls {builtin}(), so it cannot be rewritten")
+    return function
+
+
+def _spell_out_locals(function: ast.FunctionDef, code: CodeType) -> None:
+    """Has `locals().items()` read each variable by name, since blocks get frames of their own."""
+    nodes = [node for statement in function.body for node in walk_scope(statement)]
+    inner: set[ast.AST] = set()  # the parts of comprehensions that have a scope of their own
+    for node in nodes:
+        if hasattr(node, "generators"):
+            inner |= set(ast.walk(node)) - set(ast.walk(node.generators[0].iter))
+    # From Python 3.12 the code also lists the variables of its comprehensions.
+    own = {*(arg.arg for arg in each_parameter(function.args)), *assigned(*function.body), *code.co_freevars}
+    names = [name for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars) if name in own]
+    for node in nodes:
+        match node:
+            case ast.Attribute(ast.Call(ast.Name("locals"), [], []) as call, "items") if node not in inner:
+                node.value = variables_by_name(call, list(dict.fromkeys(names)))
 
 
 def _frame_builtin(node: ast.AST) -> str | None:

@@ -69,6 +69,13 @@ def _thunk(expression: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Lambda(_parameters(), expression), expression)
 
 
+def variables_by_name(place: ast.expr, names: Sequence[str]) -> ast.expr:
+    """The syntax of a dict of those of these variables that have a value."""
+    readers = {name: _thunk(ast.copy_location(ast.Name(name, ast.Load()), place)) for name in names}
+    table = ast.Dict([ast.Constant(name) for name in readers], list(readers.values()))
+    return ast.fix_missing_locations(_call(place, "bound", table))
+
+
 class Rewriter(ast.NodeTransformer):
     """Rewrites one function. Each block becomes a nested function that shares the outer variables."""
 
@@ -267,7 +274,15 @@ class Rewriter(ast.NodeTransformer):
         others = (_thunk(self.visit(other)) for other in node.comparators)
         return _call(node, "compare", self._site(node), kinds, self.visit(node.left), *others)
 
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Mult) and isinstance(node.left, (ast.List, ast.Tuple)):
+            return _call(node, "repeated", self._site(node), node.left, node.right)
+        return node
+
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        if isinstance(node.slice, ast.Slice):
+            self._uses[node.value] = "kept"
         self.generic_visit(node)
         if not isinstance(node.ctx, ast.Load) or not _may_be_a_key(node.slice):
             return node
@@ -281,7 +296,15 @@ class Rewriter(ast.NodeTransformer):
             node.args = [ast.Name("__class__", ast.Load()), ast.Name(self._variables.receiver, ast.Load())]
         first = node.args[0] if node.args else None
         if name == "zip" and len(node.args) == 1 and isinstance(first, ast.Starred) and not node.keywords:
-            return _call(node, "zip_of_all", node.func, self.visit(first.value))
+            use = ast.Constant(self._uses.get(node, ""))
+            return _call(node, "zip_of_all", self._site(node), node.func, use, self.visit(first.value))
+        if name == "next" and isinstance(first, ast.GeneratorExp) and _is_simple(first) and not node.keywords:
+            parts = [*self._comprehension(first), *map(self.visit, node.args[1:])]
+            return _call(node, "first", self._site(node), node.func, *parts)
+        match node:
+            case ast.Call(ast.Attribute(ast.Name() as target, "extend"), [items], []) if _is_plain(items):
+                self._uses[items] = "kept"
+                return _call(node, "extend", self._site(node), _thunk(target), self.visit(items))
         if name in _CONSUMES_WHOLE and first is not None:
             first = node.args[0] = as_generator(first)
         is_comprehension = isinstance(first, ast.GeneratorExp) and len(node.args) == 1 and not node.keywords
@@ -308,7 +331,21 @@ class Rewriter(ast.NodeTransformer):
         target, *others = node.targets
         if others or not isinstance(target, ast.Subscript) or not _may_be_a_key(target.slice):
             return node
-        return ast.copy_location(ast.Expr(_call(node, "store", node.value, target.value, target.slice)), node)
+        store = _call(node, "store", self._site(node), node.value, target.value, target.slice)
+        return ast.copy_location(ast.Expr(store), node)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        self.generic_visit(node)
+        target, is_arithmetic = node.target, isinstance(node.op, (ast.Add, ast.Sub, ast.Mult, ast.Div))
+        if not (
+            is_arithmetic
+            and isinstance(target, ast.Subscript)
+            and _may_be_a_key(target.slice)
+            and _is_plain(node.value)
+        ):
+            return node
+        parts = ast.Constant(type(node.op).__name__), target.value, target.slice, _thunk(node.value)
+        return ast.copy_location(ast.Expr(_call(node, "update", self._site(node), *parts)), node)
 
     def _note_iterated(self, node: ast.expr) -> None:
         """Marks a call whose result is only iterated over, as in `enumerate(x.split(2))`."""
@@ -340,6 +377,11 @@ def _may_choose(statement: ast.stmt) -> bool:
         or (isinstance(node, ast.Name) and node.id in ("min", "max"))
         for node in walk_scope(statement)
     )
+
+
+def _is_plain(node: ast.expr) -> bool:
+    """Whether an expression is one value and binds no name, so that it can be moved."""
+    return not isinstance(node, ast.Starred) and not binds_names(node)
 
 
 def _is_none(node: ast.expr) -> bool:

@@ -219,6 +219,14 @@ class TracedList(DynamicList):
         traced.extend(items)
         return traced
 
+    @classmethod
+    def of_numbers(cls, tracer: Tracer, vector: Tensor, kinds: frozenset[type]) -> "TracedList":
+        """A traced list of a vector's elements. Making it a tensor again costs no loop."""
+        traced = cls.of(tracer, [], kinds)
+        traced.append_each(vector.shape[0], lambda index: vector[index].item())
+        traced.node.meta["stacked"] = vector.to(traced.typed.dtype, copy=True)
+        return traced
+
     @property
     def node(self) -> fx.Node:
         """The node of the list's current content."""
@@ -255,8 +263,9 @@ class TracedList(DynamicList):
     def length(self) -> Any:
         if self.typed.is_empty:
             return 0
-        if "length" in self.node.meta:
-            return self.node.meta["length"]
+        start, appended = appends_before(self.node)
+        if "length" in start.meta:
+            return start.meta["length"] + appended
         tracer, key = self.tracer, (Primitive.SEQUENCE_LENGTH, self.node)
         return tracer.results(
             tracer.once(key, lambda: tracer.primitive(key[0], key[1:], tracer.shape_env.new_size(None)))
@@ -265,6 +274,8 @@ class TracedList(DynamicList):
     def joined(self, dim: int, stack: bool) -> Tensor:
         """As `torch.stack` or `torch.cat`."""
         typed = self._element_type()
+        if stack and "stacked" in self.node.meta:
+            return self.node.meta["stacked"].clone()
         shape = list(typed.shape)
         if stack:
             shape.insert(dim := dim % (len(shape) + 1), self.tracer.shape_env.unwrap(self.length()))
@@ -280,7 +291,7 @@ class TracedList(DynamicList):
         typed, padded = self.typed, self.copy()
         if typed.is_empty:
             return torch.empty(0)
-        if None in typed.shape:
+        if None in typed.shape or "stacked" in self.node.meta:
             return self.joined(0, stack=True)
         shape = [self.tracer.shape_env.wrap(size) for size in typed.shape]
         padded.append(typed.number() if typed.number else torch.zeros(shape, dtype=typed.dtype))
@@ -318,6 +329,14 @@ class TracedList(DynamicList):
             raise as_in_eager(IndexError("the list is empty"))
         shape = [self.tracer.shape_env.new_size(None) if n is None else n for n in self.typed.shape]
         return TensorType.contiguous(self.typed.dtype, shape)
+
+
+def appends_before(node: fx.Node) -> tuple[fx.Node, int]:
+    """The latest content of a list that did not come of `append`, and how many items were appended to it."""
+    count = 0
+    while node.target is Primitive.SEQUENCE_APPEND:
+        node, count = node.args[0], count + 1  # type: ignore[assignment]
+    return node, count
 
 
 def clamped_index(index: Any, length: Any, lowest: Any, highest: Any) -> Any:

@@ -8,7 +8,7 @@ import sympy
 import torch
 from sympy.core.relational import Relational
 from sympy.logic.boolalg import Boolean
-from torch import Tensor
+from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from fx2onnx.capture.control_flow.join import (
@@ -24,14 +24,14 @@ from fx2onnx.capture.control_flow.join import (
     to_graph_value,
     type_in_graph,
 )
-from fx2onnx.capture.control_flow.lists import JoinError
+from fx2onnx.capture.control_flow.lists import JoinError, appends_before
 from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, number_type_of, truth_of
 from fx2onnx.capture.tracer.tensors import MaybeClobbered, Storage, mark_may_alias
 from fx2onnx.capture.tracer.tracer import Scope, Tracer, active_tracer
 from fx2onnx.core.equality import same_value
 from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.symbolic import Symbolic, expr_of, from_expr
-from fx2onnx.core.types import TensorType
+from fx2onnx.core.types import SequenceType, TensorType
 
 _MOST_TESTS_IN_A_FLAG = 4  # a flag set by many branches in a row is passed on by them, lest its formula grow
 
@@ -58,8 +58,9 @@ class Conditional:
     @contextmanager
     def branch(self, taken: bool) -> Iterator[None]:
         """Within this, nodes go into the branch for `taken`, where the condition has that value."""
-        with self._tracer.inside(self._scopes[taken]):
-            self._tracer.shape_env.note((self.condition if taken else ~self.condition).expr)
+        with self._tracer.inside(self._scopes[taken]) as scope:
+            if not scope.facts:
+                self._tracer.shape_env.note((self.condition if taken else ~self.condition).expr)
             yield
 
     def abstract_value_of(self, if_true: Any, if_false: Any) -> AbstractValue:
@@ -220,8 +221,11 @@ class _LoopBody:
             for first, second in sorted(self._aliased_pairs):
                 mark_may_alias(storages[first], storages[second])
             contents = {own: own.node for own in storages if own is not None}
-            for storage, aval in self._written.items():
-                tracer.overwrite(storage, tracer.placeholder("written", aval))
+            self._entries = {
+                storage: tracer.placeholder("written", aval) for storage, aval in self._written.items()
+            }
+            for storage, entry in self._entries.items():
+                tracer.overwrite(storage, entry)
             for storage, marker in self._clobbered.items():
                 tracer.overwrite(storage, marker)
             self._iteration = body(index, *inputs)
@@ -319,9 +323,21 @@ class _LoopBody:
         finals = list(map(lay_out, finals, self._orders))
         for final, last, sources in zip(finals, iteration.carries, self._sources):
             mark_may_alias(storage_of(tracer, final), storage_of(tracer, last), *sources)
-        for storage, content in (dict(zip(self._written, items[len(finals) :])) | self._clobbered).items():
+        contents = dict(zip(self._written, items[len(finals) :]))
+        for storage, content in contents.items() if runs_through else ():
+            self._note_length(storage, content, tracer.shape_env.wrap(length))
+        for storage, content in (contents | self._clobbered).items():
             tracer.overwrite(storage, content)
         return finals, [tracer.results(item) for item in items[len(avals) :]]
+
+    def _note_length(self, storage: Storage, result: fx.Node, iterations: Any) -> None:
+        """Gives a list its length after the loop, if it was known before and the body only appends."""
+        if not isinstance(self._written[storage], SequenceType):
+            return
+        (start, held), (entry, added) = map(appends_before, (storage.node, self._scope.written[storage]))  # type: ignore[arg-type]
+        is_known = start.meta["type"].is_empty or "length" in start.meta
+        if is_known and entry is self._entries[storage] and isinstance(iterations, torch.SymInt):
+            result.meta["length"] = start.meta.get("length", 0) + held + added * iterations
 
     def _after(self, aval: AbstractValue) -> AbstractValue:
         """A carry's abstract value after the loop, with a new symbol for each size that varies in it."""

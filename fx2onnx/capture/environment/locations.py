@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import importlib.metadata
 import os
 import sys
 import threading
@@ -52,9 +53,22 @@ def is_ours(filename: str) -> bool:
     return filename.startswith(_OURS) and filename != _OURS + "examples.py"
 
 
+@functools.cache
 def is_installed(filename: str) -> bool:
-    """Whether the file lies in a `site-packages` or `dist-packages` folder."""
-    return "-packages" in filename
+    """Whether the file lies in `site-packages` or `dist-packages`, or `pip install --target` put it there."""
+    if "-packages" in filename:
+        return True
+    roots = (os.path.join(root, "") for root in sys.path if isinstance(root, str) and os.path.isabs(root))
+    return any(
+        filename.startswith(root) and PurePath(filename[len(root) :]).as_posix() in _files_installed_in(root)
+        for root in roots
+    )
+
+
+@functools.cache
+def _files_installed_in(folder: str) -> frozenset[str]:
+    records = (found.read_text("RECORD") or "" for found in importlib.metadata.distributions(path=[folder]))
+    return frozenset(line.partition(",")[0] for record in records for line in record.splitlines())
 
 
 @functools.cache

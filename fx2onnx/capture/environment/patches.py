@@ -6,7 +6,7 @@ A trace holds `exclusive` while any of these is in place, and undoes each when i
     ---------------------------------------------------  ------------------------------
     torch.compiler's stance, `is_compiling` and          environment/patches
       `is_exporting`; `is_in_onnx_export`;
-      `RNNBase.get_expected_hidden_size`; the logger
+      the state checks of `RNNBase`; the logger
       of fake tensors; the garbage collector
     Signal handlers                                      environment/interrupts
     `sys.monitoring`, or `sys.settrace` on Python 3.11   environment/monitoring
@@ -118,6 +118,13 @@ def _expected_hidden_size(rnn: nn.RNNBase, x: torch.Tensor, batch_sizes: torch.T
     return rnn.num_layers * (2 if rnn.bidirectional else 1), batch, rnn.proj_size or rnn.hidden_size
 
 
+def _check_hidden_size(rnn: nn.RNNBase, state: torch.Tensor, expected: Any, msg: str = "") -> None:
+    """As `RNNBase.check_hidden_size`. Comparing tuples would guard on a packed batch's size."""
+    message = (msg or "Expected hidden size {}, got {}").format
+    for size, wanted in ((state.ndim, len(expected)), *zip(state.shape, expected)):
+        torch._check(size == wanted, lambda: message(expected, list(state.shape)))
+
+
 @contextmanager
 def exporting() -> Iterator[None]:
     """Sets torch's export flags for the block. Libraries read them to choose code that ignores the data."""
@@ -126,5 +133,6 @@ def exporting() -> Iterator[None]:
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # also for the bodies of torch.cond
         stack.enter_context(_compiling_state_context())
         stack.enter_context(patched(nn.RNNBase, "get_expected_hidden_size", _expected_hidden_size))
+        stack.enter_context(patched(nn.RNNBase, "check_hidden_size", _check_hidden_size))
         stack.enter_context(patched(onnx_flags, "_is_onnx_exporting", True))
         yield

@@ -7,7 +7,9 @@ the globals and class attributes that it names, which are walked just before it 
 import dis
 import enum
 import functools
+import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, ModuleType
 from typing import Any
@@ -30,6 +32,7 @@ from fx2onnx.core.equality import is_native_class
 # Code that names one of these can reach an attribute without naming it.
 _REFLECTION = frozenset(("getattr", "setattr", "delattr", "vars", "__dict__"))
 _NATIVE_ATTRIBUTES = {"__class__", "__dict__", "__defaults__", "__kwdefaults__", "__code__", "args"}
+_OFTEN_EMPTY = (dict, OrderedDict, set)  # a module has a dozen of these, for its hooks
 _NEVER_WATCHED = ("sys", "builtins", "torch", "fx2onnx", "sympy", "warnings", "logging")
 
 
@@ -51,19 +54,32 @@ class Snapshot(Monitor):
     """
 
     def __init__(self, roots: Iterable[Any], settings: Iterable[Holder] = ()) -> None:
-        self.holders: list[Holder] = [holders.torch_settings(), *settings]
-        for holder in self.holders[1:]:
+        self._holders: list[Holder] = [holders.torch_settings(), *settings]
+        for holder in self._holders[1:]:
             holder.owner = Owner.GLOBAL
         self.codes: dict[int, CodeType] = {}  # the model's code that has run
         self.shared: set[int] = set()  # the objects that were reached in more than one way
         self.pinned: set[int] = set()  # the objects that something immutable refers to
         self._seen: dict[int, Any] = {}
+        self._empty: list[tuple[Any, str, Owner]] = []  # each gets its holder only if it is filled
         self._names: set[str] = set()
         self._namespaces: list[holders.Namespace] = []
         self._globals: dict[int, holders.Namespace] = {}
         self._unreadable: list[tuple[Any, str]] = []
         self._outer_imports, self._has_imported = _imports_under_way(sys._getframe()), False
         self._walk([(root, "", Owner.MODEL) for root in roots])
+
+    @property
+    def parts(self) -> list[Holder]:
+        """The holders of all that was reached, but for containers that have stayed empty."""
+        if any(map(operator.itemgetter(0), self._empty)):
+            for container, name, owner in self._empty:
+                if container:
+                    (holder,) = holders_of(container)
+                    holder.name, holder.owner, holder.before = name, owner, {}
+                    self._holders.append(holder)
+            self._empty = [entry for entry in self._empty if not entry[0]]
+        return self._holders
 
     def has_seen(self, value: Any) -> bool:
         """Whether the object was there at the start."""
@@ -85,17 +101,20 @@ class Snapshot(Monitor):
         new, was_reflected = names - self._names, not _REFLECTION.isdisjoint(self._names)
         self._names |= new
         is_reflected = not was_reflected and not _REFLECTION.isdisjoint(new)
-        found = [item for space in self._namespaces if new for item in self._watch(space, new, is_reflected)]
+        spaces = (
+            [s for s in self._namespaces if s.owner is not Owner.LIBRARY or s.defined(new)] if new else []
+        )
+        found = [item for space in spaces for item in self._watch(space, new, is_reflected)]
         if (space := self._namespace_of(frame.f_globals, code.co_filename)) is not None:
             found += _contents(space, space.watch(None if "globals" in names else set(code.co_names)))
         self._walk(found)
         for name in _native_stores(code):
             owners = [value for value in self._seen.values() if _has_native_attribute(type(value), name)]
-            self.holders.append(holders.native_attribute(owners, name))
+            self._holders.append(holders.native_attribute(owners, name))
 
     def changes(self) -> dict[Holder, Content]:
         """Each holder that has changed, with its present content."""
-        changed = [holder for holder in self.holders if holder.has_changed()]
+        changed = [holder for holder in self.parts if holder.has_changed()]
         return {holder: holder.read() for holder in changed if self._counts(holder)}
 
     def restore(self) -> dict[Holder, Content]:
@@ -139,6 +158,9 @@ class Snapshot(Monitor):
                 self.shared.add(id(value))
                 continue
             seen[id(value)] = value
+            if type(value) in _OFTEN_EMPTY and not value:
+                self._empty.append((value, name, owner))
+                continue
             kind = kind_of_class(type(value))
             if kind is Kind.NAMESPACE:
                 waiting += self._take_in_namespace(value)
@@ -166,7 +188,7 @@ class Snapshot(Monitor):
             if holder.target is value or not self.has_seen(holder.target):
                 self._seen[id(holder.target)] = holder.target
                 holder.name, holder.owner = name, owner
-                self.holders.append(holder)
+                self._holders.append(holder)
                 if holder.before and not isinstance(holder, holders.State):
                     found += _contents(holder, holder.before)
         if not self.has_seen(type(value)):
@@ -203,7 +225,7 @@ class Snapshot(Monitor):
         space = holders.Namespace(target)
         is_library = is_installed(filename) or frame_kind_of(filename) is not FrameKind.USER
         space.owner = Owner.LIBRARY if is_library else Owner.GLOBAL
-        self.holders.append(space)
+        self._holders.append(space)
         return space
 
     def _watch(

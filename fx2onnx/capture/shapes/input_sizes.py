@@ -33,6 +33,7 @@ class InputSizes:
         self._named: dict[str, sympy.Symbol] = {}
         self.sizes: dict[sympy.Symbol, InputSize] = {}
         self.numbers: dict[sympy.Symbol, str] = {}  # the scalar inputs
+        self._batches: set[sympy.Symbol] = set()  # the sizes of leading axes
         self._resolved: dict[sympy.Basic, Any] = {}
 
     def shape_of(self, name: str, example: torch.Tensor, dimensions: dict[int, Dimension]) -> list[Size]:
@@ -53,6 +54,8 @@ class InputSizes:
                 )
             if not (dimension.declared and self.sizes[symbol].axes):
                 self.sizes[symbol].axes.append((name, axis))
+            if axis == 0 and example.ndim > 1:
+                self._batches.add(symbol)
             shape[axis] = Symbolic(symbol)
         return shape
 
@@ -96,6 +99,12 @@ class InputSizes:
         if not all(root in self.sizes and self.may_be_fixed(root) for root in roots):
             return set()
         return {size.dimension.name for s, size in self.sizes.items() if self._shape_env.replace(s) in roots}
+
+    def optional_units(self) -> set[str]:
+        """The dimensions of 1 in the example that may be specialized. Batches only if there is no other."""
+        units = [s for s in self.sizes if self._shape_env.hints[s] == 1 and self.required_name(s) is None]
+        inner = [s for s in units if s not in self._batches]
+        return {self.sizes[symbol].dimension.name for symbol in inner or units}
 
     def with_user_names(self, expr: sympy.Basic) -> sympy.Basic:
         """The expression after all substitutions so far, with symbols named as the user names them."""

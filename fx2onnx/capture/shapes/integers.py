@@ -49,13 +49,17 @@ def interval_of(expr: sympy.Basic, symbols: Mapping[Any, Interval]) -> Interval 
 @functools.lru_cache(maxsize=4096)
 def cancelled(a: sympy.Expr, b: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     """The fraction `a / b` without the factors that both are written with."""
-    (m, above), (n, below) = ((c.p, _factors(rest)) for c, rest in (a.as_coeff_Mul(), b.as_coeff_Mul()))
+    (m, above), (n, below) = ((c.p, _factors(rest)) for c, rest in map(_content_of, (a, b)))
     common, divisor = above & below, math.gcd(m, n) or 1
     if not common and divisor == 1:
         return a, b
     return sympy.Mul(m // divisor, *(above - common).elements()), sympy.Mul(
         n // divisor, *(below - common).elements()
     )
+
+
+def _content_of(expr: sympy.Expr) -> tuple[sympy.Integer, sympy.Expr]:
+    return expr.primitive() if expr.is_Add else expr.as_coeff_Mul()
 
 
 def _factors(product: sympy.Expr) -> Counter[sympy.Expr]:
@@ -74,6 +78,13 @@ def floor_quotient(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
 def is_multiple(a: sympy.Expr, b: sympy.Expr) -> bool:
     """Whether `a` is written with all the factors of `b`."""
     return cancelled(a, b)[1] == 1
+
+
+def without_multiples(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
+    """`a` without its terms that are plainly multiples of `b`. It has the same remainder."""
+    if is_multiple(a, b):
+        return sympy.S.Zero
+    return sympy.Add(*(term for term in sympy.Add.make_args(a) if not is_multiple(term, b)))
 
 
 def comparison(relation: type, a: sympy.Expr, b: sympy.Expr) -> sympy.Basic:

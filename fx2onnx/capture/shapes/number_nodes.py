@@ -273,11 +273,16 @@ class NumberNode(SymNode):
         if self.pytype is float or other.pytype is float:
             return self.of(float_operation(opaque.FloatMod, self.expr, self._divisor(other)))
         a, b = _promoted(self).expr, self._divisor(other)
-        if integers.is_multiple(a, b):
-            return self.of(sympy.S.Zero)
+        a = int_operation(integers.without_multiples, a, b)
+        if a.is_Integer and (b.is_Integer or a == 0):
+            return self.of(a % b if a else a)
         if self.is_nonnegative(b):
-            remainder = functions.Mod if self.is_nonnegative(a) else functions.PythonMod
-            return self.of(int_operation(remainder, a, b))
+            bounds = self.shape_env.bounds
+            if self.is_nonnegative(a) and bounds(a).upper < bounds(b).lower:
+                return self.of(a)
+            return self.of(
+                (functions.Mod if self.is_nonnegative(a) else functions.PythonMod)(a, b, evaluate=False)
+            )
         return self.of(sympy.S.Zero if functions.PythonMod(a, b) == 0 else opaque.SignedMod(a, b))
 
     def _divisor(self, node: SymNode) -> sympy.Expr:

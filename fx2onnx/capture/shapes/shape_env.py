@@ -47,6 +47,11 @@ _MOST_FUNCTIONS_IN_A_SIZE = 2
 _MOST_TERMS_IN_A_FLOAT = 24
 
 
+@functools.lru_cache(maxsize=4096)
+def _canonical(condition: Relational) -> Relational:
+    return condition.canonical
+
+
 class GuardHandler(Protocol):
     """Decides the guards that the shape environment cannot."""
 
@@ -279,9 +284,12 @@ class TracingShapeEnv(ShapeEnv):
         elif isinstance(condition, sympy.Eq) and condition.rhs.is_Integer:
             self.facts[condition.lhs] = int(condition.rhs)
         if isinstance(condition, Relational):
-            self._narrow(condition.canonical)
+            self._narrow(condition)
 
-    def _narrow(self, test: Relational) -> None:
+    def _narrow(self, condition: Relational) -> None:
+        if len(symbols_of(condition)) != 1:
+            return
+        test = _canonical(condition)
         offset, symbol = test.lhs.as_coeff_Add()
         if (
             symbol not in self.var_to_range

@@ -22,7 +22,7 @@ from torch._ops import OpOverload
 
 from fx2onnx.capture.shapes.meta_guards import MetaGuardHandler
 from fx2onnx.capture.tracer import aliasing, functionalize, scalars
-from fx2onnx.capture.tracer.registry import COMPLEX_DECOMPOSITIONS, DECOMPOSITIONS
+from fx2onnx.capture.tracer.registry import COMPLEX_DECOMPOSITIONS, DECOMPOSITIONS, LIBRARY_DECOMPOSITIONS
 from fx2onnx.capture.tracer.torch_decompositions import torch_decomposition_of
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Refusal
@@ -73,6 +73,8 @@ def decompositions_for(
 ) -> list[Callable[..., Any]]:
     """Our decompositions that apply to a call, in the order in which they are tried."""
     found = [DECOMPOSITIONS[op]] if op in DECOMPOSITIONS else []
+    if op.namespace != "aten" and op.name() in LIBRARY_DECOMPOSITIONS:
+        found.append(LIBRARY_DECOMPOSITIONS[op.name()])
     if op in COMPLEX_DECOMPOSITIONS and has_complex(args, kwargs):
         found.insert(0, COMPLEX_DECOMPOSITIONS[op])
     if op in _VIEWS_OF_SEVERAL:

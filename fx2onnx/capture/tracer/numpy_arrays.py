@@ -1,8 +1,8 @@
-"""NumPy arrays of dynamic size, such as `np.arange(x.shape[0])`, on their way to becoming tensors."""
+"""NumPy arrays that vary: `np.arange(x.shape[0])` on its way to torch, or counts that `.numpy()` reads."""
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,8 +20,8 @@ _DTYPES = {
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     active_tracer().abort(
-        "NumPy is asked to work on an array whose size varies, which cannot be traced.",
-        "Make it a tensor first, with `torch.from_numpy`, or build it with torch.",
+        "An array that varies with the inputs is handed to NumPy, whose work cannot be traced.",
+        "Do that step with torch: keep it a tensor, or make it one with `torch.from_numpy`.",
     )
 
 
@@ -41,10 +41,34 @@ def _with_number(operation: Callable[[Any, Any], Any], reflected: bool = False) 
     return method
 
 
+def _of_counts(compute: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
+    def method(self: "TracedArray", *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or self.dtype != np.int64:
+            _refuse()
+        return _array_or_scalar(compute(self.traced_tensor))
+
+    return method
+
+
+def _array_or_scalar(x: Tensor) -> Any:
+    """As NumPy returns it. Of its scalars, only an int64 computes what Python's number does."""
+    if x.ndim:
+        return TracedArray(x)
+    if x.dtype != torch.int64:
+        _refuse()
+    number = x.item()
+    if type(number) is not torch.SymInt:
+        return np.int64(number)
+    active_tracer().numpy.scalars |= number.node.expr.free_symbols
+    return number
+
+
 class TracedArray:
-    """A proxy for an array. It can be cast, scaled, shifted and handed to torch; all else is refused."""
+    """A proxy for an array. It can be read, cast, scaled, shifted and handed to torch, and no more."""
 
     def __init__(self, tensor: Tensor) -> None:
+        if tensor.dtype not in _DTYPES.values():
+            _refuse()
         self.traced_tensor = tensor
 
     @property  # type: ignore[misc]
@@ -61,6 +85,37 @@ class TracedArray:
         """As `ndarray.shape`, with symbolic sizes."""
         return tuple(self.traced_tensor.shape)
 
+    @property
+    def ndim(self) -> int:
+        """As `ndarray.ndim`."""
+        return self.traced_tensor.ndim
+
+    def tolist(self) -> Any:
+        """As `ndarray.tolist`."""
+        return self.traced_tensor.tolist()
+
+    def item(self) -> Any:
+        """As `ndarray.item`, for an array of one element."""
+        return self.traced_tensor.item()
+
+    def __len__(self) -> int:
+        return len(self.traced_tensor)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        for part in index if isinstance(index, tuple) else [index]:
+            is_forward = isinstance(part, slice) and part.step is None
+            if not is_forward and type(part) not in (*_INTS, np.int64):
+                _refuse()
+        return _array_or_scalar(self.traced_tensor[index])
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in (np.sum, np.max, np.min, np.cumsum) or not args or args[0] is not self:
+            _refuse()
+        return getattr(self, function.__name__)(*args[1:], **kwargs)
+
     def astype(self, dtype: Any) -> "TracedArray":
         """As `ndarray.astype`."""
         return TracedArray(self.traced_tensor.to(_torch_dtype(dtype), copy=True))
@@ -70,13 +125,15 @@ class TracedArray:
             _refuse()
         raise AttributeError(name)
 
+    sum, max, min = map(_of_counts, (torch.sum, torch.max, torch.min))
+    cumsum = _of_counts(lambda x: x.flatten().cumsum(0))
     __add__ = __radd__ = _with_number(operator.add)
     __mul__ = __rmul__ = _with_number(operator.mul)
     __sub__, __rsub__ = _with_number(operator.sub), _with_number(operator.sub, reflected=True)
     __truediv__, __rtruediv__ = _with_number(operator.truediv), _with_number(operator.truediv, reflected=True)
     # Python's defaults for these would behave otherwise than an array does.
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __eq__ = __ne__ = __bool__ = __repr__ = _refuse
-    __len__ = __getitem__ = __setitem__ = __array_ufunc__ = __array_function__ = _refuse
+    __setitem__ = __array_ufunc__ = __int__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
 def from_numpy(original: Callable[[Any], Tensor], array: Any, /) -> Tensor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+import sympy
 import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
@@ -41,6 +42,7 @@ class NumpySharing:
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer = tracer
         self.borrowed: dict[Storage, _Borrowed] = {}
+        self.scalars: set[sympy.Basic] = set()  # the symbols that are NumPy's scalars in eager
         self._lent: dict[Storage, list[weakref.ref[np.ndarray]]] = {}
 
     def from_numpy(self, array: np.ndarray, convert: Callable[[np.ndarray], Tensor]) -> Traced:

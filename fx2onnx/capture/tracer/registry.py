@@ -11,6 +11,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 COMPLEX_DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+# By qualified name, for the operators of libraries, which exist only once those are imported.
+LIBRARY_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 
 
 def register_decomposition(*operators: Operators, complex: bool = False) -> Callable[[F], F]:

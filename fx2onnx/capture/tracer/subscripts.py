@@ -47,6 +47,7 @@ def _prepared(x: Tensor, index: Any) -> tuple[Tensor, Any]:
 
 
 def _plain(part: Any) -> Any:
+    part = getattr(part, "traced_tensor", part)  # of a `TracedArray`
     if isinstance(part, slice):
         return slice(*(n.item() if isinstance(n, Tensor) else n for n in (part.start, part.stop, part.step)))
     if isinstance(part, Tensor) and not part.ndim and part.dtype in (torch.int32, torch.int64):

@@ -368,7 +368,7 @@ class Tracer(TorchDispatchMode):
             )
         if tensor.layout != torch.strided:
             self.abort(
-                "The model holds a sparse tensor, which ONNX cannot.", "Store it as a plain dense tensor."
+                "This line needs a sparse tensor, which ONNX cannot hold.", "Call `.to_dense()` on it first."
             )
         identity = identity_of(tensor)
         if identity not in self.weights:

@@ -216,3 +216,12 @@ def istft(
     if length is None:
         return signal.narrow(-1, start, available - start)
     return _resized(signal.narrow(-1, start, available), signal.ndim - 1, length)
+
+
+@overrides(torch.istft, Tensor.istft)
+def _istft_to_a_dynamic_length(tracer: Any, *args: Any, **kwargs: Any) -> Any:
+    """The schema takes a plain int, which would specialize the length."""
+    if not any(isinstance(arg, torch.SymInt) for arg in (*args, *kwargs.values())):
+        return NotImplemented
+    given = {{"input": "z", "hop_length": "hop"}.get(name, name): arg for name, arg in kwargs.items()}
+    return istft(*args, **given)

@@ -65,6 +65,13 @@ def _contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous
     return x if is_contiguous(x) else x.new_empty(x.shape)
 
 
+@register_meta(aten.to.dtype)
+def _to(x: Tensor, dtype: torch.dtype, *options: Any) -> Tensor:
+    if any(options) or (dtype != x.dtype and not is_contiguous(x)):
+        return aten.to.dtype(x, dtype, *options)
+    return x if dtype == x.dtype else x.new_empty(x.shape, dtype=dtype)
+
+
 @register_meta(aten.cat.default)
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not _are_alike(tensors) or not -tensors[0].ndim <= dim < tensors[0].ndim:

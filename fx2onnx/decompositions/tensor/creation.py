@@ -118,6 +118,9 @@ for _op in overloads_of(aten.arange):
     register_meta(_op)(functools.partial(_arange, _op))
 
 
+register_decomposition(aten._dim_arange)(lambda like, dim: torch.arange(like.shape[dim]))
+
+
 def _window(name: str, shape: Callable[..., Tensor]) -> None:
     """Registers a window function. `shape` maps positions from 0 to 1, and further arguments, to heights."""
 

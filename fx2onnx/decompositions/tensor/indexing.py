@@ -88,6 +88,12 @@ register_decomposition(aten.nonzero_numpy, aten.where.default)(
 )
 
 
+@register_decomposition(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+def where(condition: Tensor, a: Any, b: Any) -> Any:
+    """Eager still takes bytes for a condition."""
+    return torch.where(condition != 0, a, b) if condition.dtype == torch.uint8 else NotImplemented
+
+
 @register_decomposition(aten.nonzero_static)
 def nonzero_static(x: Tensor, *, size: Any, fill_value: int = -1) -> Tensor:
     filler = x.new_full([size, x.ndim], fill_value, dtype=torch.int64)
@@ -155,11 +161,20 @@ def repeated_positions(repeats: Tensor, *, output_size: Any = None) -> Tensor:
     return _segments(repeats.cumsum(0, dtype=repeats.dtype), torch.sym_max(total, 0))
 
 
+def _for_each(counts: Tensor, length: Any) -> Tensor:
+    """One count, or `length` of them, as `length` counts. Expanding would fix a dynamic size at 1."""
+    size = counts.numel()
+    if isinstance(size, torch.SymInt) and size.node.hint == 1 and not statically_known_true(size == length):
+        return counts.index_select(0, torch.arange(length).clamp(max=size - 1))
+    return counts.expand(length)
+
+
 @register_decomposition(aten.repeat_interleave.self_int, aten.repeat_interleave.self_Tensor)
 def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, *, output_size: Any = None) -> Tensor:
     x, dim = (x.reshape(-1), 0) if dim is None else (x, range(x.ndim)[dim])
     if isinstance(repeats, Tensor):
-        return x.index_select(dim, repeated_positions(repeats.expand(x.shape[dim]), output_size=output_size))
+        counts = _for_each(repeats, x.shape[dim])
+        return x.index_select(dim, repeated_positions(counts, output_size=output_size))
     before, after = x.shape[:dim], x.shape[dim + 1 :]
     copies = x.unsqueeze(dim + 1).expand(*before, -1, repeats, *after)
     return copies.clone(memory_format=torch.contiguous_format).view(*before, x.shape[dim] * repeats, *after)

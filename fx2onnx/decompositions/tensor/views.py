@@ -4,15 +4,18 @@ import functools
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
 from torch import Tensor
 
+from fx2onnx.capture.function_mode import overrides
+from fx2onnx.capture.shapes.meta_registry import broadcast, register_meta
 from fx2onnx.capture.tracer.registry import register_decomposition
-from fx2onnx.capture.tracer.tracer import active_tracer
+from fx2onnx.capture.tracer.tracer import Tracer, active_tracer
 from fx2onnx.core.op_schemas import overloads_of
+from fx2onnx.core.pytree import flattened
 from fx2onnx.core.symbolic import ceil_div
 
 aten = torch.ops.aten
@@ -28,6 +31,19 @@ def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Any:
     return x.view([size for axis, size in enumerate(x.shape) if axis not in candidates or not _is_one(size)])
 
 
+@overrides(torch.squeeze, Tensor.squeeze)
+def _squeeze_on_both_paths(tracer: Tracer, input: Tensor, *dims: Any, dim: Any = None) -> Any:
+    """Guards on the sizes, if following the example would fix one at 1 that must stay dynamic."""
+    axes = list(flattened(dims if dim is None else dim)) or range(input.ndim)
+    sizes = [input.shape[axis] for axis in axes if isinstance(axis, int) and -input.ndim <= axis < input.ndim]
+    shape_env, handler = tracer.shape_env, cast(Any, tracer.shape_env.guard_handler)
+    exprs = (size.node.expr for size in sizes if isinstance(size, torch.SymInt))
+    if any(shape_env.hint(expr) == 1 and not handler.may_specialize(expr) for expr in exprs):
+        for size in sizes:
+            bool(size == 1)  # which leaves a fact for the decomposition
+    return NotImplemented
+
+
 def _is_one(size: Any) -> bool:
     if isinstance(size, int):
         return size == 1
@@ -40,6 +56,21 @@ def _is_one(size: Any) -> bool:
     is_one = shape_env.guess(condition)
     shape_env.guard_handler.assume_with_check(condition if is_one else sympy.Not(condition))
     return is_one
+
+
+@register_decomposition(aten.broadcast_tensors)
+def broadcast_tensors(tensors: Sequence[Tensor]) -> Any:
+    """Inference, unlike ATen's definition, finds the dynamic sizes that the example needs to be 1."""
+    tracer = active_tracer()
+    tracer.infer(
+        aten.broadcast_tensors.default, (tuple(tracer.traced(x).storage_view.type for x in tensors),), {}
+    )
+    return NotImplemented
+
+
+@register_meta(aten.broadcast_tensors)
+def _broadcast(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x.new_empty(broadcast(*(y.shape for y in tensors))) for x in tensors]
 
 
 register_decomposition(aten.view_as)(lambda x, other: x.view(other.shape))

@@ -12,6 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_SPARSE_MAKERS = (torch.sparse_coo_tensor, torch.sparse_csr_tensor)
+
 
 class Overrun(BaseException):
     """The model has used up its calls of torch. A BaseException, so that the model does not catch it."""
@@ -67,6 +69,8 @@ class Supervisor(TorchFunctionMode):
             self.count()
             if isinstance(generator := kwargs.get("generator"), torch.Generator):
                 self._generators.setdefault(generator, generator.get_state())
+            if func in _SPARSE_MAKERS:  # torch's kernels corrupt memory if a generated index is out of range
+                kwargs = kwargs | {"check_invariants": True}
         return func(*args, **kwargs)
 
 

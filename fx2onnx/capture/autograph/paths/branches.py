@@ -206,7 +206,7 @@ def variables_of(snapshot: Snapshot, site: Site, blocks: Sequence[Any]) -> dict[
     """The variables of the site's function that these blocks of it share, by name."""
     own = [b for b in blocks if type(b) is FunctionType and b.__code__.co_filename == site.file]
     cells = {id(c): n for block in own for n, c in zip(block.__code__.co_freevars, block.__closure__ or ())}
-    return {cells[id(holder.target)]: holder for holder in snapshot.holders if id(holder.target) in cells}
+    return {cells[id(holder.target)]: holder for holder in snapshot.parts if id(holder.target) in cells}
 
 
 def replaceable_in(

@@ -71,7 +71,7 @@ def _replace(paths: Paths, growth: ListGrows, blocks: Sequence[Any], snapshot: S
     items, frames = growth.items, list(paths.tracer.locator.frames())
     nearby = Snapshot([*blocks, *paths.iterators, *(v for frame in frames for v in frame.f_locals.values())])
     scans = nearby, snapshot, paths.model_state
-    contents = {h: h.read() for scan in scans for h in scan.holders if not isinstance(h, holders.State)}
+    contents = {h: h.read() for scan in scans for h in scan.parts if not isinstance(h, holders.State)}
     owners = {h: content for h, content in contents.items() if any(v is items for v in content.values())}
     traced = dynamic_list_of(paths.tracer, items, growth.sample)
     for holder, content in owners.items():
@@ -91,7 +91,7 @@ def restart_if_a_list_was_shared(paths: Paths) -> None:
     state = paths.model_state
     older = [(items, place) for items, place in paths.replaced_lists if state.has_seen(items)]
     contents = (
-        holder.read().values() for holder in state.holders if older and not isinstance(holder, holders.State)
+        holder.read().values() for holder in state.parts if older and not isinstance(holder, holders.State)
     )
     held = state.pinned.union(*(map(id, values) for values in contents))
     if shared := {place for items, place in older if id(items) in held}:

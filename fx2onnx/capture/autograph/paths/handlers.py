@@ -64,6 +64,10 @@ class Handlers(Monitor):
     def would_catch(self, raised: type[BaseException] | None) -> bool:
         """Whether the model might carry on after an exception of this class, or of any class for None."""
         is_protocol = raised is not None and issubclass(raised, (StopIteration, AttributeError, LookupError))
+        return self.has_handler_for(raised, is_protocol)
+
+    def has_handler_for(self, raised: type[BaseException] | None, is_protocol: bool = False) -> bool:
+        """As `would_catch`, but Python's own protocols count only if `is_protocol` is set."""
         if not (is_protocol or self._may_have_one()):
             return False
         for frame in self._locator.frames():

@@ -208,6 +208,13 @@ class Paths(Monitor):
         """Registers a proxy that a merge made, so that a test of its identity is noticed."""
         self.joined[id(joined.value)] = joined
 
+    def may_try(self, site: Site) -> bool:
+        """Whether a call may give a proxy that is not needed. A later failure restarts without it."""
+        if self.sites.origin_of(site) is not None:
+            return False
+        self.merged[site] = None
+        return True
+
     # Exceptions
 
     def raise_if(self, condition: Boolean, kind: type[Exception]) -> None:

@@ -11,7 +11,7 @@ import sympy
 from torch import Tensor
 
 from fx2onnx.capture.shapes.number_nodes import NumberNode, is_finite, is_infinite, is_nan, is_zero
-from fx2onnx.capture.tracer.numpy_arrays import ARRAY_FACTORIES
+from fx2onnx.capture.tracer.numpy_arrays import ARRAY_FACTORIES, TracedArray
 from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, number_type_of
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core import opaque
@@ -26,8 +26,8 @@ def is_symbolic(number: Any) -> bool:
 
 
 def number_in(value: Any) -> Any:
-    """The number in a one-element tensor. Any other value is returned as it is."""
-    return value.item() if isinstance(value, Tensor) else value
+    """The number in a one-element tensor or traced array. Any other value is returned as it is."""
+    return value.item() if isinstance(value, (Tensor, TracedArray)) else value
 
 
 def smaller(a: Any, b: Any) -> Any:

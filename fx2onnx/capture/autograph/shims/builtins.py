@@ -13,12 +13,18 @@ from fx2onnx.capture.autograph.paths.branches import choose, condition_in
 from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.paths import Paths, active_paths
 from fx2onnx.capture.autograph.shims.arithmetic import ARITHMETIC, is_symbolic, larger, smaller
-from fx2onnx.capture.autograph.shims.iteration import ITERABLES, SymbolicIterable, as_symbolic_iterable
+from fx2onnx.capture.autograph.shims.iteration import (
+    ITERABLES,
+    SymbolicIterable,
+    SymbolicIterator,
+    as_symbolic_iterable,
+    next_,
+)
 from fx2onnx.capture.autograph.shims.unguarded import IDENTITY
 from fx2onnx.capture.control_flow.join import storage_of
-from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, DynamicList, TracedList
-from fx2onnx.capture.control_flow.record_lists import TracedRecords
-from fx2onnx.capture.tracer.scalars import NUMBER_TYPES, number_type_of
+from fx2onnx.capture.control_flow.lists import A_LIST, DynamicList, TracedList
+from fx2onnx.capture.tracer.python_data import tensor_of
+from fx2onnx.capture.tracer.scalars import DTYPE_OF_KIND, NUMBER_TYPES, number_type_of
 from fx2onnx.capture.tracer.tensors import Traced, mark_may_alias
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.symbolic import Symbolic, expr_of
@@ -136,16 +142,40 @@ def sum_(site: Site, items: Any, start: Any = 0) -> Any:
     return total() if is_alike_if_empty else choose(site, items.length() > 0, total, lambda: start)
 
 
-def _collection(kinds: frozenset[type], items: Any = ()) -> Any:
+def collection(site: Site, kinds: frozenset[type], items: Any = ()) -> Any:
+    """As `list` or `tuple`."""
     if isinstance(items, DynamicList):
         return items.as_a(kinds)
-    return items if isinstance(items, SymbolicIterable) else NotImplemented
+    if type(items) is SymbolicIterator:
+        items = items.rest()
+    if isinstance(items, SymbolicIterable):
+        return items if is_symbolic(items.length) else list(items) if kinds == A_LIST else tuple(items)
+    elements = as_symbolic_iterable(items)
+    return elements if elements is not None and _stays_dynamic(site, elements.length) else NotImplemented
 
 
-def zip_of_all(function: Callable[..., Any], records: Any) -> Any:
-    """As `function(*records)`, where `function` is whatever the model's name `zip` refers to."""
-    is_varying = function is zip and isinstance(records, TracedRecords)
-    return records.transposed() if is_varying else function(*records)
+def _stays_dynamic(site: Site, length: Any) -> bool:
+    """Whether to make a list of this length. If it may be specialized instead, that is the fallback."""
+    paths = active_paths.get()
+    return not paths.guards.may_specialize(length.node.expr) or paths.may_try(site)
+
+
+def repeated(site: Site, items: Any, count: Any) -> Any:
+    """As `items * count`, for a list or tuple that is written out."""
+    if active_paths.get(None) is None or not is_symbolic(count) or type(count) is not torch.SymInt:
+        return items * count
+    are_numbers = (
+        all(type(item) in NUMBER_TYPES for item in items) and len(set(map(number_type_of, items))) == 1
+    )
+    if not (are_numbers or list(map(type, items)) == [Traced]) or not _stays_dynamic(site, count):
+        return items * count
+    tracer, count, kinds = active_tracer(), torch.sym_max(count, 0), frozenset([type(items)])
+    if are_numbers:
+        vector = tensor_of(items, DTYPE_OF_KIND[number_type_of(items[0])])
+        return TracedList.of_numbers(tracer, vector.repeat(count), kinds)
+    copies = TracedList.of(tracer, [], kinds)
+    copies.append_each(count, lambda index: items[0])
+    return copies
 
 
 def any_(items: Iterable[Any]) -> Any:
@@ -186,8 +216,7 @@ _SHIMS: dict[Any, Callable[..., Any]] = {
     id: _id,
     operator.is_: is_,
     operator.is_not: lambda a, b: not_(is_(a, b)),
-    list: functools.partial(_collection, A_LIST),
-    tuple: functools.partial(_collection, A_TUPLE),
+    next: next_,
     any: functools.partial(_of_a_collection, any_),
     all: functools.partial(_of_a_collection, all_),
     **ITERABLES,

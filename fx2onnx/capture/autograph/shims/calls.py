@@ -15,17 +15,18 @@ from fx2onnx.capture.autograph.paths.loops import trace_loop
 from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.shims import dicts
 from fx2onnx.capture.autograph.shims.arithmetic import bit_length, is_symbolic
-from fx2onnx.capture.autograph.shims.builtins import REPLACEMENTS, extreme, sum_
+from fx2onnx.capture.autograph.shims.builtins import REPLACEMENTS, collection, extreme, sum_
 from fx2onnx.capture.autograph.shims.iteration import (
     ITERATORS,
     SymbolicIterable,
     SymbolicIterator,
     Unshared,
     as_symbolic_iterable,
-    row_of,
 )
+from fx2onnx.capture.autograph.shims.splitting import SPLITTING, pieces
 from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, DynamicList, TracedList
-from fx2onnx.capture.control_flow.record_lists import dynamic_list_of
+from fx2onnx.capture.control_flow.record_lists import TracedRecords, dynamic_list_of
+from fx2onnx.capture.tracer.numpy_arrays import TracedArray
 from fx2onnx.capture.tracer.python_data import legacy_tensor
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.pytree import leaves
@@ -62,6 +63,12 @@ def callee(site: Site, function: Any, use: Use) -> Any:
     return call
 
 
+def zip_of_all(site: Site, function: Any, use: Use, records: Any) -> Any:
+    """As `function(*records)`, where `function` is whatever the model's name `zip` refers to."""
+    is_varying = function is zip and isinstance(records, TracedRecords)
+    return records.transposed() if is_varying else callee(site, function, use)(*records)
+
+
 def _only_passes_items_on(function: Any) -> bool:
     if type(function) is MethodType:
         return function.__func__ in _WALKS_OF_A_MODULE
@@ -89,6 +96,8 @@ def _replacement_of(site: Site, function: Any, use: Use) -> Callable[..., Any] |
     kind = type(function)
     if function is min or function is max:
         return functools.partial(extreme, site, function)
+    if function is list or function is tuple:
+        return functools.partial(collection, site, frozenset([function]))
     if function is sum or function is functools.reduce:
         return functools.partial(sum_ if function is sum else _reduce, site)
     if function is Tensor or kind is type(torch.FloatTensor):
@@ -100,17 +109,15 @@ def _replacement_of(site: Site, function: Any, use: Use) -> Callable[..., Any] |
     if kind not in (BuiltinFunctionType, MethodType, FunctionType):
         return None
     name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+    if name == "tolist" and type(owner) is TracedArray:
+        owner = owner.traced_tensor
     is_method = isinstance(owner, Tensor)
-    # Chunks are few, and their number rarely varies, so only a loop over them is worth a Loop.
-    is_splitting = name in _SPLITTING and (use == "iterated" if name == "chunk" else use)
-    if is_splitting and is_method:
-        return functools.partial(_SPLITTING[name], owner)
-    if is_splitting and function is getattr(torch, name, None):
-        return _split_function if name == "split" else _SPLITTING[name]
+    if name in SPLITTING and (is_method or function is getattr(torch, name, None)):
+        return functools.partial(pieces, site, name, use, *([owner] if is_method else []))
     if name == "bit_length" and is_symbolic(owner):
         return functools.partial(bit_length, owner)
-    if name == "get" and isinstance(owner, dict) and kind is BuiltinFunctionType:
-        return functools.partial(dicts.get, site, owner)
+    if name in ("get", "setdefault") and isinstance(owner, dict) and kind is BuiltinFunctionType:
+        return functools.partial(dicts.get if name == "get" else dicts.setdefault, site, owner)
     if kind is BuiltinFunctionType and (is_method or (function.__module__ or "").startswith("torch")):
         return functools.partial(_for_both_flags, site, function)
     return None
@@ -149,54 +156,10 @@ def _for_both_flags(site: Site, function: Callable[..., Any], /, *args: Any, **k
 
 def _uncached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Bypasses an `lru_cache` for symbolic arguments, which cannot be hashed."""
-    has_symbols = any(type(leaf) in SYMBOLIC_TYPES for _, leaf in leaves((args, kwargs)))
+    has_symbols = any(
+        type(leaf) in SYMBOLIC_TYPES or dicts.is_symbolic_key(leaf) for _, leaf in leaves((args, kwargs))
+    )
     return function.__wrapped__(*args, **kwargs) if has_symbols else NotImplemented
-
-
-def _unbind(x: Tensor, dim: int = 0) -> Any:
-    return (
-        SymbolicIterable(x.shape[dim], functools.partial(row_of, x, dim))
-        if is_symbolic(x.shape[dim])
-        else NotImplemented
-    )
-
-
-def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
-    if isinstance(split_size, TracedList):
-        sizes: Any = split_size.as_tensor()
-        starts = sizes.cumsum(0) - sizes
-        return SymbolicIterable(
-            sizes.shape[0], lambda i: x.narrow(dim, starts[i].item(), abs(sizes[i].item()))
-        )
-    size, step = x.shape[dim], split_size
-    if not isinstance(step, (int, torch.SymInt)) or not is_symbolic(count := (size + step - 1) // step):
-        return NotImplemented
-    return SymbolicIterable(
-        torch.sym_max(count, 1), lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step))
-    )
-
-
-def _split_function(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> Any:
-    return _split(tensor, split_size_or_sections, dim)
-
-
-def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
-    """As `x.chunk`, which leaves out empty chunks unless `x` itself is empty."""
-    size = x.shape[dim]
-    if not is_symbolic(size % chunks):
-        return NotImplemented
-    step = (size + chunks - 1) // chunks
-    count = (size + step - 1) // torch.sym_max(step, 1) + (chunks + 1) * (1 - torch.sym_min(size, 1))
-    return SymbolicIterable(count, lambda i: x.narrow(dim, i * step, torch.sym_min(step, size - i * step)))
-
-
-def _tolist(x: Tensor) -> Any:
-    elements = as_symbolic_iterable(x)
-    return (
-        NotImplemented
-        if elements is None
-        else SymbolicIterable(elements.length, lambda index: elements.at(index).tolist())
-    )
 
 
 def _collected(elements: SymbolicIterable, kinds: frozenset[type]) -> DynamicList:
@@ -206,11 +169,3 @@ def _collected(elements: SymbolicIterable, kinds: frozenset[type]) -> DynamicLis
     if isinstance(items, TracedList):
         items.node.meta["length"] = elements.length
     return items
-
-
-_SPLITTING: dict[str, Callable[..., Any]] = {
-    "unbind": _unbind,
-    "split": _split,
-    "chunk": _chunk,
-    "tolist": _tolist,
-}

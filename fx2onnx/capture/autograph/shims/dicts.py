@@ -2,17 +2,20 @@
 
 import sys
 from collections import OrderedDict
+from types import FunctionType
 from typing import Any
 
+from torch import Tensor
+
 from fx2onnx.capture.autograph.paths.branches import among, choose, condition_in
-from fx2onnx.capture.autograph.paths.exceptions import proxy_class
+from fx2onnx.capture.autograph.paths.exceptions import proxy_class, rejects_a_proxy
 from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.shims.arithmetic import is_symbolic
 from fx2onnx.capture.autograph.shims.builtins import any_, equal, truth
 from fx2onnx.capture.environment.locations import is_users
 from fx2onnx.capture.tracer.tracer import active_tracer
-from fx2onnx.core.symbolic import Symbolic
+from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic
 
 IMPLEMENTS_PYTHON = True  # see `exceptions.implements_python`
 
@@ -38,9 +41,20 @@ def is_symbolic_access(table: Any, key: Any) -> bool:
     """Whether `table` is a dict, and either the key or one of the dict's own keys is symbolic."""
     if type(table) not in (dict, OrderedDict) or (paths := active_paths.get(None)) is None:
         return False
-    return id(table) in paths.symbolic_dicts or any(
-        map(is_symbolic, key if isinstance(key, tuple) else [key])
-    )
+    return id(table) in paths.symbolic_dicts or is_symbolic_key(key)
+
+
+def is_symbolic_key(key: Any) -> bool:
+    """Whether a key is a symbol, a tuple that holds one, or an object that hashes one."""
+    if isinstance(key, tuple):
+        return any(map(is_symbolic_key, key))
+    if type(key) in SYMBOLIC_TYPES or type(type(key).__hash__) is not FunctionType or isinstance(key, Tensor):
+        return is_symbolic(key)
+    try:
+        hash(key)
+    except TypeError as error:
+        return rejects_a_proxy(error)
+    return False
 
 
 def has(table: dict[Any, Any], key: Any) -> Any:
@@ -54,6 +68,16 @@ def get(site: Site, table: dict[Any, Any], key: Any, default: Any = None, /) -> 
         return NotImplemented
     candidates = _candidates(table, key)
     return choose(site, has(table, key), lambda: _value_among(site, table, candidates), lambda: default)
+
+
+def setdefault(site: Site, table: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
+    """As `table.setdefault(key, default)`."""
+    if not is_symbolic_access(table, key):
+        return NotImplemented
+    if has(table, key):
+        return _value_among(site, table, _candidates(table, key))
+    store(default, table, key)
+    return default
 
 
 def look_up(site: Site, table: dict[Any, Any], key: Any) -> Any:
@@ -74,7 +98,7 @@ def store(value: Any, table: Any, key: Any) -> None:
         if candidates:
             *tried, (last, _) = candidates
             key = next((held for held, match in tried if match), last)
-        elif any(map(is_symbolic, key if isinstance(key, tuple) else [key])):
+        elif is_symbolic_key(key):
             paths, key = active_paths.get(), _Key(key)
             paths.symbolic_dicts[id(table)] = table
             paths.cleanup.callback(table.pop, key, None)

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from fx2onnx.capture.autograph.paths.branches import condition_in
 from fx2onnx.capture.autograph.paths.exceptions import proxy_class
+from fx2onnx.capture.autograph.paths.loops import trace_loop
 from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.shims.arithmetic import is_symbolic, number_in
-from fx2onnx.capture.control_flow.lists import A_TUPLE, DynamicList
+from fx2onnx.capture.control_flow.lists import A_TUPLE, DynamicList, TracedList
 from fx2onnx.capture.environment.signals import as_in_eager
+from fx2onnx.capture.tracer.numpy_arrays import TracedArray
+from fx2onnx.capture.tracer.tensors import Traced
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.symbolic import Symbolic, expr_of
 
@@ -84,6 +87,23 @@ class SymbolicIterator:
             return self.advance()
         raise as_in_eager(StopIteration())
 
+    def rest(self) -> SymbolicIterable:
+        """The items that are left, which this takes."""
+        elements, start, end = self.elements, self.position, self.elements.present_length()
+        self.position = end
+        return SymbolicIterable(end - start, lambda index: elements.at(start + index))
+
+
+def require_an_item(exists: Any) -> None:
+    """Raises StopIteration unless an item exists. If nothing awaits that, the graph checks it instead."""
+    paths, condition = active_paths.get(), condition_in(exists)
+    callers = (frame.f_code.co_name for frame in paths.tracer.locator.frames())
+    is_awaited = "__next__" in callers or paths.handlers.has_handler_for(StopIteration)
+    if isinstance(condition, Symbolic) and not is_awaited:
+        paths.guards.check(condition.expr)
+    elif not exists:
+        raise as_in_eager(StopIteration())
+
 
 @dataclass(frozen=True)
 class Unshared:
@@ -100,6 +120,8 @@ def as_symbolic_iterable(items: Any) -> SymbolicIterable | None:
     kind = type(items)
     if issubclass(kind, DynamicList):
         items = SymbolicIterable(items.length(), items.at, None if items.kinds == A_TUPLE else items.length)
+    elif kind is TracedArray and items.ndim:
+        items = SymbolicIterable(items.shape[0], items.__getitem__)
     elif issubclass(kind, Tensor) and items.ndim:
         items = SymbolicIterable(items.shape[0], functools.partial(row_of, items, 0))
     return items if type(items) is SymbolicIterable and is_symbolic(items.length) else None
@@ -146,7 +168,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
     found = [as_symbolic_iterable(items) for items in iterables]
     if all(elements is None for elements in found):
         return NotImplemented
-    if not all(isinstance(x, (Tensor, SymbolicIterable, DynamicList)) for x in iterables):
+    if not all(isinstance(x, (Tensor, TracedArray, SymbolicIterable, DynamicList)) for x in iterables):
         is_finite = any(isinstance(x, Sized) for x, elements in zip(iterables, found) if elements is None)
         return _zip_with_objects(iterables, found) if is_finite and not strict else NotImplemented
     parts = [
@@ -196,7 +218,52 @@ def _reversed(items: Any) -> Any:
 
 
 def _iter(items: Any, *sentinel: Any) -> Any:
+    if type(items) is Traced and items.ndim and not sentinel:  # so that a Loop can carry how far it has got
+        return SymbolicIterable(items.shape[0], functools.partial(row_of, items, 0))
     return NotImplemented if sentinel or (elements := as_symbolic_iterable(items)) is None else elements
+
+
+def next_(iterator: Any, *default: Any) -> Any:
+    """As `next`, for a `SymbolicIterator`, and for the None that a path may have in place of one."""
+    if iterator is None:
+        raise as_in_eager(TypeError("'NoneType' object is not an iterator"))
+    if type(iterator) is not SymbolicIterator or default:
+        return NotImplemented
+    require_an_item(iterator.has_next())
+    return iterator.advance()
+
+
+def _groupby(iterable: Any, key: Callable[[Any], Any] | None = None) -> Any:
+    """As `itertools.groupby`, for keys that are numbers."""
+    is_iterator = type(iterable) is SymbolicIterator
+    if (elements := iterable.rest() if is_iterator else as_symbolic_iterable(iterable)) is None:
+        return NotImplemented
+    found: list[Any] = []
+    site = active_paths.get().site_here()
+
+    def add_key(index: Any) -> bool:
+        item = elements.at(index)
+        found.append(item if key is None else key(item))
+        return True
+
+    trace_loop(site, elements.length, True, add_key, [add_key])
+    if not isinstance(found, TracedList) or not found.typed.number:
+        active_tracer().abort(
+            "A varying number of items is grouped by keys that are no numbers.", "Use ints."
+        )
+    keys = found.stacked()
+    is_first = (keys != keys.roll(1)) | (torch.arange(keys.shape[0]) == 0)
+    starts = is_first.nonzero()[:, 0]
+    ends = torch.cat([starts, starts.new_full([1], keys.shape[0])]).narrow(0, 1, starts.shape[0])
+
+    def group(number: Any) -> tuple[Any, SymbolicIterator]:
+        start = starts[number].item()
+        length = torch.sym_max(ends[number].item() - start, 1)
+        return keys[start].item(), SymbolicIterator(
+            SymbolicIterable(length, lambda i: elements.at(start + i))
+        )
+
+    return SymbolicIterable(starts.shape[0], group)
 
 
 # Each shim returns a `SymbolicIterable` where Python returns an iterator.
@@ -205,5 +272,6 @@ ITERATORS: dict[Any, Callable[..., Any]] = {
     zip: _zip,
     reversed: _reversed,
     iter: _iter,
+    itertools.groupby: _groupby,
 }
 ITERABLES: dict[Any, Callable[..., Any]] = {range: _range, **ITERATORS}

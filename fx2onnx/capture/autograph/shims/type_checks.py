@@ -79,6 +79,7 @@ def _type_of(value: Any) -> type:
     actual = type(value)
     _observe(value)
     if actual in SYMBOLIC_TYPES:
+        _require_pythons_own(value)
         return number_type_of(value)
     if issubclass(actual, DynamicList):
         return _only(value.kinds)
@@ -87,6 +88,16 @@ def _type_of(value: Any) -> type:
     if actual is Traced:
         return nn.Parameter if getattr(value, "_is_param", False) else Tensor
     return value.kind if actual is SymbolicIterable else _Type if actual is type else actual
+
+
+def _require_pythons_own(number: Any) -> None:
+    if (paths := active_paths.get(None)) is None or not (scalars := paths.tracer.numpy.scalars):
+        return
+    if not scalars.isdisjoint(paths.tracer.shape_env.roots(number.node.expr)):
+        paths.tracer.abort(
+            "The model asks for the type of a number that may be one of NumPy's scalars.",
+            "Read the tensor with `.tolist()` or `.item()` in place of `.numpy()`.",
+        )
 
 
 def _eager_class(proxy: Any) -> type:

@@ -144,7 +144,7 @@ def keeps_text(frame: FrameType) -> bool:
         case ast.Raise() | ast.Assert():
             return False
         case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(_, name))):
-            return not name.startswith(_OUTPUT_CALLS)
+            return not name.startswith(_OUTPUT_CALLS) and not name.lower().endswith(("_check", "_assert"))
     return True
 
 
