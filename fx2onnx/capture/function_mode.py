@@ -16,12 +16,12 @@ from fx2onnx.capture.control_flow.higher_order import trace_higher_order
 from fx2onnx.capture.control_flow.list_functions import JOINS
 from fx2onnx.capture.control_flow.lists import TracedList
 from fx2onnx.capture.environment.monitoring import suspended
+from fx2onnx.capture.sparse import SPARSE_FUNCTIONS, sparse_call
 from fx2onnx.capture.tracer import functionalize, scalars, subscripts, tensor_queries
 from fx2onnx.capture.tracer.batching import BATCHED_JOINS, join_batched
 from fx2onnx.capture.tracer.constants import is_constant, value_of
 from fx2onnx.capture.tracer.numpy_arrays import TracedArray
 from fx2onnx.capture.tracer.python_data import legacy_tensor, tensor_of
-from fx2onnx.capture.tracer.sparse import SPARSE_FUNCTIONS, sparse_call
 from fx2onnx.capture.tracer.tensors import Traced, mark_may_alias
 from fx2onnx.capture.tracer.tracer import PLAIN_TENSORS, Tracer, is_plain_tensor
 from fx2onnx.core.symbolic import expr_of, is_static

@@ -136,7 +136,7 @@ def test_one_trace_finds_several_functions_to_rewrite(caplog):
 
 
 def _halved(x):
-    return x / 2 if len(x) > 3 else x
+    return x / 2 if x.shape[0] > 3 else x
 
 
 def _padded(x):
