@@ -162,8 +162,8 @@ def test_an_array_of_dynamic_size_becomes_a_tensor(make):
 @pytest.mark.parametrize(
     ("compute", "message"),
     [
-        (lambda n: torch.from_numpy(np.sin(np.arange(n))), "array whose size varies"),
-        (lambda n: torch.tensor(np.arange(n) == 2), "array whose size varies"),
+        (lambda n: torch.from_numpy(np.sin(np.arange(n))), "handed to NumPy"),
+        (lambda n: torch.tensor(np.arange(n) == 2), "handed to NumPy"),
         (lambda n: np.sign(n - 2.5), "fixes it at 4"),
         (lambda n: math.hypot(n, 3), "fixes it at 4"),
         (lambda n: round(n / 3, 30), "30 digits"),
