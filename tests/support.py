@@ -3,7 +3,6 @@
 import copy
 
 import onnx
-import pytest
 import torch
 from torch import nn
 
@@ -43,8 +42,3 @@ def check(model, *calls, rtol=1e-4, atol=1e-5, **options):
 def operators(program):
     """The type of every node, those in subgraphs too."""
     return [node.op_type for node in program.model.graph.all_nodes()]
-
-
-def mostly_exhaustive(names, *always):
-    """The cases of a test, of which only those in `always` run by default."""
-    return [pytest.param(name, marks=() if name in always else pytest.mark.exhaustive) for name in names]

@@ -1,6 +1,7 @@
 """Imports run one way: every file is checked against one ordered list of folders."""
 
 import ast
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -116,12 +117,18 @@ PRIVATE_TORCH = {
 OPERATOR_TYPES = ("torch._ops.OpOverload", "torch._ops.OpOverloadPacket")
 
 
+@functools.cache
 def folder_of(path):
     return "/".join(path.parent.relative_to(PACKAGE).parts)
 
 
+@functools.cache
 def imports_of(path):
     """Dotted names, wherever the import stands: in a function and under TYPE_CHECKING too."""
+    return list(imports_in(path))
+
+
+def imports_in(path):
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -90,6 +90,7 @@ larger(n, -0.5); smaller(-1, n / 2)
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("source", EXPRESSIONS.strip().replace("\n", "; ").split("; "))
+@pytest.mark.sampled(40)
 def test_an_expression_is_computed_as_python_does(source, tmp_path):
     program, calls = export(source, tmp_path)
     assert calls
@@ -134,6 +135,7 @@ def random_expression(rng, kind, depth):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sampled(10)
 def test_random_expressions_are_computed_as_python_does(seed, tmp_path):
     rng, calls = random.Random(seed), []
     while not calls:

@@ -143,7 +143,7 @@ def test_exports_in_several_threads_are_right_and_leave_no_patch():
     assert [programs[scale](X)[0].equal(X * scale) for scale in (2, 3, 4)] == [True] * 3
 
 
-def test_ctrl_c_is_not_swallowed_and_leaves_no_patch():
+def test_ctrl_c_is_not_swallowed_and_leaves_no_patch(ctrl_c):
     def function(x):
         try:
             if type(x) is torch.Tensor and x.mean() > 0:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support import ANY, check, mostly_exhaustive, net
+from tests.support import ANY, check, net
 
 
 def attention(x, heads=2, **options):
@@ -74,13 +74,15 @@ def check_gradients(make, shapes, dynamic):
     check(model, *calls, dynamic_shapes=(dict.fromkeys(dynamic, ANY),), rtol=1e-3, atol=1e-4, verify=False)
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(IMAGES, "conv1d", "avg_pool_no_pad", "linear"))
+@pytest.mark.sampled("conv1d", "avg_pool_no_pad", "linear")
+@pytest.mark.parametrize("name", IMAGES)
 def test_layers_on_images(name):
     rank, make = IMAGES[name]
     shapes = [(n, 4, *sizes[:rank]) for n, *sizes in ((2, 7, 6, 5), (3, 8, 9, 3), (1, 6, 5, 4))]
     check_gradients(make, shapes, [0, *range(2, 2 + rank)])
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(TOKENS, "layer_norm"))
+@pytest.mark.sampled("layer_norm")
+@pytest.mark.parametrize("name", TOKENS)
 def test_layers_on_tokens(name):
     check_gradients(TOKENS[name], [(2, 5, 4), (3, 7, 4), (1, 3, 4)], [0, 1])

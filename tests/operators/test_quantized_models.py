@@ -11,7 +11,7 @@ from torch.ao.nn import quantized as nnq
 from torch.ao.quantization import quantize_fx
 
 import fx2onnx
-from tests.support import ANY, ROWS, check, mostly_exhaustive, net, operators
+from tests.support import ANY, ROWS, check, net, operators
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:::torch"),
@@ -69,7 +69,8 @@ def residual_block():
     return net(residual, conv=nn.Conv2d(4, 4, 3, padding=1, groups=2), **functionals)
 
 
-@pytest.mark.parametrize("engine", mostly_exhaustive(["x86", "qnnpack"], "x86"))
+@pytest.mark.sampled("x86")
+@pytest.mark.parametrize("engine", ["x86", "qnnpack"])
 def test_a_convolutional_net_runs_on_integer_kernels(engine, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.quantized, "engine", engine, raising=False)
     stem = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2)
@@ -120,7 +121,8 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(LAYERS, "conv1d", "tokens", "scalars", "view_of_a_write"))
+@pytest.mark.sampled("conv1d", "tokens", "scalars", "view_of_a_write")
+@pytest.mark.parametrize("name", LAYERS)
 def test_static_layers(name):
     shape, make = LAYERS[name]
     check_levels(converted(make(), shape=shape), shape)
@@ -162,7 +164,8 @@ RECURRENT = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_exhaustive(RECURRENT, "lstm"))
+@pytest.mark.sampled("lstm")
+@pytest.mark.parametrize("name", RECURRENT)
 def test_dynamic_recurrent_layers(name):
     dtype, make = RECURRENT[name]
     model = q.quantize_dynamic(nn.Sequential(make()).eval(), dtype=dtype).eval()
@@ -232,7 +235,8 @@ def test_torchscript(make, tmp_path):
     assert kernels(program, tmp_path) >= {"QLinearConv", "QGemm"}
 
 
-@pytest.mark.parametrize("engine", mostly_exhaustive(["x86", "qnnpack"], "x86"))
+@pytest.mark.sampled("x86")
+@pytest.mark.parametrize("engine", ["x86", "qnnpack"])
 def test_fake_quantized_training_stores_integer_weights(engine, tmp_path):
     model = nn.Sequential(q.QuantStub(), nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
     model.qconfig = q.get_default_qat_qconfig(engine)

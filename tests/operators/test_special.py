@@ -47,6 +47,7 @@ def assert_rounds_like_float64(function, *arguments, atol=0):
 
 
 @pytest.mark.parametrize("name", UNARY)
+@pytest.mark.sampled(7)
 def test_accurate_over_the_whole_domain(name):
     function, x, atol = UNARY[name]
     assert_rounds_like_float64(lambda x: function(x), x, atol=atol)

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize("case", SLICE, ids=str)
+@pytest.mark.sampled(4)
 def test_slice(case):
     outcome = judge(case)
     assert EXPECTED.is_met_by(outcome), outcome

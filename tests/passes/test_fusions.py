@@ -142,6 +142,7 @@ def test_heads_are_not_transposed_for_onnx_runtime():
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+@pytest.mark.sampled(1)
 def test_a_decoder_appends_to_its_cache_in_attention(kind, tmp_path):
     model, path = tiny(kind), tmp_path / "m.onnx"
     call = call_after(model, 2)

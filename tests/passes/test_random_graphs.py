@@ -87,6 +87,7 @@ class RandomProgram:
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sampled(30)
 def test_optimizing_changes_no_result(seed):
     def body(g, x, y, flag):
         return RandomProgram(g, seed, flag).grow([x, y, weight(g, "start", 4, 1)], 16)[-3:]

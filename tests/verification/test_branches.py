@@ -35,6 +35,7 @@ def gate(condition, factor):
 
 
 @pytest.mark.parametrize("name", CONDITIONS)
+@pytest.mark.sampled(3)
 def test_a_fault_in_a_branch_that_the_example_misses_is_found(name):
     right, wrong = gate(CONDITIONS[name], 2), gate(CONDITIONS[name], 3)
     assert not CONDITIONS[name](randn(4, 3))
@@ -85,6 +86,7 @@ def halving(limit, first=0.0, later=0.0, none=0.0):
 
 @pytest.mark.parametrize("limit", [0.1, 10])
 @pytest.mark.parametrize("fault", ["none", "first", "later"])
+@pytest.mark.sampled(2)
 def test_a_loop_is_run_for_no_iteration_one_and_several(fault, limit):
     with pytest.raises(VerificationError):
         verified(halving(limit, **{fault: 1.0}), halving(limit), verify=False)
@@ -131,6 +133,7 @@ def test_a_loop_that_never_ends_on_other_inputs_does_not_hang(forward):
     assert verified(forward, x=randn(4, 3).abs()).calls
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_never_ends_where_the_graph_does_is_skipped():
     assert "rows=1" in verified(lambda x: x + x.shape[0] // 2, counting_down).skipped
 

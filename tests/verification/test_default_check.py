@@ -133,6 +133,7 @@ def chaotic(x):
 @pytest.mark.parametrize(
     "forward", [at_random, redrawing, at_zero, at_one, in_python, overflowing, of_logarithms, tied, chaotic]
 )
+@pytest.mark.sampled(3)
 def test_what_eager_leaves_open_gives_no_alarm(forward):
     for seed in range(6):
         torch.manual_seed(seed)

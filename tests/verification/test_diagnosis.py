@@ -73,6 +73,7 @@ PLANTED = [
 
 @pytest.mark.parametrize("cause", ["lowering", "pass"])
 @pytest.mark.parametrize(("make", "operator", "op_type", "module", "file"), PLANTED, ids=["resnet", "bert"])
+@pytest.mark.sampled(2)
 def test_a_planted_fault_is_located(make, operator, op_type, module, file, cause, monkeypatch):
     if cause == "lowering":
         spoil_lowering(operator, op_type, module)

@@ -100,6 +100,7 @@ SPECTRAL = {
 
 
 @pytest.mark.parametrize("name", SPECTRAL)
+@pytest.mark.sampled(2)
 def test_the_signs_of_eigenvectors_and_singular_vectors_are_free(name):
     verified(SPECTRAL[name], x=randn(6, 3), dynamic_shapes=NAMED_ROWS if name in ("left", "full") else None)
 

@@ -34,6 +34,7 @@ def model(x):
 
 
 @pytest.mark.parametrize("start", range(0, 150, 25))
+@pytest.mark.sampled(1)
 def test_random_programs_are_right_or_told_of(start):
     outcomes = [judge(Case(seed)) for seed in range(start, start + 25)]
     assert not [f"{o.verdict} {o.case}: {o.detail}" for o in outcomes if o.verdict in FAULTS]

@@ -87,6 +87,7 @@ def reduced_generators(x):
         *(cut_and_named, reduced_generators),
     ],
 )
+@pytest.mark.sampled(5)
 def test_a_list_matches_eager_at_every_length(function):
     assert "Loop" in operators(check(function, *every_path(), dynamic_shapes=(ROWS,), verify=True))
 

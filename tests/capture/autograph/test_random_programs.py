@@ -71,6 +71,7 @@ class Writer:
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(3)
 def test_random_program_matches_eager(seed, tmp_path):
     path = tmp_path / "program.py"
     path.write_text(Writer(seed).program())

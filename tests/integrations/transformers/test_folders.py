@@ -47,6 +47,7 @@ def contents(folder):
         ("yolos", "ObjectDetection", "object-detection", ["logits", "pred_boxes"]),
     ],
 )
+@pytest.mark.sampled(3)
 def test_the_task_follows_from_the_configuration(kind, head, task, outputs, tmp_path):
     saved(kind, head)
     result = command("hf:source", "--json")
@@ -60,6 +61,7 @@ def test_the_task_follows_from_the_configuration(kind, head, task, outputs, tmp_
 
 @pytest.mark.parametrize("verify", [True, False], ids=["in memory", "streamed"])
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.sampled(2)
 def test_a_decoder_generates_in_plain_onnx_runtime(kind, verify):
     model, prompt = saved(kind), left_padded(7, 2, 5)
     fx2onnx.export_pretrained("source", "out", verify=verify, last_token_logits=verify)
@@ -67,6 +69,7 @@ def test_a_decoder_generates_in_plain_onnx_runtime(kind, verify):
     assert (onnxruntime.InferenceSession("out/model.onnx").get_outputs()[0].shape[1] == 1) == verify
 
 
+@pytest.mark.exhaustive
 def test_cross_attention_is_projected_on_the_first_step_only():
     saved("bart", "Seq2SeqLM")
     graph = fx2onnx.export_pretrained("source", "out")[PAIR[1]].model.graph
@@ -85,6 +88,7 @@ def test_a_model_with_other_state_exports_without_a_cache():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.sampled(1)
 def test_weights_stay_narrow(dtype):
     saved("llama", initializer_range=0.05)
     fx2onnx.export_pretrained("source", "out", dtype=dtype)
@@ -167,6 +171,7 @@ def test_a_fault_that_only_generation_shows_is_caught():
 
 
 @pytest.mark.parametrize(("kind", "part"), [(["llama"], []), (["t5", "Seq2SeqLM"], ["--part", "decoder"])])
+@pytest.mark.sampled(1)
 def test_tokens_are_checked_when_one_file_is_exported_or_verified(kind, part):
     saved(*kind)
     for arguments in (["export", "hf:source", "-o", "m.onnx"], ["verify", "m.onnx", "hf:source"]):
