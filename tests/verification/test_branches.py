@@ -7,6 +7,8 @@ import fx2onnx
 from fx2onnx import VerificationError
 from fx2onnx.core.signature import Call
 from fx2onnx.verification import verify_file
+from fx2onnx.verification.calls.branches import BranchProbe, Runaway
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from tests.verification.test_comparison import NAMED_ROWS, randn, verified
 
 CONDITIONS = {
@@ -131,6 +133,23 @@ def counting_down(x):
 @pytest.mark.parametrize("forward", [doubling, growing, counting_down])
 def test_a_loop_that_never_ends_on_other_inputs_does_not_hang(forward):
     assert verified(forward, x=randn(4, 3).abs()).calls
+
+
+@pytest.mark.parametrize("join", [torch.stack, lambda parts: torch.cat(parts[1:])])
+def test_a_loop_that_collects_too_much_is_stopped(join, monkeypatch):
+    def forward(x):
+        parts = [x]
+        while x.sum() < 100:
+            x = x * 2
+            parts.append(x)
+        return join(parts)
+
+    monkeypatch.setattr("fx2onnx.verification.calls.branches._MOST_ELEMENTS_COLLECTED", 500)
+    short, long = {"x": torch.ones(4, 3)}, {"x": torch.full((4, 3), 1e-30)}  # 4 and 103 iterations
+    probe = BranchProbe(GraphUnderTest.of(fx2onnx.export(forward, (short["x"],), verify=False).model), short)
+    assert probe.coverage_of(short, 1000).branches
+    with pytest.raises(Runaway):
+        probe.coverage_of(long, 1000)
 
 
 @pytest.mark.exhaustive

@@ -132,18 +132,14 @@ def test_ctrl_c_in_the_model_is_no_skip():
         verified(torch.tanh, interrupted)
 
 
-def test_ctrl_c_that_the_model_swallows_still_ends_the_verification():
+def test_ctrl_c_that_the_model_swallows_still_ends_the_verification(ctrl_c):
     def swallowing(x):
         with contextlib.suppress(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
         return x.tanh()
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            verified(torch.tanh, swallowing)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        verified(torch.tanh, swallowing)
     assert torch.is_grad_enabled()
 
 

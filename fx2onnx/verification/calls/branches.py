@@ -5,7 +5,7 @@ copy also stops a runaway loop, so that a call can be tried here before eager ge
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from fx2onnx.verification.diagnosis.records import location_of
 _MOST_SECONDS = 3.0
 _MOST_ELEMENTS_CARRIED = 1 << 24
 _MOST_GROWTH = 1024  # of a carried tensor that is larger than that at the start
+_MOST_ELEMENTS_COLLECTED = 1 << 26  # in a list or a scan output
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _LOGIC = (
     *("And", "Cast", "Equal", "Identity", "Not", "Or", "ReduceMax", "ReduceMin", "Reshape", "Squeeze"),
@@ -194,7 +195,7 @@ class _Counting:
         return [*parts, _Counts(totals, inner.branches)]
 
     def _limit(self, body: ir.Graph, loop: ir.Node) -> ir.Value:
-        """[0.0], but the run fails after too many iterations, or if a carried tensor is too large."""
+        """[0.0], but the run fails after too many iterations, or if the loop holds too much data."""
         is_over = self._add(body, "Greater", body.inputs[0], self._most_iterations)
         for start, carried in zip(loop.inputs[2:], body.inputs[2:]):
             if start is not None and isinstance(carried.type, ir.TensorType):
@@ -204,9 +205,25 @@ class _Counting:
                 most = self._add(body, "Add", most, self._constant(body, _MOST_ELEMENTS_CARRIED))
                 is_large = self._add(body, "Greater", self._add(body, "Size", carried), most)
                 is_over = self._add(body, "Or", is_over, is_large)
+        for count, item in self._collections(body):
+            elements = self._add(body, "Mul", count, self._add(body, "Size", item))
+            is_large = self._add(body, "Greater", elements, self._constant(body, _MOST_ELEMENTS_COLLECTED))
+            is_over = self._add(body, "Or", is_over, is_large)
         index = self._add(body, "Cast", is_over, to=ir.DataType.INT64)
         index = self._add(body, "Reshape", index, self._constant(body, [1]))
         return self._add(body, "Gather", self._constant(body, [0.0]), index, name=self.LIMIT)
+
+    def _collections(self, body: ir.Graph) -> Iterator[tuple[ir.Value, ir.Value]]:
+        """The length and the last item of each scan output and each carried list."""
+        iteration, _, *carried = body.inputs
+        yield from ((iteration, item) for item in body.outputs[1 + len(carried) :])
+        for items in carried:
+            if isinstance(items.type, ir.SequenceType):
+                first = self._constant(body, 0)
+                filler = self._add(body, "Cast", first, to=items.dtype)  # an empty list has no last item
+                filled = self._add(body, "SequenceInsert", items, filler, first)
+                last = self._add(body, "SequenceAt", filled, self._constant(body, -1))
+                yield self._add(body, "SequenceLength", items), last
 
     def _of_comparison(self, graph: ir.Graph, node: ir.Node) -> list[_Counts]:
         """Counts a comparison's outcomes, and for Equal also the side on which it misses.
