@@ -143,7 +143,13 @@ def test_no_input_can_saturate_a_pair_of_products(inputs, compensates):
 
 
 @pytest.mark.parametrize(
-    "layer", [lambda: conv(16, 8), lambda: conv(8, 8, groups=8), lambda: nn.Linear(6, 8)]
+    "layer",
+    [
+        lambda: conv(16, 8),
+        lambda: conv(8, 8, groups=8),
+        lambda: conv(64, 64, groups=64),
+        lambda: nn.Linear(6, 8),
+    ],
 )
 def test_the_largest_inputs_times_the_largest_weights_are_right(layer):
     model = layer()

@@ -35,11 +35,13 @@ def calibration_calls(
 ) -> Iterator[dict[str, Any]] | None:
     """The component's calls. A sample is what the processor takes, or what it gives.
 
-    Rounding text models to 4 bits without any does harm, so then they get text of our own.
+    Without any, text models get text of our own where they need some: in 4 bits, and encoders to be fast.
     """
     arguments = component.example.arguments
     reads_text = pretrained.model.main_input_name == "input_ids" and pretrained.tokenizer is not None
-    if samples is None and settings.precision == "int4" and reads_text and arguments.keys() <= _TEXT_INPUTS:
+    rounds_activations = settings.precision == "int8" and settings.scheme in ("auto", "dynamic")
+    needs_data = settings.precision == "int4" or (rounds_activations and not pretrained.model.can_generate())
+    if samples is None and needs_data and reads_text and arguments.keys() <= _TEXT_INPUTS:
         is_decoder = pretrained.model.can_generate() and not pretrained.model.config.is_encoder_decoder
         samples = own_samples(pretrained, is_decoder=is_decoder) or None
     return None if samples is None else _calls(pretrained, component.example, samples)

@@ -106,15 +106,12 @@ class Float16(Scheme):
     def _follows(self, node: ir.Node) -> bool:
         if not node.outputs or KEY.get(result_of(node)) not in self._followers:
             return False
-        # A weight that others read too may have to stay float32, and would then be stored twice.
-        operands = [
-            x
-            for x in _float_operands(node)
-            if x.const_value is None or (x.rank > 1 and x.use_count > 1 and x.is_weight)
-        ]
-        return bool(operands) and all(
-            None in (_HALVES.get(x) or {}) and x.const_value is None for x in operands
-        )
+        operands = _float_operands(node)
+        # A matrix that others read too may have to stay float32, and would then be stored twice.
+        if any(x.is_weight and x.rank > 1 and x.use_count > 1 for x in operands):
+            return False
+        computed = [x for x in operands if x.const_value is None]
+        return bool(computed) and all(None in (_HALVES.get(x) or {}) for x in computed)
 
 
 def _is_product(node: ir.Node) -> bool:
@@ -176,7 +173,9 @@ def _constant_fits(x: Value) -> bool:
     assert x.const_value is not None
     array = x.const_value.numpy()
     finite = array if np.isfinite(array).all() else array[np.isfinite(array)]
-    return _is_in_range(max(float(finite.max(initial=0)), -float(finite.min(initial=0))))
+    peak = max(float(finite.max(initial=0)), -float(finite.min(initial=0)))
+    # A tiny bias is lost beside what it is added to. A tiny literal may be there to keep a result from 0.
+    return peak <= _LARGEST if x.is_weight and x.rank == 1 else _is_in_range(peak)
 
 
 def _in_float16(g: Builder, node: ir.Node) -> list[Value]:
