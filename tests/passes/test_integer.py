@@ -12,7 +12,7 @@ from torch import nn
 import fx2onnx
 from fx2onnx import Quantization
 from fx2onnx.passes.quantization.integer_weights import finest_steps, neighbouring_taps, round_levels
-from fx2onnx.passes.quantization.rounding import Inputs
+from fx2onnx.passes.quantization.rounding import Inputs, Moments
 
 
 @pytest.fixture(autouse=True)
@@ -135,7 +135,7 @@ def test_relu6_still_clips_and_dead_channels_keep_their_bias():
 @pytest.mark.parametrize("compensates", [True, False])
 def test_no_input_can_saturate_a_pair_of_products(inputs, compensates):
     weight, x = torch.rand(9, inputs, 16) * 2 - 0.5, torch.randn(300, 4) @ torch.randn(4, inputs)
-    steps, feedback = finest_steps(weight), Inputs(x.T @ x) if compensates else None
+    steps, feedback = finest_steps(weight), Inputs(Moments.of([x])) if compensates else None
     codes = round_levels(weight / steps, feedback, neighbouring_taps([3, 3], [1, 1], 0.8)).int()
     pairs = nn.functional.pad(codes.flatten(0, 1), (0, 0, 0, inputs % 2)).unflatten(0, (-1, 2))
     assert 255 * max(int(pairs.clamp(min=0).sum(1).max()), -int(pairs.clamp(max=0).sum(1).min())) < 2**15

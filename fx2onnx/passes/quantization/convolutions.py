@@ -26,7 +26,6 @@ from fx2onnx.passes.quantization.integer_weights import (
 )
 from fx2onnx.passes.quantization.layers import KEY, Layer
 from fx2onnx.passes.quantization.regions import activated, activation_after, linked_inputs, linking_nodes
-from fx2onnx.passes.quantization.rounding import Inputs
 from fx2onnx.passes.quantization.scheme import Calibrator
 from fx2onnx.passes.quantization.statistics import Channels, Statistics, merged
 from fx2onnx.passes.rewriter.driver import emit_like, emitting_before, replace_node
@@ -171,7 +170,7 @@ class Convolutions:
             source_seen = merged([part for part in found if part])
             energy = source_seen.energy / factors.square()
             noise = source_seen.activity * (sources[0].step ** 2 / 12 if sources[0] else 0)
-            inputs = Inputs(source_seen.moments() / factors / factors[:, None]) if groups == 1 else None
+            inputs = source_seen.inputs(factors) if groups == 1 else None
             # Neighbours are alike in all but noise, so a grouped convolution's are taken to be.
             correlation = source_seen.correlation if groups == 1 else 0.5
             taps = neighbouring_taps(kernel, attribute(first, "dilations", [1] * len(kernel)), correlation)

@@ -6,6 +6,7 @@ to drop a bit of every weight. It is enough that each pair of weights sums to at
 """
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fx2onnx.passes.quantization.rounding import Inputs
+from fx2onnx.passes.quantization.rounding import Inputs, Moments
 from fx2onnx.passes.quantization.scheme import Format
 
 INTEGERS, WEIGHTS = "int8", "int8 weights"  # the formats: with integer kernels, and with float ones
@@ -67,7 +68,8 @@ def neighbouring_taps(kernel: Sequence[int], dilations: Sequence[int], correlati
     """The taps of a kernel as inputs, whose correlation falls off with their distance."""
     base = min(max(correlation, 0.0), _MOST_CORRELATION)
     axes = (torch.arange(size) * dilation for size, dilation in zip(kernel, dilations))
-    return Inputs(functools.reduce(torch.kron, (base ** (x[:, None] - x).abs().float() for x in axes)))
+    moments = functools.reduce(torch.kron, (base ** (x[:, None] - x).abs().float() for x in axes))
+    return Inputs(Moments(moments, sys.maxsize))
 
 
 def round_levels(

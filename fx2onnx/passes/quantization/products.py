@@ -27,7 +27,6 @@ from fx2onnx.passes.quantization.integer_weights import (
     work_of,
 )
 from fx2onnx.passes.quantization.layers import Layer
-from fx2onnx.passes.quantization.rounding import Inputs
 from fx2onnx.passes.quantization.scheme import Calibrator
 from fx2onnx.passes.quantization.statistics import Channels, Statistics, merged
 from fx2onnx.passes.rewriter.driver import emitting_before, replace_node
@@ -140,7 +139,7 @@ class Products:
         if seen is not None:
             factors = _smoothing(torch.cat(list(matrices.values()), 2), seen)
             grid = best_grid(seen, factors)
-            inputs = Inputs(seen.moments() / factors / factors[:, None])
+            inputs = seen.inputs(factors)
             energy, noise = seen.energy / factors.square(), seen.activity * grid.step**2 / 12
             if not self._is_static and (gain := _gain_by_row(seen, factors)) > _LEAST_GAIN_BY_ROW:
                 self._by_row.add(grid)

@@ -1,6 +1,6 @@
 """What a value held during calibration, by channel, in a size that does not depend on the number of calls."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from fx2onnx.builder import Value
+from fx2onnx.passes.quantization.rounding import Inputs, Moments
 from fx2onnx.passes.quantization.scheme import Calibrator
 
 _PEAKS = 4
 _SAMPLES_PER_TENSOR, _VECTORS = 512, 256
 # A channel that is less dense than this gets headroom. A normal distribution after Relu has 0.32.
 _DENSE = 0.25
-_SHRINKAGE = 0.25
 
 
 class Channels(NamedTuple):
@@ -58,11 +58,10 @@ class Statistics:
         """The factor by which other data may exceed the peaks, which is large if few have been seen."""
         return 1 + max(1 / self.tensors, 6 / self.elements**0.5)
 
-    def moments(self) -> Tensor:
-        """The mean of `x.T @ x`. With few samples, correlations count for less, since most are chance."""
-        moments = sum((read() for read in self.products), torch.zeros(())) / self.samples
-        moments.diagonal().mul_(1 + _SHRINKAGE * len(moments) / self.samples)
-        return moments
+    def inputs(self, factors: Tensor) -> Inputs:
+        """What rounding needs of the value, once it is divided by these factors."""
+        total = sum((read() for read in self.products), torch.zeros(()))
+        return Inputs(Moments(total / factors / factors[:, None], self.samples))
 
     def expected_peaks(self) -> tuple[Tensor, Tensor]:
         """`lows` and `highs` as other data may have them.
@@ -120,33 +119,34 @@ def merged(parts: Sequence[Statistics]) -> Statistics:
 def _observe(
     tensors: Iterable[Tensor], channels: Channels, has_products: bool, calibrator: Calibrator
 ) -> Statistics | None:
-    width, generator = int(channels.value.dims[channels.axis]), torch.Generator().manual_seed(0)
+    width = int(channels.value.dims[channels.axis])
     highs, lows, sums = torch.zeros(_PEAKS, width), torch.zeros(_PEAKS, width), torch.zeros(4, width)
-    products, vectors = torch.zeros(width, width) if has_products else None, torch.zeros(width, 0)
-    count, elements, samples, neighbours = 0, 0, 0, torch.zeros(2)
-    for tensor in filter(Tensor.numel, tensors):
-        x = tensor.movedim(channels.axis, 0).reshape(width, -1)
-        highs, lows = _largest(highs, x.amax(1)[None]), _largest(lows, -x.amin(1)[None])
-        sample = x
-        if x.shape[1] > _SAMPLES_PER_TENSOR:
-            sample = x[
-                :, torch.randint(x.shape[1], (_SAMPLES_PER_TENSOR,), generator=generator).sort().values
-            ]
-        sums += torch.stack(
-            [sample.sum(1), sample.abs().sum(1), sample.square().sum(1), sample.count_nonzero(1)]
-        )
-        if products is not None:
-            products.addmm_(sample, sample.T)
-            if vectors.shape[1] < _VECTORS:
-                vectors = torch.cat([vectors, sample[:, :: -(-4 * sample.shape[1] // _VECTORS)]], 1)
-            some = x[:: -(-width // 16)]
-            neighbours += torch.stack([(some[:, 1:] * some[:, :-1]).sum(), some.square().sum()])
+    count, elements, samples, neighbours, vectors = 0, 0, 0, torch.zeros(2), torch.zeros(width, 0)
+    for x, sample in _sampled(tensors, channels.axis):
         count, elements, samples = count + 1, elements + x.shape[1], samples + sample.shape[1]
+        highs, lows = _largest(highs, x.amax(1)[None]), _largest(lows, -x.amin(1)[None])
+        sums += torch.stack([part.sum(1) for part in (sample, sample.abs(), sample.square(), sample != 0)])
+        some = x[:: -(-width // 8)]
+        neighbours += torch.stack([(some[:, 1:] * some[:, :-1]).sum(), some.square().sum()])
+        if vectors.shape[1] < _VECTORS:
+            vectors = torch.cat([vectors, sample[:, :: -(-4 * sample.shape[1] // _VECTORS)]], 1)
     if not (sums[2].any() and all(x.isfinite().all() for x in (highs, lows, sums))):
         return None
-    stored = [[] if products is None else [calibrator.store(x)] for x in (products, vectors)]
+    products, kept = [], []
+    if has_products:
+        moments = Moments.of(sample.T for _, sample in _sampled(tensors, channels.axis))
+        products, kept = [calibrator.store(moments.total)], [calibrator.store(vectors)]
     correlation = float((neighbours[0] / neighbours[1]).nan_to_num(0.0))
-    return Statistics(count, elements, samples, highs, lows, sums, *stored, correlation)
+    return Statistics(count, elements, samples, highs, lows, sums, products, kept, correlation)
+
+
+def _sampled(tensors: Iterable[Tensor], axis: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor that is not empty as [channels, elements], with the same sample of those every time."""
+    generator = torch.Generator().manual_seed(0)
+    for tensor in filter(Tensor.numel, tensors):
+        x = tensor.movedim(axis, 0).reshape(tensor.shape[axis], -1)
+        chosen = torch.randint(x.shape[1], (_SAMPLES_PER_TENSOR,), generator=generator).sort().values
+        yield x, x[:, chosen] if x.shape[1] > _SAMPLES_PER_TENSOR else x
 
 
 def _largest(*peaks: Tensor) -> Tensor:
