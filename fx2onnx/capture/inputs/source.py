@@ -178,8 +178,8 @@ def _ignores_its_mode(module: nn.Module) -> bool:
     """Whether this is what torch's quantization makes: in training mode, but fit only for inference."""
     if isinstance(module, fx.GraphModule):  # PT2E's refuses `eval()`, and has the mode in its operators
         calls = [node for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
-        given = (bind(node.target, node.args, node.kwargs) for node in calls)  # type: ignore[arg-type]
-        is_quantized = any(node.target.namespace == "quantized_decomposed" for node in calls)  # type: ignore[union-attr]
+        given = (bind(node.target, node.args, node.kwargs) for node in calls)
+        is_quantized = any(node.target.namespace == "quantized_decomposed" for node in calls)
         return is_quantized and not any(call.get("train") or call.get("training") for call in given)
     home = type(module).__module__
     is_quantized = home.startswith("torch.ao.nn.") and ".quantized." in home

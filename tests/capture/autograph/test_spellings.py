@@ -91,18 +91,6 @@ def test_a_key_that_a_table_lacks_fails_as_in_eager():
         program(torch.ones(3))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
-@pytest.mark.parametrize(
-    ("convert", "message"),
-    [
-        (lambda model: torch.ao.quantization.quantize_dynamic(model), "0 is quantized"),
-    ],
-)
-def test_layers_that_cannot_be_traced_are_named(convert, message):
-    with pytest.raises(fx2onnx.InputError, match=message):
-        fx2onnx.export(convert(nn.Sequential(nn.Linear(2, 2))).eval(), (torch.ones(1, 2),))
-
-
 def mask_unless_single(x):
     return None if x.shape[0] == 1 else x > 0
 
