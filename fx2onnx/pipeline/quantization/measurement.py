@@ -1,7 +1,6 @@
 """Measures quantized graphs against the float graph: error, latency, and what each layer does alone."""
 
 import statistics
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
@@ -21,7 +20,8 @@ from fx2onnx.pipeline.quantization.calls import StoredCall, spaced
 from fx2onnx.pipeline.quantization.metrics import KL_DIVERGENCE, Metric
 from fx2onnx.pipeline.quantization.segments import SegmentedRun, cannot_load, cannot_run
 from fx2onnx.pipeline.quantization.spool import Spool, Stored
-from fx2onnx.runtime.session import Session, start_session
+from fx2onnx.runtime.session import Session
+from fx2onnx.runtime.stopwatch import Stopwatch
 
 _MOST_TIMED_RUNS, _SECONDS_OF_TIMING = 9, 1.0
 # Each layer takes a run of its own, so these runs are few and short.
@@ -110,7 +110,7 @@ class Judge:
             yield from SegmentedRun(model, self._calls, self._counted(model)).by_call(progress.advance)
             return
         try:
-            session = Session(model, partial(start_session, spins=False))
+            session = Session(model)
         except ExportError:
             raise
         except Exception as error:
@@ -152,9 +152,9 @@ def _run(session: Session, model: ir.Model, call: StoredCall) -> list[Any]:
 def _milliseconds(session: Session, model: ir.Model, call: StoredCall) -> float:
     feeds, seconds = _feeds(model, call), list[float]()
     while len(seconds) < _MOST_TIMED_RUNS and sum(seconds) < _SECONDS_OF_TIMING:
-        start = time.perf_counter()
+        stopwatch = Stopwatch()
         session.run(feeds)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(stopwatch.seconds)
     return 1000 * statistics.median(seconds)
 
 
