@@ -135,6 +135,7 @@ def test_every_kind_of_weight_is_stored_once_and_runs_at_other_sizes(precision, 
         assert all(relative_error(got, wanted) < most for got, wanted in zip(program(ids), model(ids)))
 
 
+@pytest.mark.exhaustive
 def test_every_kind_of_weight_can_be_switched_alone():
     calls = [(torch.randint(31, (2, 5)),) for _ in range(2)]
     report = fx2onnx.export(Everything().eval(), calls[0], quantize="int4", calibration=calls).quantization

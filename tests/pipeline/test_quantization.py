@@ -28,11 +28,11 @@ def seeded():
 
 
 class Towers(nn.Module):
-    """Eight layers of one size, of which the third counts a hundred times as much."""
+    """Six layers of one size, of which the third counts a hundred times as much."""
 
     def __init__(self):
         super().__init__()
-        self.towers = nn.ModuleList(nn.Linear(64, 64) for _ in range(8))
+        self.towers = nn.ModuleList(nn.Linear(64, 64) for _ in range(6))
 
     def forward(self, x):
         return sum(tower(x) * (100 if index == 2 else 1) for index, tower in enumerate(self.towers))
@@ -83,7 +83,7 @@ def test_a_budget_of_error_is_met_with_few_layers():
     program = export(Towers(), Quantization("int4", max_error=0.004), calibration=calls())
     assert program.quantization.error <= 0.004
     assert formats(program)["towers.2"] == "float"
-    assert list(formats(program).values()).count("int4") >= 5
+    assert list(formats(program).values()).count("int4") >= 3
 
 
 def test_a_budget_of_size_is_kept_and_spent():

@@ -20,10 +20,11 @@ from fx2onnx.pipeline.quantization.calls import StoredCall, spaced
 from fx2onnx.pipeline.quantization.metrics import KL_DIVERGENCE, Metric
 from fx2onnx.pipeline.quantization.segments import SegmentedRun, cannot_load, cannot_run
 from fx2onnx.pipeline.quantization.spool import Spool, Stored
-from fx2onnx.runtime.session import Session
+from fx2onnx.runtime.session import Session, start_session
 from fx2onnx.runtime.stopwatch import Stopwatch
 
 _MOST_TIMED_RUNS, _SECONDS_OF_TIMING = 9, 1.0
+_MOST_BYTES_OF_A_SMALL_GRAPH = 4 << 20
 # Each layer takes a run of its own, so these runs are few and short.
 _MOST_CALLS_PER_LAYER, _WEIGHT_BYTES_READ, _TOKENS_PER_LAYER = 8, 1 << 34, 64
 
@@ -44,6 +45,11 @@ class Judge:
     def __init__(self, reference: ir.Model, calls: Sequence[StoredCall], *, in_segments: bool) -> None:
         self.metric = Metric.of(reference.graph)
         self._reference, self._calls, self._in_segments = reference, calls, in_segments
+        weights = (value.const_value for value in reference.graph.initializers.values())
+        # Threads that sleep between operators would add to the latency. A small graph hardly uses them.
+        self._spins = (
+            sum(weight.nbytes for weight in weights if weight is not None) > _MOST_BYTES_OF_A_SMALL_GRAPH
+        )
 
     @property
     def float_milliseconds(self) -> float | None:
@@ -110,7 +116,7 @@ class Judge:
             yield from SegmentedRun(model, self._calls, self._counted(model)).by_call(progress.advance)
             return
         try:
-            session = Session(model)
+            session = Session(model, partial(start_session, spins=self._spins))
         except ExportError:
             raise
         except Exception as error:

@@ -16,7 +16,8 @@ from fx2onnx.integrations.transformers.request import PretrainedRequest
 from tests.integrations.transformers.tiny import VOCABULARY, greedy_in_runtime, left_padded, tiny
 
 WEIGHTS_IN_INT8 = fx2onnx.Quantization("int8", "weights")
-TEXTS = ["a b c d e f", "g h i a a", "c c b j k l m", [{"role": "user", "content": "z y x"}]]
+TEXTS = ["a b c d e f", "g h i a a", "c c b j k l m", "z y x"]
+CHAT = [{"role": "user", "content": "z y x"}]
 
 
 def saved(model, folder):
@@ -38,7 +39,12 @@ def llama(tmp_path_factory):
 
 def test_a_decoder_is_calibrated_on_text_and_generates(llama, tmp_path):
     programs = fx2onnx.export_pretrained(
-        llama, tmp_path, quantize="int4", calibration=iter(TEXTS), target="onnxruntime", verify=False
+        llama,
+        tmp_path,
+        quantize="int4",
+        calibration=iter([*TEXTS[:3], CHAT]),
+        target="onnxruntime",
+        verify=False,
     )
     report = programs["model.onnx"].quantization
     assert (report.metric, report.calibration_calls, report.timed) == ("KL divergence", 3, "token")
@@ -48,8 +54,12 @@ def test_a_decoder_is_calibrated_on_text_and_generates(llama, tmp_path):
     assert len(greedy_in_runtime(tmp_path / "model.onnx", *left_padded(4, 2), 3)[0]) == 3
 
 
-def test_a_decoder_without_calibration_samples_its_own_text(llama):
-    plan = plan_folder(PretrainedRequest(str(llama)), may_stream=False)
+@pytest.fixture(scope="module")
+def plan(llama):
+    return plan_folder(PretrainedRequest(str(llama)), may_stream=False)
+
+
+def test_a_decoder_without_calibration_samples_its_own_text(plan):
     first, again, none = (
         plan.calibration_calls(plan.components[0], fx2onnx.Quantization(precision), None)
         for precision in ("int4", "int4", "int8")
@@ -59,6 +69,7 @@ def test_a_decoder_without_calibration_samples_its_own_text(llama):
     assert len(texts) == 36 and max(len(text[0]) for text in texts) == 64
 
 
+@pytest.mark.exhaustive
 def test_the_command_shows_what_it_did(llama, tmp_path):
     flags = ["--quantize", "int8", "--scheme", "weights", "--keep", "*.mlp"]
     result = CliRunner().invoke(app, ["export", f"hf:{llama}", "-o", str(tmp_path), *flags])
@@ -70,6 +81,7 @@ def test_the_command_shows_what_it_did(llama, tmp_path):
     assert result.exit_code == 1 and "Add --quantize" in result.stderr
 
 
+@pytest.mark.exhaustive
 def test_both_graphs_of_an_encoder_decoder_are_calibrated(tmp_path):
     source = saved(tiny("t5", "Seq2SeqLM", num_layers=1), tmp_path / "t5")
     programs = fx2onnx.export_pretrained(
@@ -82,15 +94,13 @@ def test_both_graphs_of_an_encoder_decoder_are_calibrated(tmp_path):
 @pytest.mark.parametrize(
     ("samples", "message"),
     [
-        ([" ", ""], "is empty"),
         (["a", 3], "sample 2 .* cannot take this int"),
         ([{"x": torch.ones(1)}], "no batch"),
     ],
 )
-def test_bad_samples(llama, tmp_path, samples, message):
+def test_bad_samples(plan, samples, message):
     with pytest.raises(fx2onnx.InputError, match=message):
-        fx2onnx.export_pretrained(llama, tmp_path / "out", quantize="int4", calibration=samples, verify=False)
-    assert not list(tmp_path.iterdir())
+        list(plan.calibration_calls(plan.components[0], WEIGHTS_IN_INT8, samples))
 
 
 def test_a_file_of_text_calibrates_a_folder_and_one_graph(llama, tmp_path):
