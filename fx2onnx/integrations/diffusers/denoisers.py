@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from fx2onnx.core.signature import Dimension
 from fx2onnx.integrations.huggingface.components import Example
-from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
+from fx2onnx.integrations.huggingface.repository import bad_model
 from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, noise, takes
+
+ON_ITS_OWN = "Pass that model and example inputs to fx2onnx.export."
 
 _TEXT_LENGTH, _PATCHES = 7, 12
 _SIDE = 16  # of a latent, where the model takes any
@@ -34,7 +36,7 @@ def denoiser(model: Any, pipeline_settings: Mapping[str, Any]) -> tuple[Callable
     for name in inspect.signature(model.forward).parameters:
         if name not in (*arguments, *_UNCONDITIONED) and not any(word in name for word in _UNUSED):
             raise bad_model(
-                f"No example can be made for {name}, an input of {type(model).__name__}", OWN_EXAMPLE
+                f"No example can be made for {name}, an input of {type(model).__name__}", ON_ITS_OWN
             )
     blocks = {*model.config.get("down_block_types", ()), *model.config.get("up_block_types", ())}
     has_two_paths = hasattr(model, "num_upsamplers") and blocks <= _PLAIN_BLOCKS

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from fx2onnx.core.errors import InputError, Problem, WarningKind
 from fx2onnx.core.warning import warn
-from fx2onnx.integrations.diffusers.denoisers import denoiser, takes_text_mask
+from fx2onnx.integrations.diffusers.denoisers import ON_ITS_OWN, denoiser, takes_text_mask
 from fx2onnx.integrations.huggingface.components import Component, Example, FolderPlan, Programs
 from fx2onnx.integrations.huggingface.repository import (
-    OWN_EXAMPLE,
     PIPELINE_INDEX,
     Repository,
     bad_model,
@@ -73,9 +72,11 @@ def _role(name: str) -> str:
 
 def _check_roles(repository: Repository, parts: Mapping[str, Any]) -> None:
     if unknown := [name for name in parts if _role(name) not in (*_EXPORTED, *_COPIED, *_LEFT_OUT)]:
-        raise bad_model(f"No graph is known for the {unknown[0]} of {repository.name}", OWN_EXAMPLE)
+        raise bad_model(f"No graph is known for the {unknown[0]} of {repository.name}", ON_ITS_OWN)
     if not any(_role(name) in _DENOISERS for name in parts):
-        raise bad_model(f"{repository.name} has neither a unet nor a transformer", OWN_EXAMPLE)
+        raise bad_model(
+            f"{repository.name} has neither a unet nor a transformer", "Give a diffusion pipeline."
+        )
     for name in parts:
         if _role(name) in _LEFT_OUT:
             what = f"The pipeline's {name} is left out of the folder"
@@ -88,7 +89,7 @@ def _load(repository: Repository, name: str, kind: list[str], dtype: torch.dtype
         library, class_name = kind
         if library not in _LIBRARIES or not hasattr(_LIBRARIES[library], class_name):
             what = f"The {name} of {repository.name} is a {library}.{class_name}, which is not known here"
-            raise bad_model(what, f"Upgrade diffusers and transformers. Otherwise: {OWN_EXAMPLE}")
+            raise bad_model(what, f"Upgrade diffusers and transformers. Otherwise: {ON_ITS_OWN}")
         if dtype == torch.float16 and repository.read_json(f"{name}/config.json").get("force_upcast"):
             dtype = torch.float32  # the autoencoder says that it overflows
         model, found = repository.load_part(

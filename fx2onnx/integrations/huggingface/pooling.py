@@ -76,7 +76,9 @@ def sentence_head(repository: Repository) -> SentenceHead:
 
 def copy_sentence_modules(repository: Repository, folder: Path) -> None:
     """Copies the modules' folders. Without them, sentence-transformers silently pools in its default way."""
-    repository.copy([f"{glob.escape(path)}/*" for _, path in _fetch_modules(repository)[1:] if path], folder)
+    repository.copy(
+        [f"{glob.escape(path)}/*" for _, path in _fetch_modules(repository)[1:] if Path(path).name], folder
+    )
 
 
 def _fetch_modules(repository: Repository) -> list[tuple[str, str]]:

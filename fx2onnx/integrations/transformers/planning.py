@@ -12,7 +12,12 @@ from fx2onnx.core.warning import warn
 from fx2onnx.integrations.huggingface.adapters import Adapter
 from fx2onnx.integrations.huggingface.components import FolderPlan
 from fx2onnx.integrations.huggingface.extras import import_extra
-from fx2onnx.integrations.huggingface.repository import ADAPTER_SETTINGS, SENTENCE_MODULES, Repository
+from fx2onnx.integrations.huggingface.repository import (
+    ADAPTER_SETTINGS,
+    PIPELINE_INDEX,
+    SENTENCE_MODULES,
+    Repository,
+)
 from fx2onnx.integrations.transformers.auxiliary_files import write_auxiliary_files
 from fx2onnx.integrations.transformers.loading import (
     PROCESSOR_FILES,
@@ -33,10 +38,8 @@ def plan_model(repository: Repository, request: PretrainedRequest, may_stream: b
     task = model.task()
     if request.last_token_logits and task.verify_generation is None:
         raise InputError(f"Last-token logits are for models that generate, not for {task.name}.")
-    pretrained, verify = (
-        model.load(task.loader(model.config), may_stream and task.can_stream),
-        task.verify_generation,
-    )
+    pretrained = model.load(task.loader(model.config), may_stream and task.can_stream)
+    verify = task.verify_generation
     return FolderPlan(
         task.name,
         pretrained.dtype,
@@ -52,7 +55,9 @@ def plan_model(repository: Repository, request: PretrainedRequest, may_stream: b
 
 def load_whole(request: PretrainedRequest, may_stream: bool) -> Pretrained:
     """The model as it is, for a call that the user describes. Its class need not be that of a task."""
-    model = _UnloadedModel(request.open(), request)
+    if (repository := request.open()).has(PIPELINE_INDEX):
+        raise InputError(f"{repository.name} is a pipeline of several models. Choose one with --part alone.")
+    model = _UnloadedModel(repository, request)
     try:
         loader = model.task().loader(model.config)
     except InputError:
