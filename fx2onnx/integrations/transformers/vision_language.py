@@ -21,6 +21,7 @@ from fx2onnx.integrations.transformers.graphs import DECODER, VISION_ENCODER
 from fx2onnx.integrations.transformers.image_features import features_of, image_encoder, image_inputs
 from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, processed, takes, token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.own_text import own_samples
 from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.runtime.session import Session
 
@@ -108,6 +109,14 @@ def vision_language_calls(
     pretrained: Pretrained, component: Component, settings: Quantization, samples: Iterable[Any] | None
 ) -> Iterator[dict[str, Any]] | None:
     """The component's calibration calls. A sample is a text, an image, or the processor's tensors."""
+    if (
+        samples is None
+        and settings.precision == "int4"
+        and component.path == DECODER
+        and pretrained.tokenizer is not None
+    ):
+        with pretrained.repository.loading("text to calibrate on"):
+            samples = own_samples(pretrained, is_decoder=True) or None
     if samples is None or component.path not in (VISION_ENCODER, DECODER):
         return None
     calls = (_as_call(pretrained, sample) for sample in samples)

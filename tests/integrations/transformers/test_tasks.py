@@ -139,7 +139,7 @@ def test_generation_from_an_image_is_verified(kind, task, tmp_path):
 def test_each_graph_of_a_vision_language_model_is_calibrated(tmp_path):
     wide = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     parts = {
-        "text_config": wide | {"vocab_size": 50},
+        "text_config": wide | {"vocab_size": 50, "max_position_embeddings": 32},
         "vision_config": wide | {"image_size": 16, "patch_size": 8},
     }
     tiny("llava", "ImageTextToText", **parts).save_pretrained("source")
@@ -150,6 +150,13 @@ def test_each_graph_of_a_vision_language_model_is_calibrated(tmp_path):
     for name in ("vision_encoder", "decoder_model_merged"):
         assert programs[f"{name}.onnx"].quantization.error < 0.1
         assert (tmp_path / f"out/onnx/{name}_quantized.onnx").exists()
+
+    # With no samples, 4 bits are fitted on text of our own.
+    transformers.BertTokenizer(
+        {word: n for n, word in enumerate(["[UNK]", "the", "a", "of"])}
+    ).save_pretrained("source")
+    programs = fx2onnx.export_pretrained("source", "out", quantize="int4", verify=False)
+    assert "held-out" in str(programs["decoder_model_merged.onnx"].quantization)
 
 
 def test_a_decoder_that_sees_more_than_embeddings_is_refused(monkeypatch, tmp_path):
