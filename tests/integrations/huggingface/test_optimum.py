@@ -21,7 +21,7 @@ PACKAGES = (
     *("tokenizers==0.22.*", "diffusers==0.35.*", "sentence-transformers==5.1.*"),
     *("scikit-learn", "joblib", "threadpoolctl", "narwhals", "cloudpickle", "requests"),
 )
-DRAWING = {"prompt": "a b", "height": 6, "width": 10, "num_inference_steps": 2, "output_type": "np"}
+DRAWING = {"prompt": "a b", "height": 8, "width": 16, "num_inference_steps": 2, "output_type": "np"}
 SCRIPT = f"""
 import numpy as np, torch
 from optimum.onnxruntime import ORTDiffusionPipeline
