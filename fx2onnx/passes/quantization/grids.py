@@ -28,7 +28,7 @@ LEVELS = 255
 # Full equalization would leave no channel any headroom, and would spread the weights that read it.
 _STRENGTH = 0.6
 # A clipped peak stands for its neighbours too, and their errors add up where those of rounding cancel.
-_COST_OF_CLIPPING = 64
+_COST_OF_CLIPPING = 256
 _RANGES = torch.linspace(1, 0.25, 31, device="cpu")
 # Below these inputs an activation is flat, so no level is spent there.
 _FLAT_BELOW = {("HardSwish",): 3.0, ("Gelu",): 4.0, ("Sigmoid",): 8.0, ("Mul", "Sigmoid"): 8.0}

@@ -22,7 +22,7 @@ _TINY = 0.002  # the share of all weights below which rounding one, for its size
 class Integer(Scheme):
     """Gives convolutions and matrix products integer kernels. Of other layers, it rounds only the weights."""
 
-    spare, negligible = 0.1, 0.04
+    spare, negligible = 0.08, 0.04
 
     def __init__(self, settings: Quantization, *, has_static_products: bool) -> None:
         super().__init__(settings)

@@ -14,7 +14,7 @@ from fx2onnx.passes.quantization.scheme import Calibrator
 _PEAKS = 4
 _SAMPLES_PER_TENSOR, _VECTORS = 512, 256
 # A channel that is less dense than this gets headroom. A normal distribution after Relu has 0.32.
-_DENSE = 0.25
+_DENSE = 0.5
 
 
 class Channels(NamedTuple):

@@ -151,7 +151,12 @@ class Quantizer:
 
     def _unasked(self, steps: list[search.Step], size: int) -> list[search.Step]:
         spare = search.steps_within(steps, self._scheme.spare * size, counts_time=True)
-        return search.steps_that_pay(spare, size, sum(self._losses.values()))
+        steps = search.steps_that_pay(spare, size, sum(self._losses.values()))
+        if not (slowdown := sum(step.cost - step.bytes for step in steps) / size):
+            return steps
+        # Neighbours round the values that they share with a layer, so widening it may gain less than it seemed.
+        before, after = (self._judge.metric.loss(self._error_of(self._candidate(x))) for x in ([], steps))
+        return steps if after <= before * (1 - search.LEAST_RETURN * slowdown) else []
 
     def _candidate(self, steps: Sequence[search.Step]) -> _Candidate:
         if (key := tuple(steps)) not in self._candidates:

@@ -10,7 +10,7 @@ from fx2onnx.passes.quantization.layers import Layer
 from fx2onnx.passes.quantization.scheme import Format
 
 # Unasked, a step must lower the loss by this many times the share by which it raises size and time.
-_LEAST_RETURN = 2.0
+LEAST_RETURN = 2.0
 
 
 class Step(NamedTuple):
@@ -63,7 +63,7 @@ def steps_within(steps: Sequence[Step], room: float, *, counts_time: bool = Fals
 def steps_that_pay(steps: Sequence[Step], size: int, loss: float) -> list[Step]:
     """The first steps, as long as each is worth its cost to a file of this size and loss."""
     for count, step in enumerate(steps):
-        if step.gain <= 0 or step.gain * size < _LEAST_RETURN * loss * step.cost:
+        if step.gain <= 0 or step.gain * size < LEAST_RETURN * loss * step.cost:
             return list(steps[:count])
         size, loss = (
             size + step.bytes,
