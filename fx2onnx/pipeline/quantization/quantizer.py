@@ -154,7 +154,7 @@ class Quantizer:
         steps = search.steps_that_pay(spare, size, sum(self._losses.values()))
         if not (slowdown := sum(step.cost - step.bytes for step in steps) / size):
             return steps
-        # Neighbours round the values that they share with a layer, so widening it may gain less than it seemed.
+        # A layer's neighbours still round the values that it shares, so the gain may be less than it seemed.
         before, after = (self._judge.metric.loss(self._error_of(self._candidate(x))) for x in ([], steps))
         return steps if after <= before * (1 - search.LEAST_RETURN * slowdown) else []
 
