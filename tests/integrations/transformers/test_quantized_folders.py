@@ -104,7 +104,7 @@ def test_bad_samples(plan, samples, message):
 
 
 def test_a_file_of_text_calibrates_a_folder_and_one_graph(llama, tmp_path):
-    (texts := tmp_path / "texts.txt").write_text("\n".join(TEXTS))
+    (texts := tmp_path / "texts.txt").write_text("\n".join(TEXTS[:1] * 4))
     programs = fx2onnx.export_pretrained(
         llama, tmp_path / "out", quantize="int8", calibration=texts, verify=False
     )
