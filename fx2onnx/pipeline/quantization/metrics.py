@@ -30,12 +30,8 @@ class Metric:
     def of(cls, graph: ir.Graph) -> Self:
         """The metric for a finished graph. Integer outputs count only if there are no others."""
         for index, value in enumerate(graph.outputs):
-            if (
-                value.name == "logits"
-                and _is_float(value)
-                and len(value.shape or ()) == 3
-                and value.shape[2] != 1
-            ):  # type: ignore[index]
+            dims = list(value.shape or ())
+            if value.name == "logits" and _is_float(value) and len(dims) == 3 and dims[2] != 1:
                 return cls(KL_DIVERGENCE, (index,))
         floats = tuple(index for index, value in enumerate(graph.outputs) if _is_float(value))
         return cls(RELATIVE_ERROR, floats or tuple(range(len(graph.outputs))))
