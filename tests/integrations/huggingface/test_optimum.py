@@ -22,6 +22,7 @@ PACKAGES = (
     *("scikit-learn", "joblib", "threadpoolctl", "narwhals", "cloudpickle", "requests"),
 )
 DRAWING = {"prompt": "a b", "height": 8, "width": 16, "num_inference_steps": 2, "output_type": "np"}
+DRAWING["max_sequence_length"] = 6  # of the zeros in place of T5, on which releases of diffusers differ
 SCRIPT = f"""
 import numpy as np, torch
 from optimum.onnxruntime import ORTDiffusionPipeline
