@@ -63,6 +63,7 @@ LAYERS = [
     "explanation",
     "api",
     "integrations/huggingface",
+    "integrations/transformers/state",
     "integrations/transformers",
     "integrations/diffusers",
     "integrations/torch_onnx",

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fx2onnx.api.program import Program
+from fx2onnx.core.errors import ExportError
 from fx2onnx.passes.quantization.settings import Quantization
 
 
@@ -30,6 +31,7 @@ class Component:
     example: Example
     checkpoint: Path | None = None  # the weights to stream, if the model is on the meta device
     untrained: frozenset[str] = frozenset()  # the weights that the checkpoint lacks
+    fallback: "Callable[[ExportError], Component] | None" = None  # a lesser graph, if this one is refused
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from fx2onnx import verification
 from fx2onnx.api.export import export
 from fx2onnx.api.program import Program
-from fx2onnx.core.errors import InputError, Problem, WarningKind
+from fx2onnx.core.errors import CaptureError, InputError, Problem, UnsupportedError, WarningKind
 from fx2onnx.core.fx_graph import ancestors_of
 from fx2onnx.core.warning import each_warning_once, warn
 from fx2onnx.integrations.huggingface import javascript
@@ -59,19 +59,12 @@ def write_folder(
         plan = make_plan()
         if calibration is not None and plan.calibration_calls is None:
             raise InputError(f"A folder for {plan.task} cannot be calibrated. Leave `calibration` out.")
-        if isinstance(calibration, Iterator) and len(plan.components) > 1:
-            calibration = list(calibration)  # each component reads it
+        if isinstance(calibration, Iterator) and (len(plan.components) > 1 or plan.components[0].fallback):
+            calibration = list(calibration)  # each export reads it
         programs, floats, reports, generation = {}, {}, {}, TokenAgreement()
         for component in plan.components:
             progress.begin(f"Exporting {component.path}")
-            calls = (
-                settings
-                and plan.calibration_calls
-                and plan.calibration_calls(component, settings, calibration)
-            )
-            program = programs[component.path] = _export(
-                component, plan.task, {**options, "calibration": calls}
-            )
+            program = programs[component.path] = _export_or_fall_back(component, plan, options, calibration)
             if verify:
                 progress.begin(f"Comparing {component.path} with PyTorch")
                 reference = program._unquantized()
@@ -84,6 +77,20 @@ def write_folder(
         with as_save_error(destination):
             sizes = _write_files(plan, programs, draft, progress)
     return WrittenFolder(plan.task, programs, sizes, reports, generation)
+
+
+def _export_or_fall_back(
+    component: Component, plan: FolderPlan, options: Mapping[str, Any], samples: Iterable[Any] | None
+) -> Program:
+    settings = quantization_of(options.get("quantize"))
+    calls = settings and plan.calibration_calls and plan.calibration_calls(component, settings, samples)
+    try:
+        return _export(component, plan.task, {**options, "calibration": calls})
+    except (CaptureError, UnsupportedError) as error:
+        if component.fallback is None:
+            raise
+        lesser = component.fallback(error)
+    return _export_or_fall_back(lesser, plan, options, samples)
 
 
 def _export(component: Component, task: str, options: Mapping[str, Any]) -> Program:

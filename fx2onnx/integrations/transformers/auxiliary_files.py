@@ -10,6 +10,7 @@ from fx2onnx.integrations.huggingface.pooling import copy_sentence_modules
 from fx2onnx.integrations.huggingface.repository import SENTENCE_MODULES, update_json
 from fx2onnx.integrations.transformers.graphs import MODEL
 from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.state.specs import KEYS_AND_VALUES, state_of
 
 _USUAL_CONTEXT = 2048
 _SEARCH_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
@@ -52,11 +53,12 @@ def _configuration(pretrained: Pretrained) -> dict[str, Any]:
 
 
 def _genai_configuration(pretrained: Pretrained, program: Program) -> dict[str, Any] | None:
-    """onnxruntime-genai's settings, or None unless the cache is layers from 0 on, of one shape."""
-    shapes: dict[Any, Any] = {value.name: value.shape for value in program.model.graph.inputs}
-    past = {
-        name: (shape[1], shape[3]) for name, shape in shapes.items() if name.startswith("past_key_values.")
-    }
+    """onnxruntime-genai's settings, or None unless the state is keys and values of one shape, from layer 0 on."""
+    graph = program.model.graph
+    state = state_of(graph)
+    if not all(spec.name.startswith(KEYS_AND_VALUES) for spec in state):
+        return None
+    past = {spec.name: (spec.sizes[0], spec.sizes[2]) for spec in state}
     layers = len(past) // 2
     if len(set(past.values())) != 1 or f"past_key_values.{layers - 1}.key" not in past:
         return None
@@ -76,7 +78,7 @@ def _genai_configuration(pretrained: Pretrained, program: Program) -> dict[str, 
     decoder = {
         "filename": MODEL,
         "session_options": {"provider_options": []},
-        "inputs": {name: name for name in shapes if name not in past}
+        "inputs": {value.name: value.name for value in graph.inputs if value.name not in past}
         | {f"past_{kind}_names": f"past_key_values.%d.{kind}" for kind in ("key", "value")},
         "outputs": {"logits": "logits"}
         | {f"present_{kind}_names": f"present.%d.{kind}" for kind in ("key", "value")},
@@ -86,7 +88,7 @@ def _genai_configuration(pretrained: Pretrained, program: Program) -> dict[str, 
         "num_key_value_heads": heads,
         "num_hidden_layers": layers,
     }
-    vocabulary: Any = program.model.graph.outputs[0].shape
+    vocabulary: Any = graph.outputs[0].shape
     search = {key: generation[key] for key in _SEARCH_SETTINGS if generation.get(key) is not None}
     return {
         "model": {

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fx2onnx.core.errors import InputError, Problem, brief
-from fx2onnx.core.pytree import map_leaves
+from fx2onnx.core.pytree import Path, map_leaves
 from fx2onnx.integrations.huggingface.components import Component, Example
 from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of
 from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
@@ -49,10 +48,8 @@ def calibration_calls(
 
 def _calls(pretrained: Pretrained, example: Example, samples: Iterable[Any]) -> Iterator[dict[str, Any]]:
     is_decoder = "encoder_hidden_states" in example.arguments
-    if is_decoder and pretrained.checkpoint:  # the model has to generate, so it cannot be streamed for this
-        with quiet_transformers(), pretrained.repository.loading("the weights"):
-            model = pretrained.repository.load(type(pretrained.model), dtype=pretrained.dtype)
-        pretrained = replace(pretrained, model=model.eval(), checkpoint=None)
+    if is_decoder:  # the model has to generate, so it cannot be streamed for this
+        pretrained = pretrained.in_memory()
     first = encoder_of(pretrained)[1] if is_decoder else example
     for number, sample in enumerate(samples, 1):
         for given in _processed(pretrained, first, sample, number):
@@ -135,12 +132,14 @@ def _completed(
 def with_empty_state(example: Example, call: Mapping[str, Any], batch: int) -> dict[str, Any]:
     """What the example takes of the call, with a cache that holds no tokens."""
 
-    def emptied(_: object, leaf: Any) -> Any:
-        return leaf.new_zeros(batch, leaf.shape[1], 0, leaf.shape[3]) if isinstance(leaf, Tensor) else leaf
+    def emptied(path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        axes = example.dynamic_shapes[path[0]]
+        growing = axes.get(path[-1], axes)  # each tensor has an entry, or one serves them all
+        return leaf.new_zeros(batch, *(0 if axis in growing else n for axis, n in enumerate(leaf.shape[1:], 1)))
 
-    state = {
-        name: map_leaves(emptied, x) for name, x in example.arguments.items() if not isinstance(x, Tensor)
-    }
+    state = map_leaves(emptied, {name: x for name, x in example.arguments.items() if not isinstance(x, Tensor)})
     return {name: call[name] for name in example.arguments if name in call} | state
 
 

@@ -1,6 +1,7 @@
 """One step of generation as a function of its cache, alike for the prompt and for later tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,63 +13,141 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from fx2onnx.capture.control_flow.structured import cond
 from fx2onnx.capture.environment.patches import exporting
-from fx2onnx.core.errors import Problem, WarningKind
-from fx2onnx.core.pytree import map_leaves
+from fx2onnx.core.errors import ExportError, InputError, Problem, WarningKind, brief
+from fx2onnx.core.pytree import leaves, map_leaves
 from fx2onnx.core.warning import warn
-from fx2onnx.integrations.huggingface.components import Example
+from fx2onnx.integrations.huggingface.components import Component, Example
 from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
 from fx2onnx.integrations.transformers.caches import holds_only_keys_and_values, without_sliding_windows
 from fx2onnx.integrations.transformers.examples import example_for
 from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, takes, token_ids
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
+from fx2onnx.integrations.transformers.state.branchless import CannotCarry
+from fx2onnx.integrations.transformers.state.observation import InputsFor, checked, observe
+from fx2onnx.integrations.transformers.state.specs import PAST_LENGTH
 
 FunctionAndExample = tuple[Callable[..., Any], Example]
 
-_PAST_LENGTH, _NEW_LENGTH = 5, 3
+_TOKENS_SEEN, _NEW_TOKENS = 5, 3
+_WIDEST_WINDOW = 128
 
 
 def cached_decoder(
-    pretrained: Pretrained, inputs_for: Callable[[Tensor, Tensor], dict[str, Any]] | None = None
-) -> FunctionAndExample:
-    """One step of a decoder-only model with its example. It has no cache if that holds other state.
+    pretrained: Pretrained,
+    path: str,
+    inputs_for: InputsFor | None = None,
+    axes: Mapping[str, Any] | None = None,
+) -> Component:
+    """One step of a decoder-only model. It has no cache, with a warning, if its state cannot be carried.
 
     `inputs_for` takes the place of `decoder_inputs`, for a decoder that is given embeddings.
+    `axes` has the dynamic sizes of those of its inputs that are not a batch of tokens.
     """
-    model, last_token_logits = pretrained.model, pretrained.last_token_logits
-    inputs_for = inputs_for or partial(decoder_inputs, model)
-    ids = token_ids(pretrained, 2, _PAST_LENGTH + _NEW_LENGTH)
-    mask = torch.ones_like(ids)
-    mask[1, :2] = 0
-    first = inputs_for(ids[:, :_PAST_LENGTH], mask[:, :_PAST_LENGTH])
-    cache = _cache_in(_probe(pretrained, model, **first, use_cache=True))
-    keep = {"logits_to_keep": 1} if last_token_logits and takes(model.forward, "logits_to_keep") else {}
+    decoder = _Decoder(pretrained, path, inputs_for or partial(decoder_inputs, pretrained.model), axes or {})
+    try:
+        result = _probe(pretrained, pretrained.model, **decoder.inputs(0, _TOKENS_SEEN), use_cache=True)
+    except InputError:  # on the meta device, as when experts are chosen in Python
+        if pretrained.checkpoint is None:
+            raise
+        return cached_decoder(pretrained.in_memory(), path, inputs_for, axes)
+    if (cache := _cache_in(result)) is not None and holds_only_keys_and_values(cache):
+        return decoder.with_keys_and_values(cache)
+    states = {name: x for name, x in result.items() if not isinstance(x, Tensor)}
+    if not (parameter := next((name for name in states if takes(pretrained.model.forward, name)), None)):
+        return decoder.without_cache("returns no state")
+    if pretrained.checkpoint is not None:  # other state is checked by its values
+        return cached_decoder(pretrained.in_memory(), path, inputs_for, axes)
+    try:
+        return decoder.with_state(parameter, states[parameter])
+    except CannotCarry as reason:
+        return decoder.without_cache(str(reason))
+    except Exception as error:
+        return decoder.without_cache(f"fails on its own state ({type(error).__name__}: {brief(error)})")
 
-    def decode(model: PreTrainedModel, /, past_key_values: Cache | None = None, **inputs: Tensor) -> Any:
-        if past_key_values is None:
-            return {
-                "logits": _selected_logits(model(**inputs, **keep, use_cache=False)[0], last_token_logits)
-            }
-        if (mask := inputs.get("attention_mask")) is not None:
-            # The reshape states that the mask covers past and new tokens, so no branch has to pad it.
-            batch, new = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[:2]
-            inputs["attention_mask"] = mask.reshape(batch, past_key_values.get_seq_length() + new)
-        logits = model(**inputs, **keep, **_as_argument(model, past_key_values), use_cache=True)[0]
-        return {"logits": _selected_logits(logits, last_token_logits), "present": past_key_values}
 
-    if cache is None or not holds_only_keys_and_values(cache):
-        what = f"{type(model).__name__} keeps more than keys and values, so its graph has no cache"
+@dataclass(frozen=True)
+class _Decoder:
+    """Makes the component for each way of carrying the past."""
+
+    pretrained: Pretrained
+    path: str
+    inputs_for: InputsFor
+    axes: Mapping[str, Any]
+
+    def inputs(self, start: int, end: int = _TOKENS_SEEN + _NEW_TOKENS) -> dict[str, Any]:
+        """The inputs for a stretch of the example, which is two texts, one of them padded."""
+        ids = token_ids(self.pretrained, 2, _TOKENS_SEEN + _NEW_TOKENS)
+        mask = torch.ones_like(ids)
+        mask[1, :2] = 0
+        return self.inputs_for(ids[:, start:end], mask[:, :end])
+
+    def without_cache(self, reason: str) -> Component:
+        """A graph of the whole text. `reason` completes a sentence about the model."""
+        what = f"{type(self.pretrained.model).__name__} {reason}, so its graph has no cache"
         warn(Problem(what, None, "Pass all tokens at every step.", WarningKind.OMITTED))
-        arguments = inputs_for(ids, mask)
-        return partial(decode, model), Example(arguments, dict.fromkeys(arguments, TOKENS))
+        return self._component(_step_without_cache)
 
-    arguments = inputs_for(ids[:, _PAST_LENGTH:], mask)
-    shapes = dict.fromkeys(arguments, TOKENS) | {"past_key_values": BATCH | {2: "past_sequence_length"}}
-    if "attention_mask" in arguments:
-        shapes["attention_mask"] = BATCH | {1: "total_sequence_length"}
-    # Runtimes expect every layer's cache to grow alike. The mask alone then keeps attention in the window.
-    return partial(decode, model), Example(
-        arguments | {"past_key_values": without_sliding_windows(cache)}, shapes
-    )
+    def with_keys_and_values(self, cache: Cache) -> Component:
+        """A graph that carries a cache of plain attention layers."""
+        # Runtimes expect every layer's cache to grow alike. The mask alone then keeps attention in the window.
+        return self._component(_step_with_cache, without_sliding_windows(cache), BATCH | {2: PAST_LENGTH})
+
+    def with_state(self, parameter: str, state: Any) -> Component:
+        """A graph that carries whatever tensors the model is seen to carry. Raises `CannotCarry`."""
+        model = self.pretrained.model
+        with quiet_transformers():
+            step = observe(model, parameter, state, _TOKENS_SEEN, self.inputs(_TOKENS_SEEN), batch=2)
+            ids = token_ids(self.pretrained, 3, longest_prompt(model) + _TOKENS_SEEN)
+            step = checked(step, model, self.inputs_for, ids)
+        example = dict(leaves(step.template))
+        past = {spec.key: example[place].contiguous() for place, spec in step.specs.items()}
+        shapes = {spec.key: BATCH | spec.growing_axes for spec in step.specs.values()}
+
+        def fallback(error: ExportError) -> Component:
+            what = error.problems[0].what if error.problems else brief(error)
+            return self.without_cache(f"cannot be exported with its state ({what})")
+
+        return replace(self._component(step, past, shapes), fallback=fallback)
+
+    def _component(self, step: Callable[..., Any], past: Any = None, past_axes: Any = None) -> Component:
+        model, last_token_logits = self.pretrained.model, self.pretrained.last_token_logits
+        keep = {"logits_to_keep": 1} if last_token_logits and takes(model.forward, "logits_to_keep") else {}
+        tables = [module._buffers for module in model.modules() if module._buffers]
+
+        def decode(model: PreTrainedModel, /, past_key_values: Any = None, **inputs: Tensor) -> Any:
+            buffers = [dict(table) for table in tables]
+            logits, present = step(model, past_key_values, inputs, **keep)
+            # A buffer that is replaced, such as a table of positions that was too short, is no output.
+            for table, held in zip(tables, buffers):
+                table.update(held)
+            outputs = {"logits": _selected_logits(logits, last_token_logits)}
+            return outputs if present is None else outputs | {"present": present}
+
+        arguments = self.inputs(0 if past is None else _TOKENS_SEEN)
+        shapes = {name: self.axes.get(name, TOKENS) for name in arguments}
+        if past is not None:
+            whole = arguments.keys() & {"attention_mask", "token_type_ids"}
+            shapes |= dict.fromkeys(whole, BATCH | {1: "total_sequence_length"})
+            arguments["past_key_values"], shapes["past_key_values"] = past, past_axes
+        return self.pretrained.component(self.path, partial(decode, model), Example(arguments, shapes))
+
+
+def _step_without_cache(model: PreTrainedModel, _: None, inputs: dict[str, Tensor], **settings: Any) -> Any:
+    return model(**inputs, **settings, use_cache=False)[0], None
+
+
+def _step_with_cache(model: PreTrainedModel, cache: Cache, inputs: dict[str, Tensor], **settings: Any) -> Any:
+    if (mask := inputs.get("attention_mask")) is not None:
+        # The reshape states that the mask covers past and new tokens, so no branch has to pad it.
+        batch, new = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[:2]
+        inputs["attention_mask"] = mask.reshape(batch, cache.get_seq_length() + new)
+    return model(**inputs, **settings, **_as_argument(model, cache), use_cache=True)[0], cache
+
+
+def longest_prompt(model: PreTrainedModel) -> int:
+    """The length of a prompt to check generation on: the tokens after it outgrow a narrow sliding window."""
+    window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None) or 0
+    return max(7, window if window <= _WIDEST_WINDOW else 0)
 
 
 def decoder_inputs(model: PreTrainedModel, ids: Tensor, mask: Tensor) -> dict[str, Any]:
@@ -90,9 +169,9 @@ def encoder_of(pretrained: Pretrained) -> FunctionAndExample:
 def cross_attending_decoder(pretrained: Pretrained, of_encoder: Example) -> FunctionAndExample:
     """One step of an encoder-decoder model's decoder, with its example."""
     model, mask = pretrained.model, of_encoder.arguments.get("attention_mask")
-    ids = token_ids(pretrained, 2, _PAST_LENGTH + _NEW_LENGTH)
+    ids = token_ids(pretrained, 2, _TOKENS_SEEN + _NEW_TOKENS)
     states = _probe(pretrained, model.get_encoder(), **of_encoder.arguments)[0]
-    cache = _cache_in(_probe(pretrained, partial(run_decoder, model), ids[:, :_PAST_LENGTH], states, mask))
+    cache = _cache_in(_probe(pretrained, partial(run_decoder, model), ids[:, :_TOKENS_SEEN], states, mask))
     if not isinstance(cache, EncoderDecoderCache) or not holds_only_keys_and_values(cache):
         what = f"{type(model).__name__} keeps more than keys and values between tokens"
         raise bad_model(what, OWN_EXAMPLE)
@@ -112,7 +191,7 @@ def cross_attending_decoder(pretrained: Pretrained, of_encoder: Example) -> Func
         }
 
     source = BATCH | {1: "encoder_sequence_length"}
-    arguments = {"input_ids": ids[:, _PAST_LENGTH:].contiguous(), "encoder_hidden_states": states}
+    arguments = {"input_ids": ids[:, _TOKENS_SEEN:].contiguous(), "encoder_hidden_states": states}
     shapes: dict[str, Any] = {
         "input_ids": BATCH | {1: "decoder_sequence_length"},
         "encoder_hidden_states": source,
@@ -121,7 +200,7 @@ def cross_attending_decoder(pretrained: Pretrained, of_encoder: Example) -> Func
         arguments["encoder_attention_mask"] = mask
         is_shortened = mask.shape[1] != states.shape[1]  # as speech is
         shapes["encoder_attention_mask"] = BATCH | {1: "encoder_input_length"} if is_shortened else source
-    shapes["past_key_values"] = BATCH | {2: "past_sequence_length"}
+    shapes["past_key_values"] = BATCH | {2: PAST_LENGTH}
     return partial(decode, model), Example(
         arguments | {"past_key_values": without_sliding_windows(cache)}, shapes
     )

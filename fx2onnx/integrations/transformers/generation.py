@@ -17,13 +17,13 @@ from transformers import PreTrainedModel
 from fx2onnx.api.program import Program
 from fx2onnx.capture.environment.eager import copied, preserving_state
 from fx2onnx.capture.inputs.source import Source
-from fx2onnx.core.dtypes import to_torch_dtype
 from fx2onnx.core.errors import InputError, Problem, VerificationError
 from fx2onnx.core.signature import Signature
 from fx2onnx.integrations.huggingface.components import TokenAgreement
-from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of, run_decoder
+from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of, longest_prompt, run_decoder
 from fx2onnx.integrations.transformers.inputs import token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.state.specs import KEYS_AND_VALUES, state_of
 from fx2onnx.runtime.session import Session
 from fx2onnx.verification.compare.comparison import describe_difference
 from fx2onnx.verification.compare.tolerances import ErrorBudgets
@@ -31,8 +31,6 @@ from fx2onnx.verification.compare.trial import Strictness
 from fx2onnx.verification.compare.variation import PERTURBED_RUNS, perturbing_layers
 
 STEPS = 8
-_WIDEST_WINDOW = 128  # the prompt is made to outgrow a sliding window of up to this many tokens
-_PAST = "past_key_values."
 
 
 class _Generated(NamedTuple):
@@ -44,11 +42,9 @@ class _Generated(NamedTuple):
 def verify_decoder(pretrained: Pretrained, program: Program) -> TokenAgreement:
     """Checks generation from a left-padded batch and from one token, against PyTorch with no cache."""
     model = pretrained.model
-    window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None) or 0
-    longest = max(7, window if window <= _WIDEST_WINDOW else 0)
     agreement = TokenAgreement()
     with closing(Session(program.model)) as session:
-        for lengths in ([longest, 2, 5], [1]):
+        for lengths in ([longest_prompt(model), 2, 5], [1]):
             ids = token_ids(pretrained, len(lengths), max(lengths))
             mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
             feeds = decoder_inputs(model, ids, mask) | empty_past(program, len(ids))
@@ -112,11 +108,11 @@ def verify_continuation(
 
 def _can_continue(graph: ir.Graph, model: PreTrainedModel, feeds: Mapping[str, Any]) -> bool:
     is_static = {value.name: [isinstance(size, int) for size in value.shape or ()] for value in graph.inputs}
-    past = [name for name in feeds if name.startswith(_PAST) and ".encoder." not in name]
+    past = [name for name in feeds if name.startswith(KEYS_AND_VALUES) and ".encoder." not in name]
     ids = f"{_prefix_in(feeds)}input_ids"
     if not past or ids not in feeds or graph.outputs[0].name != "logits":
         return False
-    presents = {str(value.name).replace("present.", _PAST) for value in graph.outputs}
+    presents = {str(value.name).replace("present.", KEYS_AND_VALUES) for value in graph.outputs}
     if is_static.keys() != feeds.keys() or not presents.issuperset(past):  # the file has other names
         return False
     moving = _advanced(feeds, feeds[ids][:, -1:])
@@ -154,15 +150,13 @@ def _advanced(inputs: Mapping[str, Any], tokens: Tensor, *, has_cache: bool = Tr
 
 def empty_past(program: Program, batch: int) -> dict[str, Tensor]:
     """The feeds of a cache that holds no tokens."""
-    past: Any = [value for value in program.model.graph.inputs if str(value.name).startswith(_PAST)]
-    return {
-        v.name: torch.zeros(batch, v.shape[1], 0, v.shape[3], dtype=to_torch_dtype(v.dtype)) for v in past
-    }
+    return {spec.name: spec.start(batch) for spec in state_of(program.model.graph)}
 
 
 def generate(graph: ir.Model, run: Callable[[Any], Any], feeds: Mapping[str, Any]) -> _Generated:
     """The tokens that the graph picks greedily, and their logits. `run` takes feeds and gives its outputs."""
-    names = [str(value.name).replace("present.", _PAST) for value in graph.graph.outputs]
+    names = [str(value.name) for value in graph.graph.outputs]
+    state = state_of(graph.graph)
     logits = []
     for step in range(STEPS):
         try:
@@ -170,7 +164,7 @@ def generate(graph: ir.Model, run: Callable[[Any], Any], feeds: Mapping[str, Any
         except InputError as error:
             raise _mismatch(f"The graph fails at step {step + 1}: {error}") from None
         logits.append(results["logits"][:, -1].clone())
-        past = {name: tensor for name, tensor in results.items() if name.startswith(_PAST)}
+        past = {spec.name: results[spec.output_name] for spec in state if spec.output_name in results}
         feeds = {
             **feeds,
             **past,

@@ -22,7 +22,7 @@ VISION_ENCODER = "vision_encoder.onnx"
 
 def decoder(pretrained: Pretrained) -> list[Component]:
     """One step of generation."""
-    return [pretrained.component(MODEL, *cached_decoder(pretrained))]
+    return [cached_decoder(pretrained, MODEL)]
 
 
 def encoder_and_decoder(pretrained: Pretrained) -> list[Component]:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,14 @@ class Pretrained:
     def holder_of(self, name: str) -> Repository:
         """The repository to read this file from."""
         return self.adapter if self.adapter and self.adapter.has(name) else self.repository
+
+    def in_memory(self) -> "Pretrained":
+        """The same with the weights loaded, for work that needs their values."""
+        if self.checkpoint is None:
+            return self
+        with quiet_transformers(), self.repository.loading("the weights"):
+            model = self.repository.load(type(self.model), dtype=self.dtype)
+        return replace(self, model=model.eval(), checkpoint=None)
 
     def component(self, path: str, function: Callable[..., Any], example: Example) -> Component:
         """A graph that is made of this model's weights."""

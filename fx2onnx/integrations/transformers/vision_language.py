@@ -43,16 +43,12 @@ def vision_language(pretrained: Pretrained) -> list[Component]:
     def embed(model: Any, input_ids: Tensor) -> dict[str, Tensor]:
         return {"inputs_embeds": model.get_input_embeddings()(input_ids)}
 
-    decode, (arguments, shapes) = cached_decoder(pretrained, prompt.text_inputs)
-    if prompt.has_grid_positions:
-        shapes["position_ids"] = {1: BATCH[0], 2: TOKENS[1]}
-    if "token_type_ids" in arguments:
-        shapes["token_type_ids"] = shapes["attention_mask"]
+    axes = {"position_ids": {1: BATCH[0], 2: TOKENS[1]}} if prompt.has_grid_positions else {}
     words = Example({"input_ids": token_ids(pretrained, 2, 9)}, {"input_ids": TOKENS})
     return [
         pretrained.component(VISION_ENCODER, encode, images),
         pretrained.component("embed_tokens.onnx", partial(embed, model), words),
-        pretrained.component(DECODER, decode, Example(arguments, shapes)),
+        cached_decoder(pretrained, DECODER, prompt.text_inputs, axes),
     ]
 
 
