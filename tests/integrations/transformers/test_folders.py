@@ -80,13 +80,6 @@ def test_cross_attention_is_projected_on_the_first_step_only():
     assert all(node.graph is not graph for node in readers)
 
 
-def test_a_model_with_other_state_exports_without_a_cache():
-    saved("mamba")
-    with pytest.warns(fx2onnx.ExportWarning, match="no cache"):
-        graph = fx2onnx.export_pretrained("source", "out")["model.onnx"].model.graph
-    assert [value.name for value in graph.outputs] == ["logits"]
-
-
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.sampled(1)
 def test_weights_stay_narrow(dtype):

@@ -36,7 +36,20 @@ _SETTINGS = {
     "mistral": _DECODER | {"sliding_window": 4},
     "gemma3_text": _DECODER | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
     "gpt2": _TEXT | {"n_positions": 64, "bos_token_id": 1, "eos_token_id": 49},
-    "mamba": {"vocab_size": VOCABULARY, "hidden_size": 8, "state_size": 2, "num_hidden_layers": 1},
+    "mamba": {"vocab_size": VOCABULARY, "hidden_size": 8, "state_size": 2, "num_hidden_layers": 1}
+    | {"initializer_range": 0.8},
+    "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"]},
+    "bamba": _DECODER
+    | {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 2, "mamba_chunk_size": 4},
+    "qwen3_next": _DECODER
+    | {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1], "head_dim": 8}
+    | {"linear_key_head_dim": 4, "linear_value_head_dim": 4}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "deepseek_v32": _TEXT
+    | {"num_hidden_layers": 1, "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 4}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "index_head_dim": 8, "index_n_heads": 16, "index_topk": 5},
+    "xglm": {"vocab_size": VOCABULARY, "d_model": 16, "ffn_dim": 32, "num_layers": 1, "attention_heads": 2}
+    | {"max_position_embeddings": 10, "init_std": 0.3},
     "bert": _TEXT | {"num_hidden_layers": 1},
     "t5": {"vocab_size": VOCABULARY, "d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": 2, "num_heads": 2}
     | {"decoder_start_token_id": 0},
