@@ -53,7 +53,7 @@ def _configuration(pretrained: Pretrained) -> dict[str, Any]:
 
 
 def _genai_configuration(pretrained: Pretrained, program: Program) -> dict[str, Any] | None:
-    """onnxruntime-genai's settings, or None unless the state is keys and values of one shape, from layer 0 on."""
+    """onnxruntime-genai's settings, or None unless the state is keys and values alike, from layer 0 on."""
     graph = program.model.graph
     state = state_of(graph)
     if not all(spec.name.startswith(KEYS_AND_VALUES) for spec in state):

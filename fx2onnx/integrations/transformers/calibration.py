@@ -137,9 +137,13 @@ def with_empty_state(example: Example, call: Mapping[str, Any], batch: int) -> d
             return leaf
         axes = example.dynamic_shapes[path[0]]
         growing = axes.get(path[-1], axes)  # each tensor has an entry, or one serves them all
-        return leaf.new_zeros(batch, *(0 if axis in growing else n for axis, n in enumerate(leaf.shape[1:], 1)))
+        return leaf.new_zeros(
+            batch, *(0 if axis in growing else n for axis, n in enumerate(leaf.shape[1:], 1))
+        )
 
-    state = map_leaves(emptied, {name: x for name, x in example.arguments.items() if not isinstance(x, Tensor)})
+    state = map_leaves(
+        emptied, {name: x for name, x in example.arguments.items() if not isinstance(x, Tensor)}
+    )
     return {name: call[name] for name in example.arguments if name in call} | state
 
 

@@ -25,6 +25,7 @@ from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transfor
 from fx2onnx.integrations.transformers.state.branchless import CannotCarry
 from fx2onnx.integrations.transformers.state.observation import InputsFor, checked, observe
 from fx2onnx.integrations.transformers.state.specs import PAST_LENGTH
+from fx2onnx.integrations.transformers.state.step import SeveralTokens, tokens_in
 
 FunctionAndExample = tuple[Callable[..., Any], Example]
 
@@ -53,12 +54,13 @@ def cached_decoder(
     if (cache := _cache_in(result)) is not None and holds_only_keys_and_values(cache):
         return decoder.with_keys_and_values(cache)
     states = {name: x for name, x in result.items() if not isinstance(x, Tensor)}
-    if not (parameter := next((name for name in states if takes(pretrained.model.forward, name)), None)):
-        return decoder.without_cache("returns no state")
+    candidates = [*states, "cache", "past_key_values"]
+    if not (parameter := next((name for name in candidates if takes(pretrained.model.forward, name)), None)):
+        return decoder.without_cache("takes no state")
     if pretrained.checkpoint is not None:  # other state is checked by its values
         return cached_decoder(pretrained.in_memory(), path, inputs_for, axes)
     try:
-        return decoder.with_state(parameter, states[parameter])
+        return decoder.with_state(parameter, states.get(parameter))
     except CannotCarry as reason:
         return decoder.without_cache(str(reason))
     except Exception as error:
@@ -85,31 +87,38 @@ class _Decoder:
         """A graph of the whole text. `reason` completes a sentence about the model."""
         what = f"{type(self.pretrained.model).__name__} {reason}, so its graph has no cache"
         warn(Problem(what, None, "Pass all tokens at every step.", WarningKind.OMITTED))
-        return self._component(_step_without_cache)
+        return self._component(_step_without_cache, 0)
 
     def with_keys_and_values(self, cache: Cache) -> Component:
         """A graph that carries a cache of plain attention layers."""
-        # Runtimes expect every layer's cache to grow alike. The mask alone then keeps attention in the window.
-        return self._component(_step_with_cache, without_sliding_windows(cache), BATCH | {2: PAST_LENGTH})
+        # Runtimes expect every layer's cache to grow alike. The mask alone then applies any window.
+        return self._component(
+            _step_with_cache, _TOKENS_SEEN, without_sliding_windows(cache), BATCH | {2: PAST_LENGTH}
+        )
 
     def with_state(self, parameter: str, state: Any) -> Component:
         """A graph that carries whatever tensors the model is seen to carry. Raises `CannotCarry`."""
         model = self.pretrained.model
         with quiet_transformers():
-            step = observe(model, parameter, state, _TOKENS_SEEN, self.inputs(_TOKENS_SEEN), batch=2)
+            step = observe(model, parameter, state, self.inputs(0, _TOKENS_SEEN), self.inputs(_TOKENS_SEEN))
             ids = token_ids(self.pretrained, 3, longest_prompt(model) + _TOKENS_SEEN)
             step = checked(step, model, self.inputs_for, ids)
-        example = dict(leaves(step.template))
-        past = {spec.key: example[place].contiguous() for place, spec in step.specs.items()}
+        if step.several_tokens is SeveralTokens.ONLY_AS_PROMPT:
+            past, seen = step.start(2), 0
+        else:
+            held, seen = dict(leaves(step.template)), _TOKENS_SEEN
+            past = {spec.key: held[place].contiguous() for place, spec in step.specs.items()}
         shapes = {spec.key: BATCH | spec.growing_axes for spec in step.specs.values()}
 
         def fallback(error: ExportError) -> Component:
             what = error.problems[0].what if error.problems else brief(error)
             return self.without_cache(f"cannot be exported with its state ({what})")
 
-        return replace(self._component(step, past, shapes), fallback=fallback)
+        return replace(self._component(step, seen, past, shapes), fallback=fallback)
 
-    def _component(self, step: Callable[..., Any], past: Any = None, past_axes: Any = None) -> Component:
+    def _component(
+        self, step: Callable[..., Any], seen: int, past: Any = None, past_axes: Any = None
+    ) -> Component:
         model, last_token_logits = self.pretrained.model, self.pretrained.last_token_logits
         keep = {"logits_to_keep": 1} if last_token_logits and takes(model.forward, "logits_to_keep") else {}
         tables = [module._buffers for module in model.modules() if module._buffers]
@@ -123,7 +132,7 @@ class _Decoder:
             outputs = {"logits": _selected_logits(logits, last_token_logits)}
             return outputs if present is None else outputs | {"present": present}
 
-        arguments = self.inputs(0 if past is None else _TOKENS_SEEN)
+        arguments = self.inputs(seen)
         shapes = {name: self.axes.get(name, TOKENS) for name in arguments}
         if past is not None:
             whole = arguments.keys() & {"attention_mask", "token_type_ids"}
@@ -139,7 +148,7 @@ def _step_without_cache(model: PreTrainedModel, _: None, inputs: dict[str, Tenso
 def _step_with_cache(model: PreTrainedModel, cache: Cache, inputs: dict[str, Tensor], **settings: Any) -> Any:
     if (mask := inputs.get("attention_mask")) is not None:
         # The reshape states that the mask covers past and new tokens, so no branch has to pad it.
-        batch, new = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[:2]
+        batch, new = tokens_in(inputs)
         inputs["attention_mask"] = mask.reshape(batch, cache.get_seq_length() + new)
     return model(**inputs, **settings, **_as_argument(model, cache), use_cache=True)[0], cache
 

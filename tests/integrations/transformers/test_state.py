@@ -73,6 +73,16 @@ def test_a_padded_text_has_the_same_logits_however_it_is_cut(kind, state):
         assert_same_in_pieces(model, cuts)
 
 
+@pytest.mark.parametrize("kind", ["recurrent_gemma"])
+@pytest.mark.sampled(0)
+def test_a_model_that_forgets_its_past_before_several_tokens_refuses_them(kind):
+    with pytest.warns(fx2onnx.ExportWarning, match="forgets part of its state"):
+        model, _ = exported(kind, verify=False)
+    assert_same_in_pieces(model, [0, 6, 7, 8, 9])
+    with pytest.raises(Exception, match="needs"):
+        logits_in_pieces(*left_padded(9), [0, 6, 9])
+
+
 def test_state_that_changes_the_logits_is_not_carried(monkeypatch):
     update = LinearAttentionLayer.update_conv_state
 
@@ -105,7 +115,9 @@ def test_state_that_cannot_be_traced_is_not_carried(kind, monkeypatch):
     assert_same_in_pieces(model, [0, 6])
 
 
-@pytest.mark.parametrize("options", [{}, {"quantize": "int8", "calibration": [{"input_ids": left_padded(9)[0]}]}])
+@pytest.mark.parametrize(
+    "options", [{}, {"quantize": "int8", "calibration": [{"input_ids": left_padded(9)[0]}]}]
+)
 @pytest.mark.sampled(0)
 def test_state_is_verified_and_calibrated(options):
     _, graph = exported("lfm2", **options)

@@ -47,7 +47,15 @@ _SETTINGS = {
     | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
     "deepseek_v32": _TEXT
     | {"num_hidden_layers": 1, "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 4}
-    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "index_head_dim": 8, "index_n_heads": 16, "index_topk": 5},
+    | {
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 4,
+        "index_head_dim": 8,
+        "index_n_heads": 16,
+        "index_topk": 5,
+    },
+    "recurrent_gemma": _DECODER
+    | {"block_types": ["recurrent", "attention"], "lru_width": 16, "attention_window_size": 4},
     "xglm": {"vocab_size": VOCABULARY, "d_model": 16, "ffn_dim": 32, "num_layers": 1, "attention_heads": 2}
     | {"max_position_embeddings": 10, "init_std": 0.3},
     "bert": _TEXT | {"num_hidden_layers": 1},

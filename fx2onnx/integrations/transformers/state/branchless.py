@@ -127,7 +127,7 @@ def replacing(replacements: list[Replacement]) -> Iterator[None]:
 def _recurrent_mask(
     config: Any, inputs_embeds: Tensor, attention_mask: Tensor | None, *_: Any, **__: Any
 ) -> Tensor | None:
-    """As transformers', but a tensor for one token too. Its None would put the whole model in an If, twice."""
+    """As transformers', but a tensor for one token too. Its None would double the model in an If."""
     if attention_mask is None or attention_mask.ndim != 2:
         return None
     return of_new_tokens(attention_mask, inputs_embeds.shape[1])

@@ -1,12 +1,13 @@
 """Finds a decoder's state by running it for two steps, and checks that carrying it changes no logits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from fx2onnx.core.pytree import Path, leaves, map_leaves
 from fx2onnx.integrations.transformers.state.branchless import (
@@ -16,8 +17,14 @@ from fx2onnx.integrations.transformers.state.branchless import (
     slowly_growing_axis,
     with_whole_past,
 )
+from fx2onnx.integrations.transformers.state.modules import (
+    Attribute,
+    lent_to_modules,
+    store,
+    tensor_attributes,
+)
 from fx2onnx.integrations.transformers.state.specs import PAST_LENGTH, StateSpec, input_name
-from fx2onnx.integrations.transformers.state.step import Step, Tensors
+from fx2onnx.integrations.transformers.state.step import SeveralTokens, Step, Tensors, tokens_in
 
 InputsFor = Callable[[Tensor, Tensor], dict[str, Any]]  # from new ids, and a mask that covers the past too
 
@@ -26,19 +33,31 @@ _LEAST_TOLERANCE, _ROUNDINGS = 2e-3, 16  # of the logits' relative error; the se
 
 @torch.no_grad()
 def observe(
-    model: nn.Module, parameter: str, state: Any, seen: int, following: dict[str, Any], batch: int
+    model: Any, parameter: str, state: Any, prompt: dict[str, Any], following: dict[str, Any]
 ) -> Step:
-    """The step of a model that left `state` after `seen` tokens. `following` are the inputs of some more."""
+    """The step of a model that takes its state as `parameter`, from the inputs of two calls in a row.
+
+    `state` is what the model returned for the prompt, or None if it only fills a cache that it is given.
+    """
+    (batch, seen), new = tokens_in(prompt), tokens_in(following)[1]
+    attributes: tuple[Attribute, ...] = ()
+    if state is None:
+        state, attributes = _kept_elsewhere(model, parameter, prompt)
     template = with_whole_past(state)
-    new = following["input_ids" if "input_ids" in following else "inputs_embeds"].shape[1]
-    mask_covers_past = True
+
+    def continued(inputs: Tensors) -> Any:
+        state = map_leaves(lambda _, leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, template)
+        with lent_to_modules(model, state, attributes):
+            model(**inputs, **{parameter: state}, use_cache=True)
+        return state
+
     try:
-        later = _after(model, parameter, template, following)
+        later, mask_covers_past = continued(following), True
     except RuntimeError:
         if "attention_mask" not in following:
             raise
-        mask, mask_covers_past = of_new_tokens(following["attention_mask"], new), False
-        later = _after(model, parameter, template, following | {"attention_mask": mask})
+        mask = of_new_tokens(following["attention_mask"], new)
+        later, mask_covers_past = continued(following | {"attention_mask": mask}), False
 
     before, after = dict(leaves(template)), dict(leaves(later))
     if before.keys() != after.keys():
@@ -53,16 +72,25 @@ def observe(
         elif not _equals(old, after[path]):
             raise CannotCarry(f"keeps {input_name(path)}, which is no tensor with a row for each text")
     if not specs:
-        raise CannotCarry("returns no state")
-    if counters and "attention_mask" not in following and all(PAST_LENGTH not in s.sizes for s in specs.values()):
+        raise CannotCarry("keeps no state")
+    if (
+        counters
+        and "attention_mask" not in following
+        and all(PAST_LENGTH not in s.sizes for s in specs.values())
+    ):
         raise CannotCarry("counts its tokens, and takes no mask to count them by")
-    return Step(parameter, template, specs, frozenset(counters), replacements_for(model), mask_covers_past)
+    return Step(
+        parameter, template, specs, frozenset(counters), replacements_for(model), attributes, mask_covers_past
+    )
 
 
-def _after(model: nn.Module, parameter: str, state: Any, inputs: Tensors) -> Any:
-    state = map_leaves(lambda _, leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, state)
-    model(**inputs, **{parameter: state}, use_cache=True)
-    return state
+def _kept_elsewhere(model: Any, parameter: str, prompt: Tensors) -> tuple[Any, tuple[Attribute, ...]]:
+    """A cache that the prompt has filled, with the tensors that it assigned to modules, and their places."""
+    cache, before = DynamicCache(config=model.config), tensor_attributes(model)
+    model(**prompt, **{parameter: cache}, use_cache=True)
+    assigned = {place: x for place, x in tensor_attributes(model).items() if x is not before.get(place)}
+    store(cache, assigned)
+    return cache, tuple(assigned)
 
 
 def _equals(a: Any, b: Any) -> bool:
@@ -91,23 +119,30 @@ def checked(step: Step, model: Any, inputs_for: InputsFor, ids: Tensor) -> Step:
     """
     mask = torch.ones_like(ids)
     mask[1, :2] = mask[2, :1] = 0
-    length = ids.shape[1]
-    # A prompt, one token, several, and one more to show what they left.
-    cuts = pairwise([0, length - 5, length - 4, length - 1, length])
-    calls = [inputs_for(ids[:, start:end], mask[:, :end]) for start, end in cuts]
-    expected = model(**inputs_for(ids, mask), use_cache=False)[0]
+    length, prompt = ids.shape[1], ids.shape[1] - 5
 
-    past = step(model, step.start(len(ids)), calls[0])[1]
-    one, several = calls[1], inputs_for(ids[:, -5:-2], mask[:, :-2])
-    if any(_ignored_kinds(step, model, past, one, several)):
-        step = replace(step, is_token_by_token=True)
-        if kind := next(_ignored_kinds(step, model, past, one, several), None):
-            raise CannotCarry(f"ignores {kind} when it is given several tokens")
+    def call(start: int, end: int) -> dict[str, Any]:
+        return inputs_for(ids[:, start:end], mask[:, :end])
+
+    past = step(model, step.start(len(ids)), call(0, prompt))[1]
+    forms = (replace(step, several_tokens=form) for form in (SeveralTokens.AT_ONCE, SeveralTokens.ONE_BY_ONE))
+    one, several = call(prompt, prompt + 1), call(prompt, prompt + 3)
+    if best := next((form for form in forms if not _forgets(form, model, past, one, several)), None):
+        step, cuts = (
+            best,
+            [0, prompt, prompt + 1, length - 1, length],
+        )  # the last token shows what several left
+    else:
+        step, cuts = (
+            replace(step, several_tokens=SeveralTokens.ONLY_AS_PROMPT),
+            [0, *range(prompt, length + 1)],
+        )
 
     past, pieces = step.start(len(ids)), []
-    for call in calls:
-        logits, past = step(model, past, call)
+    for start, end in pairwise(cuts):
+        logits, past = step(model, past, call(start, end))
         pieces.append(logits)
+    expected = model(**call(0, length), use_cache=False)[0]
     got, wanted = (logits[mask.bool()].float() for logits in (torch.cat(pieces, 1), expected))
     is_ruled_out = wanted.isneginf() & got.isneginf()
     got, wanted = (logits.masked_fill(is_ruled_out, 0) for logits in (got, wanted))
@@ -117,13 +152,17 @@ def checked(step: Step, model: Any, inputs_for: InputsFor, ids: Tensor) -> Step:
     return step
 
 
-def _ignored_kinds(step: Step, model: nn.Module, past: Tensors, one: Tensors, several: Tensors) -> Iterator[str]:
-    """The kinds of fixed-size state that one token reads, and several do not.
+def _forgets(step: Step, model: nn.Module, past: Tensors, one: Tensors, several: Tensors) -> bool:
+    """Whether there is a kind of fixed-size state that one token reads, and several do not.
 
     NaN shows this exactly, where the state's share in the logits may be below any tolerance.
     """
     fixed = [spec for spec in step.specs.values() if not spec.growing_axes and spec.dtype.is_floating_point]
     for kind in dict.fromkeys(spec.kind for spec in fixed):
         poisoned = {**past, **{spec.name: past[spec.name] * torch.nan for spec in fixed if spec.kind == kind}}
-        if not step(model, poisoned, several)[0].isnan().any() and step(model, poisoned, one)[0].isnan().any():
-            yield kind
+        if (
+            not step(model, poisoned, several)[0].isnan().any()
+            and step(model, poisoned, one)[0].isnan().any()
+        ):
+            return True
+    return False

@@ -53,7 +53,9 @@ def state_of(graph: ir.Graph) -> list[StateSpec]:
     """The state that a decoder's graph takes."""
     past: Any = [value for value in graph.inputs if str(value.name).startswith("past_")]
     return [
-        StateSpec(v.name, tuple(n if isinstance(n, int) else str(n) for n in v.shape[1:]), to_torch_dtype(v.dtype))
+        StateSpec(
+            v.name, tuple(n if isinstance(n, int) else str(n) for n in v.shape[1:]), to_torch_dtype(v.dtype)
+        )
         for v in past
     ]
 
