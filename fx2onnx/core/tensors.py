@@ -7,8 +7,9 @@ import torch
 
 def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """A key that is equal for tied tensors, whether or not they are one Python object."""
-    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return tensor.untyped_storage()._cdata, tensor.dtype, tensor.is_conj(), tensor.is_neg(), *layout
+    with torch._C.DisableTorchFunction():  # a trace would answer for the graph's tensor, whose offset is 0
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return tensor.untyped_storage()._cdata, tensor.dtype, tensor.is_conj(), tensor.is_neg(), *layout
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -124,7 +124,18 @@ def test_state_is_verified_and_calibrated(options):
     assert [value.name for value in graph.outputs][:2] == ["logits", "present_conv.0"]
 
 
-def test_a_table_of_positions_that_grows_is_no_output():
-    model, graph = exported("xglm", verify=False)
+@pytest.mark.filterwarnings("ignore:The graph holds only where")
+@pytest.mark.parametrize("kind", ["xglm"])
+@pytest.mark.sampled(0)
+def test_a_table_of_positions_that_may_grow_is_no_output(kind):
+    model, graph = exported(kind, verify=False)
     assert [value.name for value in graph.outputs] == ["logits", "present.0.key", "present.0.value"]
     assert_same_in_pieces(model, [0, 6, 7, 12, 13])
+
+
+def test_weights_that_are_chunks_of_one_tensor_are_no_outputs():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    second, first = torch.arange(8.0).view(4, 2).chunk(2)
+    model[0].weight, model[1].weight = torch.nn.Parameter(first), torch.nn.Parameter(second)
+    program = fx2onnx.export(model, (torch.ones(1, 2),), verify=True)
+    assert len(program.model.graph.outputs) == 1

@@ -57,7 +57,7 @@ _SETTINGS = {
     "recurrent_gemma": _DECODER
     | {"block_types": ["recurrent", "attention"], "lru_width": 16, "attention_window_size": 4},
     "xglm": {"vocab_size": VOCABULARY, "d_model": 16, "ffn_dim": 32, "num_layers": 1, "attention_heads": 2}
-    | {"max_position_embeddings": 10, "init_std": 0.3},
+    | {"max_position_embeddings": 16, "init_std": 0.3},
     "bert": _TEXT | {"num_hidden_layers": 1},
     "t5": {"vocab_size": VOCABULARY, "d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": 2, "num_heads": 2}
     | {"decoder_start_token_id": 0},
