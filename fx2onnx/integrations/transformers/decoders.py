@@ -87,13 +87,16 @@ class _Decoder:
         """A graph of the whole text. `reason` completes a sentence about the model."""
         what = f"{type(self.pretrained.model).__name__} {reason}, so its graph has no cache"
         warn(Problem(what, None, "Pass all tokens at every step.", WarningKind.OMITTED))
-        return self._component(_step_without_cache, 0)
+        return self._component(_step_without_cache, self.inputs(0))
 
     def with_keys_and_values(self, cache: Cache) -> Component:
         """A graph that carries a cache of plain attention layers."""
         # Runtimes expect every layer's cache to grow alike. The mask alone then applies any window.
         return self._component(
-            _step_with_cache, _TOKENS_SEEN, without_sliding_windows(cache), BATCH | {2: PAST_LENGTH}
+            _step_with_cache,
+            self.inputs(_TOKENS_SEEN),
+            without_sliding_windows(cache),
+            BATCH | {2: PAST_LENGTH},
         )
 
     def with_state(self, parameter: str, state: Any) -> Component:
@@ -103,21 +106,19 @@ class _Decoder:
             step = observe(model, parameter, state, self.inputs(0, _TOKENS_SEEN), self.inputs(_TOKENS_SEEN))
             ids = token_ids(self.pretrained, 3, longest_prompt(model) + _TOKENS_SEEN)
             step = checked(step, model, self.inputs_for, ids)
-        if step.several_tokens is SeveralTokens.ONLY_AS_PROMPT:
-            past, seen = step.start(2), 0
-        else:
-            held, seen = dict(leaves(step.template)), _TOKENS_SEEN
-            past = {spec.key: held[place].contiguous() for place, spec in step.specs.items()}
+        new = 1 if step.several_tokens is SeveralTokens.ONLY_AS_PROMPT else _NEW_TOKENS
+        arguments, held = self.inputs(_TOKENS_SEEN, _TOKENS_SEEN + new), dict(leaves(step.template))
+        past = {spec.key: held[place].contiguous() for place, spec in step.specs.items()}
         shapes = {spec.key: BATCH | spec.growing_axes for spec in step.specs.values()}
 
         def fallback(error: ExportError) -> Component:
             what = error.problems[0].what if error.problems else brief(error)
             return self.without_cache(f"cannot be exported with its state ({what})")
 
-        return replace(self._component(step, seen, past, shapes), fallback=fallback)
+        return replace(self._component(step, arguments, past, shapes), fallback=fallback)
 
     def _component(
-        self, step: Callable[..., Any], seen: int, past: Any = None, past_axes: Any = None
+        self, step: Callable[..., Any], arguments: dict[str, Any], past: Any = None, past_axes: Any = None
     ) -> Component:
         model, last_token_logits = self.pretrained.model, self.pretrained.last_token_logits
         keep = {"logits_to_keep": 1} if last_token_logits and takes(model.forward, "logits_to_keep") else {}
@@ -132,7 +133,6 @@ class _Decoder:
             outputs = {"logits": _selected_logits(logits, last_token_logits)}
             return outputs if present is None else outputs | {"present": present}
 
-        arguments = self.inputs(seen)
         shapes = {name: self.axes.get(name, TOKENS) for name in arguments}
         if past is not None:
             whole = arguments.keys() & {"attention_mask", "token_type_ids"}
