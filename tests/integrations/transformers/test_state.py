@@ -137,5 +137,5 @@ def test_weights_that_are_chunks_of_one_tensor_are_no_outputs():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
     second, first = torch.arange(8.0).view(4, 2).chunk(2)
     model[0].weight, model[1].weight = torch.nn.Parameter(first), torch.nn.Parameter(second)
-    program = fx2onnx.export(model, (torch.ones(1, 2),), verify=True)
+    program = fx2onnx.export(model.eval(), (torch.ones(1, 2),), verify=True)
     assert len(program.model.graph.outputs) == 1

@@ -67,7 +67,8 @@ def _whole_layer(layer: Any) -> Any:
         return layer
     if type(layer).update not in _KNOWN_UPDATES:
         raise CannotCarry(f"keeps its keys and values in a {type(layer).__name__}")
-    whole: Any = object.__new__(_keeping_whole_past(type(layer)))
+    kind: type = type(layer)
+    whole: Any = object.__new__(_keeping_whole_past(kind))
     vars(whole).update({name: value for name, value in vars(layer).items() if name != "cumulative_length"})
     dropped = layer.get_seq_length() - layer.keys.shape[-2]
     whole.keys, whole.values = (nn.functional.pad(t, (0, 0, dropped, 0)) for t in (layer.keys, layer.values))
