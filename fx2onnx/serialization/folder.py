@@ -56,7 +56,7 @@ def save_sharing_weights(graphs: Mapping[Path, ir.Model], progress: Progress) ->
     Those lie beside the last graph, which is in the others' folder or below it. They are never links,
     which `onnx.load` and OpenVINO refuse. A graph without them is a link if it is the first one again.
     """
-    first, last = next(iter(graphs)), next(reversed(graphs))
+    first, last = next(iter(graphs)), list(graphs)[-1]
 
     def data_file(index: int) -> Path:
         return last.with_name(f"{last.name}_data_{index}" if index else f"{last.name}_data")
