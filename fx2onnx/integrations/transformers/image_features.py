@@ -40,7 +40,8 @@ def image_encoder(pretrained: Pretrained) -> tuple[Callable[..., Any], Example, 
 
 def image_inputs(pretrained: Pretrained, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those of a processor's tensors that the encoder takes, in the dtypes of its graph."""
-    taken = {name: t for name, t in tensors.items() if takes(pretrained.model.get_image_features, name)}
+    model: Any = pretrained.model
+    taken = {name: t for name, t in tensors.items() if takes(model.get_image_features, name)}
     if (mask := taken.get("pixel_attention_mask")) is not None and mask.ndim == 4:
         taken["pixel_attention_mask"] = mask.bool()  # as transformers.js gives it
     return {name: t.to(pretrained.dtype) if t.is_floating_point() else t for name, t in taken.items()}

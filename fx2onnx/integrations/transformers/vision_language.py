@@ -62,7 +62,7 @@ def verify_vision_language(
         (features,) = session.run(images)
     prompt, names = (
         _Prompt.around(pretrained, images, len(features)),
-        [v.name for v in decoder.model.graph.inputs],
+        [str(v.name) for v in decoder.model.graph.inputs],
     )
     length = prompt.text_ids.shape[1]
 
