@@ -71,7 +71,8 @@ class Step:
             )
         with replacing(self.replacements), lent_to_modules(model, state, self.attributes):
             logits = model(**inputs, **settings, **{self.parameter: state}, use_cache=True)[0]
-        after, present = dict(leaves(state)), {}
+        after = dict(leaves(state))
+        present: dict[str, Tensor] = {}
         for path, spec in self.specs.items():
             # Branches blur the sizes, and a runtime that binds outputs needs those of the input.
             sizes = [now if isinstance(n, str) else n for n, now in zip(spec.sizes, after[path].shape[1:])]
