@@ -40,6 +40,7 @@ __all__ = [
 ]
 
 _register_plugin("fx2onnx.integrations.transformers.plugin", once_imported="transformers.cache_utils")
+_register_plugin("fx2onnx.integrations.einx.plugin", once_imported="einx._src.frontend.ops")
 
 # Loaded on first use, so that `fx2onnx --help` does not wait for torch.
 _HOME_OF = {

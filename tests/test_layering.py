@@ -66,6 +66,7 @@ LAYERS = [
     "integrations/transformers/state",
     "integrations/transformers",
     "integrations/diffusers",
+    "integrations/einx",
     "integrations/torch_onnx",
     "integrations/torch_compile",
     "integrations",

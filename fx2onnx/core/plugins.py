@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 
@@ -17,6 +18,9 @@ class Plugin(Protocol):
 
     def verify_generation(self, graph: Any, source: Any, signature: Any) -> int:
         """Compares the tokens that a decoder and its graph generate. Returns how many, if any."""
+
+    def trace_patches(self) -> AbstractContextManager[None]:
+        """The changes to the library under which a trace runs."""
 
 
 _TRIGGERS: dict[str, str] = {}

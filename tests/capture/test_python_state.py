@@ -156,3 +156,13 @@ def test_ctrl_c_is_not_swallowed_and_leaves_no_patch(ctrl_c):
     with pytest.raises(KeyboardInterrupt):
         fx2onnx.export(function, (X,))
     assert patched_things() == before and function.__code__ is code
+
+
+def test_a_function_that_a_library_generates_and_caches_still_works_after_the_export():
+    @functools.cache
+    def generated():
+        namespace = {}
+        exec("import torch\ndef double(x): return torch.add(x, x)", namespace)
+        return namespace["double"]
+
+    check(lambda x: generated()(x), torch.ones(2))

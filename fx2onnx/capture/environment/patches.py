@@ -26,6 +26,7 @@ A trace holds `exclusive` while any of these is in place, and undoes each when i
       `torch.from_numpy` again
     `forward` of an `autograd.Function` with a           ../extensions/symbolics/sources
       symbolic; the TorchScript exporter's opset
+    The planner of each of einx's operations             ../integrations/einx/planning
 
 Two users of `patched` lie outside a trace: `api/exported_program` sets `is_in_onnx_export`, under the lock,
 and `integrations/torch_onnx/routing` replaces torch's export functions for as long as the user asks.
@@ -44,6 +45,7 @@ from torch._export.utils import _compiling_state_context
 from torch.onnx._internal.exporter import _flags as onnx_flags
 
 from fx2onnx.capture.environment import interrupts
+from fx2onnx.core.plugins import load_plugins
 
 _lock = threading.RLock()
 
@@ -135,4 +137,6 @@ def exporting() -> Iterator[None]:
         stack.enter_context(patched(nn.RNNBase, "get_expected_hidden_size", _expected_hidden_size))
         stack.enter_context(patched(nn.RNNBase, "check_hidden_size", _check_hidden_size))
         stack.enter_context(patched(onnx_flags, "_is_onnx_exporting", True))
+        for plugin in load_plugins():
+            stack.enter_context(plugin.trace_patches())
         yield

@@ -96,6 +96,8 @@ class Snapshot(Monitor):
         if _imports_under_way(frame) > self._outer_imports:
             self._has_imported = True
             return
+        if code.co_name == "<module>" and self._is_new_namespace(frame.f_globals):
+            return  # `exec` is filling it, and the functions that it defines may be kept in a cache
         self.codes[id(code)] = code
         names = {*code.co_names, *code.co_freevars}
         new, was_reflected = names - self._names, not _REFLECTION.isdisjoint(self._names)
@@ -127,6 +129,9 @@ class Snapshot(Monitor):
     def used_unreadable(self) -> Iterator[tuple[Any, str]]:
         """The objects whose state cannot be read, and that the code which has run names."""
         return ((value, name) for value, name in self._unreadable if name in self._names)
+
+    def _is_new_namespace(self, space: dict[str, Any]) -> bool:
+        return "__name__" not in space and id(space) not in self._globals and not self.has_seen(space)
 
     def _counts(self, holder: Holder) -> bool:
         """Whether the holder's change is one of state. Any other change becomes the holder's new `before`."""

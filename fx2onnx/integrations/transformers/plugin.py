@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,11 @@ def computed_buffers(modules: Mapping[torch.nn.Module, str]) -> dict[str, torch.
     from fx2onnx.integrations.transformers import buffers
 
     return buffers.computed_buffers(modules)
+
+
+def trace_patches() -> AbstractContextManager[None]:
+    """None, since transformers is traced as it is."""
+    return nullcontext()
 
 
 def verify_generation(graph: ir.Model, source: Source, signature: Signature) -> int:

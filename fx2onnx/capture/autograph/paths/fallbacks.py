@@ -62,7 +62,7 @@ class Sites:
     def fork(self, site: Site, problem: Problem) -> NoReturn:
         """Restarts, with the site's paths kept apart instead of merged."""
         self.forked[site] = problem
-        raise Restart(f"the branches at {site} cannot be merged")
+        raise Restart(f"the branches at {site} cannot be merged: {problem.what}")
 
     def pass_over(self, site: Site, origin: Site) -> NoReturn:
         """Restarts, with the paths of `origin` kept apart beyond the region at `site`."""

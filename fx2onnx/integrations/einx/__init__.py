@@ -1,0 +1,1 @@
+"""Lets einx's operations take dynamic sizes."""
