@@ -186,8 +186,19 @@ def _other_data(leaf: Any) -> Any:
 def _are_equal(a: Any, b: Any) -> bool:
     numeric = (Tensor, np.ndarray, np.generic, int, float)
     first, second = ([leaf for _, leaf in leaves(side) if isinstance(leaf, numeric)] for side in (a, b))
+    if len(first) == len(second) and all(map(_are_identical, first, second)):
+        return True
     try:
         torch.testing.assert_close(first, second, equal_nan=True)
     except (AssertionError, TypeError, ValueError):
         return False
     return True
+
+
+def _are_identical(a: Any, b: Any) -> bool:
+    """Whether both are the same dense float32 tensor, which is far quicker to tell than closeness."""
+    are_plain = all(
+        type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided
+        for x in (a, b)
+    )
+    return are_plain and torch.equal(a, b)

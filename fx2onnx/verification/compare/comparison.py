@@ -84,6 +84,8 @@ def describe_form(
 def _describe_elements(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, perturbed: Sequence[torch.Tensor]
 ) -> str | None:
+    if expected.numel() > _BLOCK and expected.itemsize > 1 and torch.equal(actual, expected):
+        return None  # such as a large table that the model hands on unchanged
     atol = tolerance.atol_for(expected) if expected.is_floating_point() else 0.0
     bounds = torch.tensor(atol, dtype=torch.float64).expand(expected.shape)
     if tolerance.scales_by_column and atol and expected.numel():
