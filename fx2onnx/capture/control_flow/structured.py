@@ -1,6 +1,6 @@
 """Records branches and loops. What they write to outer tensors becomes a result like any other."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -171,16 +171,21 @@ class Iteration(NamedTuple):
 
 
 def loop(
-    count: Any, carries: Sequence[Any], body: Callable[..., Iteration], starts: Any = True
+    count: Any,
+    carries: Sequence[Any],
+    body: Callable[..., Iteration],
+    starts: Any = True,
+    written: Iterable[Storage] = (),
 ) -> tuple[list[Any], list[Tensor]]:
     """Runs `body(index, *carries)` up to `count` times, or without limit for None.
 
     Returns the final carries and the scan outputs.
-    The body is traced again whenever it turns out to change a carry's size, or to write to an outer tensor.
+    The body is traced again whenever it turns out to change a carry's size, or to write to an outer tensor
+    that `written` does not list.
     Raises `JoinError` if it changes a carry's rank or dtype.
     """
     tracer = active_tracer()
-    attempt = _LoopBody(tracer, carries)
+    attempt = _LoopBody(tracer, carries, written)
     while not attempt.trace(body):
         pass
     return attempt.record(count, starts)
@@ -189,13 +194,13 @@ def loop(
 class _LoopBody:
     """The body of a loop, traced until the types of what it carries reach a fixed point."""
 
-    def __init__(self, tracer: Tracer, carries: Sequence[Any]) -> None:
+    def __init__(self, tracer: Tracer, carries: Sequence[Any], written: Iterable[Storage]) -> None:
         self._tracer, self._carries = tracer, list(carries)
         self._avals = [abstract_value_of(tracer, carry) for carry in carries]
         self._sources = [[storage_of(tracer, carry)] for carry in carries]  # what each may be an alias of
         self._aliased_pairs: set[tuple[int, int]] = set()  # the carries that may be aliases of each other
         self._orders = [dim_order_of(tracer, carry) for carry in carries]
-        self._written: dict[Storage, AbstractValue] = {}
+        self._written: dict[Storage, AbstractValue] = {s: abstract_value_of(tracer, s.node) for s in written}
         self._clobbered: dict[Storage, MaybeClobbered] = {}
         self._free_sizes: set[Any] = set()
         self._is_outer = tracer.shape_env.in_scope()

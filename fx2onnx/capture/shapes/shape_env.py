@@ -43,6 +43,7 @@ from fx2onnx.core.symbolic import (
 
 _WRAPPERS: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 _GUESS = 8  # the value tried first for a data-dependent number
+_BOUNDED = sympy.Symbol("bounded", integer=True)  # stands for an expression whose range is known
 _MOST_FUNCTIONS_IN_A_SIZE = 2
 _MOST_TERMS_IN_A_FLOAT = 24
 
@@ -263,13 +264,17 @@ class TracingShapeEnv(ShapeEnv):
         return self._proofs[expr]
 
     def implied(self, condition: Boolean) -> bool | None:
-        """As `known`, but also from the bounds that the enclosing branches put on its symbols.
+        """As `known`, but also from the bounds that the enclosing branches put on its symbols and sides.
 
         Meta functions are not told this much, since they reject sizes that a graph can take.
         """
         if (known := self.known(condition)) is not None:
             return bool(known)
         ranges = {s: found for s in symbols_of(condition) if (found := self.facts.get(("range", s)))}
+        for side in condition.args if isinstance(condition, Relational) else ():
+            if not side.is_Symbol and (found := self.facts.get(("range", side))):
+                condition, ranges[_BOUNDED] = condition.xreplace({side: _BOUNDED}), found
+                break
         bounds = self.bounds(condition, ranges) if ranges else None
         return bool(bounds.lower) if bounds is not None and bounds.is_singleton() else None
 
@@ -287,22 +292,24 @@ class TracingShapeEnv(ShapeEnv):
             self._narrow(condition)
 
     def _narrow(self, condition: Relational) -> None:
+        """Narrows the range of the symbol or the expression that the condition compares with an integer."""
+        test = condition.reversed if condition.lhs.is_Integer else condition
+        if test.rhs.is_Integer and not test.lhs.is_Symbol and (bounds := self.bounds(test.lhs)).is_int:
+            self._limit(test.lhs, bounds, test.rel_op, test.rhs)
         if len(symbols_of(condition)) != 1:
             return
         test = _canonical(condition)
         offset, symbol = test.lhs.as_coeff_Add()
-        if (
-            symbol not in self.var_to_range
-            or not symbol.is_integer
-            or not (limit := test.rhs - offset).is_Integer
-        ):
-            return
-        old = self.facts.get(("range", symbol)) or self.var_to_range[symbol]
+        if symbol in self.var_to_range and symbol.is_integer and (limit := test.rhs - offset).is_Integer:
+            self._limit(symbol, self.var_to_range[symbol], test.rel_op, limit)
+
+    def _limit(self, expr: sympy.Expr, bounds: ValueRanges[Any], relation: str, limit: sympy.Integer) -> None:
+        old = self.facts.get(("range", expr)) or bounds
         lower = {"==": limit, ">=": limit, ">": limit + 1, "!=": old.lower + int(old.lower == limit)}
         upper = {"==": limit, "<=": limit, "<": limit - 1, "!=": old.upper - int(old.upper == limit)}
-        ends = max(old.lower, lower.get(test.rel_op, -int_oo)), min(old.upper, upper.get(test.rel_op, int_oo))
+        ends = max(old.lower, lower.get(relation, -int_oo)), min(old.upper, upper.get(relation, int_oo))
         if ends[0] <= ends[1]:
-            self.facts["range", symbol] = ValueRanges(*ends)
+            self.facts["range", expr] = ValueRanges(*ends)
 
     def raises_if(self, condition: Boolean, exception: type[Exception], message: str) -> None:
         """Reports that Python's arithmetic raises where the condition holds, and raises if it does here."""

@@ -86,6 +86,8 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: An
         length = shape_env.wrap(
             shape_env.new_size(None if None in hints else len(range(hints[0])[slice(*hints[1:])]))
         )
+    elif isinstance(start, int) and start == 0 and last is size:  # its formula need not show that size >= 0
+        length = (size + step - 1) // step
     elif statically_known_true(start < 0) and last is size:
         length = (_smaller(-start, size) + step - 1) // step
     else:

@@ -141,3 +141,34 @@ def _halved(x):
 
 def _padded(x):
     return x + 1 if x.sum() > 0 else x - 1
+
+
+def sum_of_windows(x):
+    total, start = torch.zeros(3), 0
+    while start < len(x):
+        rows = torch.arange(start, min(len(x), start + 3))
+        start = int(rows[-1]) + 1
+        window, inner, position = x[rows], torch.tensor(0.0), 0
+        while position < len(window):  # runs at least once, so `inner` has one rank afterwards
+            inner, position = inner + window[position], position + 1
+        if window.shape != (max(1, len(window)), 3):
+            raise NotImplementedError
+        total[1:] += inner[1:]
+    return total
+
+
+def test_a_tensor_that_was_indexed_is_not_empty():
+    program = check(sum_of_windows, *batches(), dynamic_shapes=(ROWS,))
+    assert "If" not in operators(program)
+
+
+def test_a_tensor_may_be_empty_if_the_model_catches_the_index_error():
+    def last_or_count(x):
+        kept = x[x[:, 0] > 0]
+        try:
+            last = kept[-1]
+        except IndexError:
+            last = torch.ones(3)
+        return last * max(1, len(kept)) if len(kept) > 0 else -last
+
+    check(last_or_count, torch.ones(2, 3), -torch.ones(2, 3))

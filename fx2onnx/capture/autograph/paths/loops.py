@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fx2onnx.capture.autograph.paths import exceptions
 from fx2onnx.capture.autograph.paths.branches import (
@@ -25,7 +25,9 @@ from fx2onnx.capture.environment.holders import Holder
 from fx2onnx.capture.environment.monitoring import resumed, suspended
 from fx2onnx.capture.environment.signals import Abort, Restart
 from fx2onnx.capture.environment.snapshot import Snapshot
+from fx2onnx.capture.tracer.tensors import MaybeClobbered, Storage
 from fx2onnx.capture.tracer.tracer import active_tracer
+from fx2onnx.core.types import TensorType
 
 # Runs the iteration with this index, and returns whether the loop continues.
 Body = Callable[[Any], Any]
@@ -115,6 +117,7 @@ class _Carrier:
         self._is_outer = paths.tracer.shape_env.in_scope()
         self._problem_of = paths.unmerged()
         self._warnings, self._undefined = len(paths.guards.warnings), dict(paths.undefined)
+        self._written: list[Storage] = []  # the outer tensors that the latest attempt wrote to
         self._plan: Pairing = _LoopPairing(snapshot, ({}, {}), set())
 
     def run(self, count: Any, starts: Any, body: Body) -> None:
@@ -123,7 +126,11 @@ class _Carrier:
             firsts = [as_graph_value(tracer, a, b, self._is_outer) for a, b in self._plan.leaves]
             try:
                 finals, _ = loop(
-                    count, firsts, lambda index, *carries: self._iteration(body, index, carries), starts
+                    count,
+                    firsts,
+                    lambda index, *carries: self._iteration(body, index, carries),
+                    starts,
+                    self._written,
                 )
             except _MoreToCarry:
                 continue
@@ -162,6 +169,12 @@ class _Carrier:
         plan.pair_changes(lists_may_hold_numbers=True)
         is_settled, self._plan = plan.layout == self._plan.layout, plan
         if not is_settled:
+            scope = tracer.scopes[-1]
+            self._written = [
+                storage
+                for storage, content in scope.written.items()
+                if _is_a_tensor(content) and _is_a_tensor(scope.overwritten[storage])
+            ]
             raise _MoreToCarry
         return Iteration(
             [as_graph_value(tracer, b, a, self._is_outer) for a, b in plan.leaves], keep_going=step
@@ -181,6 +194,10 @@ class _Carrier:
 
     def _refuse(self, reason: str) -> NoReturn:
         raise Abort(self._problem_of(reason))
+
+
+def _is_a_tensor(content: fx.Node | MaybeClobbered) -> bool:
+    return isinstance(content, fx.Node) and isinstance(content.meta["type"], TensorType)
 
 
 def _truth(value: Any) -> Any:

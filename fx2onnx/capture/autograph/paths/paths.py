@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import sympy
+from sympy.core.relational import Relational
 from sympy.logic.boolalg import Boolean
 
 from fx2onnx.capture.autograph.paths import exceptions
@@ -221,7 +222,12 @@ class Paths(Monitor):
         """Raises `kind` on the path where the condition holds, if the model would catch it."""
         known = self.tracer.shape_env.implied(condition)
         is_models_own = self.tracer.shape_env.guard_handler is self.guards and not self.tracer.decomposing
-        if known is False or not is_models_own or not self.handlers.would_catch(kind):
+        if known is False or not is_models_own:
+            return
+        if not self.handlers.would_catch(kind):
+            is_a_bound = kind is IndexError and known is None and isinstance(condition, Relational)
+            if is_a_bound and self.may_assume_false(condition, kind):
+                self.tracer.shape_env.note(~condition)  # after `x[-1]`, `x` is not empty
             return
         what = f"{kind.__name__} is raised here on some inputs only, and the model catches it."
         problem = Problem(what, self.tracer.locator.here(), TEST_FOR_IT)

@@ -47,6 +47,10 @@ def _extreme(a: Any, b: Any, beats: str, of_one_kind: Callable[..., NumberNode])
     if first.pytype is not second.pytype:
         known = first.shape_env.known(is_beaten.expr)
         return NotImplemented if known is None else b if known else a
+    if first.pytype is int:
+        for winner, loses in ((a, is_beaten), (b, first.compare(beats, second))):
+            if first.shape_env.implied(loses.expr) is False:
+                return winner
     return _number(is_beaten.sym_ite(second, first) if first.is_bool() else of_one_kind(first, second))
 
 
