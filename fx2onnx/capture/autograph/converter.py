@@ -102,6 +102,9 @@ class Autograph:
             self._review(unguarded)
             paths.recover(error)
             raise
+        except Restart:
+            self._rewrite_each(unguarded.misled_frames())  # or the next trace would end by asking for that
+            raise
         self._review(unguarded)
 
     def non_raising_value(self, condition: Boolean) -> bool | None:
@@ -156,11 +159,15 @@ class Autograph:
         """Restarts if the finished trace relied on a shared list or an unguarded use of a proxy."""
         restart_if_a_list_was_shared(self.paths)
         frames = unguarded.misled_frames()
-        if names := [frame.f_code.co_qualname for frame in frames if self._rewrite(frame, frames)]:
+        if names := self._rewrite_each(frames):
             raise Restart(f"rewrote {', '.join(names)}, for an unguarded use of a proxy")
         for frame in frames:
             if not self._patches.covers(frame.f_code):
                 unguarded.keep_proxies_from(frame)
+
+    def _rewrite_each(self, frames: list[FrameType]) -> list[str]:
+        """Rewrites the functions of these frames where it can, and returns their names."""
+        return [frame.f_code.co_qualname for frame in frames if self._rewrite(frame, frames)]
 
     def _restart_rewriting(self, stack: list[FrameType]) -> str:
         obstacle = self._rewrite_guarding(stack)

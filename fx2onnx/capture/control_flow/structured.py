@@ -331,8 +331,8 @@ class _LoopBody:
         contents = dict(zip(self._written, items[len(finals) :]))
         for storage, content in contents.items() if runs_through else ():
             self._note_length(storage, content, tracer.shape_env.wrap(length))
-        for storage, content in (contents | self._clobbered).items():
-            tracer.overwrite(storage, content)
+        for storage, latest in (contents | self._clobbered).items():
+            tracer.overwrite(storage, latest)
         return finals, [tracer.results(item) for item in items[len(avals) :]]
 
     def _note_length(self, storage: Storage, result: fx.Node, iterations: Any) -> None:

@@ -121,7 +121,8 @@ class _Call:
     def plan(self) -> Plan:
         """A plan whose sizes are symbolic, apart from those that einx needs as they are."""
         shape_env = active_tracer().shape_env
-        groups, values = [_Group((factor,)) for factor in self.factors], {}
+        groups = [_Group((factor,)) for factor in self.factors]
+        values: Values = {}
         if (template := self._template(groups, values)) is None:
             groups = list(self._free_groups({factor: shape_env.guess(factor) for factor in self.factors}))
             free = {factor for group in groups for factor in group.factors}

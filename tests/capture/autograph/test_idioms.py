@@ -172,3 +172,16 @@ def test_a_tensor_may_be_empty_if_the_model_catches_the_index_error():
         return last * max(1, len(kept)) if len(kept) > 0 else -last
 
     check(last_or_count, torch.ones(2, 3), -torch.ones(2, 3))
+
+
+def test_one_restart_serves_a_guard_and_an_earlier_identity_test(caplog):
+    def flagged(x):
+        return x * 2 if (x.shape[0] > 3) is True else x
+
+    def forward(x):
+        x = flagged(x)
+        return -x if x.shape[0] > 5 else x
+
+    with caplog.at_level(logging.DEBUG, "fx2onnx"):
+        check(forward, *batches(), dynamic_shapes=(ROWS,))
+    assert caplog.text.count("Restarting") == 1
