@@ -78,7 +78,7 @@ class Program(torch.onnx.ONNXProgram):
     @property
     def quantization(self) -> QuantizationReport | None:
         """What quantization did: size, latency and error before and after, and each layer's format."""
-        return self.conversion.quantized and self.conversion.quantized.report
+        return self.conversion.quantized.report if self.conversion.quantized else None
 
     # Running
 

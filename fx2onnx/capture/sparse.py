@@ -54,9 +54,9 @@ class Sparse(Tensor):
     def __torch_dispatch__(cls, op: Any, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
         _refuse(op)
 
-    layout = property(lambda self: self.format)  # type: ignore[assignment]
-    is_sparse = property(lambda self: self.format == COO)  # type: ignore[assignment]
-    is_sparse_csr = property(lambda self: self.format == CSR)  # type: ignore[assignment]
+    layout = property(lambda self: self.format)
+    is_sparse = property(lambda self: self.format == COO)
+    is_sparse_csr = property(lambda self: self.format == CSR)
 
     def with_entries(self, entries: Tensor) -> "Sparse":
         """A tensor with other values in the same places."""

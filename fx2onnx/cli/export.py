@@ -132,7 +132,7 @@ def _export_folder(
 
     with reporting_to(activity):
         written = export_folder(
-            request_of(source), output, options, verify, activity, calibration and [calibration]
+            request_of(source), output, options, verify, activity, [calibration] if calibration else None
         )
     return FolderSummary.of(written, output, activity.warnings)
 

@@ -51,7 +51,8 @@ class ExportRecorder(Observer):
             return error.problems
         if options.quantize:
             converted = quantized_export(converted, calibration, measures=True)
-            self.quantization = converted.conversion.quantized and converted.conversion.quantized.report
+            quantized = converted.conversion.quantized
+            self.quantization = quantized.report if quantized else None
         self.model = converted.model
         return ()
 

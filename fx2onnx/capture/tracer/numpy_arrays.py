@@ -125,7 +125,7 @@ class TracedArray:
             _refuse()
         raise AttributeError(name)
 
-    sum, max, min = map(_of_counts, (torch.sum, torch.max, torch.min))
+    sum, max, min = _of_counts(torch.sum), _of_counts(torch.max), _of_counts(torch.min)
     cumsum = _of_counts(lambda x: x.flatten().cumsum(0))
     __add__ = __radd__ = _with_number(operator.add)
     __mul__ = __rmul__ = _with_number(operator.mul)

@@ -47,10 +47,10 @@ class PreparedModel:
     ) -> Iterable[Any] | None:
         """The calls to fit a quantization with these settings to. They are read as they are needed."""
         if settings is not None and self.source.calibration_calls is not None:
-            return self.source.calibration_calls(settings, files and [files])
+            return self.source.calibration_calls(settings, [files] if files else None)
         normalization = self.source.normalization if pixels is None else normalization_named(pixels)
         bind = InputBinder(self.source.signature).call_from
-        return files and calls_from(files, self.calls[0], bind, normalization)
+        return calls_from(files, self.calls[0], bind, normalization) if files else None
 
 
 def load(

@@ -70,9 +70,9 @@ def _allow_dynamic_windows(function: Any, op: OpOverload, rank: int, values_only
 
 def _as_images(op: OpOverload, given: dict[str, Any]) -> Any:
     """Pools sequences as images of one row. Above autograd, torch does so too, but specializes sizes."""
-    x, *settings = (
-        [int(name != "padding"), *value] if isinstance(value, list) else value
-        for name, value in given.items()
+    (_, x), *others = given.items()
+    settings = (
+        [int(name != "padding"), *value] if isinstance(value, list) else value for name, value in others
     )
     result = getattr(aten, op._opname.replace("1d", "2d"))(x.unsqueeze(-2), *settings)
     return map_nested(lambda y: y.squeeze(-2), result)

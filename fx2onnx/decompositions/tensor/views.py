@@ -35,7 +35,9 @@ def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Any:
 def _squeeze_on_both_paths(tracer: Tracer, input: Tensor, *dims: Any, dim: Any = None) -> Any:
     """Guards on the sizes, if following the example would fix one at 1 that must stay dynamic."""
     axes = list(flattened(dims if dim is None else dim)) or range(input.ndim)
-    sizes = [input.shape[axis] for axis in axes if isinstance(axis, int) and -input.ndim <= axis < input.ndim]
+    sizes: list[Any] = [
+        input.shape[axis] for axis in axes if isinstance(axis, int) and -input.ndim <= axis < input.ndim
+    ]
     shape_env, handler = tracer.shape_env, cast(Any, tracer.shape_env.guard_handler)
     exprs = (size.node.expr for size in sizes if isinstance(size, torch.SymInt))
     if any(shape_env.hint(expr) == 1 and not handler.may_specialize(expr) for expr in exprs):

@@ -161,7 +161,7 @@ def _of_decoder(pretrained: Pretrained, example: Example, of_encoder: dict[str, 
     ):
         states = model.get_encoder()(**inputs)[0]
         count = min(_TOKENS_DECODED, (longest or 2 * _TOKENS_DECODED) // 2)
-        made = model.generate(
+        made = model.generate(  # type: ignore[operator]
             **inputs, max_new_tokens=count, do_sample=False, num_beams=1, return_dict_in_generate=True
         )
     call = {"input_ids": made["sequences"], "encoder_hidden_states": states}

@@ -28,7 +28,7 @@ class Integer(Scheme):
         super().__init__(settings)
         self._convolutions, self._products = Convolutions(), Products(is_static=has_static_products)
         self._others = WeightOnly(replace(settings, scheme="weights"))
-        self._ranges = {
+        self._ranges: dict[Convolutions | Products, str] = {
             self._convolutions: "static",
             self._products: "static" if has_static_products else "dynamic",
         }

@@ -91,14 +91,15 @@ class _Exposer:
         main.outputs.clear()
         # Ifs and Loops are replaced below, and their results with them. These stay.
         for tap in [self._tap(value) for value in values]:
-            bodies, graph = [], tap.graph
+            bodies: list[Any] = []
+            graph = tap.graph
             while graph is not main:
                 bodies.insert(0, graph)
                 graph = self._owners[graph].graph  # type: ignore[index]
             if bodies:
                 typed = Type(tap.dtype, g.known_dims([None] * tap.rank), "sequence")
-                self._point(main, self._owners[bodies[0]])  # type: ignore[index]
-                tap = self._thread(g.SequenceEmpty(dtype=tap.dtype, outputs=typed), bodies, tap)  # type: ignore[arg-type]
+                self._point(main, self._owners[bodies[0]])
+                tap = self._thread(g.SequenceEmpty(dtype=tap.dtype, outputs=typed), bodies, tap)
             main.outputs.append(tap)
 
     def _tap(self, value: Value) -> Value:

@@ -257,7 +257,7 @@ def _groupby(iterable: Any, key: Callable[[Any], Any] | None = None) -> Any:
     ends = torch.cat([starts, starts.new_full([1], keys.shape[0])]).narrow(0, 1, starts.shape[0])
 
     def group(number: Any) -> tuple[Any, SymbolicIterator]:
-        start = starts[number].item()
+        start: Any = starts[number].item()
         length = torch.sym_max(ends[number].item() - start, 1)
         return keys[start].item(), SymbolicIterator(
             SymbolicIterable(length, lambda i: elements.at(start + i))
