@@ -24,8 +24,8 @@ from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.pytree import flattened, map_nested
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Size, Symbolic, is_static
 from fx2onnx.core.types import TensorType
+from fx2onnx.extensions.symbolics.probe_run import ProbeRun, example_value, run_probe, untraced
 from fx2onnx.extensions.symbolics.recording import VARIABLES, Recorded, record_function, record_operator
-from fx2onnx.extensions.symbolics.rehearsal import Rehearsal, example_value, rehearse, untraced
 from fx2onnx.extensions.symbolics.sources import Application, intercepting_functions, registered_symbolics
 from fx2onnx.extensions.symbolics.values import JitTensorType
 
@@ -57,8 +57,8 @@ class Symbolics:
         if (inferred := _types_by_meta_function(tracer, op, args, kwargs)) is not None:
             results = call.trace(recorded, call.agreed_types(recorded, inferred))
         else:
-            rehearsal = rehearse(tracer, lambda args, kwargs: op(*args, **kwargs), args, kwargs)
-            results = call.trace(recorded, call.inferred_types(recorded, rehearsal))
+            probe_run = run_probe(tracer, lambda args, kwargs: op(*args, **kwargs), args, kwargs)
+            results = call.trace(recorded, call.inferred_types(recorded, probe_run))
         if not all(recorded.is_given):  # these are exported as without the symbolic, if the model uses them
             ours = flattened(dispatch(tracer, op, args, kwargs))
             results = [own if result is None else result for result, own in zip(results, ours)]
@@ -75,17 +75,17 @@ class Symbolics:
         remedy = f"Correct it, or export `forward` with fx2onnx.extend.trace_through({function.__name__})."
         call = _Call(tracer, application.name, function.__name__.lower(), given, remedy)
         recorded = call.record(record_function, symbolic, args, kwargs, self._opset)
-        rehearsal = rehearse(tracer, application.apply_to, args, kwargs)
-        results = call.trace(recorded, call.inferred_types(recorded, rehearsal))
+        probe_run = run_probe(tracer, application.apply_to, args, kwargs)
+        results = call.trace(recorded, call.inferred_types(recorded, probe_run))
         if tracer.has_autograd and any(isinstance(x, Tensor) and x.requires_grad for x in flattened(given)):
             forward()  # for what it saves for `backward`
-        for index, argument in rehearsal.written.items():
+        for index, argument in probe_run.written.items():
             functionalize.write(tracer, argument, results[index])
             results[index] = argument
-        for argument in rehearsal.spoilt:  # the symbolic does not say what they hold now
+        for argument in probe_run.spoilt:  # the symbolic does not say what they hold now
             storage = tracer.traced(argument).storage_view.storage
             tracer.overwrite(storage, MaybeClobbered(tracer.locator.here()))
-        is_single = recorded.is_single if rehearsal.results is None else rehearsal.is_single
+        is_single = recorded.is_single if probe_run.results is None else probe_run.is_single
         return results[0] if is_single else tuple(results)
 
 
@@ -125,13 +125,13 @@ class _Call:
             types.append(TensorType.contiguous(built.element or typed.dtype, typed.shape))
         return types
 
-    def inferred_types(self, recorded: Recorded, rehearsal: Rehearsal) -> list[TensorType]:
+    def inferred_types(self, recorded: Recorded, probe_run: ProbeRun) -> list[TensorType]:
         """The types that ONNX infers or `setType` declares. The real code gives only dtypes and ranks.
 
         Its sizes may be a dummy's, so a size that the symbolic leaves open is read at run time.
         """
         built_types = _output_types(recorded)
-        reals = self._given(recorded, rehearsal.results) if rehearsal.results else [None] * len(built_types)
+        reals = self._given(recorded, probe_run.results) if probe_run.results else [None] * len(built_types)
         nodes = recorded.model.graph.node
         is_declared = any(node.domain for node in nodes)
         is_like_the_example = not any(node.op_type in _SIZED_BY_DATA for node in nodes) and all(
@@ -142,7 +142,7 @@ class _Call:
             if isinstance(real, Tensor):
                 built = built.completed_by(JitTensorType(real.dtype, (None,) * real.ndim))
             if built.element is None or built.dims is None:
-                failure = rehearsal.failure or "it returns no tensor there"
+                failure = probe_run.failure or "it returns no tensor there"
                 self.abort(
                     f"Call setType on its results: running the real code does not tell them ({failure})"
                 )

@@ -17,8 +17,8 @@ from fx2onnx.core.fx_graph import with_inner_nodes
 from fx2onnx.core.onnx_graph import sources_of
 from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.pytree import flattened
+from fx2onnx.extensions.symbolics.probe_run import untraced
 from fx2onnx.extensions.symbolics.recording import record_function
-from fx2onnx.extensions.symbolics.rehearsal import untraced
 from fx2onnx.extensions.symbolics.sources import Application, intercepting_functions
 from fx2onnx.extensions.symbolics.values import JitTensorType
 from fx2onnx.pipeline.conversion import Conversion

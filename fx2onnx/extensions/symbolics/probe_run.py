@@ -1,4 +1,4 @@
-"""Runs real code on stand-in tensors, to learn what a symbolic function leaves open about its results.
+"""Runs real code on made-up tensors, to learn what a symbolic function leaves open about its results.
 
 Such code is often a dummy or a native kernel, so it is never traced, and its values mean nothing.
 """
@@ -24,8 +24,8 @@ from fx2onnx.core.tensors import identity_of
 _MOST_ELEMENTS_READ = 64
 
 
-class Rehearsal(NamedTuple):
-    """What a run on stand-ins showed. `results` is None if it failed."""
+class ProbeRun(NamedTuple):
+    """What a run on made-up tensors showed. `results` is None if it failed."""
 
     results: list[Any] | None
     is_single: bool = False
@@ -46,9 +46,9 @@ def example_value(tracer: Tracer, number: Any) -> Any:
     return tracer.shape_env.guess(tracer.shape_env.replace(expr_of(number)))
 
 
-def rehearse(
+def run_probe(
     tracer: Tracer, function: Callable[[Any, Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Rehearsal:
+) -> ProbeRun:
     """Calls `function(args, kwargs)` with a real tensor of the example's size for each traced one."""
     given = flattened([args, list(kwargs.values())])
     nodes = {id(x): (x, tracer.argument(x)) for x in given if isinstance(x, Tensor)}
@@ -68,7 +68,7 @@ def rehearse(
         try:
             returned = function(convert(args), {name: convert(arg) for name, arg in kwargs.items()})
         except Exception as error:
-            return Rehearsal(None, failure=f"{type(error).__name__}: {brief(error)}")
+            return ProbeRun(None, failure=f"{type(error).__name__}: {brief(error)}")
         is_single = not isinstance(returned, (tuple, list))
         results = [returned] if is_single else list(flattened(returned))
         changed = {key for key, tensor in stand_ins.items() if not torch.equal(tensor, before[key])}
@@ -80,9 +80,7 @@ def rehearse(
             if result is tensor or (key in changed and _is_alias(result, tensor))
         }
     arguments = {index: nodes[key][0] for index, key in written.items()}
-    return Rehearsal(
-        results, is_single, arguments, [nodes[key][0] for key in changed - set(written.values())]
-    )
+    return ProbeRun(results, is_single, arguments, [nodes[key][0] for key in changed - set(written.values())])
 
 
 def _is_alias(result: Any, tensor: Tensor) -> bool:
