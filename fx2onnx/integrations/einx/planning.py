@@ -71,7 +71,7 @@ def _plan(planner: Callable[..., Plan], args: Sequence[Any], kwargs: dict[str, A
 
 
 class _Group(NamedTuple):
-    """Factors of sizes that share one stand-in, which is `step` times a prime."""
+    """Factors of sizes that share one probe size, which is `step` times a prime."""
 
     factors: tuple[sympy.Expr, ...]
     step: int = 1
@@ -161,15 +161,15 @@ class _Call:
 
     def _template(self, groups: Sequence[_Group], others: Values) -> _Template | None:
         """The plan for any sizes of the groups, or None if there is none."""
-        # A stand-in that happened to equal another size would let einx skip a reshape.
+        # A probe size that happened to equal another size would let einx skip a reshape.
         taken = [n for n in (*self._sizes, *others.values()) if type(n) is int and n]
         primes = (p for p in itertools.count(5) if sympy.isprime(p) and all(n % p for n in taken))
         rounds = [[next(primes) for _ in groups] for _ in range(_ROUNDS)]
-        stand_ins = [[prime * group.step for prime, group in zip(row, groups)] for row in rounds]
+        probe_sizes = [[prime * group.step for prime, group in zip(row, groups)] for row in rounds]
         try:
             plans = [
                 self._plan_at(others | {f: size for size, g in zip(row, groups) for f in g.factors})
-                for row in stand_ins
+                for row in probe_sizes
             ]
         except einx.errors.AxisSizeError:
             return None
@@ -182,7 +182,7 @@ class _Call:
             powers = [int(sympy.multiplicity(prime, ratio)) for prime in rounds[0]]
             coefficients = {
                 Fraction(value) / math.prod(Fraction(size) ** power for size, power in zip(row, powers))
-                for value, row in zip(values, stand_ins)
+                for value, row in zip(values, probe_sizes)
             }
             if len(coefficients) > 1 or min(powers) < 0:
                 return None
