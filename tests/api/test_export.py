@@ -184,7 +184,7 @@ def test_pythons_own_random_numbers_warn():
 
 def test_numpy_in_the_model_is_named():
     with pytest.raises(fx2onnx.CaptureError, match=r"(?s)NumPy.*x.numpy\(\)"):
-        fx2onnx.export(lambda x: torch.from_numpy(x.numpy() + 1), (randn(2),))
+        fx2onnx.export(lambda x: torch.from_numpy(x.numpy().cumprod()), (randn(2),))
 
 
 @pytest.mark.parametrize(

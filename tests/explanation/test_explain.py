@@ -80,7 +80,7 @@ def test_transforms_and_loops_are_counted():
     )
 
 
-@pytest.mark.parametrize("obstacle", [lambda x: torch.linalg.eigvals(x), lambda x: x.numpy()])
+@pytest.mark.parametrize("obstacle", [lambda x: torch.linalg.eigvals(x), lambda x: x.numpy().cumprod()])
 def test_what_blocks_an_export_is_marked(obstacle):
     explained = fx2onnx.explain(lambda x: obstacle(x.sin()), torch.ones(2, 2))
     assert explained.blockers

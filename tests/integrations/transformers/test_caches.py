@@ -51,7 +51,7 @@ def shapes(of_cache=PAST):
         ("gemma3_text", 2, 3, shapes()),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_one_graph_generates_from_an_empty_past_to_beyond_the_window(
     kind, past, new, dynamic_shapes, tmp_path
 ):

@@ -61,7 +61,7 @@ def test_the_task_follows_from_the_configuration(kind, head, task, outputs, tmp_
 
 @pytest.mark.parametrize("verify", [True, False], ids=["in memory", "streamed"])
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_a_decoder_generates_in_plain_onnx_runtime(kind, verify):
     model, prompt = saved(kind), left_padded(7, 2, 5)
     fx2onnx.export_pretrained("source", "out", verify=verify, last_token_logits=verify)
@@ -164,7 +164,7 @@ def test_a_fault_that_only_generation_shows_is_caught():
 
 
 @pytest.mark.parametrize(("kind", "part"), [(["llama"], []), (["t5", "Seq2SeqLM"], ["--part", "decoder"])])
-@pytest.mark.sampled(1)
+@pytest.mark.exhaustive
 def test_tokens_are_checked_when_one_file_is_exported_or_verified(kind, part):
     saved(*kind)
     for arguments in (["export", "hf:source", "-o", "m.onnx"], ["verify", "m.onnx", "hf:source"]):
@@ -172,6 +172,7 @@ def test_tokens_are_checked_when_one_file_is_exported_or_verified(kind, part):
         assert json.loads(result.stdout)["tokens_checked"] == 16
 
 
+@pytest.mark.exhaustive
 def test_a_fault_that_only_generation_shows_is_caught_in_one_file():
     saved("llama")
     with extend.scope():
