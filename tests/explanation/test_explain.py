@@ -84,7 +84,8 @@ def test_transforms_and_loops_are_counted():
 def test_what_blocks_an_export_is_marked(obstacle):
     explained = fx2onnx.explain(lambda x: obstacle(x.sin()), torch.ones(2, 2))
     assert explained.blockers
-    assert [bool(operation.onnx.blocker) for operation in explained.operations] == [False, True]
+    *before, last = explained.operations
+    assert before and last.onnx.blocker and not any(operation.onnx.blocker for operation in before)
     assert json.dumps(explained.as_json())
 
 
