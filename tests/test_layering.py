@@ -109,7 +109,6 @@ PRIVATE_TORCH = {
     "torch.utils._python_dispatch": {
         "capture",
         "decompositions",
-        "extensions/symbolics",
         "verification/compare",
     },
     "torch.utils._pytree": {"core", "capture", "api"},

@@ -7,8 +7,8 @@ from typing import Any
 from fx2onnx.core.errors import InputError, WarningKind, brief
 from fx2onnx.core.warning import expected_kinds
 from fx2onnx.extensions import Extensions, registered
-from fx2onnx.passes.quantization.block_operators import BLOCKS_SINCE
 from fx2onnx.passes.quantization.settings import Quantization
+from fx2onnx.passes.simplify.quantized_weights import BLOCKS_SINCE
 from fx2onnx.targets import PORTABLE, Target
 
 

@@ -18,6 +18,7 @@ from fx2onnx.pipeline.quantization.calls import StoredCall, read_calls
 from fx2onnx.pipeline.quantization.measurement import Judge
 from fx2onnx.pipeline.quantization.progress import progress_bar
 from fx2onnx.pipeline.quantization.quantizer import Quantizer
+from fx2onnx.pipeline.quantization.report import UNCHANGED
 from fx2onnx.pipeline.stages import Converted, Observer, build
 
 _MOST_STREAMED_BYTES_LOADED = 64 << 20
@@ -37,7 +38,7 @@ def quantized_export(converted: Converted, calibration: Any, *, measures: bool) 
                 settings, calls, judge, partial(_draft, conversion), partial(_finish, conversion)
             )
             model, onnx_pass, quantized = quantizer.run(model, measures=measures)
-    if all(layer.format == "float" for layer in quantized.report.layers):
+    if all(layer.format == UNCHANGED for layer in quantized.report.layers):
         conversion.warnings.add(_nothing_quantized(bool(quantized.report.layers)))
     return Converted(model, replace(conversion, quantization_pass=onnx_pass, quantized=quantized))
 

@@ -79,9 +79,9 @@ class SampleFiles:
             yield from (read_image(x) if found == "images" else read_audio(x, sampling_rate) for x in files)
 
 
-def spread(items: Any) -> Any:
-    """At most `MOST_SAMPLES` of the items, from all over, since they are often sorted by class."""
-    count = min(len(items), MOST_SAMPLES)
+def spread(items: Any, most: int = MOST_SAMPLES) -> Any:
+    """At most so many of the items, from all over, since they are often sorted by class."""
+    count = min(len(items), most)
     return [items[index * len(items) // count] for index in range(count)]
 
 

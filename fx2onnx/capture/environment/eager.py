@@ -1,18 +1,22 @@
 """Runs the real model without leaving a mark on it."""
 
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fx2onnx.capture.environment import interrupts
 from fx2onnx.capture.environment.gradient_state import preserving_gradients
 from fx2onnx.capture.environment.module_state import ModuleState
-from fx2onnx.capture.environment.monitoring import reporting_to
+from fx2onnx.capture.environment.monitoring import reporting_to, suspended
 from fx2onnx.capture.environment.patches import exclusive
 from fx2onnx.capture.environment.script_state import is_scripted, restoring_attributes
 from fx2onnx.capture.environment.snapshot import Snapshot
@@ -54,6 +58,26 @@ def copied_call(call: Any) -> Any:
         return leaf.detach().clone().requires_grad_(leaf.requires_grad) if is_tensor else leaf
 
     return map_leaves(copy, call)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Within this, torch computes on real tensors, and the model's Python is not followed."""
+    with suspended(), _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextmanager
+def forked_python_generators() -> Iterator[None]:
+    """Restores the global generators of `random` and NumPy when the block ends."""
+    of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        yield
+    finally:
+        if random.getstate() != of_python:
+            random.setstate(of_python)
+        if pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(of_numpy):
+            np.random.set_state(of_numpy)
 
 
 @contextmanager

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-from fx2onnx.capture.environment.monitoring import suspended
+from fx2onnx.capture.environment.eager import untraced
 from fx2onnx.capture.environment.patches import patched
 from fx2onnx.capture.environment.script_state import attributes_of, is_native_object, is_scripted
 from fx2onnx.capture.environment.snapshot import Snapshot
@@ -107,7 +106,7 @@ class Translations:
     def _run(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the translation of a function, or of a method, whose first argument is then its module."""
         if (graph := callee.graph) not in self._functions:
-            with suspended(), _disable_current_modes(), torch._C.DisableTorchFunction():
+            with untraced():
                 self._functions[graph] = translate(graph, callee.name, self._module_types)
                 self.has_loops |= callee.inlined_graph.findNode("prim::Loop") is not None
         if kwargs.pop(runtime.FROM_SCRIPT, False):

@@ -11,7 +11,7 @@ from fx2onnx.capture.torchscript.runtime import truth
 
 aten = torch.ops.aten
 
-_PADDING_MASK = 1  # a `mask_type`
+PADDING_MASK = 1  # the `mask_type` of [batch, key]. The others broadcast against the scores as they are.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def encoder_layer(x: Tensor | Nested, *args: Any) -> Tensor | Nested:
     layer = aten._transformer_encoder_layer_fwd.default
     if not isinstance(x, Nested):
         return layer(x, *args)
-    return replace(x, padded=layer(x.padded, *args[:-2], x.is_padding, _PADDING_MASK))
+    return replace(x, padded=layer(x.padded, *args[:-2], x.is_padding, PADDING_MASK))
 
 
 def to_padded(x: Nested, padding: float, sizes: list[int] | None) -> Tensor:

@@ -224,7 +224,7 @@ class _Translator:
         (index, *parameters), carries = body.inputs(), [self._bind(value) for value in node.outputs()]
         self._assign(carries, initial)
         self._names |= zip(parameters, carries)
-        goes_on, *updated = body.outputs()
+        keep_going, *updated = body.outputs()
         serial = len(self._lines)
         position, flag = f"iteration{serial}", f"keep_going{serial}"
         self._names[index], is_while = position, count == str(_ENDLESS)
@@ -234,10 +234,10 @@ class _Translator:
         with self._suite(f"while {flag}:" if is_while else f"for {position} in range({trips}):"):
             if not self._statements(body):
                 return
-            self._assign([flag, *carries], self._operands([goes_on, *updated]))
+            self._assign([flag, *carries], self._operands([keep_going, *updated]))
             if is_while and index.uses():
                 self._emit(f"{position} = {position} + 1")
-        if not is_while and goes_on.toIValue() is not True:
+        if not is_while and keep_going.toIValue() is not True:
             self._emit(f" if not {flag}: break")
 
     def _prim_fork(self, node: Node, *arguments: str) -> None:

@@ -23,6 +23,7 @@ from torch._ops import OpOverload
 from fx2onnx.capture.shapes.meta_guards import MetaGuardHandler
 from fx2onnx.capture.tracer import aliasing, functionalize, scalars
 from fx2onnx.capture.tracer.registry import COMPLEX_DECOMPOSITIONS, DECOMPOSITIONS, LIBRARY_DECOMPOSITIONS
+from fx2onnx.capture.tracer.scalars import DTYPE_OF_KIND, NUMBER_TYPES, number_type_of
 from fx2onnx.capture.tracer.torch_decompositions import torch_decomposition_of
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import Refusal
@@ -31,13 +32,7 @@ from fx2onnx.core.pytree import flattened
 
 aten = torch.ops.aten
 
-_WRAPPED_DTYPES = {
-    (bool, torch.SymBool): torch.bool,
-    (int, torch.SymInt): torch.int64,
-    (float, torch.SymFloat): torch.float64,
-    (complex,): torch.complex128,
-}
-_NUMBERS = sum(_WRAPPED_DTYPES, ())
+_NUMBERS = (*NUMBER_TYPES, complex)
 
 
 def dispatch(tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -103,7 +98,7 @@ def _as_wrapped_tensor(tracer: Tracer, number: Any) -> torch.Tensor:
 
     The batching rules of `vmap` cast and expand such a tensor like any other.
     """
-    dtype = next(dtype for kinds, dtype in _WRAPPED_DTYPES.items() if isinstance(number, kinds))
+    dtype = torch.complex128 if isinstance(number, complex) else DTYPE_OF_KIND[number_type_of(number)]
     with tracer.reentered():
         return torch.scalar_tensor(number, dtype=dtype)
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fx2onnx.capture.torchscript.nested import PADDING_MASK
 from fx2onnx.capture.tracer.registry import register_decomposition
 
 aten = torch.ops.aten
-
-_PADDING_MASK = 1  # the `mask_type` of [batch, key]. The others broadcast against the scores as they are.
 
 
 @register_decomposition(aten._native_multi_head_attention.default)
@@ -35,7 +34,7 @@ def _attention(
     )
     scores = (q / math.sqrt(width // heads)) @ k.transpose(2, 3)
     if mask is not None:  # the kernel takes any value but 0 for "hidden", also in a mask of floats
-        hidden = mask[:, None, None] if mask_type == _PADDING_MASK else mask
+        hidden = mask[:, None, None] if mask_type == PADDING_MASK else mask
         scores = scores.masked_fill(hidden.bool(), -math.inf)
     weights = scores.softmax(-1)
     result = F.linear((weights @ v).transpose(1, 2).flatten(2), weight, bias)

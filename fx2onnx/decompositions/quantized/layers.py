@@ -93,11 +93,7 @@ def linear_relu_dynamic(*args: Any, **kwargs: Any) -> Tensor:
     return linear_dynamic(*args, **kwargs).relu()
 
 
-def _really(op: OpOverload, *args: Any) -> Any:
-    return unpacked(op, *args)
-
-
 # What a module's `weight()` and `bias()` call.
 for _name in ("linear", "conv1d", "conv2d", "conv3d", "embedding_bag"):
     _op = getattr(quantized, f"{_name}_unpack").default
-    register_decomposition(_op)(functools.partial(_really, _op))
+    register_decomposition(_op)(functools.partial(unpacked, _op))

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from fx2onnx.capture.environment.monitoring import suspended
+from fx2onnx.capture.environment.eager import forked_python_generators, untraced
 from fx2onnx.capture.tracer.constants import is_constant, value_of
 from fx2onnx.capture.tracer.tracer import Tracer
 from fx2onnx.core.errors import brief
@@ -32,13 +31,6 @@ class ProbeRun(NamedTuple):
     written: Mapping[int, Tensor] = {}  # by the position of a result: the argument that is updated to it
     spoilt: Sequence[Tensor] = ()  # the arguments that are written, and not returned
     failure: str = ""
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Within this, torch computes on real tensors, and the model's Python is not followed."""
-    with suspended(), _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
 
 
 def example_value(tracer: Tracer, number: Any) -> Any:
@@ -60,23 +52,23 @@ def run_probe(
             return type(arg)(map(convert, arg))
         if isinstance(arg, SYMBOLIC_TYPES):
             return example_value(tracer, tracer.argument(arg))
-        return stand_ins[id(arg)] if isinstance(arg, Tensor) else arg
+        return made_up[id(arg)] if isinstance(arg, Tensor) else arg
 
-    with untraced(), _forked_generators():
-        stand_ins = {key: _stand_in(tracer, node).to(device) for key, (_, node) in nodes.items()}
-        before = {key: tensor.clone() for key, tensor in stand_ins.items()}
+    with untraced(), _seeded_generators():
+        made_up = {key: _made_up_for(tracer, node).to(device) for key, (_, node) in nodes.items()}
+        before = {key: tensor.clone() for key, tensor in made_up.items()}
         try:
             returned = function(convert(args), {name: convert(arg) for name, arg in kwargs.items()})
         except Exception as error:
             return ProbeRun(None, failure=f"{type(error).__name__}: {brief(error)}")
         is_single = not isinstance(returned, (tuple, list))
         results = [returned] if is_single else list(flattened(returned))
-        changed = {key for key, tensor in stand_ins.items() if not torch.equal(tensor, before[key])}
+        changed = {key for key, tensor in made_up.items() if not torch.equal(tensor, before[key])}
         # Torch hands back an argument itself only if `forward` has marked it as dirty.
         written = {
             index: key
             for index, result in enumerate(results)
-            for key, tensor in stand_ins.items()
+            for key, tensor in made_up.items()
             if result is tensor or (key in changed and _is_alias(result, tensor))
         }
     arguments = {index: nodes[key][0] for index, key in written.items()}
@@ -87,7 +79,7 @@ def _is_alias(result: Any, tensor: Tensor) -> bool:
     return isinstance(result, Tensor) and identity_of(result) == identity_of(tensor)
 
 
-def _stand_in(tracer: Tracer, node: Any) -> Tensor:
+def _made_up_for(tracer: Tracer, node: Any) -> Tensor:
     """Random floats, and zeros for what may be indices. Small integer constants may be sizes, and stay."""
     typed = node.meta["type"]
     shape = [example_value(tracer, size) for size in typed.shape]
@@ -99,15 +91,10 @@ def _stand_in(tracer: Tracer, node: Any) -> Tensor:
 
 
 @contextmanager
-def _forked_generators() -> Iterator[None]:
+def _seeded_generators() -> Iterator[None]:
     """Seeds the generators that a dummy draws from, so that every export is the same, and restores them."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+    with forked_python_generators(), torch.random.fork_rng(devices=[]):
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        yield

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch._ops import OpOverload
 
 from fx2onnx.builder.fragments import Fragment
+from fx2onnx.capture.environment.eager import untraced
 from fx2onnx.capture.environment.signals import Abort
 from fx2onnx.capture.tracer import functionalize
 from fx2onnx.capture.tracer.constants import is_constant, value_of
@@ -24,7 +25,7 @@ from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.pytree import flattened, map_nested
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Size, Symbolic, is_static
 from fx2onnx.core.types import TensorType
-from fx2onnx.extensions.symbolics.probe_run import ProbeRun, example_value, run_probe, untraced
+from fx2onnx.extensions.symbolics.probe_run import ProbeRun, example_value, run_probe
 from fx2onnx.extensions.symbolics.recording import VARIABLES, Recorded, record_function, record_operator
 from fx2onnx.extensions.symbolics.sources import Application, intercepting_functions, registered_symbolics
 from fx2onnx.extensions.symbolics.values import JitTensorType

@@ -8,9 +8,7 @@ from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.expansions.table import expands
 from fx2onnx.passes.rewriter.driver import remove_if_unused
 from fx2onnx.passes.rewriter.matching import first_input, known_from_inputs, result_of
-from fx2onnx.passes.simplify.control_flow import appended_list
-
-_FIRST_CARRY_IN, _FIRST_CARRY_OUT = 2, 1
+from fx2onnx.passes.simplify.control_flow import FIRST_CARRY_IN, FIRST_CARRY_OUT, appended_list
 
 
 def _takes_list(node: ir.Node) -> bool:
@@ -28,7 +26,7 @@ def copy_sequence(g: Builder, node: ir.Node) -> Value:
 @expands("Loop", feature="sequences", since=13, when=_takes_list)
 def carry_joined_list(g: Builder, node: ir.Node) -> list[Value] | None:
     """Carries a list that only grows, and is joined after the loop, as the tensor joined so far."""
-    starts = list(inputs_of(node)[_FIRST_CARRY_IN:])
+    starts = list(inputs_of(node)[FIRST_CARRY_IN:])
     index = next(index for index, start in enumerate(starts) if start.typed.container == "sequence")
     if (found := appended_list(node, index)) is None:
         return None
@@ -52,18 +50,18 @@ def carry_joined_list(g: Builder, node: ir.Node) -> list[Value] | None:
         g.concat([*map(part, head)], axis) if head else g.full([*before, 0, *after], 0, item.dtype)
     )
     body, outer = attribute(node, "body"), (g.graph, g.insert_before)
-    append = body.outputs[_FIRST_CARRY_OUT + index].producer()
+    append = body.outputs[FIRST_CARRY_OUT + index].producer()
     g.graph, g.insert_before = body, append
     with g.sizes.scope():
-        carry = body.inputs[_FIRST_CARRY_IN + index] = g.new_value(of_any_length())
-        body.outputs[_FIRST_CARRY_OUT + index] = g.Concat(
+        carry = body.inputs[FIRST_CARRY_IN + index] = g.new_value(of_any_length())
+        body.outputs[FIRST_CARRY_OUT + index] = g.Concat(
             carry, part(item), axis=axis, outputs=of_any_length()
         )
     g.graph, g.insert_before = outer
     remove_if_unused([append])
 
     types = [of_any_length() if value is final else value.typed for value in outputs_of(node)]
-    results = list(g.Loop(*inputs_of(node)[:_FIRST_CARRY_IN], *starts, body=body, outputs=types))
+    results = list(g.Loop(*inputs_of(node)[:FIRST_CARRY_IN], *starts, body=body, outputs=types))
     node.attributes.clear()
     # The joins remain, so they are given a list that joins to the tensor.
     if is_stack:

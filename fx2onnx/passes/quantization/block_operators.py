@@ -10,9 +10,9 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
 from fx2onnx.passes.simplify.constant_folding import lazy_weight
+from fx2onnx.passes.simplify.quantized_weights import BLOCKS_SINCE
 
 CONTRIB = "com.microsoft"
-BLOCKS_SINCE = 21  # the opset that gave DequantizeLinear blocks and 4-bit types
 _INT8_KERNELS = 4  # as an accuracy level: the runtime may round each block of the input to 8 bits
 
 

@@ -10,12 +10,11 @@ from fx2onnx.builder import Builder, DType, Value, inputs_of
 from fx2onnx.builder.metadata import WEIGHT_NAME
 from fx2onnx.core.onnx_graph import attribute, attributes_of
 from fx2onnx.passes.quantization.block_operators import CONTRIB, ContribMatrix, StoredMatrix
+from fx2onnx.passes.quantization.settings import BLOCK_SIZES
 from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.passes.rewriter.matching import is_used_once, operand, produced_by
 
 rules = Rules()
-
-_BLOCKS = (16, 32, 64, 128, 256)  # that the kernel takes
 
 
 class _ExactMatrix(ContribMatrix):
@@ -30,7 +29,7 @@ def multiply_blocks(g: Builder, node: ir.Node) -> Value | None:
     if dequantize is None or not is_used_once(weight) or attributes_of(node) != {"transB": 1}:
         return None
     (levels, scale), block = inputs_of(dequantize)[:2], attribute(dequantize, "block_size")
-    if levels.dtype not in (DType.INT4, DType.UINT4) or block not in _BLOCKS or x.dtype != DType.FLOAT:
+    if levels.dtype not in (DType.INT4, DType.UINT4) or block not in BLOCK_SIZES or x.dtype != DType.FLOAT:
         return None
     if attribute(dequantize, "axis", 1) != 1 or any(
         part.const_value is None for part in inputs_of(dequantize)

@@ -41,8 +41,7 @@ class Integer(Scheme):
         return f"{' and '.join(kinds)} int8" if kinds else WEIGHTS
 
     def fit(self, g: Builder, layers: Sequence[Layer], calibrator: Calibrator) -> dict[Layer, list[Format]]:
-        families: tuple[Convolutions | Products, ...] = (self._convolutions, self._products)
-        members = {family: [layer for layer in layers if family.takes(layer)] for family in families}
+        members = {family: [layer for layer in layers if family.takes(layer)] for family in self._ranges}
         wanted = self._products.wanted(g, members[self._products])
         if self.settings.scheme != "dynamic":
             wanted |= self._convolutions.wanted(g, members[self._convolutions])
@@ -53,7 +52,7 @@ class Integer(Scheme):
 
         others = self._others.fit(g, [layer for layer in layers if layer not in self._families], calibrator)
         formats = {layer: [x._replace(name=WEIGHTS) for x in ladder] for layer, ladder in others.items()}
-        work = sum(weight.work for family in families for weight in family.weights.values())
+        work = sum(weight.work for family in self._ranges for weight in family.weights.values())
         size = sum(layer.float_bytes for layer in layers)
         for layer, family in self._families.items():
             has_kernel = family.has_kernel(layer)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fx2onnx.passes.quantization.rounding import Inputs, Moments
+from fx2onnx.passes.quantization.rounding import Inputs, Moments, round_in_order
 from fx2onnx.passes.quantization.scheme import Format
 
 INTEGERS, WEIGHTS = "int8", "int8 weights"  # the formats: with integer kernels, and with float ones
@@ -22,7 +22,6 @@ MOST_TERMS = (2**31 - 2**29) // (255 * 64)  # of a sum, so that it fits int32 be
 LARGEST_BIAS = 2**29 - 2**8
 
 _LARGEST, _LARGEST_PAIR = 127, 128
-_INPUTS_PER_UPDATE = 64
 _MOST_CORRELATION = 0.9
 _WORK_PER_ELEMENT = 40  # of converting an activation to and from floats, in multiply-adds
 
@@ -116,19 +115,17 @@ def _round_tap(levels: Tensor, inputs: Inputs | None, is_paired: bool) -> Tensor
             codes[1::2].clamp_(-_LARGEST_PAIR - codes[::2], _LARGEST_PAIR - codes[::2])
         return codes
     ordered = levels[inputs.order]
-    errors, codes = torch.empty_like(ordered), torch.zeros_like(ordered)
-    # NumPy's calls cost a fraction of torch's, and there are several for each input.
-    w, e, q, feedback, order = (x.numpy() for x in (ordered, errors, codes, inputs.feedback, inputs.order))
-    for start in range(0, count, _INPUTS_PER_UPDATE):
-        group = slice(start, start + _INPUTS_PER_UPDATE)
-        wanted = torch.addmm(ordered[group], inputs.feedback[group, :start], errors[:start]).numpy()
-        for j, row in enumerate(wanted, start):
-            row += feedback[j, start:j] @ e[start:j]
-            np.minimum(np.maximum(np.rint(row, out=row), -limit, out=row), limit, out=row)
-            if has_pairs:  # a partner that is still to be rounded is 0
-                partner = q[order[j] ^ 1]
-                np.minimum(np.maximum(row + partner, -_LARGEST_PAIR), _LARGEST_PAIR, out=row)
-                row -= partner
-            q[order[j]] = row
-            np.subtract(w[j], row, out=e[j])
+    codes = torch.zeros_like(ordered)
+    q, order = codes.numpy(), inputs.order.numpy()
+
+    def round_input(j: int, row: np.ndarray) -> np.ndarray:
+        np.minimum(np.maximum(np.rint(row, out=row), -limit, out=row), limit, out=row)
+        if has_pairs:  # a partner that is still to be rounded is 0
+            partner = q[order[j] ^ 1]
+            np.minimum(np.maximum(row + partner, -_LARGEST_PAIR), _LARGEST_PAIR, out=row)
+            row -= partner
+        q[order[j]] = row
+        return row
+
+    round_in_order(ordered, inputs, round_input)
     return codes

@@ -4,7 +4,7 @@ With the second moments of its inputs, each column's rounding error is made up f
 still to be rounded (GPTQ, Frantar et al. 2022), in the form that needs no inverse (LDLQ, Chee et al. 2023).
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -149,15 +149,31 @@ def _search(blocks: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 def _with_feedback(rows: Tensor, steps: Tensor, offsets: Tensor, bits: int, inputs: Inputs) -> Tensor:
     """The multiples of `steps` for the rows, rounded a column at a time."""
     columns, step, low = (x.T[inputs.order].contiguous() for x in (rows, steps, -offsets))
-    errors, levels = torch.empty_like(columns), torch.empty_like(columns)
-    # NumPy's calls cost a fraction of torch's, and there are several for each column.
-    w, s, lo, e, q, feedback = (x.numpy() for x in (columns, step, low, errors, levels, inputs.feedback))
+    levels = torch.empty_like(columns)
+    s, lo, q = (x.numpy() for x in (step, low, levels))
     hi = lo + (2**bits - 1)
+
+    def round_column(j: int, column: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(np.rint(column / s[j]), lo[j]), hi[j], out=q[j]) * s[j]
+
+    round_in_order(columns, inputs, round_column)
+    return levels[inputs.order.argsort()].T
+
+
+def round_in_order(
+    columns: Tensor, inputs: Inputs, round_column: Callable[[int, np.ndarray], np.ndarray]
+) -> None:
+    """Has each column rounded once it has taken up the errors of those before it.
+
+    `columns` has a row for each input, in `inputs.order`. `round_column` takes a position and the wanted
+    values, which it may overwrite, and returns what they became.
+    """
+    errors = torch.empty_like(columns)
+    # NumPy's calls cost a fraction of torch's, and there are several for each column.
+    w, e, feedback = (x.numpy() for x in (columns, errors, inputs.feedback))
     for start in range(0, len(columns), _COLUMNS_PER_UPDATE):
         group = slice(start, start + _COLUMNS_PER_UPDATE)
         wanted = torch.addmm(columns[group], inputs.feedback[group, :start], errors[:start]).numpy()
         for j, column in enumerate(wanted, start):
             column += feedback[j, start:j] @ e[start:j]
-            np.minimum(np.maximum(np.rint(column / s[j]), lo[j]), hi[j], out=q[j])
-            np.subtract(w[j], q[j] * s[j], out=e[j])
-    return levels[inputs.order.argsort()].T
+            np.subtract(w[j], round_column(j, column), out=e[j])

@@ -11,7 +11,7 @@ _SCHEMES = {
     "int4": ("auto", "weights"),
     "float16": ("auto",),
 }
-_BLOCK_SIZES = (16, 32, 64, 128, 256)  # those that runtimes have kernels for
+BLOCK_SIZES = (16, 32, 64, 128, 256)  # those that runtimes have kernels for
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Quantization:
         if self.scheme not in (schemes := _SCHEMES[self.precision]):
             raise InputError(f"{self.precision} has no scheme {self.scheme!r}. Use {_either(schemes)}.")
         if self.block_size is not None:
-            if type(self.block_size) is not int or self.block_size not in _BLOCK_SIZES:
+            if type(self.block_size) is not int or self.block_size not in BLOCK_SIZES:
                 raise InputError(
-                    f"Blocks cannot hold {self.block_size!r} weights. Use {_either(_BLOCK_SIZES)}."
+                    f"Blocks cannot hold {self.block_size!r} weights. Use {_either(BLOCK_SIZES)}."
                 )
             if self.precision == "float16" or self.scheme not in ("auto", "weights"):
                 raise InputError("block_size is for quantizing weights only. Leave it out.")

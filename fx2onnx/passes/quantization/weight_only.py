@@ -16,7 +16,6 @@ from fx2onnx.core.dtypes import onnx_dtype
 from fx2onnx.core.errors import InputError
 from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.passes.quantization.block_operators import (
-    BLOCKS_SINCE,
     CONTRIB,
     BlockMatrix,
     ContribMatrix,
@@ -30,6 +29,7 @@ from fx2onnx.passes.quantization.scheme import Calibrator, Format, Scheme
 from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.passes.rewriter.driver import Replacement, emit_like
 from fx2onnx.passes.rewriter.matching import first_input, operand, result_of
+from fx2onnx.passes.simplify.quantized_weights import BLOCKS_SINCE
 
 # On a weight. Both are made while all the nodes that read it are still in the graph.
 _MATRICES = MetaKey[dict[str, BlockMatrix]]("block_matrices")  # by format

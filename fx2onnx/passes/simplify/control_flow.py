@@ -22,7 +22,7 @@ from fx2onnx.passes.rewriter.matching import (
 rules = Rules()
 
 # A Loop and its body take a count and a condition before the carries. The body returns a condition first.
-_FIRST_CARRY_IN, _FIRST_CARRY_OUT = 2, 1
+FIRST_CARRY_IN, FIRST_CARRY_OUT = 2, 1
 _MOST_KNOWN_ITEMS = 64
 
 
@@ -74,8 +74,8 @@ def swap_negated_branches(g: Builder, node: ir.Node) -> Sequence[Value | None] |
 def prune_loop(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
     """Drops the carries that never change, and the carries and scan outputs that no result needs."""
     body = attribute(node, "body")
-    starts, carries = inputs_of(node)[_FIRST_CARRY_IN:], list(inputs_of(body)[_FIRST_CARRY_IN:])
-    nexts = outputs_of(body)[_FIRST_CARRY_OUT:]
+    starts, carries = inputs_of(node)[FIRST_CARRY_IN:], list(inputs_of(body)[FIRST_CARRY_IN:])
+    nexts = outputs_of(body)[FIRST_CARRY_OUT:]
     forwarded = {
         i: start for i, start in enumerate(starts) if _behind_identity(nexts[i]) in (carries[i], start)
     }
@@ -88,10 +88,10 @@ def prune_loop(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
     kept = sorted(_needed_by(body, read))
     if len(kept) == len(node.outputs):
         return None
-    _keep_outputs(g, body, [0, *(_FIRST_CARRY_OUT + index for index in kept)])
+    _keep_outputs(g, body, [0, *(FIRST_CARRY_OUT + index for index in kept)])
     carried = [index for index in kept if index < len(carries)]
-    body.inputs[_FIRST_CARRY_IN:] = [carries[index] for index in carried]
-    inputs = [*inputs_of(node)[:_FIRST_CARRY_IN], *(starts[index] for index in carried)]
+    body.inputs[FIRST_CARRY_IN:] = [carries[index] for index in carried]
+    inputs = [*inputs_of(node)[:FIRST_CARRY_IN], *(starts[index] for index in carried)]
     return _rebuilt(g, node, inputs, kept, forwarded)
 
 
@@ -99,7 +99,7 @@ def prune_loop(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
 def stack_appended_list(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
     """A list that gains one item per iteration, and is then stacked, becomes a scan output."""
     found = next(
-        filter(None, (_stacked_list(g, node, i) for i in range(len(node.inputs) - _FIRST_CARRY_IN))), None
+        filter(None, (_stacked_list(g, node, i) for i in range(len(node.inputs) - FIRST_CARRY_IN))), None
     )
     if found is None:
         return None
@@ -157,8 +157,8 @@ def append_to_known_list(g: Builder, node: ir.Node) -> Value | None:
 def appended_list(loop: ir.Node, index: int) -> tuple[Sequence[Value], Value] | None:
     """If this carry is a list that gains an item per iteration and is then joined: its start and item."""
     body, final = attribute(loop, "body"), outputs_of(loop)[index]
-    start = produced_by(inputs_of(loop)[_FIRST_CARRY_IN + index], "SequenceEmpty", "SequenceConstruct")
-    carry, grown = inputs_of(body)[_FIRST_CARRY_IN + index], outputs_of(body)[_FIRST_CARRY_OUT + index]
+    start = produced_by(inputs_of(loop)[FIRST_CARRY_IN + index], "SequenceEmpty", "SequenceConstruct")
+    carry, grown = inputs_of(body)[FIRST_CARRY_IN + index], outputs_of(body)[FIRST_CARRY_OUT + index]
     append = produced_by(grown, "SequenceInsert")
     if start is None or append is None or len(append.inputs) != 2 or first_input(append) is not carry:
         return None
@@ -182,8 +182,8 @@ def _stacked_list(g: Builder, loop: ir.Node, index: int) -> tuple[int, Sequence[
 
 def _needed_by(body: ir.Graph, results: Iterable[int]) -> set[int]:
     """The loop's results that have to be computed in order to get these, and to know when to stop."""
-    nexts = body.outputs[_FIRST_CARRY_OUT:]
-    index_of = {carry: index for index, carry in enumerate(body.inputs[_FIRST_CARRY_IN:])}
+    nexts = body.outputs[FIRST_CARRY_OUT:]
+    index_of = {carry: index for index, carry in enumerate(body.inputs[FIRST_CARRY_IN:])}
     needed = {*results, *(index for index, value in enumerate(nexts) if _is_checked(value))}
     waiting: list[ir.Value | None] = [body.outputs[0], *(nexts[index] for index in needed)]
     seen = set()

@@ -18,7 +18,7 @@ from fx2onnx.passes.simplify.constant_folding import can_evaluate, evaluator_of,
 
 rules = Rules()
 
-_BLOCKS_SINCE = 21  # the opset that gave DequantizeLinear blocks and 4-bit types
+BLOCKS_SINCE = 21  # the opset that gave DequantizeLinear blocks and 4-bit types
 _MOST_STEPS = 64  # from a weight to its levels
 _BYTES = (DType.INT8, DType.UINT8)
 
@@ -210,8 +210,8 @@ def dequantize_blocks(g: Builder, node: ir.Node) -> Value | None:
     (levels, scale, zero), (rows, blocks, length) = affine, blocked.dims
     if typed.dims != (rows, blocks * length) or scale.dims != (rows, blocks, 1):
         return None
-    if not g.supports("DequantizeLinear", version=_BLOCKS_SINCE):
-        g.better_opset = _BLOCKS_SINCE
+    if not g.supports("DequantizeLinear", version=BLOCKS_SINCE):
+        g.better_opset = BLOCKS_SINCE
         return None
     narrow, low = (DType.INT4, -8) if levels.dtype == DType.INT8 else (DType.UINT4, 0)
     dtype = narrow if all(_fits(_read(x), low, low + 15) for x in (levels, zero) if x) else levels.dtype

@@ -12,9 +12,10 @@ from fx2onnx.core.onnx_graph import attributes_of, nodes_of, subgraphs_of
 from fx2onnx.passes import LEGALIZATIONS
 from fx2onnx.passes.quantization.layers import KEY, number_values
 from fx2onnx.pipeline.quantization import progress
-from fx2onnx.pipeline.quantization.calls import StoredCall, spaced
+from fx2onnx.pipeline.quantization.calls import StoredCall
 from fx2onnx.pipeline.quantization.segments import SegmentedRun
 from fx2onnx.pipeline.quantization.spool import Spool, Stored
+from fx2onnx.serialization.samples import spread
 
 T = TypeVar("T")
 # Builds the export anew, as far as the quantization pass.
@@ -54,7 +55,7 @@ class GraphCalibrator:
         model = legalized(g)
         originals = dict(zip(model.graph.outputs, distinct, strict=True))
         results = SegmentedRun(
-            model, spaced(self._calls, most_calls or len(self._calls)), list(originals)
+            model, spread(self._calls, most_calls or len(self._calls)), list(originals)
         ).by_value()
         for output, stored in progress.track(results, len(originals), step):
             yield originals[output], _Tensors(stored)

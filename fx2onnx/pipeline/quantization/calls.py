@@ -41,12 +41,6 @@ class Calls:
         return counted(len(self.measured), "held-out call" if self.are_held_out else "example")
 
 
-def spaced(calls: Sequence[StoredCall], most: int) -> list[StoredCall]:
-    """At most so many of the calls, evenly spaced."""
-    count = min(most, len(calls))
-    return [calls[index * len(calls) // count] for index in range(count)]
-
-
 def check_calibration(calibration: object, is_quantized: bool) -> None:
     """Raises at once for `calibration` that is of no use, is empty, or cannot be a collection of calls."""
     if calibration is None:

@@ -16,12 +16,13 @@ from fx2onnx.passes.quantization.scheme import Scheme
 from fx2onnx.passes.rewriter.driver import emit_like, emitting_before, replace_node
 from fx2onnx.pipeline.quantization import progress
 from fx2onnx.pipeline.quantization.activations import legalized
-from fx2onnx.pipeline.quantization.calls import StoredCall, spaced
+from fx2onnx.pipeline.quantization.calls import StoredCall
 from fx2onnx.pipeline.quantization.metrics import KL_DIVERGENCE, Metric
 from fx2onnx.pipeline.quantization.segments import SegmentedRun, cannot_load, cannot_run
 from fx2onnx.pipeline.quantization.spool import Spool, Stored
 from fx2onnx.runtime.session import Session, start_session
 from fx2onnx.runtime.stopwatch import Stopwatch
+from fx2onnx.serialization.samples import spread
 
 _MOST_TIMED_RUNS, _SECONDS_OF_TIMING = 9, 1.0
 _MOST_BYTES_OF_A_SMALL_GRAPH = 4 << 20
@@ -76,7 +77,7 @@ class Judge:
         Each layer gets a switch. Runs that differ in a switch share all the work before it.
         """
         count = _WEIGHT_BYTES_READ // max(1, len(formats) * sum(layer.float_bytes for layer in formats))
-        chosen = spaced(calls, min(max(count, 1), _MOST_CALLS_PER_LAYER))
+        chosen = spread(calls, min(max(count, 1), _MOST_CALLS_PER_LAYER))
         with g.active():
             for layer, name in formats.items():
                 _add_switch(g, scheme, layer.refreshed(), name)

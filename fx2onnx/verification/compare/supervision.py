@@ -1,16 +1,15 @@
 """Keeps an eager run from going on for ever, and from advancing any random generator."""
 
 import math
-import pickle
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from fx2onnx.capture.environment.eager import forked_python_generators
 
 _SPARSE_MAKERS = (torch.sparse_coo_tensor, torch.sparse_csr_tensor)
 
@@ -46,7 +45,7 @@ class Supervisor(TorchFunctionMode):
     def running(self) -> Iterator[None]:
         """Supervises the enclosed code, and restores every random generator afterwards."""
         gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-        with _forked_python_generators(), torch.random.fork_rng(devices=gpus):
+        with forked_python_generators(), torch.random.fork_rng(devices=gpus):
             before = _torch_state(gpus)
             try:
                 with self, self._operators:
@@ -72,18 +71,6 @@ class Supervisor(TorchFunctionMode):
             if func in _SPARSE_MAKERS:  # torch's kernels corrupt memory if a generated index is out of range
                 kwargs = kwargs | {"check_invariants": True}
         return func(*args, **kwargs)
-
-
-@contextmanager
-def _forked_python_generators() -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
-    try:
-        yield
-    finally:
-        if random.getstate() != of_python:
-            random.setstate(of_python)
-        if pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(of_numpy):
-            np.random.set_state(of_numpy)
 
 
 def _torch_state(gpus: list[int]) -> torch.Tensor:

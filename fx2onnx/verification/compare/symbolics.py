@@ -12,12 +12,12 @@ import onnx_ir as ir
 import torch
 
 from fx2onnx.builder.fragments import Fragment
+from fx2onnx.capture.environment.eager import untraced
 from fx2onnx.core.dtypes import onnx_dtype
 from fx2onnx.core.fx_graph import with_inner_nodes
 from fx2onnx.core.onnx_graph import sources_of
 from fx2onnx.core.primitives import Primitive
 from fx2onnx.core.pytree import flattened
-from fx2onnx.extensions.symbolics.probe_run import untraced
 from fx2onnx.extensions.symbolics.recording import record_function
 from fx2onnx.extensions.symbolics.sources import Application, intercepting_functions
 from fx2onnx.extensions.symbolics.values import JitTensorType

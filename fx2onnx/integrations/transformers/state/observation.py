@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from fx2onnx.core.pytree import Path, leaves, map_leaves
+from fx2onnx.capture.environment.eager import copied
+from fx2onnx.core.pytree import Path, leaves
 from fx2onnx.integrations.transformers.state.branchless import (
     CannotCarry,
     of_new_tokens,
@@ -46,7 +47,7 @@ def observe(
     template = with_whole_past(state)
 
     def continued(inputs: Tensors) -> Any:
-        state = map_leaves(lambda _, leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, template)
+        state = copied(template)
         with lent_to_modules(model, state, attributes):
             model(**inputs, **{parameter: state}, use_cache=True)
         return state
