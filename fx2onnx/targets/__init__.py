@@ -4,15 +4,19 @@ from dataclasses import replace
 
 from fx2onnx.core.errors import InputError
 from fx2onnx.targets.onnxruntime import ONNXRUNTIME, PORTABLE
+from fx2onnx.targets.openvino import OPENVINO
 from fx2onnx.targets.target import OPSETS, Target
+from fx2onnx.targets.tensorrt import TENSORRT
+from fx2onnx.targets.tract import TRACT
+from fx2onnx.targets.web import WEB
 
 __all__ = ["OPSETS", "PORTABLE", "TARGETS", "Target", "target_named"]
 
-TARGETS = {target.name: target for target in (PORTABLE, ONNXRUNTIME)}
+TARGETS = {target.name: target for target in (PORTABLE, ONNXRUNTIME, OPENVINO, TENSORRT, WEB, TRACT)}
 
 
 def target_named(name: str, native_dtypes: bool = False) -> Target:
     """The target that the options `target` and `native_dtypes` ask for."""
     if not isinstance(name, (str, Target)) or name not in TARGETS:
-        raise InputError(f"There is no target {name!r}. Use {' or '.join(map(repr, TARGETS))}.")
+        raise InputError(f"There is no target {name!r}. Use one of {', '.join(map(repr, TARGETS))}.")
     return replace(TARGETS[name], native_dtypes=native_dtypes)

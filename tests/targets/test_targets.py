@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import onnx_ir as ir
 import pytest
+import torch
 
+import fx2onnx
 from fx2onnx.builder import Builder, DType, Type, empty_model
-from fx2onnx.core.errors import InputError
+from fx2onnx.core.errors import InputError, UnsupportedError
 from fx2onnx.core.onnx_schemas import schema_of
 from fx2onnx.passes.fusions import FUSION_NAMES
 from fx2onnx.targets import OPSETS, PORTABLE, TARGETS, target_named
@@ -12,7 +16,7 @@ from fx2onnx.targets.kernels import parse_kernels
 def test_a_target_is_found_by_its_name_and_equals_it():
     assert target_named("onnxruntime") == "onnxruntime"
     assert target_named("portable") == PORTABLE != target_named("portable", native_dtypes=True)
-    with pytest.raises(InputError, match=r"no target 'tpu'\. Use 'portable' or"):
+    with pytest.raises(InputError, match=r"no target 'tpu'\. Use one of 'portable', "):
         target_named("tpu")
 
 
@@ -72,3 +76,24 @@ def test_support_depends_on_the_opset_the_kernels_and_the_dtype(op_type, dtype, 
 
 def test_a_feature_needs_the_version_that_added_it():
     assert [Builder(empty_model(n)).supports("Resize", version=18) for n in (17, 18)] == [False, True]
+
+
+def test_a_target_lacks_what_it_does_not_list_and_what_it_rules_out():
+    target = replace(
+        PORTABLE, operators=frozenset({"Add", "Resize"}), unsupported=frozenset({"Resize.cubic"})
+    )
+    names = ["Add", "Resize", "Resize.cubic", "Resize.linear", "Mul"]
+    assert [name for name in names if target.lacks(name)] == ["Resize.cubic", "Mul"]
+
+
+def test_an_operator_that_the_target_lacks_is_refused_at_its_line(monkeypatch):
+    monkeypatch.setitem(TARGETS, "portable", replace(PORTABLE, operators=frozenset({"Relu"})))
+    with pytest.raises(UnsupportedError, match=r"(?s)cannot run Sin.*x\.relu\(\)\.sin\(\)"):
+        fx2onnx.export(lambda x: x.relu().sin(), (torch.ones(2),))
+
+
+def test_a_dtype_may_be_ruled_out_for_one_operator_or_for_all():
+    lacking = {"*": frozenset({DType.DOUBLE}), "Add": frozenset({DType.INT32})}
+    target, dtypes = replace(PORTABLE, unsupported_dtypes=lacking), (DType.FLOAT, DType.DOUBLE, DType.INT32)
+    assert [d for d in dtypes if target.supports(schema_of("Add", 20), d)] == [DType.FLOAT]
+    assert [d for d in dtypes if target.supports(schema_of("Mul", 20), d)] == [DType.FLOAT, DType.INT32]

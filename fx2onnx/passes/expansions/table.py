@@ -32,7 +32,7 @@ EXPANSIONS: list[Expansion] = []
 
 
 def expands(
-    *op_types: str, since: int, feature: str = "", when: Callable[[ir.Node], object] = lambda node: True
+    *op_types: str, since: int = 1, feature: str = "", when: Callable[[ir.Node], object] = lambda node: True
 ) -> Callable[[Rule], Rule]:
     """A decorator that adds an expansion: of the operators, or of a feature that a node uses `when` true.
 
@@ -46,11 +46,16 @@ def expands(
     return register
 
 
+def limit(*op_types: str, feature: str, when: Callable[[ir.Node], object]) -> None:
+    """Names a feature that has no expansion, so that an export for a target which lacks it is refused."""
+    expands(*op_types, feature=feature, when=when)(lambda g, node: None)
+
+
 def unsupported_nodes(g: Builder) -> Iterator[tuple[ir.Node, Expansion]]:
     """Each node that the opset or the target does not support, and why. What replaces one is visited too."""
     needed: dict[str, list[Expansion]] = {}
     for expansion in EXPANSIONS:
-        if g.opset < expansion.since or expansion.name in g.target.unsupported:
+        if g.opset < expansion.since or g.target.lacks(expansion.name):
             needed.setdefault(expansion.op_type, []).append(expansion)
     waiting = nodes_of(g.model.graph)[::-1] if needed else []
     while waiting:

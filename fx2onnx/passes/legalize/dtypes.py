@@ -82,7 +82,7 @@ def legalize_dtypes(g: Builder) -> None:
     _cleanup(g)
     g.warnings += unrunnable.values()
     if losses:
-        lacking = "ONNX" if target.native_dtypes else target.kernels.runtime
+        lacking = "ONNX" if target.native_dtypes else target.runtime
         what = f"Precision is lost where {lacking} lacks a dtype: {', '.join(losses)}"
         remedy = "Check that the result is close enough, or compute that part in a narrower dtype yourself."
         g.warnings.append(Problem(what, next(iter(losses.values())), remedy, WarningKind.PRECISION))
@@ -123,9 +123,7 @@ def _plan(
         itertools.product(*choices), key=lambda choice: sum(not exact for _, exact in choice)
     ):
         dtypes = {name: dtype for (name, _), (dtype, _) in zip(given, choice)}
-        if target.native_dtypes or (
-            failing.isdisjoint(dtypes.values()) and target.kernels.runs(schema, dtypes)
-        ):
+        if target.native_dtypes or (failing.isdisjoint(dtypes.values()) and target.runs(schema, dtypes)):
             lost = [(old, new) for (_, old), (new, exact) in zip(given, choice) if not exact]
             return _Plan(
                 dtypes, f"{_names(lost[0][0])} {op_type} runs in {_names(lost[0][1])}" if lost else ""

@@ -19,7 +19,10 @@ from fx2onnx.passes.legalize.dtypes import LEFT_ALONE
 def legalize_opset(g: Builder) -> None:
     """Expands what the opset or the target lacks, and respells the rest. Refuses what is left over."""
     apply_expansions(g)
-    problems = {node: _lacking(g, node, e.since) for node, e in unsupported_nodes(g)}
+    problems = {node: _lacking(g, node, e.since, e.feature) for node, e in unsupported_nodes(g)}
+    for node in nodes_of(g.model.graph) if g.target.operators or g.target.unsupported else ():
+        if not node.domain and g.target.lacks(node.op_type) and is_live(node):
+            problems.setdefault(node, _lacking(g, node))
     if g.opset < g.spelling:
         for node in nodes_of(g.model.graph):
             if node.domain or not is_live(node) or node in problems:
@@ -88,9 +91,14 @@ def _described(node: ir.Node) -> str:
     return f"{node.op_type} in bfloat16" if DType.BFLOAT16 in _dtypes_of(node) else f"This {node.op_type}"
 
 
-def _lacking(g: Builder, node: ir.Node, since: int) -> Problem:
-    what, location = _described(node), origin_of(node).location
-    if g.opset < since:
-        what = f"{what} needs opset {since}, and cannot be expressed at opset {g.opset}"
+def _lacking(g: Builder, node: ir.Node, since: int = 1, feature: str = "") -> Problem:
+    location, target = origin_of(node).location, g.target
+    if g.opset < since <= target.opsets[-1]:
+        what = f"{_described(node)} needs opset {since}, and cannot be expressed at opset {g.opset}"
         return Problem(what, location, f"Pass opset_version={since}.")
-    return Problem(f"{what} cannot be expressed for the target {g.target}", location, "Use another target.")
+    what = f"{node.op_type} ({feature.replace('_', ' ')})" if feature else node.op_type
+    return Problem(
+        f"{target.runtime} cannot run {what}, and the graph cannot do without it here",
+        location,
+        f"Compute this step another way, or use another target than {target.name!r}.",
+    )
