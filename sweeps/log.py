@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from fx2onnx.runtime.target_session import RUNTIMES
+from fx2onnx.targets import TARGETS
 from sweeps.isolation import SECONDS_ALLOWED, judge_in_forks
 from sweeps.outcomes import Outcome, Verdict
 
@@ -20,6 +22,27 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
     add("--opset", type=int)
     add("--log", type=Path, metavar="FILE", help="append each outcome to this file, and skip cases it holds")
     add("--retry", action="store_true", help="run again the cases that the log shows as failed")
+    add(
+        "--only",
+        nargs="+",
+        choices=[verdict.name.lower() for verdict in Verdict],
+        help="run again the cases that the log shows with these verdicts, and no case that it lacks",
+    )
+
+
+def add_target_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", choices=TARGETS, default="portable", help="what the files are exported for")
+    add("--runtime", choices=["onnxruntime", *RUNTIMES], help="where they run, if not in the target's own")
+    add("--every", type=positive, default=1, metavar="N", help="only every Nth operator or architecture")
+
+
+def target_settings(options: argparse.Namespace) -> dict[str, str]:
+    """The `target` that the options ask for, and the `runtime` unless it is ONNX Runtime."""
+    runtime = options.runtime or options.target
+    if runtime in RUNTIMES and not RUNTIMES[runtime].is_installed:
+        raise SystemExit(f"Install {RUNTIMES[runtime].package}, or pass --runtime onnxruntime.")
+    return {"target": options.target} | ({"runtime": runtime} if runtime in RUNTIMES else {})
 
 
 def positive(text: str) -> int:
@@ -41,9 +64,9 @@ def outcomes_of(
     remaining = []
     for case in cases:
         verdict, detail = logged.get(str(case), (None, ""))
-        if verdict is None or (options.retry and verdict not in (Verdict.PASS, Verdict.NO_SAMPLES)):
+        if _is_due(verdict, options):
             remaining.append(case)
-        else:
+        elif verdict is not None:
             yield Outcome(case, verdict, detail)
     judge = functools.partial(judge, **settings)
     for outcome in judge_in_forks(judge, remaining, options.jobs, cases_per_fork, seconds):
@@ -52,6 +75,12 @@ def outcomes_of(
             with options.log.open("a", encoding="utf-8") as log:
                 print(json.dumps(record), file=log)
         yield outcome
+
+
+def _is_due(logged: Verdict | None, options: argparse.Namespace) -> bool:
+    if options.only:
+        return logged is not None and logged.name.lower() in options.only
+    return logged is None or (options.retry and logged not in (Verdict.PASS, Verdict.NO_SAMPLES))
 
 
 def _read(path: Path, settings: dict[str, Any]) -> dict[str, tuple[Verdict, str]]:

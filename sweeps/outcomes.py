@@ -16,7 +16,7 @@ class Verdict(enum.StrEnum):
     REFUSED = "refused"  # with an ExportError
     BROKEN = "broken"  # the export, the checker or the runtime failed in any other way
     WRONG = "WRONG"
-    # Only the sweep of programs tells these apart.
+    # Only the sweep of programs, and sweeps in a target's own runtime, tell these apart.
     WARNED = "warned"  # differs or fails, after an ExportWarning
     FAILS = "fails"  # at run time, with no warning, on an input that eager accepts
     LEAKS = "leaks"  # the export changed the program's state
@@ -38,13 +38,33 @@ class Outcome:
         return cls(case, verdict, brief(f"{problem.what[:150]} {place}: {problem.remedy}"))
 
 
-TALLY_HEADER = ["Pass", "Refused", "Fail otherwise", "Wrong", "Share that pass"]
+Columns = dict[Verdict, str]
+
+COLUMNS: Columns = {
+    Verdict.PASS: "Pass",
+    Verdict.REFUSED: "Refused",
+    Verdict.BROKEN: "Fail otherwise",
+    Verdict.WRONG: "Wrong",
+}
+TARGET_COLUMNS: Columns = {
+    Verdict.PASS: "Pass",
+    Verdict.REFUSED: "Refused at export",
+    Verdict.WARNED: "Warned",
+    Verdict.FAILS: "Fail untold in the runtime",
+    Verdict.BROKEN: "Fail otherwise",
+    Verdict.WRONG: "Wrong",
+}
+UNTOLD = (Verdict.FAILS, Verdict.BROKEN, Verdict.WRONG)  # of which the export gave the user no word
 
 
-def tally(outcomes: Iterable[Outcome]) -> list[object]:
-    """How many were judged, then the columns of `TALLY_HEADER`. Empty if none was."""
+def tally_header(columns: Columns) -> list[str]:
+    return [*columns.values(), "Share that pass"]
+
+
+def tally(outcomes: Iterable[Outcome], columns: Columns) -> list[object]:
+    """How many were judged, then the columns of `tally_header`. Empty if none was."""
     counts = Counter(outcome.verdict for outcome in outcomes)
-    row = [counts[verdict] for verdict in (Verdict.PASS, Verdict.REFUSED, Verdict.BROKEN, Verdict.WRONG)]
+    row = [counts[verdict] for verdict in columns]
     return [sum(row), *row, f"{row[0] / sum(row):.1%}"] if any(row) else []
 
 

@@ -106,7 +106,7 @@ class Session:
         values = _as_tensors(feeds, self._inputs)
         if self._has_sequences:
             given = {name: _to_numpy(value) for name, value in values.items()}
-            run, convert = self.session.run, _from_numpy
+            run, convert = self.session.run, from_numpy
         else:
             given = {name: _to_ort(ort, tensor) for name, tensor in values.items()}
             run, convert = self.session.run_with_ort_values, from_ort
@@ -153,10 +153,9 @@ def run_reference(model: ir.Model, feeds: Mapping[str, Any]) -> list[Any]:
     """The outputs as `Session.run` gives them, from ONNX's reference evaluator."""
     from onnx.reference import ReferenceEvaluator
 
-    values = _as_tensors(feeds, {value.name: value for value in model.graph.inputs})
-    arrays = dict.fromkeys(feeds) | {name: _to_numpy(value) for name, value in values.items()}
+    arrays = dict.fromkeys(feeds) | as_arrays(feeds, {value.name: value for value in model.graph.inputs})
     with np.errstate(all="ignore"):
-        return [_from_numpy(result) for result in ReferenceEvaluator(ir.to_proto(model)).run(None, arrays)]
+        return [from_numpy(result) for result in ReferenceEvaluator(ir.to_proto(model)).run(None, arrays)]
 
 
 def from_ort(value: Any) -> torch.Tensor:
@@ -166,6 +165,11 @@ def from_ort(value: Any) -> torch.Tensor:
         return torch.empty(value.shape(), dtype=dtype)
     tensor = torch.from_dlpack(value._ortvalue.to_dlpack())
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def as_arrays(feeds: Mapping[str, Any], inputs: Mapping[Any, ir.Value]) -> dict[str, Any]:
+    """The feeds that are not None, as NumPy arrays or lists of them."""
+    return {name: _to_numpy(value) for name, value in _as_tensors(feeds, inputs).items()}
 
 
 def _as_tensors(feeds: Mapping[str, Any], inputs: Mapping[Any, ir.Value]) -> dict[str, Any]:
@@ -187,9 +191,10 @@ def _to_numpy(value: Any) -> Any:
     return [_to_numpy(item) for item in value] if isinstance(value, list) else TorchTensor(value).numpy()
 
 
-def _from_numpy(value: Any) -> Any:
+def from_numpy(value: Any) -> Any:
+    """An array as a torch tensor, or a list of arrays as a list of tensors."""
     if isinstance(value, list):
-        return [_from_numpy(item) for item in value]
+        return [from_numpy(item) for item in value]
     array = np.array(value, order="C")  # a copy, since it may be a weight's own memory
     dtype = to_torch_dtype(ir.DataType.from_numpy(array.dtype))
     return torch.from_numpy(array.view(f"u{array.itemsize}") if _numpy_lacks(dtype) else array).view(dtype)

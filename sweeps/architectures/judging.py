@@ -1,18 +1,16 @@
 """Gives one architecture its verdict."""
 
 import importlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import onnx
 import torch
 
-import fx2onnx
 from fx2onnx.core.errors import brief
 from fx2onnx.core.pytree import leaves
 from sweeps.architectures.subject import Subject
 from sweeps.outcomes import Outcome, Verdict
+from sweeps.running import Answers, outcome_of
 
 LIBRARIES = ("torchvision", "timm", "transformers", "diffusers")
 _TOLERANCE = 2e-3  # of each value, plus as much of the output's mean size
@@ -37,22 +35,22 @@ def judge(name: str, **options: Any) -> Outcome:
             ]
     except Exception as error:
         return Outcome(name, Verdict.NO_SAMPLES, brief(f"it fails in eager: {error!r}"))
-    try:
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("always", fx2onnx.ExportWarning)
-            program = fx2onnx.export(
-                subject.model, subject.calls[0], dynamic_shapes=subject.dynamic_shapes, **options
-            )
-        onnx.checker.check_model(program.model_proto, full_check=True)
-        answers = [program(*call) for call in subject.calls]
-    except Exception as error:
-        return Outcome.of_error(name, error)
+    return outcome_of(
+        name,
+        subject.model,
+        lambda: subject.calls,
+        lambda _, answers: _first_difference(answers, expected),
+        dynamic_shapes=subject.dynamic_shapes,
+        **options,
+    )
+
+
+def _first_difference(answers: Answers, expected: Answers) -> str:
     for which, (results, wanted) in enumerate(zip(answers, expected)):
         try:
             for actual, want in zip(results[: len(wanted)], wanted, strict=True):
                 scale = want[want.isfinite()].abs().mean().nan_to_num() if want.is_floating_point() else 0
                 torch.testing.assert_close(actual, want, rtol=_TOLERANCE, atol=_TOLERANCE * float(scale))
         except (AssertionError, ValueError) as error:
-            return Outcome(name, Verdict.WRONG, brief(f"call {which}: {error}"))
-    limits = [w.message for w in warned if w.category is fx2onnx.ExportWarning]
-    return Outcome(name, Verdict.PASS, brief(limits[0]) if limits else "")
+            return f"call {which}: {error}"
+    return ""

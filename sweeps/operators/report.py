@@ -8,16 +8,18 @@ from itertools import product
 
 from sweeps.operators.cases import DTYPES, SIZES, Case, all_cases
 from sweeps.operators.expectations import Expectations
-from sweeps.outcomes import TALLY_HEADER, Outcome, Verdict, table, tally
+from sweeps.outcomes import COLUMNS, Columns, Outcome, Verdict, table, tally, tally_header
+
+
+def shares(outcomes: Sequence[Outcome], columns: Columns) -> str:
+    rows = []
+    for dtype, sizes in product(DTYPES, SIZES):
+        if row := tally((o for o in outcomes if (o.case.dtype, o.case.sizes) == (dtype, sizes)), columns):
+            rows.append([dtype, sizes, *row])
+    return table(["dtype", "Sizes", "Operators", *tally_header(columns)], rows)
 
 
 def summary(outcomes: Sequence[Outcome], expectations: Expectations) -> str:
-    rows = []
-    for dtype, sizes in product(DTYPES, SIZES):
-        if row := tally(o for o in outcomes if (o.case.dtype, o.case.sizes) == (dtype, sizes)):
-            rows.append([dtype, sizes, *row])
-    header = ["dtype", "Sizes", "Operators", *TALLY_HEADER]
-
     failed = defaultdict(set)
     for outcome in outcomes:
         entry = expectations.failure_of(outcome.case)
@@ -25,7 +27,7 @@ def summary(outcomes: Sequence[Outcome], expectations: Expectations) -> str:
             only = [*entry.dtypes] * (entry.dtypes != DTYPES) + [*entry.sizes] * (entry.sizes != SIZES)
             failed[", ".join(only) or "all", entry.reason].add(f"`{outcome.case.operator}`")
     reasons = [[", ".join(sorted(names)), *why] for why, names in sorted(failed.items())]
-    tables = table(header, rows), table(["Operators", "Cases", "Why they fail"], reasons)
+    tables = shares(outcomes, COLUMNS), table(["Operators", "Cases", "Why they fail"], reasons)
     return "\n\n".join(tables if reasons else tables[:1])
 
 
