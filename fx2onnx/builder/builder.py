@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from fx2onnx.builder.checks import after_checks, cost_of_checking, zero_or_failure
 from fx2onnx.builder.emitter import Emitter, Origin
-from fx2onnx.builder.metadata import CHECK
 from fx2onnx.builder.values import Operand, Type, Value, outputs_of
 from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Problem
@@ -171,7 +171,7 @@ class Builder(Emitter):
             results = body()
             has_checks.append(bool(self._checks))
             # Checks get an output of their own, so that they hold whichever of the others are used.
-            return [*results, self._sum_of_checks(self.constant([0]))]
+            return [*results, self._sum_of_checks()]
 
         branches = [self.subgraph([], partial(with_checks, body)) for body in (if_true, if_false)]
         if not any(has_checks):
@@ -217,33 +217,23 @@ class Builder(Emitter):
     def check(self, condition: bool | Symbolic | Value, message: str) -> None:
         """Makes the run fail with this message unless the one-element condition holds."""
         if condition is not True:
-            violation = True if condition is False else ~condition
-            self._checks.append(self.sizes.zero_or_failure(self.value(violation), message))
+            self._checks.append(zero_or_failure(self, self.value(condition, DType.BOOL), message))
 
     def set_outputs(self, values: Sequence[Value]) -> None:
         """Ends the open graph. Each output becomes a value of its own, made in this graph."""
+        tensors = [value for value in values if value.typed.container is None]
+        carrier = min(tensors, key=cost_of_checking, default=None) if self._checks else None
         for value in values:
-            if self._checks and value.typed.container is None:
-                value = self._after_checks(value)
+            if self._checks and value is carrier:
+                value = after_checks(self, value, self._sum_of_checks())
             producer = value.producer()
             if producer is None or producer.graph is not self.graph or value.is_graph_output():
                 value = self.Identity(value, outputs=value.typed)
             self.graph.outputs.append(value)
 
-    def _after_checks(self, x: Value) -> Value:
-        """The same data, made to depend on the pending checks so that no runtime can drop them."""
-        if x.rank:
-            shape = self._sum_of_checks(self.Shape(x))
-        else:  # before 1.27, ONNX Runtime takes adding an empty constant for adding 0
-            shape = self.Max(self.Shape(x), self._sum_of_checks(self._checks.pop()))
-        checked = self.Reshape(x, shape, allowzero=1, outputs=x.typed)
-        CHECK.set(checked.producer(), "")
-        return checked
-
-    def _sum_of_checks(self, total: Value) -> Value:
-        while self._checks:
-            total = self.Add(total, self._checks.pop())
-        return total
+    def _sum_of_checks(self) -> Value:
+        checks, self._checks = self._checks, []
+        return reduce(self.Add, checks) if checks else self.constant(0)
 
     def _join_types(self, a: Type, b: Type) -> Type:
         """The type that covers both: a size on which they differ becomes unknown."""

@@ -33,7 +33,8 @@ class MetaKey(str, Generic[T]):
         return owner.meta.setdefault(self, default)
 
 
-# On a node that carries a run-time check: its message, if any. No pass may rewrite or look through the node.
+# On a node that carries a run-time check: its message, or "" if it only makes an output wait for checks.
+# No optimization may rewrite or look through the node.
 CHECK = MetaKey[str]("check")
 # On a weight, or on an input that replaces one: the name that it is to be stored under.
 WEIGHT_NAME = MetaKey[str]("name")

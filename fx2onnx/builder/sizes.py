@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import sympy
 
 from fx2onnx.builder.arithmetic import Arithmetic
-from fx2onnx.builder.metadata import CHECK, MetaKey
+from fx2onnx.builder.checks import zero_or_failure
+from fx2onnx.builder.metadata import MetaKey
 from fx2onnx.builder.values import Type, Value
 from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Refusal
@@ -82,15 +83,6 @@ class Sizes:
             self._computed[key] = vector
         return self._computed[key]
 
-    def zero_or_failure(self, violation: Value, message: str) -> Value:
-        """[0] where the one-element `violation` is zero or false. Elsewhere the run fails with `message`."""
-        g = self._g
-        zero = g.Gather(
-            [0], g.cast(violation if violation.rank else g.Unsqueeze(violation, [0]), DType.INT64)
-        )
-        CHECK.set(zero.producer(), message)
-        return zero
-
     def _part(self, item: Any) -> Value:
         if isinstance(item, Symbolic):
             item = self._of_rank(1, item)
@@ -161,7 +153,6 @@ class Sizes:
         if len(sizes) == 1:
             return sizes[0]
         # The trace took them for equal, but eager might broadcast a 1 among them.
-        spread = g.Abs(g.Sub(*sizes)) if len(sizes) == 2 else g.Sub(g.Max(*sizes), g.Min(*sizes))
-        size = g.Gather(self._part(sizes[0]), spread)
-        CHECK.set(size.producer(), f"all inputs must agree on {label(symbol)}")
-        return size
+        first, last = sizes if len(sizes) == 2 else (g.Min(*sizes), g.Max(*sizes))
+        zero = zero_or_failure(g, g.Equal(first, last), f"all inputs must agree on {label(symbol)}")
+        return g.Add(self._part(sizes[0]), zero)

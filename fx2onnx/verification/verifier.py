@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from fx2onnx.builder.sizes import CHECK
+from fx2onnx.builder.metadata import CHECK
 from fx2onnx.capture.environment import interrupts
 from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.errors import Problem, VerificationError, WarningKind

@@ -12,7 +12,7 @@ from fx2onnx.core.errors import Location, Problem, UnsupportedError, WarningKind
 from fx2onnx.core.onnx_graph import attributes_of, nodes_of
 from fx2onnx.core.onnx_schemas import Schema, schema_of
 from fx2onnx.passes.rewriter.driver import Rules, emitting_before, replace_node
-from fx2onnx.passes.rewriter.matching import first_input, holds_exactly, is_rewritable
+from fx2onnx.passes.rewriter.matching import first_input, holds_exactly
 from fx2onnx.passes.simplify.elementwise import merge_casts
 from fx2onnx.targets import Target
 
@@ -61,7 +61,7 @@ def legalize_dtypes(g: Builder) -> None:
     problems: dict[str, Problem] = {}
     unrunnable: dict[str, Problem] = {}
     for node in nodes_of(model.graph):
-        if node.op_type in LEFT_ALONE or not is_rewritable(node):
+        if node.op_type in LEFT_ALONE or node.domain:
             continue
         schema = schema_of(node.op_type, g.opset)
         if not target.native_dtypes and (opset := target.kernels.last_runnable_opset(schema)):
