@@ -50,12 +50,11 @@ def _transform(
     """The last axis of x holds one part or two. The sums are divided by `sqrt(length) ** normalization`."""
     length, dtype = x.dims[axis], x.dtype
     bins = length // 2 + 1 if onesided else length
-    if not isinstance(length, int):
-        x = g.cast(x, DType.DOUBLE)
-    elif length & (length - 1):
-        if length * int(x.dims[-1]) * int(bins) * 2 <= _MOST_MATRIX_ELEMENTS:
+    if not isinstance(length, int) or length & (length - 1):
+        if isinstance(length, int) and length * int(x.dims[-1]) * int(bins) * 2 <= _MOST_MATRIX_ELEMENTS:
             return _multiply(g, x, axis, _basis(length, int(bins), inverse) / length ** (normalization / 2))
-        x = g.cast(x, DType.DOUBLE)
+        if g.supports("DFT"):  # its expansion is accurate as it is
+            x = g.cast(x, DType.DOUBLE)
 
     typed = Type(x.dtype, (*x.dims[:axis], bins, *x.dims[axis + 1 : -1], 2))
     z = g.DFT(x, None, axis, inverse=inverse, onesided=onesided, outputs=typed)

@@ -8,6 +8,7 @@ from fx2onnx.builder.fragments import inline_opaque_subgraphs
 from fx2onnx.passes.expansions import apply_expansions
 from fx2onnx.passes.fusions import apply_fusions
 from fx2onnx.passes.legalize.dtypes import legalize_dtypes
+from fx2onnx.passes.legalize.lists import pack_lists
 from fx2onnx.passes.legalize.opsets import legalize_opset
 from fx2onnx.passes.quantization import given_blocks
 from fx2onnx.passes.rewriter.driver import Rules
@@ -75,4 +76,4 @@ def expand(g: Builder) -> None:
 # In the order in which they run. The first make the graph smaller and faster, and `optimize=False` skips
 # them. The second make it a graph that the standard and the target accept.
 OPTIMIZATIONS: tuple[Pass, ...] = (simplify, fuse, expand)
-LEGALIZATIONS: tuple[Pass, ...] = (legalize_opset, legalize_dtypes, inline_opaque_subgraphs)
+LEGALIZATIONS: tuple[Pass, ...] = (pack_lists, legalize_opset, legalize_dtypes, inline_opaque_subgraphs)

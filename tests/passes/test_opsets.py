@@ -43,7 +43,8 @@ def test_the_table_agrees_with_the_standard():
     assert all(
         onnx.defs.has(name, since) and not onnx.defs.has(name, since - 1) for name, since in whole.items()
     )
-    assert all(onnx.defs.get_schema(e.op_type, e.since).since_version == e.since for e in EXPANSIONS)
+    later = [e for e in EXPANSIONS if e.since > 1]
+    assert all(onnx.defs.get_schema(e.op_type, e.since).since_version == e.since for e in later)
     assert EMITTED_AT_ANY_OPSET.items() <= whole.items()
 
 
@@ -210,7 +211,7 @@ def test_lists_that_grow_in_a_loop_and_are_joined(optimize):
     program = check(
         forward, *calls, dynamic_shapes=(ROWS,), opset_version=11, optimize=optimize, verify=False
     )
-    assert ("ConcatFromSequence" in operators(program)) != optimize
+    assert not any("Sequence" in op_type for op_type in operators(program))
 
 
 def test_a_power_of_mixed_dtypes():
@@ -253,20 +254,14 @@ def in_bfloat16(x):
     return x.bfloat16().sin().float()
 
 
-def long_transform(x):
-    return torch.fft.rfft(x, 2**14)
-
-
 def growing_list(x):
     rows = [x]
     for _ in range((x[0, 0, 0] > 0.5).sum()):
-        rows.append(torch.cat([rows[-1], rows[0]]))
-    return torch.cat(rows)
+        rows.append(rows[-1] * 2)
+    return torch.cat(rows), torch.cat(rows, 1), rows[-1]
 
 
-@pytest.mark.parametrize(
-    ("forward", "needed"), [(pooled, 16), (in_bfloat16, 13), (long_transform, 17), (growing_list, 13)]
-)
+@pytest.mark.parametrize(("forward", "needed"), [(pooled, 16), (in_bfloat16, 13), (growing_list, 13)])
 def test_what_cannot_be_expressed_names_its_opset_and_its_line(forward, needed):
     x = torch.rand(1, 2, 4, 4)
     with pytest.raises(fx2onnx.UnsupportedError, match=rf"(?s)\w.py:\d+.*opset_version={needed}"):

@@ -97,7 +97,7 @@ def prune_loop(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
 
 @rules.rewrites("Loop")
 def stack_appended_list(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
-    """A list that gains one item per iteration, and is then stacked, becomes a scan output."""
+    """A list that gains one item per iteration, and is then joined, becomes a scan output."""
     found = next(
         filter(None, (_stacked_list(g, node, i) for i in range(len(node.inputs) - FIRST_CARRY_IN))), None
     )
@@ -123,16 +123,16 @@ def stack_appended_list(g: Builder, node: ir.Node) -> Sequence[Value | None] | N
 
 @rules.rewrites("ConcatFromSequence")
 def restack(g: Builder, node: ir.Node) -> Value | None:
-    """Replaces the stacking of a tensor that was just unbound by a move of its axis."""
+    """Replaces the joining of a tensor that was just unbound by a move of its axis."""
     split = produced_by(first_input(node), "SplitToSequence")
-    if (
-        split is None
-        or len(split.inputs) > 1
-        or attribute(split, "keepdims", 1)
-        or not attribute(node, "new_axis")
-    ):
+    if split is None or len(split.inputs) > 1 or attribute(split, "keepdims", 1):
         return None
-    return g.movedim(first_input(split), attribute(split, "axis", 0), attribute(node, "axis"))
+    axis = attribute(node, "axis") % result_of(node).rank
+    x = g.movedim(first_input(split), attribute(split, "axis", 0), axis)
+    if attribute(node, "new_axis"):
+        return x
+    g.sizes.observe(x)
+    return g.reshape(x, [*x.dims[:axis], x.dims[axis] * x.dims[axis + 1], *x.dims[axis + 2 :]])
 
 
 @rules.rewrites("ConcatFromSequence")
@@ -154,7 +154,7 @@ def append_to_known_list(g: Builder, node: ir.Node) -> Value | None:
     return g.SequenceConstruct(*inputs_of(known), item, outputs=result_of(node).typed)
 
 
-def appended_list(loop: ir.Node, index: int) -> tuple[Sequence[Value], Value] | None:
+def _appended_list(loop: ir.Node, index: int) -> tuple[Sequence[Value], Value] | None:
     """If this carry is a list that gains an item per iteration and is then joined: its start and item."""
     body, final = attribute(loop, "body"), outputs_of(loop)[index]
     start = produced_by(inputs_of(loop)[FIRST_CARRY_IN + index], "SequenceEmpty", "SequenceConstruct")
@@ -171,10 +171,12 @@ def appended_list(loop: ir.Node, index: int) -> tuple[Sequence[Value], Value] | 
 
 def _stacked_list(g: Builder, loop: ir.Node, index: int) -> tuple[int, Sequence[Value], Value] | None:
     """If this carry can be a scan output: its index, the items that it starts with, and the item appended."""
-    found = appended_list(loop, index)
-    if found is None or not all(attribute(join, "new_axis") for join in loop.outputs[index].consumers()):
+    if (found := _appended_list(loop, index)) is None:
         return None
     head, item = found
+    is_stacked = all(attribute(join, "new_axis") for join in loop.outputs[index].consumers())
+    if not is_stacked and any(value.dims != item.dims for value in head):
+        return None
     outside = {dim for value in inputs_of(loop) if value and not value.typed.container for dim in value.dims}
     is_invariant = known_from_inputs(g, (dim for dim in item.dims if dim not in outside))
     return (index, head, item) if is_invariant else None
