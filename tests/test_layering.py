@@ -48,6 +48,7 @@ LAYERS = [
     "passes/simplify",
     "passes/fusions",
     "passes/expansions",
+    "passes/workarounds",
     "passes/quantization",
     "passes/legalize",
     "passes",

@@ -4,6 +4,7 @@ import torch
 
 from fx2onnx.builder import Builder, DType, Value
 from fx2onnx.core.symbolic import Number, Symbolic
+from fx2onnx.lowering.numerics import widest_for
 from fx2onnx.lowering.registry import lowers
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -58,7 +59,7 @@ def arange(g: Builder, start: Number, end: Number, step: Number = 1, *, dtype: D
     if all(_is_integer(number) for number in (start, end, step)):
         return g.arange(start, end, step)  # type: ignore[arg-type]
     # Eager multiplies in the widest dtype of the kind, where ONNX's Range would add up rounding errors.
-    wide = DType.DOUBLE if g.result.dtype.is_floating_point() else DType.INT64
+    wide = widest_for(g, g.result.dtype)
     return g.cast(g.arange(0, g.result.dims[0]), wide) * g.value(step, wide) + g.value(start, wide)
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fx2onnx.builder import Builder, DType, Operand, Value
+from fx2onnx.builder import Builder, Operand, Value
 from fx2onnx.builder.scans import scan
-from fx2onnx.lowering.numerics import log_add_exp
+from fx2onnx.lowering.numerics import log_add_exp, widest_for
 from fx2onnx.lowering.registry import Promote, lowers
 
 aten = torch.ops.aten
@@ -21,7 +21,7 @@ def cumsum(g: Builder, x: Value, dim: int) -> Value:
 @lowers(aten.cumprod, promote=Promote.RESULT)
 def running_product(g: Builder, x: Value, dim: int) -> Value:
     """The running product, in float64 as in eager: part of a row may overflow float32 if no prefix does."""
-    wide = g.cast(x, DType.DOUBLE if x.dtype.is_floating_point() else DType.INT64)
+    wide = g.cast(x, widest_for(g, x.dtype))
     return scan(g, [wide], dim, lambda earlier, later: [earlier * later])[0]
 
 

@@ -10,4 +10,4 @@ aten = torch.ops.aten
 
 @lowers(aten.linalg_det)
 def det(g: Builder, a: Value) -> Value:
-    return g.Det(a)
+    return g.Det(a) if g.supports("Det") else NotImplemented

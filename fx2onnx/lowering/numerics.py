@@ -14,6 +14,13 @@ def computing_dtype(dtype: DType) -> DType:
     return DType.FLOAT if is_half(dtype) else dtype
 
 
+def widest_for(g: Builder, dtype: DType) -> DType:
+    """The widest dtype of the same kind. Float32 does not become a float64 that the target lacks."""
+    if not dtype.is_floating_point():
+        return DType.INT64
+    return DType.DOUBLE if g.supports("Mul", DType.DOUBLE) else computing_dtype(dtype)
+
+
 def precise(g: Builder, x: Value) -> Value:
     """`x` in the dtype that eager computes in."""
     return g.cast(x, computing_dtype(x.dtype))

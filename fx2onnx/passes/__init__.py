@@ -68,7 +68,7 @@ def fuse(g: Builder) -> None:
 
 def expand(g: Builder) -> None:
     """Spells out what the opset or the target lacks ahead of legalization, so that it is simplified too."""
-    if apply_expansions(g):
+    if apply_expansions(g, with_workarounds=False):
         _simplify_weights_too(g)
         eliminate_common_subexpressions(g)
 

@@ -31,6 +31,7 @@ class Target:
     unsupported: frozenset[str] = frozenset()
     # The dtypes that it does not compute in, by operator. Those under `EVERY_OPERATOR` hold for all.
     unsupported_dtypes: Mapping[str, frozenset[DType]] = field(default_factory=dict)
+    integer_bits: int = 64  # the most that it computes with, whatever the dtype
     domains: frozenset[str] = frozenset()  # of the operators beyond the standard that it may be given
     native_dtypes: bool = False  # whatever dtypes the standard allows are left to the runtime
 

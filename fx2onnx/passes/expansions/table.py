@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from fx2onnx.builder import Builder, Value, outputs_of
+from fx2onnx.builder import Builder, Value, origin_of, outputs_of
 from fx2onnx.builder.metadata import CHECK
 from fx2onnx.core.onnx_graph import nodes_of
 from fx2onnx.passes.rewriter.driver import Rule, emitting_before, replace_node
-from fx2onnx.passes.rewriter.matching import is_used
+from fx2onnx.passes.rewriter.matching import is_rewritable, is_used
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Expansion:
     since: int  # the first opset that has it
     is_used_by: Callable[[ir.Node], object]
     rule: Rule
+    is_workaround: bool = False
 
     @property
     def name(self) -> str:
@@ -51,11 +52,30 @@ def limit(*op_types: str, feature: str, when: Callable[[ir.Node], object]) -> No
     expands(*op_types, feature=feature, when=when)(lambda g, node: None)
 
 
-def unsupported_nodes(g: Builder) -> Iterator[tuple[ir.Node, Expansion]]:
+def works_around(
+    *op_types: str, feature: str, when: Callable[[ir.Node], object] = lambda node: True
+) -> Callable[[Rule], Rule]:
+    """A decorator that adds an expansion which may emit the operator again, with what sets it right.
+
+    It is not applied to its own nodes, and waits for legalization, after which no pass can undo it.
+    """
+
+    def register(rule: Rule) -> Rule:
+        def applies(node: ir.Node) -> object:
+            return is_rewritable(node) and rule.__name__ not in origin_of(node).passes and when(node)
+
+        EXPANSIONS.extend(Expansion(op_type, feature, 1, applies, rule, True) for op_type in op_types)
+        return rule
+
+    return register
+
+
+def unsupported_nodes(g: Builder, with_workarounds: bool = True) -> Iterator[tuple[ir.Node, Expansion]]:
     """Each node that the opset or the target does not support, and why. What replaces one is visited too."""
     needed: dict[str, list[Expansion]] = {}
     for expansion in EXPANSIONS:
-        if g.opset < expansion.since or g.target.lacks(expansion.name):
+        is_lacking = g.opset < expansion.since or g.target.lacks(expansion.name)
+        if is_lacking and (with_workarounds or not expansion.is_workaround):
             needed.setdefault(expansion.op_type, []).append(expansion)
     waiting = nodes_of(g.model.graph)[::-1] if needed else []
     while waiting:
@@ -68,10 +88,10 @@ def unsupported_nodes(g: Builder) -> Iterator[tuple[ir.Node, Expansion]]:
                 waiting += reversed(g.emitted)
 
 
-def apply_expansions(g: Builder) -> bool:
+def apply_expansions(g: Builder, with_workarounds: bool = True) -> bool:
     """Expands each unsupported node whose rule accepts it. Returns whether there was any."""
     has_expanded = False
-    for node, expansion in unsupported_nodes(g):
+    for node, expansion in unsupported_nodes(g, with_workarounds):
         with emitting_before(g, node):
             if (result := expansion.rule(g, node)) is None:
                 continue

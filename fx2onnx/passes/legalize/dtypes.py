@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of, origin_of, outputs_of
@@ -12,7 +13,7 @@ from fx2onnx.core.errors import Location, Problem, UnsupportedError, WarningKind
 from fx2onnx.core.onnx_graph import attributes_of, nodes_of
 from fx2onnx.core.onnx_schemas import Schema, schema_of
 from fx2onnx.passes.rewriter.driver import Rules, emitting_before, replace_node
-from fx2onnx.passes.rewriter.matching import first_input, holds_exactly
+from fx2onnx.passes.rewriter.matching import first_input, holds_exactly, result_of
 from fx2onnx.passes.simplify.elementwise import merge_casts
 from fx2onnx.targets import Target
 
@@ -39,6 +40,9 @@ _SIGN_BLIND = _MOVING | {"Add", "CumSum", "Einsum", "Equal", "MatMul", "Mul", "N
 _ACCUMULATING = frozenset(("Conv", "ConvTranspose", "Gemm"))
 # Discontinuous operators, which would turn a skipped rounding into a jump.
 _STEPPED = frozenset(("Ceil", "Floor", "Mod", "Round", "Sign"))
+# Operators that do not magnify a relative error, unless in a sum whose terms cancel.
+_SMOOTH = frozenset(("Add", "Div", "Log", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Squeeze", "Unsqueeze"))
+_MOST_STEPS_OF_A_FACTOR = 8
 
 _exact_spellings = Rules()
 # ONNX Runtime removes a needless pair of casts itself, and then fails if a subgraph reads the second.
@@ -69,14 +73,17 @@ def legalize_dtypes(g: Builder) -> None:
             remedy = f"Pass opset_version={opset}."
             unrunnable.setdefault(what, Problem(what, origin_of(node).location, remedy, WarningKind.RUNTIME))
         given = _dtypes_of(schema, node)
+        if target.integer_bits < 64 and _reads_wide_constant(node, target.integer_bits):
+            loss = f"int64 {node.op_type} runs in int{target.integer_bits}, which cannot hold its constant"
+            losses.setdefault(loss, origin_of(node).location)
         plan = _plan(schema, tuple(given.items()), target, target.kernels.failing_dtypes(node))
         if plan is None:
             what = f"{node.op_type} cannot be computed in {_names(*given.values())}"
             problems.setdefault(what, Problem(what, origin_of(node).location, "Cast to another dtype first."))
         elif plan.dtypes != given:
-            legalizer.legalize(node, schema, plan)
-            if plan.loss:
+            if plan.loss and not _ends_as_narrower_float(node):
                 losses.setdefault(plan.loss, origin_of(node).location)
+            legalizer.legalize(node, schema, plan)
     if problems:
         raise UnsupportedError.of(*problems.values())
     _cleanup(g)
@@ -93,6 +100,29 @@ def integer_relu_as_max(g: Builder, node: ir.Node) -> Value | None:
     """Spells a 64-bit integer Relu as Max: Relu has no kernel for it, and no float holds it."""
     x = first_input(node)
     return g.Max(x, 0) if x.dtype in (DType.INT64, DType.UINT64) else None
+
+
+def _reads_wide_constant(node: ir.Node, bits: int) -> bool:
+    """Whether the node has an integer constant of more bits, other than as a bound, which may saturate."""
+    if node.op_type in _ORDERING or node.op_type in ("NonMaxSuppression", "Slice"):
+        return False
+    constants = (
+        x.const_value for x in inputs_of(node) if x and x.dtype.is_integer() and x.dtype.bitwidth > bits
+    )
+    arrays = (tensor.numpy() for tensor in constants if tensor is not None)
+    half, saturated = 2 ** (bits - 1), (DType.INT64.min, DType.INT64.max)
+    return any((((array < -half) | (array >= half)) & ~np.isin(array, saturated)).any() for array in arrays)
+
+
+def _ends_as_narrower_float(node: ir.Node, steps: int = _MOST_STEPS_OF_A_FACTOR) -> bool:
+    """Whether the node computes one of Python's floats that only scales a narrower tensor, as `n ** -0.5`."""
+    result = result_of(node)
+    if node.op_type == "Cast" and result.dtype in (DType.FLOAT, *_HALVES):
+        return True
+    is_smooth = node.op_type in _SMOOTH and result.dtype == DType.DOUBLE and result.dims in ((), (1,))
+    if not is_smooth or result.is_graph_output() or not steps:
+        return False
+    return all(_ends_as_narrower_float(reader, steps - 1) for reader in result.consumers())
 
 
 def _dtypes_of(schema: Schema, node: ir.Node) -> dict[str, DType]:

@@ -11,6 +11,7 @@ from fx2onnx.builder.adapters import OLDEST_SPELLING, Call, NoOlderForm, adapt
 from fx2onnx.core.errors import Problem, UnsupportedError
 from fx2onnx.core.onnx_graph import attributes_of, nodes_of
 from fx2onnx.core.onnx_schemas import schema_of, takes_types
+from fx2onnx.passes import workarounds  # noqa: F401 - adds to the table of expansions
 from fx2onnx.passes.expansions import apply_expansions, unsupported_nodes
 from fx2onnx.passes.expansions.table import is_live
 from fx2onnx.passes.legalize.dtypes import LEFT_ALONE

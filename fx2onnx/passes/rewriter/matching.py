@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of, outputs_of
 from fx2onnx.builder.metadata import CHECK
-from fx2onnx.core.onnx_graph import nodes_inside
+from fx2onnx.core.onnx_graph import attribute, nodes_inside
 from fx2onnx.core.symbolic import Size, Symbolic
 
 # Each element of the result depends on one element of each input, after broadcasting.
@@ -29,6 +29,15 @@ _RANDOM = frozenset(
         "RandomUniformLike",
     )
 )
+_STEPPED = frozenset(("Ceil", "Floor", "Round"))
+# A whole number, or a half, is still one after these.
+_PASSING_ON = frozenset(
+    (
+        *("Abs", "Add", "Cast", "Clip", "Max", "Min", "Mul", "Neg", "Sub", "Where"),
+        *("Concat", "Expand", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+    )
+)
+_MOST_STEPS_FOLLOWED = 5
 _SIGNIFICANT_BITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT: 24, DType.DOUBLE: 53}
 
 
@@ -76,6 +85,25 @@ def result_of(node: ir.Node) -> Value:
 def integers(value: Value | None) -> list[int] | None:
     """The elements of a literal."""
     return None if value is None or value.literal is None else value.literal.ravel().tolist()
+
+
+def reduced_axes(node: ir.Node) -> list[int] | None:
+    """The axes of a Reduce operator in order, if they are known."""
+    rank = first_input(node).rank
+    axes = attribute(node, "axes", []) if operand(node, 1) is None else integers(operand(node, 1))
+    if axes is None or axes or attribute(node, "noop_with_empty_axes"):
+        return axes and sorted(axis % rank for axis in axes)
+    return list(range(rank))
+
+
+def is_soon_rounded(node: ir.Node, steps: int = _MOST_STEPS_FOLLOWED) -> bool:
+    """Whether the node's result is a float that is rounded to a whole number within a few steps."""
+    return result_of(node).dtype.is_floating_point() and any(
+        reader.op_type in _STEPPED
+        or (reader.op_type == "Cast" and result_of(reader).dtype.is_integer())
+        or (reader.op_type in _PASSING_ON and steps and is_soon_rounded(reader, steps - 1))
+        for reader in result_of(node).consumers()
+    )
 
 
 def is_filled_with(value: Value, number: float) -> bool:
