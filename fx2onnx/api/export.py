@@ -57,11 +57,13 @@ def export(
         input_names: Names for the first graph inputs. The others are named after the parameters.
         output_names: Names for the first graph outputs.
         opset_version: From 11 to 23.
-        target: "portable" for standard operators only, or "onnxruntime" for whatever is fastest there.
+        target: "portable" for standard operators only, "onnxruntime" for whatever is fastest there, or
+            "openvino", "tensorrt", "web" or "tract" for the standard operators which that runtime has.
         optimize: Whether to run the optimising passes.
         external_data: Whether weights go in a data file. By default only if one file would exceed 2 GB.
         verify: Whether to compare the graph with eager PyTorch before saving. By default it is compared
-            briefly, and only if the export rewrote the model's Python or merged paths through it.
+            briefly if the export rewrote the model's Python or merged paths through it, or if
+            the target is OpenVINO or tract and that is installed. The graph then runs there too.
         custom_translation_table: ONNX Script functions to use for some operators.
         state_as_inputs: Whether the buffers that `forward` updates are inputs as well as outputs.
         native_dtypes: Whether to keep dtypes that ONNX Runtime's CPU provider has no kernel for.

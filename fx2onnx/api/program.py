@@ -27,6 +27,7 @@ from fx2onnx.pipeline.quantization.report import QuantizationReport
 from fx2onnx.pipeline.quantizing import unquantized
 from fx2onnx.pipeline.stages import Converted, build
 from fx2onnx.runtime.session import Session, run_reference, start_session
+from fx2onnx.runtime.target_session import runtime_for
 from fx2onnx.serialization import save_model
 from fx2onnx.serialization.layout import Layout
 
@@ -133,6 +134,7 @@ class Program(torch.onnx.ONNXProgram):
     ) -> "Report":
         """Compares the graph with eager PyTorch, on the examples and on calls made from them.
 
+        It runs in ONNX Runtime, and also in OpenVINO or tract if that is its target and is installed.
         Of a quantized program, the float graph is compared so, and then the two graphs with each other.
 
         Args:
@@ -159,7 +161,8 @@ class Program(torch.onnx.ONNXProgram):
             return
         from fx2onnx.verification.quantized import measure_quantized, require_within_budget
 
-        if afresh or quantized.report.error is None:
+        is_due_in_target = runtime_for(self.model) and not quantized.report.target_runtime
+        if afresh or quantized.report.error is None or is_due_in_target:
             report = measure_quantized(self.model, quantized, self._unquantized(), examples)
             quantized = replace(quantized, report=report)
             self.conversion = replace(self.conversion, quantized=quantized)

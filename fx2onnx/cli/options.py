@@ -11,6 +11,12 @@ if TYPE_CHECKING:
     from fx2onnx.passes.quantization.settings import Quantization
     from fx2onnx.serialization.samples import SampleFiles
 
+# Spelt out, since importing the targets would slow down --help. A test holds it to `TARGETS`.
+TARGET_NAMES = "portable, onnxruntime, openvino, tensorrt, web or tract"
+TargetName = Annotated[
+    str, Option("--target", metavar="TARGET", help=f"The runtime that the file is for: {TARGET_NAMES}.")
+]
+
 
 @dataclass(frozen=True)
 class GraphOptions:
@@ -20,14 +26,7 @@ class GraphOptions:
         int | None,
         Option("--opset", metavar="N", help="The ONNX opset, 11 to 23. By default, that of the target."),
     ] = None
-    target: Annotated[
-        str,
-        Option(
-            "--target",
-            metavar="TARGET",
-            help="'portable' uses standard operators only; 'onnxruntime' may use that runtime's own.",
-        ),
-    ] = "portable"
+    target: TargetName = "portable"
     state_as_inputs: Annotated[
         bool,
         Option("--state-as-inputs", help="Make the buffers that forward updates inputs as well as outputs."),

@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from fx2onnx.cli import terminal
+from fx2onnx.cli.options import TargetName
 from fx2onnx.core.errors import ExportError, InputError, Location
 
 # Whatever follows the script's name is the script's.
@@ -24,14 +25,13 @@ def run(
         int | None,
         Option("--opset", metavar="N", help="The opset for calls that name none, or one outside 11 to 23."),
     ] = None,
-    target: Annotated[
-        str, Option("--target", metavar="TARGET", help="'portable' or 'onnxruntime'.")
-    ] = "portable",
+    target: TargetName = "portable",
     verify: Annotated[
         bool | None,
         Option(
             "--verify/--no-verify",
-            help="Compare each export with PyTorch, or none. By default, those with Python control flow.",
+            help="Compare each export with PyTorch, or none. By default, those with Python control flow, "
+            "and those for OpenVINO or tract.",
             show_default=False,
         ),
     ] = None,

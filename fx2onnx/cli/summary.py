@@ -51,6 +51,8 @@ class Summary:
     inputs: list[ValueInfo]
     outputs: list[ValueInfo]
     verified: bool
+    runtime: str | None  # in which it was verified
+    runtime_note: str  # why that is not the target's own, if it is not
     calls_checked: int
     largest_error: float | None
     outputs_checked_by_shape_only: list[str]
@@ -71,6 +73,8 @@ class Summary:
             inputs=[ValueInfo.of(value) for value in model.graph.inputs],
             outputs=[ValueInfo.of(value) for value in model.graph.outputs],
             verified=report is not None,
+            runtime=report.runtime if report else None,
+            runtime_note=report.runtime_note if report else "",
             calls_checked=len(report.calls) if report else 0,
             largest_error=report.largest_error if report else None,
             outputs_checked_by_shape_only=list(report.random_outputs) if report else [],
@@ -93,6 +97,7 @@ class Summary:
             ("Nodes", f"{self.nodes:,} at opset {self.opset}"),
             *(self.quantization.rows() if self.quantization else [("Size", decimal(self.bytes))]),
             ("Verified", self._verdict()),
+            *runtime_rows(self.runtime, self.runtime_note),
             *coverage_rows(self.unreached, self.tokens_checked),
         ]
 
@@ -146,6 +151,11 @@ def verdict_of(calls: int, largest_error: float, random_outputs: Sequence[str]) 
     if random_outputs:
         verdict += f"; random, so checked by shape only: {', '.join(random_outputs)}"
     return verdict
+
+
+def runtime_rows(runtime: str | None, note: str) -> list[tuple[str, str]]:
+    """The rows that say where the graph was verified, and why not in its target's own runtime."""
+    return _listed("Runtime", [text for text in (runtime, note) if text])
 
 
 def coverage_rows(unreached: Sequence[str], tokens: int) -> list[tuple[str, str]]:

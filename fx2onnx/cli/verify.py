@@ -37,6 +37,8 @@ def verify(
 ) -> None:
     """Compare an ONNX file with its PyTorch model, and find the operator at which they diverge.
 
+    A file that was exported for OpenVINO or tract also runs there, if that is installed.
+
     \b
     Examples:
       fx2onnx verify resnet.onnx timm:resnet18.a1_in1k
@@ -85,12 +87,13 @@ def _inputs_like(graph: "ir.Graph") -> list[str]:
 
 
 def _rows_of(report: "Report") -> list[tuple[str, str]]:
-    from fx2onnx.cli.summary import coverage_rows, verdict_of
+    from fx2onnx.cli.summary import coverage_rows, runtime_rows, verdict_of
 
     rows = [("Verified", verdict_of(len(report.calls), report.largest_error, report.random_outputs))]
     if report.quantized:
         rows = [("Quantized", report.quantized), ("Verified", f"the float graph {rows[0][1]}")]
     rows += (("", f"{call.description}: {call.largest_error:.2g}") for call in report.calls)
+    rows += runtime_rows(report.runtime, report.runtime_note)
     if report.skipped:
         rows.append(
             ("Skipped", f"{'; '.join(report.skipped)} (rejected by the model, warned of, or too large)")

@@ -30,8 +30,8 @@ from fx2onnx.pipeline import diagnostics
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.pipeline.naming import complete_signature, name_values
 from fx2onnx.pipeline.options import Options
+from fx2onnx.targets import TARGET_KEY
 
-TARGET_KEY = "fx2onnx.target"
 MAX_TRACES = 256
 
 _log = logging.getLogger("fx2onnx")

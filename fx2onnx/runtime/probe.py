@@ -1,4 +1,4 @@
-"""Computes any values of an ONNX graph from any others, in one session of ONNX Runtime."""
+"""Computes any values of an ONNX graph from any others, in one session of a runtime."""
 
 import functools
 import itertools
@@ -14,6 +14,7 @@ import torch
 from fx2onnx.core.dtypes import onnx_dtype, to_torch_dtype
 from fx2onnx.core.onnx_graph import subgraphs_of
 from fx2onnx.runtime.session import RuntimeRejection, Session, start_session
+from fx2onnx.runtime.target_session import Runtime, TargetSession
 
 Known = Mapping[ir.Value, Any]
 
@@ -115,24 +116,34 @@ class ExtractedSubgraph:
 class Probe:
     """A session that computes the `wanted` values of a graph from the `known` ones.
 
-    Without `optimize`, weights are fed as inputs and not copied, so that the session starts at once.
+    Without `optimize`, weights are fed as inputs and not copied, so that the session starts at once. A
+    `runtime` takes the place of ONNX Runtime, and always optimises.
     """
 
     def __init__(
-        self, model: ir.Model, known: Known, wanted: Sequence[ir.Value], *, optimize: bool = False
+        self,
+        model: ir.Model,
+        known: Known,
+        wanted: Sequence[ir.Value],
+        *,
+        optimize: bool = False,
+        runtime: Runtime | None = None,
     ) -> None:
         self._wanted = list(dict.fromkeys(wanted))
-        self._extracted = ExtractedSubgraph(model, known, self._wanted, weights_as_inputs=not optimize)
+        feeds_weights = not optimize and runtime is None
+        self._extracted = ExtractedSubgraph(model, known, self._wanted, weights_as_inputs=feeds_weights)
         self._prepare(self._extracted)
         self._weights = {
             name: as_tensor(value.const_value).contiguous()
             for name, value in self._extracted.inputs.items()
             if value.const_value is not None
         }
+        extracted, start = (
+            self._extracted.model,
+            functools.partial(start_session, optimize=optimize, spins=False),
+        )
         try:
-            self._session = Session(
-                self._extracted.model, functools.partial(start_session, optimize=optimize, spins=False)
-            )
+            self._session = TargetSession(extracted, runtime) if runtime else Session(extracted, start)
         except Exception as error:
             raise self._failure(error) from None
 

@@ -13,10 +13,11 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from fx2onnx.core.errors import ExportError, brief
+from fx2onnx.core.errors import ExportError, Problem, brief
 from fx2onnx.runtime.process import RuntimeFault, RuntimeProcess
-from fx2onnx.runtime.session import RuntimeRejection, as_arrays, from_numpy
+from fx2onnx.runtime.session import RuntimeRejection, Session, as_arrays, from_numpy
 from fx2onnx.serialization import save_model
+from fx2onnx.targets import PORTABLE, target_of
 
 # Past these, the runtime's optimiser is taken not to end.
 _LEAST_SECONDS_TO_LOAD, _SECONDS_FOR_A_NODE, _SECONDS_FOR_A_BYTE = 20, 0.2, 2e-7
@@ -47,14 +48,42 @@ class Runtime:
 RUNTIMES = {"openvino": Runtime("OpenVINO", "openvino"), "tract": Runtime("tract", "tract")}
 
 
+def runtime_for(model: ir.Model) -> Runtime | None:
+    """The runtime of the model's target, if that is not ONNX Runtime and can run the model here."""
+    return None if why_not_in_target(model) else RUNTIMES.get(target_of(model).name)
+
+
+def why_not_in_target(model: ir.Model) -> str:
+    """Why the runtime of the model's target cannot be used here. Empty if it can, or is ONNX Runtime."""
+    target = target_of(model)
+    if target.runtime == PORTABLE.runtime:
+        return ""
+    if (runtime := RUNTIMES.get(target.name)) is None:
+        return f"{target.runtime} was not run; the graph is held to the operators that it lists"
+    if not runtime.is_installed:
+        return f"{runtime.name} was not run, since it is missing: pip install 'fx2onnx[{runtime.package}]'"
+    if custom := next((node for node in model.graph.all_nodes() if node.domain), None):
+        return (
+            f"{runtime.name} was not run, since it needs an extension for {custom.domain}::{custom.op_type}"
+        )
+    return ""
+
+
+def deployed_session(model: ir.Model) -> "Session | TargetSession":
+    """A session in the runtime of the model's target, or else in ONNX Runtime."""
+    runtime = runtime_for(model)
+    return Session(model) if runtime is None else TargetSession(model, runtime)
+
+
 class RuntimeUnavailable(ExportError):
     """The runtime's package is missing, or fails when it is imported."""
 
 
 class TargetRejection(RuntimeRejection):
-    """A target's runtime cannot load the graph, or fails on a call. `details` is all that it said."""
+    """A target's runtime cannot load the graph, or fails on a call."""
 
-    details = ""
+    details = ""  # all that it said
+    reason = ""  # the same, without places in its own source
 
 
 class TargetSession:
@@ -110,12 +139,14 @@ class TargetSession:
 
     def _start(self, *, reuses: bool) -> RuntimeProcess:
         name, package = self._runtime.name, self._runtime.package
+        remedy = f"Install a release that works, with pip install -U 'fx2onnx[{package}]'."
         if not self._runtime.is_installed:
-            raise RuntimeUnavailable(f"{name} is not installed")
+            raise RuntimeUnavailable.of(Problem(f"{name} is not installed", None, remedy))
         try:
             return RuntimeProcess.of(package) if reuses else RuntimeProcess(package)
         except (RuntimeFault, OSError) as fault:
-            raise RuntimeUnavailable(brief(f"{name} does not start: {str(fault).splitlines()[-1]}")) from None
+            what = f"{name} does not start: {str(fault).strip().splitlines()[-1]}"
+            raise RuntimeUnavailable.of(Problem(what, None, remedy)) from None
 
     def _load(self) -> None:
         most = _LEAST_SECONDS_TO_LOAD + _SECONDS_FOR_A_NODE * self._nodes + _SECONDS_FOR_A_BYTE * self._bytes
@@ -134,6 +165,7 @@ class TargetSession:
         return self._process.is_reused and not self._process.is_alive
 
     def _rejection(self, what: str, details: str) -> TargetRejection:
-        error = TargetRejection(brief(f"{self.description} {what}: {_SOURCE_LINES.sub(' ', details)}"))
-        error.details = details
+        reason = brief(_SOURCE_LINES.sub(" ", details))
+        error = TargetRejection(brief(f"{self.description} {what}: {reason}"))
+        error.details, error.reason = details, reason
         return error

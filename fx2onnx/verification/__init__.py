@@ -1,6 +1,6 @@
 """Compares an exported graph with eager PyTorch, and finds where and why they diverge."""
 
-from fx2onnx.verification.by_default import verify_briefly
+from fx2onnx.verification.by_default import verify_briefly, verify_loading
 from fx2onnx.verification.checker import CannotLoad
 from fx2onnx.verification.diagnosis.records import Diagnosis
 from fx2onnx.verification.files import load_graph, verify_file
@@ -16,4 +16,5 @@ __all__ = [
     "verify",
     "verify_briefly",
     "verify_file",
+    "verify_loading",
 ]

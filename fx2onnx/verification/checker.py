@@ -11,21 +11,25 @@ from typing import Any
 from fx2onnx.core.errors import ExportError, InputError, Problem, VerificationError, brief
 from fx2onnx.runtime.probe import Known, Probe, RunFailure
 from fx2onnx.runtime.session import RuntimeRejection, Session
+from fx2onnx.runtime.target_session import Runtime
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.indeterminacy import is_undetermined
 from fx2onnx.verification.compare.trial import LENIENT, Strictness, TestCall, Verdict
 from fx2onnx.verification.diagnosis.localize import investigate
-from fx2onnx.verification.diagnosis.records import Mismatch
+from fx2onnx.verification.diagnosis.records import Finding, Mismatch
 from fx2onnx.verification.diagnosis.reproducer import check_script_path, save_reproducer
 
 ScriptPath = str | os.PathLike[str] | None
 
 _MOST_OUTPUTS_SHOWN = 5
-_LEAST_SECONDS, _MOST_SLOWDOWN = 20, 200  # past these, a graph with a loop is taken not to end
+_LEAST_SECONDS, _MOST_SLOWDOWN = 20, 200  # past these, a run is taken not to end
 
 
 class Refused(Exception):
-    """The graph fails on the call with an expected failure: one that the export warned of."""
+    """The graph fails on the call with an expected failure: one that the export warned of.
+
+    The message is the runtime's, and the name of the node that failed if that is known.
+    """
 
 
 class Inconclusive(Exception):
@@ -47,6 +51,7 @@ class Checker:
         *,
         is_file: bool = False,
         feeds_weights: bool = False,
+        runtime: Runtime | None = None,
     ) -> None:
         """Raises InputError for a bad tolerance or script path.
 
@@ -54,6 +59,7 @@ class Checker:
             script: Where to write a reproducer of a mismatch.
             is_file: Whether the graph comes from a file, and not from an export in this process.
             feeds_weights: Whether weights go in as inputs, so that the session starts at once, unoptimised.
+            runtime: For a subclass whose sessions are not ONNX Runtime's.
         """
         for name, bound in (("rtol", strictness.rtol), ("atol", strictness.atol)):
             if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
@@ -61,8 +67,8 @@ class Checker:
         if script is not None:
             check_script_path(script)
         self.tested, self.is_file, self._feeds_weights = tested, is_file, feeds_weights
-        self._strictness, self._script = strictness, script
-        self._has_loops = any(node.op_type == "Loop" for node in tested.model.graph.all_nodes())
+        self._strictness, self._script, self._runtime = strictness, script, runtime
+        self._may_hang = bool(runtime) or any(n.op_type == "Loop" for n in tested.model.graph.all_nodes())
         self._sessions = ExitStack()
         self._run: Callable[[Known, float | None], Known] | None = None
         self._discontinuity_probe: Probe | None = None
@@ -95,17 +101,18 @@ class Checker:
         """
         tested, given = self.tested, self.tested.given(test_call.feeds)
         self._run = self._run or self._start(test_call)
-        seconds = _LEAST_SECONDS + _MOST_SLOWDOWN * test_call.seconds if self._has_loops else None
+        seconds = _LEAST_SECONDS + _MOST_SLOWDOWN * test_call.seconds if self._may_hang else None
         try:
             results = self._run(given, seconds)
         except TimeoutError:
             problem = Problem("A loop of the graph does not end, though the model's does", None, "")
-            raise VerificationError.of(problem, headline=_headline(description)) from None
+            raise VerificationError.of(problem, headline=self._headline(description)) from None
         except RunFailure as failure:
             message = " ".join(str(failure).split())
             if any(" ".join(text.split()) in message for text in expected_failures):
-                raise Refused from None
-            results, verdict, faults = {}, Verdict(), [f"ONNX Runtime rejects the call: {brief(failure)}"]
+                raise Refused(f"{message} {failure.node.name if failure.node else ''}") from None
+            name = self._runtime.name if self._runtime else "ONNX Runtime"
+            results, verdict, faults = {}, Verdict(), [f"{name} rejects the call: {brief(failure)}"]
         else:
             read_discontinuities = functools.cache(lambda: self._around_discontinuities(given))
             verdict = test_call.judge(tested, results, self._strictness, read_discontinuities)
@@ -118,9 +125,15 @@ class Checker:
             faults += (f"PyTorch also returns {name}, which the graph lacks" for name in lacking)
         if not faults:
             return verdict
-        if is_forgiving and is_undetermined(test_call, tested, list(verdict.faults)):
+        if is_forgiving and self._is_undetermined(test_call, list(verdict.faults)):
             raise Inconclusive
         raise self._mismatch(description, test_call, faults, results, list(verdict.faults))
+
+    def _is_undetermined(self, test_call: TestCall, wrong: Sequence[int]) -> bool:
+        return is_undetermined(test_call, self.tested, wrong)
+
+    def _investigate(self, mismatch: Mismatch) -> Finding:
+        return investigate(mismatch)
 
     def _start(self, test_call: TestCall) -> Callable[[Known, float | None], Known]:
         """Starts a session, and returns the function that runs it."""
@@ -156,7 +169,9 @@ class Checker:
         """The values around discontinuities, from a session that rounds like the main one."""
         if self._discontinuity_probe is None:
             wanted = [*self.tested.outputs.values(), *self.tested.around_discontinuities]
-            probe = Probe(self.tested.model, given, wanted, optimize=not self._feeds_weights)
+            probe = Probe(
+                self.tested.model, given, wanted, optimize=not self._feeds_weights, runtime=self._runtime
+            )
             self._discontinuity_probe = self._sessions.enter_context(closing(probe))
         return self._discontinuity_probe.run(given)
 
@@ -178,16 +193,16 @@ class Checker:
         mismatch = Mismatch(
             test_call, tested, list(wrong or tested.outputs), self._strictness, is_rounding, self.is_file
         )
-        finding = investigate(mismatch)
+        finding = self._investigate(mismatch)
         if len(faults) > _MOST_OUTPUTS_SHOWN:
             faults[_MOST_OUTPUTS_SHOWN - 1 :] = [f"and {len(faults) - _MOST_OUTPUTS_SHOWN + 1} more outputs"]
         problems = [*(Problem(fault, None, "") for fault in faults), *finding.problems()]
         if self._script is not None:
-            problems.append(save_reproducer(self._script, finding, mismatch))
-        error = VerificationError.of(*problems, headline=_headline(description))
+            problems.append(save_reproducer(self._script, finding, mismatch, self._runtime))
+        error = VerificationError.of(*problems, headline=self._headline(description))
         error.diagnosis = finding.diagnosis
         return error
 
-
-def _headline(description: str) -> str:
-    return brief(f"The graph differs from PyTorch for {description}")
+    def _headline(self, description: str) -> str:
+        where = f" in {self._runtime.name}" if self._runtime else ""
+        return brief(f"The graph{where} differs from PyTorch for {description}")

@@ -14,8 +14,8 @@ from fx2onnx.core.signature import Call, Dimension, Input
 from fx2onnx.pipeline.options import Options
 from fx2onnx.pipeline.preparation import prepare
 from fx2onnx.pipeline.quantization.quantizer import PRECISION_KEY
-from fx2onnx.pipeline.stages import TARGET_KEY, Converted, convert
-from fx2onnx.targets import OPSETS, TARGETS
+from fx2onnx.pipeline.stages import Converted, convert
+from fx2onnx.targets import target_of
 from fx2onnx.verification.calls.values import Variant
 from fx2onnx.verification.checker import Checker, ScriptPath
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
@@ -99,12 +99,12 @@ def _options_like(
     graph: ir.Model, entries: Sequence[Input], inputs: dict[str, ir.Value], options: Options
 ) -> Options:
     """The options under which our export has the file's opset, target and dynamic axes."""
-    opset, target = graph.opset_imports.get(""), graph.metadata_props.get(TARGET_KEY)
+    opset, target = graph.opset_imports.get(""), target_of(graph)
     return replace(
         options,
         dynamic_axes={e.name: _dynamic_axes(inputs[e.name], e) for e in entries if e.name in inputs},
-        opset_version=opset if opset in OPSETS else None,
-        target=TARGETS.get(target or "", options.target),
+        opset_version=opset if opset in target.opsets else None,
+        target=target,
         state_as_inputs=len(_fed_by_the_caller(graph)) > len(inputs),
     )
 

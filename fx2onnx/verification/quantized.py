@@ -1,6 +1,7 @@
 """Holds a quantized graph to its budget of error. The float graph is what is compared with eager."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -9,19 +10,29 @@ import onnx_ir as ir
 from fx2onnx.core.errors import InputError, Problem, VerificationError
 from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.pipeline.quantization.calls import read_calls, stored_calls
+from fx2onnx.pipeline.quantization.measurement import Judge
 from fx2onnx.pipeline.quantization.progress import progress_bar
 from fx2onnx.pipeline.quantization.quantizer import BUDGET_KEY, PRECISION_KEY, Quantized, with_measurement
 from fx2onnx.pipeline.quantization.report import QuantizationReport, counted
 from fx2onnx.pipeline.quantizing import judge_for
 from fx2onnx.pipeline.stages import Converted
+from fx2onnx.runtime.target_session import TargetRejection, runtime_for
+from fx2onnx.verification.diagnosis.target_runtime import diagnose_target
+from fx2onnx.verification.target_checker import failure_in_target, load_in_target
 
 _WORST_NAMED = 3
+# The search stops at the budget in ONNX Runtime. Another runtime rounds otherwise, and may end just past it.
+_MOST_EXCESS_IN_A_TARGET = 1.25
+_LEAST_RTOL_OF_INNER_VALUES = 0.5  # runtimes quantize activations differently
 
 
 def measure_quantized(
     model: ir.Model, quantized: Quantized, reference: Converted, examples: Sequence[Any] = ()
 ) -> QuantizationReport:
-    """The report, with the model's error against the float `reference` on its calls and on `examples`."""
+    """The report, with the model's error against the float `reference` on its calls and on `examples`.
+
+    Raises VerificationError if the model is within its budget, but not in the runtime of its target.
+    """
     conversion, report = reference.conversion, quantized.report
     further = stored_calls(
         reference.model.graph, conversion.source, conversion.signature, examples, "example"
@@ -34,7 +45,39 @@ def measure_quantized(
         report = replace(report, measured_on=quantized.calls.description)
     judge = judge_for(reference, [*quantized.calls.measured, *further])
     with progress_bar():
-        return with_measurement(report, judge, judge.measure(model))
+        report = with_measurement(report, judge, judge.measure(model))
+        if report.error is None or not report.is_within_budget:
+            return report
+        runtime, error = _measure_in_target(model, judge, report.error, report.budget)
+    return replace(report, target_runtime=runtime, target_error=error)
+
+
+def _measure_in_target(
+    model: ir.Model, judge: Judge, usual: float, budget: float
+) -> tuple[str, float | None]:
+    """The runtime of the model's target and the error there, if it can be used. `usual` is ONNX Runtime's."""
+    if (runtime := runtime_for(model)) is None or judge.in_segments:  # no streamed model is loaded whole
+        return "", None
+    given: dict[ir.Value, Any] = {}
+
+    def run(inputs: list[Any]) -> list[Any]:
+        given.update(zip(model.graph.inputs, inputs))
+        return session.run({value.name or "": feed for value, feed in given.items()})
+
+    try:
+        with closing(load_in_target(model, runtime)) as session:
+            error = judge.error_of(run)
+    except TargetRejection as rejection:
+        raise failure_in_target(model, runtime, rejection, given) from None
+    if error <= max(budget, _MOST_EXCESS_IN_A_TARGET * usual):
+        return session.description, error
+    what = f"Its {judge.metric.name} is {error:.3g} there, and {usual:.3g} in ONNX Runtime."
+    problem = Problem(f"{what} The budget is {budget:g}.", None, "Use another scheme, or more bits.")
+    finding = diagnose_target(model, runtime, given, least_rtol=_LEAST_RTOL_OF_INNER_VALUES)
+    headline = f"The quantized graph is too far from the float graph in {session.description}"
+    failure = VerificationError.of(problem, *finding.problems(), headline=headline)
+    failure.diagnosis = finding.diagnosis
+    raise failure
 
 
 def require_within_budget(report: QuantizationReport) -> None:
@@ -81,4 +124,6 @@ def check_quantized_file(file: ir.Model, reference: Converted) -> str:
         raise VerificationError.of(
             Problem(f"It has a {verdict}. The budget is {budget:g}.", None, remedy), headline=headline
         )
+    runtime, error_there = _measure_in_target(file, judge, error, budget)
+    verdict += f" ({error_there:.3g} in {runtime})" if runtime else ""
     return f"{settings.precision}, {verdict}, within the budget of {budget:g}"

@@ -30,3 +30,5 @@ class Report:
     # Symbolic functions whose `forward` is no reference for them, and outputs that need a plugin.
     uncompared: tuple[str, ...] = ()
     quantized: str = ""  # for a quantized file, how far it is from the float graph, which the rest is about
+    runtime: str = ""  # the target's own if it was used, else ONNX Runtime, as in "OpenVINO 2026.5.1"
+    runtime_note: str = ""  # why the target's own was not used, if it was not

@@ -20,6 +20,7 @@ from fx2onnx.core.signature import Call
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.runtime.probe import RunFailure
 from fx2onnx.runtime.session import import_onnxruntime
+from fx2onnx.runtime.target_session import why_not_in_target
 from fx2onnx.verification.calls.branches import Branch, BranchProbe, Runaway, has_branches
 from fx2onnx.verification.calls.effort import THOROUGH, Effort, Quota
 from fx2onnx.verification.calls.roles import roles_in
@@ -31,6 +32,7 @@ from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.reference import ReferenceModel, Rejection
 from fx2onnx.verification.compare.trial import Strictness, TestCall, Verdict
 from fx2onnx.verification.report import CheckedCall, Report
+from fx2onnx.verification.target_checker import TargetChecker
 
 ANY_FAILURE = ("",)  # as expected failures: every message holds the empty text
 
@@ -89,7 +91,10 @@ def run_example(reference_model: ReferenceModel, example: Variant) -> TestCall:
 
 
 class Verifier:
-    """Generates calls for a model, hands each to a `Checker`, and reports what was covered."""
+    """Generates calls for a model, hands each to a `Checker`, and reports what was covered.
+
+    A call that passes in ONNX Runtime then goes to the runtime of the graph's target, if that is installed.
+    """
 
     def __init__(
         self,
@@ -112,6 +117,7 @@ class Verifier:
         self._expected_failures, self._is_default_check = expected_failures, is_default_check
         self._searched_graphs = [checker.tested, own_export] if own_export else [checker.tested]
         self._reference_model, self._checker, self._effort = reference_model, checker, effort
+        self._in_target = TargetChecker.beside(checker)
         self._searches: list[BranchSearch] = []
         self._verdicts: dict[str, Verdict] = {}
         self._skipped: list[str] = []
@@ -126,6 +132,8 @@ class Verifier:
         # Ctrl-C may strike while an inner block is putting the gradient mode back.
         keeping_grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
         with interrupts.guarded(), keeping_grad_mode, closing(self._checker), ExitStack() as probes:
+            if self._in_target:
+                probes.enter_context(closing(self._in_target)).load()
             self._searches = list(self._open_searches(probes))
             for name, call in zip(names, calls):
                 self._check_example(Variant(name, call))
@@ -153,7 +161,7 @@ class Verifier:
             return
         test_call = run_example(self._reference_model, example)
         self._note_cost(test_call)
-        self._verdicts[example.description] = self._checker.check(example.description, test_call)
+        self._verdicts[example.description] = self._check(example.description, test_call)
         with suppress(Runaway):  # the search does without a start that takes so long
             self._note_coverages(example, self._coverages_of(example.call))
 
@@ -231,9 +239,7 @@ class Verifier:
             test_call = TestCall(replace(self._reference_model, most_calls=most_calls), variant.call)
             if is_example:
                 self._note_cost(test_call)
-            verdict = self._checker.check(
-                description, test_call, expected_failures, is_forgiving=is_forgiving
-            )
+            verdict = self._check(description, test_call, expected_failures, is_forgiving=is_forgiving)
         except (Rejection, Refused, Runaway):
             self._skipped.append(description)
             return False
@@ -243,6 +249,27 @@ class Verifier:
         self._verdicts[description] = verdict
         self._note_coverages(variant, coverages)
         return True
+
+    def _check(
+        self,
+        description: str,
+        test_call: TestCall,
+        expected_failures: Sequence[str] = (),
+        *,
+        is_forgiving: bool = False,
+    ) -> Verdict:
+        """`Checker.check` in each runtime. The verdict is that of the target's."""
+        try:
+            verdict = self._checker.check(
+                description, test_call, expected_failures, is_forgiving=is_forgiving
+            )
+        except Refused as refusal:
+            if self._in_target:
+                self._in_target.check_refusal(description, test_call, refusal)
+            raise
+        if self._in_target:
+            return self._in_target.check(description, test_call, is_forgiving=is_forgiving)
+        return verdict
 
     def _coverages_of(self, call: Call) -> list[tuple[frozenset[Branch], Hashable]]:
         return [search.branches_of(call, self._effort.most_iterations) for search in self._searches]
@@ -262,6 +289,7 @@ class Verifier:
 
         calls = tuple(CheckedCall(name, verdict.largest_error) for name, verdict in self._verdicts.items())
         conversion = self._reference_model.conversion
+        runtime = f"ONNX Runtime {import_onnxruntime().__version__}"
         return Report(
             largest_error=max((call.largest_error for call in calls), default=0.0),
             calls=calls,
@@ -272,6 +300,8 @@ class Verifier:
             unreached=tuple({str(branch): None for search in self._searches for branch in search.unreached}),
             inconclusive=tuple(self._inconclusive),
             uncompared=tuple(self._reference_model.symbolics.uncompared),
+            runtime=self._in_target.description if self._in_target else runtime,
+            runtime_note=why_not_in_target(self._checker.tested.model),
         )
 
 

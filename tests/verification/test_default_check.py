@@ -74,7 +74,7 @@ def test_large_weights_are_copied_only_for_a_graph_with_control_flow(wrong_tanh,
     model = net(lambda self, x: self.layer(gated(x)), layer=nn.Linear(3, 3))
     with pytest.raises(VerificationError):
         fx2onnx.export(model, (randn(4, 3),))
-    monkeypatch.setattr("fx2onnx.api.default_check._MOST_BYTES_WITH_CONTROL_FLOW", 0)
+    monkeypatch.setattr("fx2onnx.api.default_check._MOST_BYTES_WHERE_FAULTS_ARE_LIKELY", 0)
     with pytest.warns(fx2onnx.ExportWarning, match="second copy"):
         fx2onnx.export(model, (randn(4, 3),))
 

@@ -24,7 +24,7 @@ from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_o
 from fx2onnx.integrations.transformers.inputs import token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.integrations.transformers.state.specs import KEYS_AND_VALUES, state_of
-from fx2onnx.runtime.session import Session
+from fx2onnx.runtime.target_session import deployed_session
 from fx2onnx.verification.compare.comparison import describe_difference
 from fx2onnx.verification.compare.tolerances import ErrorBudgets
 from fx2onnx.verification.compare.trial import Strictness
@@ -43,7 +43,7 @@ def verify_decoder(pretrained: Pretrained, program: Program) -> TokenAgreement:
     """Checks generation from a left-padded batch and from one token, against PyTorch with no cache."""
     model = pretrained.model
     agreement = TokenAgreement()
-    with closing(Session(program.model)) as session:
+    with closing(deployed_session(program.model)) as session:
         for lengths in ([longest_prompt(model), 2, 5], [1]):
             ids = token_ids(pretrained, len(lengths), max(lengths))
             mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
@@ -63,14 +63,14 @@ def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Pr
     """Checks generation by the two graphs together, against PyTorch."""
     model, (encode, example) = pretrained.model, encoder_of(pretrained)
     mask = example.arguments.get("attention_mask")
-    with closing(Session(encoder.model)) as session:
+    with closing(deployed_session(encoder.model)) as session:
         (states,) = session.run(example.arguments)
     starts = (
         getattr(source, "decoder_start_token_id", None) for source in (model.generation_config, model.config)
     )
     ids = torch.full((len(states), 1), next((token for token in starts if isinstance(token, int)), 0))
     feeds = {"input_ids": ids, "encoder_hidden_states": states, **empty_past(decoder, len(ids))}
-    with closing(Session(decoder.model)) as session:
+    with closing(deployed_session(decoder.model)) as session:
         made = generate(
             decoder.model, session.run, feeds | ({} if mask is None else {"encoder_attention_mask": mask})
         )
@@ -91,7 +91,7 @@ def verify_continuation(
     feeds = signature.feeds(source.calls[0])
     if source.is_training() or not _can_continue(graph.graph, model, feeds):
         return TokenAgreement()
-    with closing(Session(graph)) as session:
+    with closing(deployed_session(graph)) as session:
         made = generate(graph, session.run, feeds)
 
     @preserving_state(model)

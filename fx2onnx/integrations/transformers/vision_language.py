@@ -23,7 +23,7 @@ from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, processed, t
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.integrations.transformers.own_text import own_samples
 from fx2onnx.passes.quantization.settings import Quantization
-from fx2onnx.runtime.session import Session
+from fx2onnx.runtime.target_session import deployed_session
 
 _WORDS = 4  # on each side of the image
 _MOST_TOKENS = 512  # of a text to calibrate on
@@ -58,7 +58,7 @@ def verify_vision_language(
 ) -> TokenAgreement:
     """Checks generation by the three graphs together, against the model's own `generate`."""
     images = encoder.conversion.source.calls[0].kwargs
-    with closing(Session(encoder.model)) as session:
+    with closing(deployed_session(encoder.model)) as session:
         (features,) = session.run(images)
     prompt, names = (
         _Prompt.around(pretrained, images, len(features)),
@@ -67,7 +67,9 @@ def verify_vision_language(
     length = prompt.text_ids.shape[1]
 
     with ExitStack() as stack:
-        embedding, decoding = (stack.enter_context(closing(Session(p.model))) for p in (embedder, decoder))
+        embedding, decoding = (
+            stack.enter_context(closing(deployed_session(p.model))) for p in (embedder, decoder)
+        )
 
         def run(feeds: Mapping[str, Any]) -> Any:
             (embeddings,) = embedding.run({"input_ids": feeds["input_ids"]})

@@ -1,7 +1,7 @@
 """Measures quantized graphs against the float graph: error, latency, and what each layer does alone."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ class Judge:
 
     def __init__(self, reference: ir.Model, calls: Sequence[StoredCall], *, in_segments: bool) -> None:
         self.metric = Metric.of(reference.graph)
-        self._reference, self._calls, self._in_segments = reference, calls, in_segments
+        self._reference, self._calls, self.in_segments = reference, calls, in_segments
         weights = (value.const_value for value in reference.graph.initializers.values())
         # Threads that sleep between operators would add to the latency. A small graph hardly uses them.
         self._spins = (
@@ -68,6 +68,12 @@ class Judge:
         expected, latency = self._expected[0], list[float]()
         pairs = ((got, expected[index]()) for index, got in enumerate(self._outputs(model, latency)))
         return Measured(self.metric.error(pairs), next(iter(latency), None))
+
+    def error_of(self, run: Callable[[list[Any]], Sequence[Any]]) -> float:
+        """The error of a graph that `run` runs elsewhere, from its inputs in order to its outputs."""
+        results = (run([read() for read in call.inputs]) for call in self._calls)
+        counted = ([outputs[index] for index in self.metric.outputs] for outputs in results)
+        return self.metric.error(zip(counted, (read() for read in self._expected[0])))
 
     def layer_errors(
         self, g: Builder, scheme: Scheme, formats: Mapping[Layer, str], calls: Sequence[StoredCall]
@@ -113,7 +119,7 @@ class Judge:
     def _outputs(self, model: ir.Model, latency: list[float]) -> Iterator[list[Any]]:
         """The outputs that count, for each call. Then the latency is appended, if the graph runs whole."""
         progress.begin("Measuring the float graph" if model is self._reference else "Measuring the error")
-        if self._in_segments:
+        if self.in_segments:
             yield from SegmentedRun(model, self._calls, self._counted(model)).by_call(progress.advance)
             return
         try:

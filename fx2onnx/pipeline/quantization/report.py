@@ -57,6 +57,8 @@ class QuantizationReport:
     float_milliseconds: float | None = None
     milliseconds: float | None = None
     timed: str = "call"  # or "token"
+    target_runtime: str = ""  # the target's own, with its version, if the graph was run there too
+    target_error: float | None = None  # the error there
 
     @property
     def is_within_budget(self) -> bool:
@@ -87,6 +89,7 @@ class QuantizationReport:
         return [
             *rows,
             ("Error", self._verdict()),
+            *([("", f"{self.target_error:.3g} in {self.target_runtime}")] if self.target_runtime else []),
             *(("" if n else "Worst", str(x)) for n, x in enumerate(worst)),
         ]
 

@@ -1,7 +1,7 @@
 """How much work a verification may spend on the calls that it generates."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fx2onnx.runtime.stopwatch import Stopwatch
 
@@ -37,6 +37,8 @@ QUICK = Effort(
     search=Allowance(4, 200, 0.3),
     most_iterations=1000,
 )
+# Most faults of a target's runtime come with dynamic sizes, so two other sizes are tried however slow.
+QUICK_IN_TARGET = replace(QUICK, sizes=replace(QUICK.sizes, least=2))
 
 
 class Quota:

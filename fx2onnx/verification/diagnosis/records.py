@@ -15,7 +15,7 @@ from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.trial import Strictness, TestCall
 
 Cause: TypeAlias = Literal[
-    "capture", "lowering", "pass", "runtime", "rounding", "weights", "graph", "unknown"
+    "capture", "lowering", "pass", "runtime", "target", "rounding", "weights", "graph", "unknown"
 ]
 
 
@@ -24,7 +24,7 @@ class Diagnosis:
     """Where a graph first diverges from PyTorch, and why."""
 
     cause: Cause
-    culprit: str = ""  # the operator whose lowering, the pass, the runtime's level, or the weight
+    culprit: str = ""  # the operator whose lowering, the pass, the runtime or its level, or the weight
     operator: str = ""  # the first that diverges
     location: Location | None = None
 
@@ -62,6 +62,7 @@ class Finding:
     remedy: str
     difference: str = ""  # what is wrong with the operator's result
     evidence: Callable[[], Evidence | None] = lambda: None  # gathered only if someone wants it
+    verb: str = "diverge"  # what the operator is the first to do
 
     def problems(self) -> list[Problem]:
         """The finding as the entries of an error message."""
@@ -70,7 +71,7 @@ class Finding:
         if not operator:
             return [cause]
         difference = self.difference and f"Its result {self.difference}"
-        return [Problem(f"The first operator to diverge is {operator}", location, difference), cause]
+        return [Problem(f"The first operator to {self.verb} is {operator}", location, difference), cause]
 
 
 def called_operator(step: fx.Node) -> str:

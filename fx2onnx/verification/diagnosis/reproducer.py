@@ -10,6 +10,7 @@ import torch
 
 from fx2onnx.core.errors import InputError, Problem
 from fx2onnx.runtime.probe import ExtractedSubgraph
+from fx2onnx.runtime.target_session import Runtime
 from fx2onnx.serialization import check_destination, save_model
 from fx2onnx.serialization.atomic import replacing
 from fx2onnx.verification.compare.comparison import Tolerance, tensors_of
@@ -20,20 +21,39 @@ _SCRIPT = """
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 
 graph = Path(__file__).with_suffix(".graph.onnx")
 data = np.load(Path(__file__).with_suffix(".data.npz"))
+{run}
+assert np.shape(actual) == data["expected"].shape, (np.shape(actual), data["expected"].shape)
+np.testing.assert_allclose(actual, data["expected"], rtol={rtol:.3g}, atol={atol:.3g})
+print("The result is as expected.")
+"""
+_IN_ONNX_RUNTIME = """
+import onnxruntime as ort
 
 settings = ort.SessionOptions()
 settings.graph_optimization_level = ort.GraphOptimizationLevel.{level}
 session = ort.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
 (actual,) = session.run(None, {{x.name: data[x.name] for x in session.get_inputs()}})
-
-assert np.shape(actual) == data["expected"].shape, (np.shape(actual), data["expected"].shape)
-np.testing.assert_allclose(actual, data["expected"], rtol={rtol:.3g}, atol={atol:.3g})
-print("The result is as expected.")
 """
+_IN_PACKAGE = {
+    "openvino": """
+import sys
+
+sys.modules["openvino_telemetry"] = None  # so that the import is not reported to Intel
+import openvino
+
+model = openvino.Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+(actual,) = model({x: data[min(x.names & set(data))] for x in model.inputs}).to_tuple()
+""",
+    "tract": """
+import tract
+
+model = tract.onnx().load(graph).into_model().into_runnable()
+actual = model.run([data[name] for name in data if name != "expected"])[0].to_numpy()
+""",
+}
 
 
 def files_of(script: str | os.PathLike[str]) -> list[Path]:
@@ -52,13 +72,15 @@ def check_script_path(script: str | os.PathLike[str]) -> None:
         check_destination(path)
 
 
-def save_reproducer(script: str | os.PathLike[str], finding: Finding, mismatch: Mismatch) -> Problem:
-    """Writes the reproducer, and returns what to tell the user.
+def save_reproducer(
+    script: str | os.PathLike[str], finding: Finding, mismatch: Mismatch, runtime: Runtime | None = None
+) -> Problem:
+    """Writes the reproducer, for `runtime` or else ONNX Runtime, and returns what to tell the user.
 
     A failure to write is reported and not raised, so that it cannot hide the mismatch.
     """
     try:
-        _write(files_of(script), finding, finding.evidence() or _whole_graph(mismatch))
+        _write(files_of(script), finding, finding.evidence() or _whole_graph(mismatch), runtime)
     except Exception as error:
         return Problem(f"No reproducer was written: {type(error).__name__}: {error}", None, "")
     return Problem(f"To reproduce it, run: python {script}", None, "")
@@ -73,17 +95,16 @@ def _whole_graph(mismatch: Mismatch) -> Evidence:
     )
 
 
-def _write(paths: list[Path], finding: Finding, evidence: Evidence) -> None:
+def _write(paths: list[Path], finding: Finding, evidence: Evidence, runtime: Runtime | None) -> None:
     extracted = ExtractedSubgraph(evidence.model, evidence.known, [evidence.value])
     _widen_ports(extracted.model.graph)
     arrays = {name: _array(evidence.known[value], value) for name, value in extracted.inputs.items()}
     expected = _array(evidence.expected, evidence.value)
 
-    is_runtime = finding.diagnosis.cause == "runtime"
+    level = "ORT_ENABLE_ALL" if finding.diagnosis.cause == "runtime" else "ORT_DISABLE_ALL"
+    run = _IN_PACKAGE[runtime.package] if runtime else _IN_ONNX_RUNTIME.format(level=level)
     atol = Tolerance(evidence.rtol).atol_for(torch.from_numpy(expected))
-    code = _SCRIPT.format(
-        level="ORT_ENABLE_ALL" if is_runtime else "ORT_DISABLE_ALL", rtol=evidence.rtol, atol=atol
-    )
+    code = _SCRIPT.format(run=run, rtol=evidence.rtol, atol=atol)
     with replacing(paths) as (script, graph, data):
         script.write((_heading(finding, evidence, extracted.model.graph) + code).encode())
         save_model(extracted.model, graph)
