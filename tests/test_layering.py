@@ -51,6 +51,7 @@ LAYERS = [
     "passes/workarounds",
     "passes/quantization",
     "passes/legalize",
+    "passes/tract",
     "passes",
     "interpreter",
     "extensions/symbolics",

@@ -95,6 +95,12 @@ def _has_resize_kernel(x: Value) -> bool:
     return x.dtype not in (DType.DOUBLE, DType.INT64)
 
 
+def _resizes_to(g: Builder, x: Value, counts: Sequence[Size]) -> bool:
+    """Whether the target's Resize takes these sizes. Before opset 18, it is given the batch size too."""
+    given = [*counts, *x.dims[2 if g.opset >= 18 else 0 :]]
+    return is_static(*given) or not g.target.lacks("Resize.dynamic")
+
+
 @lowers(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)
 def nearest(g: Builder, x: Value, sizes: Any, *scales: Any) -> Value:
     return _nearest(g, x, _stretches(g, x, scales), offset=0)
@@ -120,7 +126,7 @@ def _fits_scales(stretch: Stretch) -> bool:
 
 def _as_resize(g: Builder, x: Value, stretches: Sequence[Stretch], **options: Any) -> Value | None:
     counts = [s.count for s in stretches]
-    if not _has_resize_kernel(x):
+    if not _has_resize_kernel(x) or not (_whole_factors(stretches) or _resizes_to(g, x, counts)):
         return None
     if all(s.scale is None for s in stretches):
         return _resize(g, x, counts, _whole_factors(stretches), **options)
@@ -164,8 +170,10 @@ def _antialias(
 ) -> Value:
     stretches = _stretches(g, x, [None] if aligned else scales)
     is_plain = x.dtype.is_floating_point() and not aligned and all(s.scale is None for s in stretches)
-    if options and g.supports("Resize", version=18) and is_plain and _has_resize_kernel(x):
-        return _resize(g, x, [s.count for s in stretches], None, antialias=1, exclude_outside=1, **options)
+    counts = [s.count for s in stretches]
+    has_operator = g.supports("Resize", version=18) and _has_resize_kernel(x) and _resizes_to(g, x, counts)
+    if options and is_plain and has_operator:
+        return _resize(g, x, counts, None, antialias=1, exclude_outside=1, **options)
     in_bytes = x.dtype == DType.UINT8
     x = g.cast(x, DType.DOUBLE if in_bytes or x.dtype == DType.DOUBLE else DType.FLOAT)
     for stretch in reversed(stretches):

@@ -25,6 +25,7 @@ from fx2onnx.passes.simplify import (
 from fx2onnx.passes.simplify.cse import eliminate_common_subexpressions
 from fx2onnx.passes.simplify.dead_code import remove_dead_code
 from fx2onnx.passes.simplify.licm import hoist_invariants
+from fx2onnx.passes.tract import declare_for_tract, respell_sizes_for_tract
 
 __all__ = ["LEGALIZATIONS", "OPTIMIZATIONS", "Pass", "remove_dead_code"]
 
@@ -76,4 +77,11 @@ def expand(g: Builder) -> None:
 # In the order in which they run. The first make the graph smaller and faster, and `optimize=False` skips
 # them. The second make it a graph that the standard and the target accept.
 OPTIMIZATIONS: tuple[Pass, ...] = (simplify, fuse, expand)
-LEGALIZATIONS: tuple[Pass, ...] = (pack_lists, legalize_opset, legalize_dtypes, inline_opaque_subgraphs)
+LEGALIZATIONS: tuple[Pass, ...] = (
+    pack_lists,
+    respell_sizes_for_tract,
+    legalize_opset,
+    legalize_dtypes,
+    declare_for_tract,
+    inline_opaque_subgraphs,
+)

@@ -3,7 +3,18 @@
 Each file adds its family to the one table.
 """
 
-from fx2onnx.passes.expansions import elementwise, fourier, lists, nn, resizing, sampling, scatter, shapes  # noqa: F401
+from fx2onnx.passes.expansions import (  # noqa: F401
+    elementwise,
+    exactness,
+    fourier,
+    lists,
+    loops,
+    nn,
+    resizing,
+    sampling,
+    scatter,
+    shapes,
+)
 from fx2onnx.passes.expansions.table import EXPANSIONS, Expansion, apply_expansions, unsupported_nodes
 
 __all__ = ["EXPANSIONS", "Expansion", "apply_expansions", "unsupported_nodes"]
