@@ -60,7 +60,7 @@ def outcomes_of(
     seconds: int = SECONDS_ALLOWED,
 ) -> Iterator[Outcome]:
     """`judge(case, **settings)` for each case, or what the log has for it."""
-    logged = _read(options.log, settings) if options.log and options.log.exists() else {}
+    logged = read_log(options.log, settings) if options.log and options.log.exists() else {}
     remaining = []
     for case in cases:
         verdict, detail = logged.get(str(case), (None, ""))
@@ -83,7 +83,7 @@ def _is_due(logged: Verdict | None, options: argparse.Namespace) -> bool:
     return logged is None or (options.retry and logged not in (Verdict.PASS, Verdict.NO_SAMPLES))
 
 
-def _read(path: Path, settings: dict[str, Any]) -> dict[str, tuple[Verdict, str]]:
+def read_log(path: Path, settings: dict[str, Any]) -> dict[str, tuple[Verdict, str]]:
     """Each case's last outcome under these settings."""
     records = (r for r in map(json.loads, path.read_text("utf-8").splitlines()) if r["settings"] == settings)
     return {record["case"]: (Verdict(record["verdict"]), record["detail"]) for record in records}

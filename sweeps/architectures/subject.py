@@ -20,7 +20,7 @@ class Subject:
     dynamic_shapes: Any
 
     def __post_init__(self) -> None:
-        _enliven(self.model, self.calls[0])
+        enliven(self.model, lambda: self.model(*self.calls[0]))
 
 
 class Calling(nn.Module):
@@ -41,7 +41,7 @@ def on_images(model: nn.Module, size: int | None = None) -> Subject:
 
 
 @torch.no_grad()
-def _enliven(model: nn.Module, call: tuple[Tensor, ...]) -> None:
+def enliven(model: nn.Module, run: Callable[[], object]) -> None:
     """Fresh weights hide faults: biases and gates start at 0, and deep networks fade to nothing."""
     for weight in model.parameters():
         if weight.is_floating_point() and weight.numel() and weight.min() == weight.max():
@@ -50,5 +50,5 @@ def _enliven(model: nn.Module, call: tuple[Tensor, ...]) -> None:
     if norms := [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]:
         for norm in norms:
             norm.training, norm.momentum, norm.eps = True, 1.0, 1e-2
-        model(*call)
+        run()
         model.eval()

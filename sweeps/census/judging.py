@@ -1,0 +1,150 @@
+"""Gives one model type its verdict for one task."""
+
+import signal
+import tempfile
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import fx2onnx
+from fx2onnx.api.program import Program
+from fx2onnx.core.errors import brief
+from fx2onnx.core.signature import Call
+from fx2onnx.integrations.huggingface.folder import NoProgress, write_folder
+from fx2onnx.integrations.pretrained import plan_folder
+from fx2onnx.integrations.transformers.request import PretrainedRequest
+from fx2onnx.verification import CannotLoad, load_graph
+from fx2onnx.verification.calls.sizes import OtherSizes, Sizes
+from fx2onnx.verification.checker import Checker, Refused
+from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
+from fx2onnx.verification.compare.reference import ReferenceModel, Rejection
+from fx2onnx.verification.compare.trial import Strictness, TestCall
+from fx2onnx.verification.verifier import ANY_FAILURE, checks_in
+from sweeps.census.cases import Case
+from sweeps.census.folders import NotTried, candidate_for
+from sweeps.outcomes import Outcome, Verdict
+
+OUT_OF_TIME = "out of time"
+_OTHER_CALLS = 2
+_LONG = 64
+
+
+class _OutOfTime(BaseException):
+    """No `Exception`, so that neither the model nor the exporter takes it for a failure of its own."""
+
+
+def judge(case: Case, seconds: float, **options: Any) -> Outcome:
+    """The outcome, within this many seconds of CPU. `options` are keywords of `export_pretrained`."""
+    stage = "building the model"
+    try:
+        with _limited(seconds), tempfile.TemporaryDirectory() as root:
+            source, destination = Path(root, "source"), Path(root, "out")
+            candidate = candidate_for(case)
+            try:
+                candidate.save(source)
+            except Exception as error:
+                raise candidate.failure or NotTried("cannot be saved", error) from error
+            try:
+                with warnings.catch_warnings(record=True) as warned:
+                    warnings.simplefilter("always", fx2onnx.ExportWarning)
+                    stage = "exporting"
+                    # As `export_pretrained` does, but its verification is thorough and would take far longer.
+                    plan = plan_folder(PretrainedRequest(str(source), case.task), may_stream=False)
+                    written = write_folder(lambda: plan, destination, options, False, NoProgress())
+                stage = "comparing"
+                _compare(plan, written.programs, destination)
+            except Exception as error:
+                if candidate.failure and not _is_about_the_architecture(error):
+                    raise candidate.failure from error
+                return _failed(case, error, root)
+    except NotTried as reason:
+        return Outcome(case, Verdict.NO_SAMPLES, str(reason))
+    except _OutOfTime:
+        return Outcome(case, Verdict.NO_SAMPLES, f"{OUT_OF_TIME}: still {stage} after {seconds:g} s of CPU")
+    limits = [w.message for w in warned if w.category is fx2onnx.ExportWarning]
+    return Outcome(case, Verdict.PASS, _anonymous(str(limits[0]), root) if limits else "")
+
+
+@contextmanager
+def _limited(seconds: float) -> Iterator[None]:
+    def expire(*_: Any) -> None:
+        raise _OutOfTime
+
+    previous = signal.signal(signal.SIGPROF, expire)
+    signal.setitimer(signal.ITIMER_PROF, seconds, 1)  # and again, should the model swallow it
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+
+
+def _compare(plan: Any, programs: dict[str, Program], folder: Path) -> None:
+    """Raises unless the files agree with eager. A decoder is judged by the tokens that it generates."""
+    files = {path: Program(load_graph(folder / path), made.conversion) for path, made in programs.items()}
+    for component in plan.components:
+        if plan.verify_generation is None or "encoder" in component.name:
+            _compare_at_other_sizes(programs[component.path], files[component.path])
+    if plan.verify_generation is not None:
+        plan.verify_generation(files)
+
+
+def _compare_at_other_sizes(made: Program, file: Program) -> None:
+    """Compares the first calls that eager accepts, or the example with other values if it accepts none."""
+    reference = ReferenceModel.of(made.conversion)
+    others, compared = OtherSizes(reference), 0
+    expected_failures = ANY_FAILURE if checks_in(made.model, made.conversion) else ()
+    with closing(Checker(GraphUnderTest.of(file.model), Strictness())) as checker:
+        for sizes in _sizes_to_try(others.example):
+            description = ", ".join(f"{name}={size}" for name, size in sizes.items())
+            with suppress(Rejection, Refused):
+                checker.check(description, TestCall(reference, others.call_with(sizes)), expected_failures)
+                compared += 1
+            if compared == _OTHER_CALLS:
+                return
+        if not compared:
+            example = reference.source.calls[0].kwargs
+            mirrored = {name: x.flip(-1) if x.is_floating_point() else x for name, x in example.items()}
+            checker.check("other values", TestCall(reference, Call((), mirrored)))
+
+
+def _sizes_to_try(example: Sizes) -> list[Sizes]:
+    """Those that change the most come first. Long axes, of pixels or samples, shrink so as to cost less."""
+    moved = {name: n * 3 // 4 if n >= _LONG else n + 1 + k for k, (name, n) in enumerate(example.items())}
+    changes = [
+        moved,
+        {name: 1 for name, n in example.items() if n < _LONG},
+        {name: moved[name] for name, n in example.items() if n < _LONG},
+        *({name: size} for name in example for size in (moved[name], 1)),
+    ]
+    distinct = {tuple((example | change).values()): example | change for change in changes}
+    return [sizes for sizes in distinct.values() if sizes != example]
+
+
+def _is_about_the_architecture(error: Exception) -> bool:
+    """Whether the refusal would stand for a model that runs: no failure in eager led to it."""
+    return isinstance(error, fx2onnx.InputError) and error.__cause__ is None
+
+
+def _failed(case: Case, error: Exception, root: str) -> Outcome:
+    text = _anonymous(str(error), root)
+    if isinstance(error, fx2onnx.VerificationError):
+        crashes = isinstance(error, CannotLoad) or "ONNX Runtime rejects" in text or "graph fails" in text
+        return Outcome(case, Verdict.BROKEN if crashes else Verdict.WRONG, text)
+    if not isinstance(error, fx2onnx.ExportError):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}:{frame.lineno}"
+        return Outcome(case, Verdict.BROKEN, brief(f"{type(error).__name__} at {place}: {text}"))
+    if not error.problems:
+        return Outcome(case, Verdict.REFUSED, text)
+    problem = error.problems[0]
+    place = f" ({problem.location.source})" if problem.location else ""
+    verdict = Verdict.BROKEN if "Please report this" in problem.remedy else Verdict.REFUSED
+    return Outcome(case, verdict, _anonymous(problem.what, root)[:230] + place)
+
+
+def _anonymous(text: str, root: str) -> str:
+    return brief(text.replace(str(Path(root, "source")), "the folder"))
