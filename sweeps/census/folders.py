@@ -166,11 +166,16 @@ def _media(model: Any, processor: Any) -> dict[str, Any]:
         size = vision.get("image_size") or 224
         area = (size, size) if isinstance(size, int) else size
         return {"pixel_values": torch.randn(1, vision.get("num_channels", 3), *area)}
-    image = random.integers(256, size=(224, 224, 3), dtype=np.uint8)
-    further = {"trimaps": [image[..., 0]], "boxes": [[[0, 0, 224, 224]]]}
+    frames = vars(model.config).get("num_frames") if "Video" in type(model).__name__ else None
+    return processed_image(processor, (224, 224), frames or 1)
+
+
+def processed_image(processor: Any, area: tuple[int, int], copies: int = 1) -> dict[str, Any]:
+    """What the processor makes of an image of noise."""
+    image = np.random.default_rng(1).integers(256, size=(*area, 3), dtype=np.uint8)
+    further = {"trimaps": [image[..., 0]], "boxes": [[[0, 0, *area[::-1]]]]}
     settings: dict[str, Any] = {
         key: value for key, value in further.items() if takes(processor.preprocess, key)
     }
     settings |= {"apply_ocr": False} if hasattr(processor, "apply_ocr") else {}
-    frames = vars(model.config).get("num_frames") if "Video" in type(model).__name__ else None
-    return dict(processor([image] * (frames or 1), return_tensors="pt", **settings))
+    return dict(processor([image] * copies, return_tensors="pt", **settings))

@@ -1,13 +1,16 @@
 """Gives one model type its verdict for one task."""
 
+import re
 import signal
 import tempfile
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import fx2onnx
 from fx2onnx.api.program import Program
@@ -24,12 +27,17 @@ from fx2onnx.verification.compare.reference import ReferenceModel, Rejection
 from fx2onnx.verification.compare.trial import Strictness, TestCall
 from fx2onnx.verification.verifier import ANY_FAILURE, checks_in
 from sweeps.census.cases import Case
-from sweeps.census.folders import NotTried, candidate_for
+from sweeps.census.folders import NotTried, candidate_for, processed_image
 from sweeps.outcomes import Outcome, Verdict
 
 OUT_OF_TIME = "out of time"
 _OTHER_CALLS = 2
 _LONG = 64
+_RUNTIME_BOILERPLATE = re.compile(
+    r"\[ONNXRuntimeError\].*?while running |/onnxruntime_src\S* (\S+ ){0,3}\S+\(.*?\) "
+)
+_OTHER_AREAS = ((280, 170), (130, 390))
+_STATES_SIZES = re.compile(r"grid|_sizes|_shapes")
 
 
 class _OutOfTime(BaseException):
@@ -55,9 +63,9 @@ def judge(case: Case, seconds: float, **options: Any) -> Outcome:
                     plan = plan_folder(PretrainedRequest(str(source), case.task), may_stream=False)
                     written = write_folder(lambda: plan, destination, options, False, NoProgress())
                 stage = "comparing"
-                _compare(plan, written.programs, destination)
+                _compare(plan, written.programs, destination, candidate.processor)
             except Exception as error:
-                if candidate.failure and not _is_about_the_architecture(error):
+                if candidate.failure and _may_be_the_folders_fault(error):
                     raise candidate.failure from error
                 return _failed(case, error, root)
     except NotTried as reason:
@@ -82,26 +90,24 @@ def _limited(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGPROF, previous)
 
 
-def _compare(plan: Any, programs: dict[str, Program], folder: Path) -> None:
+def _compare(plan: Any, programs: dict[str, Program], folder: Path, processor: Any) -> None:
     """Raises unless the files agree with eager. A decoder is judged by the tokens that it generates."""
     files = {path: Program(load_graph(folder / path), made.conversion) for path, made in programs.items()}
     for component in plan.components:
         if plan.verify_generation is None or "encoder" in component.name:
-            _compare_at_other_sizes(programs[component.path], files[component.path])
+            _compare_on_other_inputs(programs[component.path], files[component.path], processor)
     if plan.verify_generation is not None:
         plan.verify_generation(files)
 
 
-def _compare_at_other_sizes(made: Program, file: Program) -> None:
-    """Compares the first calls that eager accepts, or the example with other values if it accepts none."""
-    reference = ReferenceModel.of(made.conversion)
-    others, compared = OtherSizes(reference), 0
+def _compare_on_other_inputs(made: Program, file: Program, processor: Any) -> None:
+    """Compares the first calls that eager accepts, and that no check which the export warned of refuses."""
+    reference, compared = ReferenceModel.of(made.conversion), 0
     expected_failures = ANY_FAILURE if checks_in(made.model, made.conversion) else ()
     with closing(Checker(GraphUnderTest.of(file.model), Strictness())) as checker:
-        for sizes in _sizes_to_try(others.example):
-            description = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        for description, call in _other_calls(reference, processor):
             with suppress(Rejection, Refused):
-                checker.check(description, TestCall(reference, others.call_with(sizes)), expected_failures)
+                checker.check(description, TestCall(reference, call), expected_failures)
                 compared += 1
             if compared == _OTHER_CALLS:
                 return
@@ -109,6 +115,31 @@ def _compare_at_other_sizes(made: Program, file: Program) -> None:
             example = reference.source.calls[0].kwargs
             mirrored = {name: x.flip(-1) if x.is_floating_point() else x for name, x in example.items()}
             checker.check("other values", TestCall(reference, Call((), mirrored)))
+
+
+def _other_calls(reference: ReferenceModel, processor: Any) -> Iterator[tuple[str, Call]]:
+    """The example resized. If an input states the image's size, only the processor can make another call."""
+    example = reference.source.calls[0].kwargs
+    if any(map(_STATES_SIZES.search, example)) and hasattr(processor, "preprocess"):
+        free = {entry.name: entry.dimensions for entry in reference.signature.inputs}
+        for area in _OTHER_AREAS:
+            made = processed_image(processor, area)
+            call = {
+                name: torch.as_tensor(made[name]).to(x.dtype) for name, x in example.items() if name in made
+            }
+            if call.keys() == example.keys() and all(
+                _fits(call[n], example[n], free.get(n, ())) for n in call
+            ):
+                yield f"an image of {area}", Call((), call)
+        return
+    others = OtherSizes(reference)
+    for sizes in _sizes_to_try(others.example):
+        yield ", ".join(f"{name}={size}" for name, size in sizes.items()), others.call_with(sizes)
+
+
+def _fits(tensor: torch.Tensor, example: torch.Tensor, free_axes: Container[int]) -> bool:
+    sizes = enumerate(zip(tensor.shape, example.shape))
+    return tensor.ndim == example.ndim and all(a == b or axis in free_axes for axis, (a, b) in sizes)
 
 
 def _sizes_to_try(example: Sizes) -> list[Sizes]:
@@ -124,13 +155,14 @@ def _sizes_to_try(example: Sizes) -> list[Sizes]:
     return [sizes for sizes in distinct.values() if sizes != example]
 
 
-def _is_about_the_architecture(error: Exception) -> bool:
-    """Whether the refusal would stand for a model that runs: no failure in eager led to it."""
-    return isinstance(error, fx2onnx.InputError) and error.__cause__ is None
+def _may_be_the_folders_fault(error: Exception) -> bool:
+    """Not if eager ran and the file differs, nor if the architecture is refused before it has to run."""
+    is_refused_outright = isinstance(error, fx2onnx.InputError) and error.__cause__ is None
+    return not (is_refused_outright or isinstance(error, fx2onnx.VerificationError))
 
 
 def _failed(case: Case, error: Exception, root: str) -> Outcome:
-    text = _anonymous(str(error), root)
+    text = _anonymous(_RUNTIME_BOILERPLATE.sub("", str(error)), root)
     if isinstance(error, fx2onnx.VerificationError):
         crashes = isinstance(error, CannotLoad) or "ONNX Runtime rejects" in text or "graph fails" in text
         return Outcome(case, Verdict.BROKEN if crashes else Verdict.WRONG, text)

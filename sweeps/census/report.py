@@ -51,9 +51,9 @@ def by_type(cases: Sequence[Case], outcomes: Mapping[Case, Outcome]) -> str:
             rows.append([f"`{kind}`", "none", _NOT_TRIED, f"{whole}in the auto class of no supported task"])
     return (
         "# Census of transformers\n\n"
-        f"All {len(all_kinds())} model types of transformers {transformers.__version__}, each with its main task "
-        f"first. `python -m sweeps.census` writes this page.\n[Coverage]({TOTALS_PAGE}#transformers) has the "
-        f"method and the totals.\n\n{table(['Model type', 'Tasks', 'Result', 'Cause'], rows)}\n"
+        f"All {len(all_kinds())} model types of transformers {transformers.__version__}, each with its main "
+        f"task first. `python -m sweeps.census` writes this page.\n[Coverage]({TOTALS_PAGE}#transformers) "
+        f"has the method and the totals.\n\n{table(['Model type', 'Tasks', 'Result', 'Cause'], rows)}\n"
     )
 
 
@@ -62,8 +62,8 @@ def write(docs: Path, cases: Sequence[Case], outcomes: Mapping[Case, Outcome]) -
     text = (docs / TOTALS_PAGE).read_text("utf-8")
     kinds, with_task = len(all_kinds()), len({case.kind for case in cases})
     summary = (
-        f"transformers {transformers.__version__} has {kinds} model types. {with_task} are in the auto class of a "
-        f"supported task. The other {kinds - with_task}, mostly parts of those, are not tried.\n\n"
+        f"transformers {transformers.__version__} has {kinds} model types. {with_task} are in the auto "
+        f"class of a supported task. The other {kinds - with_task}, mostly parts of those, are not tried.\n\n"
         f"{totals(cases, outcomes)}\n"
     )
     text, found = _GENERATED.subn(lambda _: summary, text)

@@ -42,12 +42,23 @@ _INNER_WIDTH = re.compile(
     r"|.*linear_units"
 )
 _WIDTH = re.compile(
-    r".*(hidden_size|hidden_dim|embed_dim|emb_dim|embedding_size|embedding_dim|d_model|project(ion)?_(dim|size))"
+    r"(?!position).*(hidden_size|hidden_dim|embed_dim|emb_dim|embedding_size|embedding_dim|d_model|project(ion)?_(dim|size))"
     r"|n_embd|dim|d_latents|lru_width|output_(dim|channels|proj_dims)|hidden_size_global|num_pos_feats"
     r"|adapter_(in|out)_dim|projector_(in|out)put_dim|vision_output_dim|codebook_dim|vit_dim|latent_channels"
     r"|vector_quantization_hidden_dimension|pooler_output_size|intra_bottleneck_size|mask_feature_size"
     r"|fpn_feature_size|base_channels|upsample_initial_channel|subsampling_conv_channels|conv_dim|mask_dim"
 )
+_MAY_BE_WIDTH = re.compile(
+    r"(?!.*(position|window|chunk|im(a)?g|block|codebook|frame)).*(size|dim|channels|width)"
+)
+_OUTWARD = re.compile(r"projection_dim|(out|text)_hidden_size")  # of a part, and shared with the others
+_IF_UNSET = {
+    1: r"n_group|topk_group",
+    2: r"num_experts_per_tok|top_k_experts",
+    4: r"num_experts|n_routed_experts|num_key_value_heads",
+    16: r"head_dim",
+    256: r"moe_intermediate_size",
+}
 # The most that these may be, whatever becomes of the widths.
 _BOUNDS = {
     VOCABULARY: r"(?!type).*vocab_size.*|.*_group_vocab|ngram_vocab_size_base|num_(bpe|wordpiece)_labels",
@@ -72,14 +83,14 @@ _UNIFORM = {
 
 def shrunk(stock: PreTrainedConfig, widths: Widths, **overrides: Any) -> PreTrainedConfig:
     """A small configuration of the same class. Whether a model can be made of it is not checked."""
-    return _Shrinker(widths).shrunk(stock, overrides)
+    return _Shrinker(widths, _model_widths(stock)).shrunk(stock, overrides)
 
 
 class _Shrinker:
     """Shrinks the parts of one model alike, so that they agree on widths and on special tokens."""
 
-    def __init__(self, widths: Widths) -> None:
-        self._widths = widths
+    def __init__(self, widths: Widths, model_widths: set[int]) -> None:
+        self._widths, self._model_widths = widths, model_widths
         self._tokens: dict[int, int] = {}
 
     def shrunk(self, stock: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrainedConfig:
@@ -94,14 +105,13 @@ class _Shrinker:
             if isinstance(value, PreTrainedConfig):
                 settings[key] = self.shrunk(value, {})
             else:
-                widths = Widths.STOCK if is_staged and key != "projection_dim" else self._widths
+                widths = Widths.STOCK if is_staged and not _OUTWARD.fullmatch(key) else self._widths
                 smaller = (self._smaller(name, value, widths) for name in (key, aliases.get(key, key)))
                 settings |= next(({key: new} for new in smaller if new != value), {})
         settings |= {} if is_staged else _fewer_layers(stock, own)
-        small = type(stock)(**copy.deepcopy(settings | overrides))
         if self._widths is not Widths.STOCK:
-            _fit_rotary_sections(small)
-        return small
+            settings |= _rotary_sections(stock, own | settings)
+        return type(stock)(**copy.deepcopy(settings | overrides))
 
     def _smaller(self, name: str, value: Any, widths: Widths) -> Any:
         if _is_list(value) and all(type(n) is int for n in value):
@@ -113,6 +123,8 @@ class _Shrinker:
                 return type(value)(self._smaller(name, n, widths) for n in value)
         if name in ("backbone", "architecture") and value == "resnet50":
             return "test_resnet"  # timm's, with one narrow block in each stage
+        if value is None and widths is Widths.UNIFORM:
+            return _look_up(_IF_UNSET, name)
         if type(value) is not int:
             return value
         if _TOKEN.fullmatch(name) and "layer" not in name:
@@ -122,9 +134,24 @@ class _Shrinker:
             return value if value in (-1, -2) else -1
         if (bound := _look_up(_BOUNDS, name)) is not None:
             return min(value, bound)
+        if value in self._model_widths and _MAY_BE_WIDTH.fullmatch(name) and not _is_known(name):
+            name = "hidden_size"
         if widths is Widths.UNIFORM:
             return _uniform(name, value)
         return _divided(name, value) if widths is Widths.DIVIDED else value
+
+
+def _model_widths(config: PreTrainedConfig) -> set[int]:
+    """The hidden sizes of the model's parts. Another size that equals one is taken to be meant so."""
+    own = vars(config)
+    widths = {n for key in ("hidden_size", "d_model") if type(n := own.get(key)) is int and n > VOCABULARY}
+    return widths.union(*(_model_widths(part) for part in own.values() if isinstance(part, PreTrainedConfig)))
+
+
+def _is_known(name: str) -> bool:
+    return any(pattern.fullmatch(name) for pattern in (_HEAD_WIDTH, _INNER_WIDTH)) or bool(
+        _look_up(_UNIFORM, name)
+    )
 
 
 def _uniform(name: str, value: int) -> int:
@@ -203,19 +230,20 @@ def _given_by_parent(config: PreTrainedConfig) -> dict[str, Any]:
     return given
 
 
-def _fit_rotary_sections(config: PreTrainedConfig) -> None:
-    """Shares a head's frequencies among time, height and width, whose stock shares are for stock heads."""
-    own, rope = vars(config), vars(config).get("rope_parameters")
-    if not rope or "vocab_size" not in own:
-        return
-    sources = Path(inspect.getfile(type(config))).parent.glob("modeling_*.py")
+def _rotary_sections(stock: PreTrainedConfig, small: dict[str, Any]) -> dict[str, Any]:
+    """Shares a small head's frequencies among time, height and width, if the model's code does so."""
+    if not (rope := copy.deepcopy(small.get("rope_parameters"))) or "vocab_size" not in small:
+        return {}
+    sources = Path(inspect.getfile(type(stock))).parent.glob("modeling_*.py")
     if not any("mrope_section" in source.read_text("utf-8") for source in sources):
-        return
-    head = own.get("head_dim") or config.hidden_size // config.num_attention_heads
+        return {}
+    head = small.get("qk_rope_head_dim") or small.get("head_dim")
+    head = head or small["hidden_size"] // small["num_attention_heads"]
     for parameters in [p for p in rope.values() if isinstance(p, dict)] or [rope]:
         pairs = int(head * parameters.get("partial_rotary_factor", 1)) // 2
         third = -(-pairs // 3)
         parameters["mrope_section"] = [third, third, pairs - 2 * third]
+    return {"rope_parameters": rope}
 
 
 def _look_up(table: dict[int, str], name: str) -> int | None:

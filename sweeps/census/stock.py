@@ -1,21 +1,30 @@
-"""Stock configurations, completed where a class's defaults do not describe a model that can be built."""
+"""Stock configurations, completed where the defaults describe no model that runs, or none that shrinks."""
 
 import copy
-from typing import Any
+import functools
+import tomllib
+from pathlib import Path
 
 import transformers
 from transformers import PreTrainedConfig
 
-# What published models of these types set.
-_PUBLISHED: dict[str, dict[str, Any]] = {
-    "bamba": {"attn_layer_indices": [9, 18, 27]},
-    "gemma3": {"mm_tokens_per_image": 49},
-    "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 8},
-    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
-    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
-    "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
-}
+_CHANGES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 
 def stock_configuration(kind: str) -> PreTrainedConfig:
-    return transformers.AutoConfig.for_model(kind, **copy.deepcopy(_PUBLISHED.get(kind, {})))
+    """The defaults, with the changes that stock.toml has for the type and for the types of its parts."""
+    config = transformers.AutoConfig.for_model(kind)
+    _complete(config)
+    return config
+
+
+def _complete(config: PreTrainedConfig) -> None:
+    for part in vars(config).values():
+        if isinstance(part, PreTrainedConfig):
+            _complete(part)
+    for path, value in copy.deepcopy(_CHANGES.get(config.model_type, {})).items():
+        *parts, name = path.split(".")
+        owner = functools.reduce(getattr, parts, config)
+        if name in owner.sub_configs:
+            value = stock_configuration(value)
+        setattr(owner, name, value)
