@@ -222,7 +222,8 @@ class Program(torch.onnx.ONNXProgram):
 
         with without_garbage_collection():  # a full collection here would take as long as the trace did
             layout = Layout(model)
-        save_model(layout, destination, external_data=external_data, progress=advance)
+        largest = self.conversion.options.target.largest_file
+        save_model(layout, destination, external_data=external_data, largest_file=largest, progress=advance)
 
     def _model_to_save(self, stored: bool, as_inputs: bool) -> ir.Model:
         if stored and not as_inputs:

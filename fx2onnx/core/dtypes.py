@@ -11,7 +11,14 @@ from fx2onnx.core.errors import Refusal
 
 DType: TypeAlias = DataType
 
-__all__ = ["DType", "onnx_dtype", "to_torch_dtype"]
+__all__ = ["FLOAT8_DTYPES", "DType", "name_of_dtype", "onnx_dtype", "to_torch_dtype"]
+
+FLOAT8_DTYPES = frozenset(dtype for dtype in DType if dtype.name.startswith("FLOAT8"))
+
+
+def name_of_dtype(dtype: DType) -> str:
+    """The name that messages use, which is torch's for the usual dtypes."""
+    return {DType.FLOAT: "float32", DType.DOUBLE: "float64"}.get(dtype, dtype.name.lower())
 
 
 @functools.cache

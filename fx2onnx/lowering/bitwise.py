@@ -3,6 +3,7 @@
 import torch
 
 from fx2onnx.builder import Builder, DType, Operand, Value
+from fx2onnx.core.errors import Refusal
 from fx2onnx.lowering.reducing import any_of
 from fx2onnx.lowering.registry import Promote, by_dtype, lowers, pointwise
 
@@ -18,8 +19,23 @@ pointwise(
 )
 
 
+def _scale_by_power(g: Builder, x: Value, count: Value, direction: str) -> Value:
+    """A shift as a product or a quotient. What is shifted to the right is not negative."""
+    if x.dtype == DType.UINT64:
+        raise Refusal(f"{g.target.runtime} cannot shift a uint64. Use int64.")
+    wide = DType.INT64 if x.dtype.bitwidth > 32 or x.dtype == DType.UINT32 else DType.INT32
+    powers = [2**place for place in range(wide.bitwidth - 1)] + ([wide.min] if direction == "LEFT" else [])
+    count = g.cast(count, wide)
+    is_within = (count >= 0) & (count < len(powers))
+    power = g.Gather(g.constant(powers, wide), g.Where(is_within, count, 0))
+    shifted = g.op("Mul" if direction == "LEFT" else "Div", g.cast(x, wide), power)
+    return g.cast(shifted * g.cast(is_within, wide), x.dtype)
+
+
 def _shift(g: Builder, x: Value, count: Value, direction: str) -> Value:
     """BitShift takes only unsigned integers. A negative count becomes a huge one, and clears every bit."""
+    if not g.supports("BitShift"):
+        return _scale_by_power(g, x, count, direction)
     places = g.cast(count, DType.UINT64)
     shifted = g.cast(g.BitShift(g.cast(x, DType.UINT64), places, direction=direction), x.dtype)
     if count.literal is not None and (count.literal.astype("uint64") < 64).all():

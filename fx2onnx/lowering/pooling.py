@@ -88,13 +88,18 @@ def _as_sliding(x: Value, counts: Sequence[Size]) -> list[Window] | None:
 def _maximum(g: Builder, x: Value, windows: Sequence[Window]) -> Value | tuple[Value, Value]:
     """The maxima, and their indices if the operator returns those too."""
     with_indices = len(g.results) > 1
-    if not _fit_attributes(windows) or x.dtype == DType.INT64:
+    is_dilated = any(w.dilation != 1 for w in windows)
+    lacks_kernel = x.dtype == DType.INT64 or (is_dilated and g.target.lacks("MaxPool.dilations"))
+    if lacks_kernel or not _fit_attributes(windows):
         if _covers_all(x, windows) and not with_indices:
             return reduce(g, "ReduceMax", x, range(-len(windows), 0), keepdims=True)
         return maximum_of_runs(g, x, _sliding(g, x, windows), with_indices)
     dilations = [w.dilation for w in windows]
     if not with_indices:
         return _pool(g, "MaxPool", x, windows, dilations=dilations)[0]
+    if g.target.lacks("MaxPool.indices"):
+        _, indices = maximum_of_runs(g, x, _sliding(g, x, windows), with_indices)
+        return _pool(g, "MaxPool", x, windows, dilations=dilations)[0], indices
     values, indices = _pool(g, "MaxPool", x, windows, DType.INT64, dilations=dilations)
     # ONNX counts from the start of the batch, and PyTorch from the start of the channel.
     return values, g.Mod(indices, product(x.dims[-len(windows) :]))

@@ -7,8 +7,10 @@ from fx2onnx.builder import Builder
 from fx2onnx.builder.fragments import inline_opaque_subgraphs
 from fx2onnx.passes.expansions import apply_expansions
 from fx2onnx.passes.fusions import apply_fusions
+from fx2onnx.passes.legalize.absent_dtypes import replace_absent_dtypes
 from fx2onnx.passes.legalize.dtypes import legalize_dtypes
 from fx2onnx.passes.legalize.lists import pack_lists
+from fx2onnx.passes.legalize.loading import check_interface, check_weight_sizes
 from fx2onnx.passes.legalize.opsets import legalize_opset
 from fx2onnx.passes.quantization import given_blocks
 from fx2onnx.passes.rewriter.driver import Rules
@@ -78,10 +80,13 @@ def expand(g: Builder) -> None:
 # them. The second make it a graph that the standard and the target accept.
 OPTIMIZATIONS: tuple[Pass, ...] = (simplify, fuse, expand)
 LEGALIZATIONS: tuple[Pass, ...] = (
+    check_interface,
     pack_lists,
     respell_sizes_for_tract,
     legalize_opset,
     legalize_dtypes,
+    replace_absent_dtypes,
     declare_for_tract,
     inline_opaque_subgraphs,
+    check_weight_sizes,
 )

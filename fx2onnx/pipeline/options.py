@@ -7,6 +7,7 @@ from typing import Any
 from fx2onnx.core.errors import InputError, WarningKind, brief
 from fx2onnx.core.warning import expected_kinds
 from fx2onnx.extensions import Extensions, registered
+from fx2onnx.passes.quantization import check_settings
 from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.passes.simplify.quantized_weights import BLOCKS_SINCE
 from fx2onnx.targets import PORTABLE, Target
@@ -35,6 +36,8 @@ class Options:
             raise InputError(f"Opset {self.opset!r} is not supported. Use {opsets[0]} to {opsets[-1]}.")
         if self.quantize and not self.optimize:
             raise InputError("Quantization needs the weights folded. Leave `optimize` on.")
+        if self.quantize:
+            check_settings(self.quantize, self.target)
         for option, names in (("input_names", self.input_names), ("output_names", self.output_names)):
             if not _are_names(names):
                 raise InputError(f"{option} must be a list of names, not {names!r}.")

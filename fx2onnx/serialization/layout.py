@@ -56,11 +56,6 @@ class Layout:
         """The model as one file, with its weights inside."""
         return self._model_file(map(_inline, self._weights))
 
-    def with_data_file(self, name: str) -> tuple[list[Part], list[Part]]:
-        """The model file and its data file, which is empty when every weight is small."""
-        model_file, data_files = self.with_data_files(lambda _: name)
-        return model_file, data_files[0] if data_files else []
-
     def with_data_files(
         self, location_of: Callable[[int], str], most_bytes: float = math.inf
     ) -> tuple[list[Part], list[list[Part]]]:

@@ -1,9 +1,12 @@
 """Chooses between one file and a file with an external data file, and writes them."""
 
 import io
+import itertools
+import math
 import mmap
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,6 +28,7 @@ def save_model(
     *,
     external_data: bool | None = None,
     data_file_name: str | None = None,
+    largest_file: int | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Writes `model`, leaving whatever was at `destination` as it was unless all goes well.
@@ -33,6 +37,7 @@ def save_model(
         model: The model, or the layout that has been planned for it.
         external_data: Whether the weights go to an external data file. By default they do only past 2 GB.
         data_file_name: A file name in the model's folder, by default the model's name plus ".data".
+        largest_file: The most bytes in a file, if a runtime has a limit. Further data files end in _1, _2...
         progress: Called with the bytes written so far and their total.
     """
     layout = model if isinstance(model, Layout) else Layout(model)
@@ -41,7 +46,9 @@ def save_model(
     if too_large and external_data is False:
         what = f"The model takes {size_of(whole) / 2**30:.1f} GB, and one ONNX file holds at most 2 GB"
         raise _refusal(what, "Leave external_data unset, so that the weights go to an external data file.")
-    needs_data_file = bool(external_data or too_large)
+    needs_data_file = (
+        size_of(whole) > (largest_file or _LARGEST_FILE) if external_data is None else external_data
+    )
 
     if not isinstance(destination, str | bytes | os.PathLike):
         with as_save_error("to the stream"):
@@ -55,15 +62,19 @@ def save_model(
                 _save_to_stream(whole, stream, needs_data_file, progress)
             return
         file = real_path(path)
-        data_file = _data_file_of(file, data_file_name)
-        graph, weights = layout.with_data_file(data_file.name) if needs_data_file else (whole, [])
-        if weights:
+        numbered = partial(_numbered, _data_file_of(file, data_file_name))
+        graph, weights = (
+            layout.with_data_files(lambda index: numbered(index).name, largest_file or math.inf)
+            if needs_data_file
+            else (whole, [])
+        )
+        data_files = {numbered(index): parts for index, parts in enumerate(weights)}
+        for data_file in data_files:
             _check_data_file(path, data_file)
-            _write_files({file: graph, data_file: weights}, progress)
-            return
-        stale = _keeps_weights_in(file, data_file)
-        _write_files({file: graph}, progress)
-        if stale:
+        unused = map(numbered, itertools.count(len(data_files)))
+        stale = list(itertools.takewhile(partial(_keeps_weights_in, file), unused))
+        _write_files({file: graph, **data_files}, progress)
+        for data_file in stale:
             with suppress(OSError):  # the new model is in place and does not need it gone
                 data_file.unlink()
 
@@ -100,6 +111,10 @@ def _data_file_of(file: Path, name: str | None) -> Path:
         remedy = "Give a file name without a folder, other than the model's own."
         raise _refusal(f"{name!r} cannot be the name of the data file", remedy)
     return file.with_name(name)
+
+
+def _numbered(data_file: Path, index: int) -> Path:
+    return data_file.with_name(f"{data_file.name}_{index}") if index else data_file
 
 
 def _check_data_file(path: Path, data_file: Path) -> None:

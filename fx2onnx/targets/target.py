@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from fx2onnx.core.dtypes import DType
 from fx2onnx.core.onnx_schemas import Schema
 from fx2onnx.targets.kernels import KernelTable
+from fx2onnx.targets.quantized_forms import QuantizedForms
 
 OPSETS = range(11, 24)
 EVERY_OPERATOR = "*"
+_INDICES = frozenset((DType.INT32, DType.INT64))
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +31,18 @@ class Target:
     operators: frozenset[str] | None = None  # the standard ones that the runtime has, if not all
     # Operators that it computes wrongly, and features that it lacks, by their names in `passes.expansions`.
     unsupported: frozenset[str] = frozenset()
+    # Those that it runs, but slowly. They are rewritten where an expansion can, and never refused.
+    avoided: frozenset[str] = frozenset()
     # The dtypes that it does not compute in, by operator. Those under `EVERY_OPERATOR` hold for all.
     unsupported_dtypes: Mapping[str, frozenset[DType]] = field(default_factory=dict)
     integer_bits: int = 64  # the most that it computes with, whatever the dtype
+    # The dtypes that it cannot even cast or store. Where int8 is among them, it still quantizes to that.
+    absent_dtypes: frozenset[DType] = frozenset()
+    # Those of them that an input or output may have all the same, each with its drawback if it has one.
+    interface_dtypes: Mapping[DType, str] = field(default_factory=dict)
+    interface_containers: frozenset[str] = frozenset(("optional", "sequence"))
+    quantized: QuantizedForms = field(default_factory=QuantizedForms)
+    largest_file: int | None = None  # in bytes, for the graph and for each external data file
     domains: frozenset[str] = frozenset()  # of the operators beyond the standard that it may be given
     native_dtypes: bool = False  # whatever dtypes the standard allows are left to the runtime
 
@@ -40,10 +51,20 @@ class Target:
         is_unlisted = self.operators is not None and "." not in name and name not in self.operators
         return is_unlisted or name in self.unsupported
 
+    def avoids(self, name: str) -> bool:
+        """Whether a graph is to do without an operator or a feature if it can."""
+        return name in self.avoided or self.lacks(name)
+
     def runs(self, schema: Schema, dtypes: Mapping[str, DType]) -> bool:
         """Whether the operator runs with these dtypes for its type variables."""
-        lacking = (self.unsupported_dtypes.get(key, ()) for key in (EVERY_OPERATOR, schema.definition.name))
-        is_held = all(dtype not in those for those in lacking for dtype in dtypes.values())
+        name = schema.definition.name
+        absent = self.absent_dtypes - {DType.INT8} if name.endswith("izeLinear") else self.absent_dtypes
+        lacking = absent.union(*(self.unsupported_dtypes.get(key, ()) for key in (EVERY_OPERATOR, name)))
+        # Indices, and operands that can have only one dtype, are not what the operator computes in.
+        is_held = all(
+            dtype not in lacking or len(schema.allowed[variable]) == 1 or schema.allowed[variable] <= _INDICES
+            for variable, dtype in dtypes.items()
+        )
         return is_held and self.kernels.runs(schema, dtypes)
 
     def supports(self, schema: Schema, dtype: DType | None = None) -> bool:
@@ -51,7 +72,7 @@ class Target:
 
         `dtype` is that of the first input. A 16-bit float may run in float32, by dtype legalization.
         """
-        if self.lacks(schema.definition.name) or self.kernels.last_runnable_opset(schema):
+        if self.avoids(schema.definition.name) or self.kernels.last_runnable_opset(schema):
             return False
         if dtype is None:
             return True

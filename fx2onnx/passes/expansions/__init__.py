@@ -6,10 +6,13 @@ Each file adds its family to the one table.
 from fx2onnx.passes.expansions import (  # noqa: F401
     elementwise,
     exactness,
+    float_functions,
     fourier,
+    limits,
     lists,
     loops,
     nn,
+    quantization,
     resizing,
     sampling,
     scatter,

@@ -1,4 +1,4 @@
-"""Expansions of comparisons, extremes, powers, bitwise operators and quantization."""
+"""Expansions of comparisons, extremes, powers and bitwise operators."""
 
 import functools
 
@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of
-from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.passes.expansions.table import expands
 from fx2onnx.passes.rewriter.matching import first_input, holds_exactly, integers, operand, result_of
 
@@ -100,39 +99,16 @@ def multiply_bits(g: Builder, node: ir.Node) -> Value:
         bits = integers(mask) if mask.rank == 0 else None
         if bits and 0 <= bits[0] < x.dtype.max and not bits[0] & (bits[0] + 1):
             return g.Mod(x, g.constant(bits[0] + 1, x.dtype))
-    places = np.arange(a.dtype.bitwidth, dtype=np.uint64)
+    dtype, wide = a.dtype, DType.INT32 if holds_exactly(DType.INT32, a.dtype) else DType.INT64
+    a, b = g.cast(a, wide), g.cast(b, wide)
+    has_sign = dtype.is_signed() or dtype == DType.UINT64  # whose top bit has become the sign
+    places = dtype.bitwidth - has_sign
+    powers = g.constant([2**place for place in range(places)], wide)
 
     def bits_of(x: Value) -> Value:
-        shifted = g.BitShift(g.unsqueeze(g.cast(x, DType.UINT64), -1), places, direction="RIGHT")
-        return g.Mod(g.cast(shifted, DType.INT64), 2)
+        lower = g.Where(x < 0, x - -(2**places), x) if has_sign else x
+        return g.Mod(g.unsqueeze(lower, -1) / powers, 2)
 
     # The runtime's ReduceSum adds integers in float64. Its CumSum is exact.
-    sums = g.CumSum(bits_of(a) * bits_of(b) * (np.uint64(1) << places).view(np.int64), -1)
-    return g.cast(g.Gather(sums, len(places) - 1, axis=-1), a.dtype)
-
-
-def _has_scale_per_axis(node: ir.Node) -> bool:
-    return inputs_of(node)[1].rank == 1 and not attribute(node, "block_size")
-
-
-def _scale_and_zero(g: Builder, node: ir.Node) -> tuple[Value, Value | None]:
-    """The parameters of a per-axis quantization, as floats that broadcast against its input."""
-    x, scale, zero = first_input(node), inputs_of(node)[1], operand(node, 2)
-    trailing = range(1, x.rank - attribute(node, "axis", 1) % x.rank)
-    return g.unsqueeze(scale, *trailing), zero and g.cast(g.unsqueeze(zero, *trailing), scale.dtype)
-
-
-@expands("QuantizeLinear", feature="axis", since=13, when=_has_scale_per_axis)
-def quantize_by_arithmetic(g: Builder, node: ir.Node) -> Value:
-    """Divides, rounds, shifts and saturates."""
-    (scale, zero), dtype = _scale_and_zero(g, node), result_of(node).dtype
-    levels = g.Round(g.cast(first_input(node), scale.dtype) / scale)
-    return g.cast(g.Clip(levels if zero is None else levels + zero, dtype.min, dtype.max), dtype)
-
-
-@expands("DequantizeLinear", feature="axis", since=13, when=_has_scale_per_axis)
-def dequantize_by_arithmetic(g: Builder, node: ir.Node) -> Value:
-    """Shifts and scales. A weight stays an integer in the file, since no widening Cast is folded."""
-    scale, zero = _scale_and_zero(g, node)
-    levels = g.cast(first_input(node), scale.dtype)
-    return (levels if zero is None else levels - zero) * scale
+    total = g.Gather(g.CumSum(bits_of(a) * bits_of(b) * powers, -1), places - 1, axis=-1)
+    return g.cast(g.Where((a < 0) & (b < 0), total + -(2**places), total) if has_sign else total, dtype)

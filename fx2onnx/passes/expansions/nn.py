@@ -1,11 +1,12 @@
-"""Expansions of activations and normalization."""
+"""Expansions of activations, pooling and normalization."""
 
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, outputs_of
 from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.passes.expansions.table import expands
-from fx2onnx.passes.rewriter.matching import first_input, operand
+from fx2onnx.passes.rewriter.driver import emit_like
+from fx2onnx.passes.rewriter.matching import first_input, operand, result_of
 
 
 @expands("HardSwish", since=14)
@@ -33,6 +34,22 @@ def softmax_on_last_axis(g: Builder, node: ir.Node) -> Value:
     return g.movedim(g.op(node.op_type, g.movedim(first_input(node), axis, -1), axis=-1), -1, axis)
 
 
+def _pools_one_axis(node: ir.Node) -> bool:
+    return first_input(node).rank == 3 and len(node.outputs) == 1
+
+
+@expands("AveragePool", "MaxPool", feature="one_axis", when=_pools_one_axis)
+def pool_as_image(g: Builder, node: ir.Node) -> Value:
+    """Pools an image of one row."""
+    x, (batch, channels, length) = g.unsqueeze(first_input(node), 2), result_of(node).dims
+    per_axis = node.attributes.keys() & {"dilations", "kernel_shape", "strides"}
+    changes = {name: [1, *attribute(node, name)] for name in sorted(per_axis)}
+    if pads := attribute(node, "pads"):
+        changes["pads"] = [0, pads[0], 0, pads[1]]
+    return g.squeeze(emit_like(g, node, x, outputs=Type(x.dtype, (batch, channels, 1, length)), **changes), 2)
+
+
+@expands("LayerNormalization", feature="statistics", when=lambda node: len(node.outputs) > 1)
 @expands("LayerNormalization", since=17)
 def normalize_by_moments(g: Builder, node: ir.Node) -> list[Value]:
     """The norm in float32 or wider, in the sequence of operators that runtimes recognise and fuse."""

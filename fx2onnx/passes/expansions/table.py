@@ -71,10 +71,10 @@ def works_around(
 
 
 def unsupported_nodes(g: Builder, with_workarounds: bool = True) -> Iterator[tuple[ir.Node, Expansion]]:
-    """Each node that the opset or the target does not support, and why. What replaces one is visited too."""
+    """Each node that the opset or the target lacks or avoids, and why. What replaces one is visited too."""
     needed: dict[str, list[Expansion]] = {}
     for expansion in EXPANSIONS:
-        is_lacking = g.opset < expansion.since or g.target.lacks(expansion.name)
+        is_lacking = g.opset < expansion.since or g.target.avoids(expansion.name)
         if is_lacking and (with_workarounds or not expansion.is_workaround):
             needed.setdefault(expansion.op_type, []).append(expansion)
     waiting = nodes_of(g.model.graph)[::-1] if needed else []

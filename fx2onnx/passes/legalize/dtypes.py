@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Value, inputs_of, origin_of, outputs_of
+from fx2onnx.core.dtypes import name_of_dtype
 from fx2onnx.core.errors import Location, Problem, UnsupportedError, WarningKind
 from fx2onnx.core.onnx_graph import attributes_of, nodes_of
 from fx2onnx.core.onnx_schemas import Schema, schema_of
@@ -176,8 +177,7 @@ def _compute_dtypes(op_type: str, dtype: DType) -> list[tuple[DType, bool]]:
 
 
 def _names(*dtypes: DType) -> str:
-    spelt = {DType.FLOAT: "float32", DType.DOUBLE: "float64"}
-    return " and ".join(spelt.get(dtype, dtype.name.lower()) for dtype in dict.fromkeys(dtypes))
+    return " and ".join(map(name_of_dtype, dict.fromkeys(dtypes)))
 
 
 class _Legalizer:

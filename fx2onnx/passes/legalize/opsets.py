@@ -20,7 +20,11 @@ from fx2onnx.passes.legalize.dtypes import LEFT_ALONE
 def legalize_opset(g: Builder) -> None:
     """Expands what the opset or the target lacks, and respells the rest. Refuses what is left over."""
     apply_expansions(g)
-    problems = {node: _lacking(g, node, e.since, e.feature) for node, e in unsupported_nodes(g)}
+    problems = {
+        node: _lacking(g, node, e.since, e.feature)
+        for node, e in unsupported_nodes(g)
+        if g.opset < e.since or g.target.lacks(e.name)
+    }
     for node in nodes_of(g.model.graph) if g.target.operators or g.target.unsupported else ():
         if not node.domain and g.target.lacks(node.op_type) and is_live(node):
             problems.setdefault(node, _lacking(g, node))

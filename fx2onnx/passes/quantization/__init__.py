@@ -8,8 +8,9 @@ from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.quantization.float16 import Float16
 from fx2onnx.passes.quantization.integer import Integer
 from fx2onnx.passes.quantization.scheme import Scheme
-from fx2onnx.passes.quantization.settings import Quantization
+from fx2onnx.passes.quantization.settings import Quantization, either
 from fx2onnx.passes.quantization.weight_only import WeightOnly
+from fx2onnx.targets import Target
 
 _BY_CHANNEL_SINCE = 13  # the opset that gave DequantizeLinear an axis
 
@@ -26,13 +27,11 @@ def choose_scheme(g: Builder, settings: Quantization, has_data: bool) -> Scheme:
         )
     if scheme in ("static", "dynamic") and g.opset < _BY_CHANNEL_SINCE:
         raise InputError(f"The {scheme} scheme needs opset {_BY_CHANNEL_SINCE}, not {g.opset}. Use that.")
-    has_dynamic = g.supports("DynamicQuantizeLinear") and g.supports("MatMulInteger")
-    if scheme == "dynamic" and not has_dynamic:
-        what = f"The target {g.target} lacks the operators of the dynamic scheme"
-        raise InputError.of(Problem(what, None, "Use the scheme 'static' or 'weights'."))
+    kernels = g.target.quantized.integer_kernels
     # One token at a time, reading the weights takes all the time, so rounding activations gains nothing.
     suits = (
         has_data
+        and kernels
         and settings.precision == "int8"
         and g.opset >= _BY_CHANNEL_SINCE
         and not settings.block_size
@@ -40,7 +39,25 @@ def choose_scheme(g: Builder, settings: Quantization, has_data: bool) -> Scheme:
     )
     if scheme == "weights" or (scheme == "auto" and not suits):
         return WeightOnly(settings)
-    return Integer(settings, has_static_products=scheme == "static" or not has_dynamic)
+    return Integer(
+        settings, has_static_products=scheme == "static" or (scheme == "auto" and "dynamic" not in kernels)
+    )
+
+
+def check_settings(settings: Quantization, target: Target) -> None:
+    """Raises if the target's runtime could not load what the settings ask for."""
+    forms, bits = target.quantized, 4 if settings.precision == "int4" else 8
+    if settings.precision == "int4" and bits not in forms.bits_in_blocks:
+        what, remedy = "4-bit weights", "Use int8."
+    elif settings.block_size and bits not in forms.bits_in_blocks:
+        what, remedy = "int8 weights in blocks", "Leave block_size out, for one scale in each channel."
+    elif settings.block_size and settings.block_size not in forms.block_sizes:
+        what, remedy = f"kernel for blocks of {settings.block_size}", f"Use {either(forms.block_sizes)}."
+    elif settings.scheme == "dynamic" and any(map(target.lacks, ("DynamicQuantizeLinear", "MatMulInteger"))):
+        what, remedy = "operators for the dynamic scheme", "Use the scheme 'static' or 'weights'."
+    else:
+        return
+    raise InputError.of(Problem(f"{target.runtime} has no {what}", None, remedy))
 
 
 def _has_cache(graph: ir.Graph) -> bool:

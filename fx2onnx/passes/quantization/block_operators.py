@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
 from fx2onnx.builder import Builder, DType, Type, Value
 from fx2onnx.passes.simplify.constant_folding import lazy_weight
-from fx2onnx.passes.simplify.quantized_weights import BLOCKS_SINCE
 
 CONTRIB = "com.microsoft"
 _INT8_KERNELS = 4  # as an accuracy level: the runtime may round each block of the input to 8 bits
@@ -28,6 +27,13 @@ class StoredMatrix:
     codes: Callable[[], torch.Tensor]
     scales: Callable[[], torch.Tensor]
     zeros: Callable[[], torch.Tensor]
+    is_by_channel: bool = False  # whether each row is one block, and is written without the notion of blocks
+    is_symmetric: bool = False  # whether, at 4 bits too, each zero point is the middle level
+
+    @property
+    def has_zeros(self) -> bool:
+        """Whether the file must hold the zero points."""
+        return self.bits == 4 and not self.is_symmetric
 
     @property
     def blocks(self) -> int:
@@ -66,14 +72,16 @@ class BlockMatrix(ABC):
 
 
 class StandardMatrix(BlockMatrix):
-    """DequantizeLinear, on codes that are stored by row. Before opset 21, each row is one block."""
+    """DequantizeLinear, on codes that are stored by row."""
 
     @staticmethod
     def bytes_of(stored: StoredMatrix, dtype: DType) -> int:
-        per_block = dtype.bitwidth + (4 if stored.bits == 4 else 0)
+        per_block = dtype.bitwidth + (4 if stored.has_zeros else 0)
         return stored.rows * (stored.columns * stored.bits + stored.blocks * per_block) // 8
 
     def product(self, x: Value) -> Value:
+        if not self._g.target.quantized.rearranges_codes:
+            return self._g.MatMul(x, self._g.transpose(self.whole()))
         # Blocks along the first axis are the form that runtimes fuse with MatMul.
         return self._g.MatMul(x, self._dequantized(self._transposed_parts(), 0))
 
@@ -84,14 +92,32 @@ class StandardMatrix(BlockMatrix):
     def rows_at(self, indices: Value) -> Value:
         g = self._g
         assert self._stored.bits == 8, "Gather has no 4-bit types"
+        if DType.INT8 in g.target.absent_dtypes:
+            return g.Gather(self.whole(), indices)
         codes, scales = (g.Gather(part, indices) for part in self._parts)
-        if g.opset < BLOCKS_SINCE:
+        if self._stored.is_by_channel:
             return g.cast(codes, self._dtype) * scales
         return self._dequantized([codes, scales], indices.rank)
 
     def whole(self) -> Value:
         """The matrix as floats."""
         return self._dequantized(self._parts, 1)
+
+    def shaped(self, dims: tuple) -> Value:
+        """The floats with these sizes. If it can, DequantizeLinear comes last, where a runtime looks for it."""
+        g, stored = self._g, self._stored
+        if not stored.is_by_channel or len(dims) == 2 or dims[0] != stored.rows:
+            return g.reshape(self.whole(), dims)
+        if dims not in self._shaped_parts:
+            self._shaped_parts[dims] = [
+                self._weight("codes", partial(_codes_in, stored, DType.INT8), DType.INT8, *dims),
+                self._weight("scales", lambda: stored.scales().numpy(), self._dtype, stored.rows),
+            ]
+        return g.DequantizeLinear(*self._shaped_parts[dims], axis=0, outputs=Type(self._dtype, dims))
+
+    @cached_property
+    def _shaped_parts(self) -> dict[tuple, list[Value]]:
+        return {}
 
     def _transposed_parts(self) -> list[Value]:
         """A runtime folds these when it loads the file.
@@ -104,20 +130,19 @@ class StandardMatrix(BlockMatrix):
     def _dequantized(self, parts: list[Value], axis: int) -> Value:
         g, (codes, scales, *_) = self._g, parts
         typed = Type(self._dtype, codes.dims)
-        if g.opset < BLOCKS_SINCE:
+        if self._stored.is_by_channel:
             return g.DequantizeLinear(codes, g.squeeze(scales, axis), axis=1 - axis, outputs=typed)
         return g.DequantizeLinear(*parts, axis=axis, block_size=self._stored.block, outputs=typed)
 
     @cached_property
     def _parts(self) -> list[Value]:
         stored = self._stored
-        dtype, middle = (DType.UINT4, 0) if stored.bits == 4 else (DType.INT8, 128)
+        dtype = DType.UINT4 if stored.has_zeros else DType.INT4 if stored.bits == 4 else DType.INT8
         parts = [
-            # Flipping the top bit of a byte takes 128 from it.
-            self._part("codes", lambda: stored.codes().numpy() ^ middle, dtype, stored.columns),
+            self._part("codes", partial(_codes_in, stored, dtype), dtype, stored.columns),
             self._part("scales", lambda: stored.scales().numpy(), self._dtype, stored.blocks),
         ]
-        if stored.bits == 4:
+        if stored.has_zeros:
             parts.append(self._part("zeros", lambda: stored.zeros().numpy(), dtype, stored.blocks))
         return parts
 
@@ -128,8 +153,8 @@ class StandardMatrix(BlockMatrix):
 class TransposedMatrix(StandardMatrix):
     """The same, stored as its one product in the main graph reads it."""
 
-    def _transposed_parts(self) -> list[Value]:
-        return self._parts
+    def product(self, x: Value) -> Value:
+        return self._g.MatMul(x, self._dequantized(self._parts, 0))
 
     def _part(self, name: str, read: Callable[[], np.ndarray], dtype: DType, width: int) -> Value:
         return self._weight(name, lambda: read().T, dtype, width, self._stored.rows)
@@ -206,6 +231,11 @@ class ContribMatrix(BlockMatrix):
         return self._weight(
             "zeros", lambda: _in_pairs(stored.zeros().numpy()), DType.UINT8, stored.rows, width
         )
+
+
+def _codes_in(stored: StoredMatrix, dtype: DType) -> np.ndarray:
+    """The codes as the dtype counts them. A signed one has the middle level at 0."""
+    return (stored.codes().numpy() - np.uint8(-dtype.min)).view(np.int8)
 
 
 def _in_pairs(nibbles: np.ndarray) -> np.ndarray:

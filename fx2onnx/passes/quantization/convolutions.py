@@ -12,7 +12,7 @@ from fx2onnx.builder import Builder, DType, Value, inputs_of
 from fx2onnx.core.onnx_graph import attribute, nodes_of
 from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.quantization import qdq
-from fx2onnx.passes.quantization.grids import Grid, choose_grids
+from fx2onnx.passes.quantization.grids import Grid, choose_grids, symmetric_grids
 from fx2onnx.passes.quantization.integer_weights import (
     INTEGERS,
     LARGEST_BIAS,
@@ -40,7 +40,7 @@ class _Call:
     """What one node of a layer has of its own."""
 
     source: Grid | None  # None if the layer has no integer kernel
-    result: Grid | None
+    result: Grid | None  # None too if the runtime chooses where results are rounded
     bias: Tensor  # corrected for the mean error of the weights
 
 
@@ -86,13 +86,19 @@ class Convolutions:
         seen = {channels.value: found for channels, found in statistics.items() if channels.axis == 1}
         integers = [x for x in layers if _may_have_kernel(x) and seen.keys() >= {*_values_of(x.nodes, [])}]
         convolutions = _nodes_of(integers)
-        links = linking_nodes(g.model.graph, convolutions)
-        links = [node for node in links if seen.keys() >= {*_values_of([], [node])}]
-        used = {value: seen[value] for value in _values_of(convolutions, links)}
-        grids = choose_grids([layer.nodes for layer in integers], links, used)
-        self._links = {KEY.of(result_of(node)): [grids[x] for x in _values_of([], [node])] for node in links}
+        if is_symmetric := g.target.quantized.is_symmetric:
+            grids = symmetric_grids(map(first_input, convolutions), seen)
+        else:
+            links = linking_nodes(g.model.graph, convolutions)
+            links = [node for node in links if seen.keys() >= {*_values_of([], [node])}]
+            used = {value: seen[value] for value in _values_of(convolutions, links)}
+            grids = choose_grids([layer.nodes for layer in integers], links, used)
+            self._links = {
+                KEY.of(result_of(node)): [grids[x] for x in _values_of([], [node])] for node in links
+            }
         for layer in calibrator.track(layers, "Rounding convolutions"):
-            self._round(layer, grids if layer.nodes[0] in convolutions else {}, seen, calibrator)
+            own = grids if layer.nodes[0] in convolutions else {}
+            self._round(layer, own, {} if is_symmetric else own, seen, calibrator)
 
     def has_kernel(self, layer: Layer) -> bool:
         """Whether the layer can be computed in integers."""
@@ -104,16 +110,18 @@ class Convolutions:
         rounded, call = self.weights[layer], self._calls[layer][layer.nodes.index(node)]
         codes = qdq.stored_codes(g, weight, f"{layer.weight_name}.codes", rounded.codes, weight.dims)
         if name != INTEGERS:
-            # Runtimes fold these when they load the file, which they do not for DequantizeLinear.
-            floats = g.cast(codes, DType.FLOAT) * qdq.along(g, rounded.steps, 0, weight.rank)
-            if call.source is not None:
+            floats = qdq.as_floats(g, codes, rounded.steps, 0)
+            if call.source is not None and (call.source.factors != 1).any():
                 groups = attribute(node, "group", 1)
                 inverse = (1 / _by_weight(call.source.factors, groups, len(rounded.steps))).T
                 floats = floats * g.constant(
                     inverse.reshape(*inverse.shape, *[1] * (weight.rank - 2)).numpy()
                 )
             return emit_like(g, node, x, floats, g.constant(call.bias.numpy()))
-        assert call.source is not None and call.result is not None
+        assert call.source is not None
+        if call.result is None:
+            floats = qdq.by_channel(g, codes, rounded.steps, 0)
+            return emit_like(g, node, qdq.enter(g, x, call.source), floats, g.constant(call.bias.numpy()))
         steps = rounded.steps / call.result.factors
         bias = (call.bias.double() / (rounded.steps.double() * call.source.step)).round().int()
         parameters = (
@@ -126,14 +134,14 @@ class Convolutions:
         """Rewrites these layers, and what links those with integer kernels."""
         layers = {node: layer for layer in formats for node in layer.nodes}
         integers = _nodes_of([layer for layer, name in formats.items() if name == INTEGERS])
+        linking = linking_nodes(g.model.graph, integers)
         links = {
-            node: self._links[key]
-            for node in linking_nodes(g.model.graph, integers)
-            if (key := KEY.of(result_of(node))) in self._links
+            node: self._links[key] for node in linking if (key := KEY.of(result_of(node))) in self._links
         }
+        is_symmetric = g.target.quantized.is_symmetric
         for node in [node for node in nodes_of(g.model.graph) if node in layers or node in links]:
             name = formats[layers[node]] if node in layers else INTEGERS
-            activation = activation_after(node) if name == INTEGERS else None
+            activation = activation_after(node) if name == INTEGERS and not is_symmetric else None
             with emitting_before(g, node):
                 result = (
                     self.emit(g, layers[node], node, name) if node in layers else _link(g, node, links[node])
@@ -142,11 +150,17 @@ class Convolutions:
             if activation is not None:
                 with emitting_before(g, activation):
                     replace_node(g, activation, result, "quantize_int8")
+        for node in (node for node in linking if is_symmetric and node.op_type == "Add"):
+            # A residual sum joins the integer kernel before it only if its other operand is rounded.
+            with emitting_before(g, node):
+                operands = [qdq.rounded_already(g, x) for x in inputs_of(node)]
+                replace_node(g, node, emit_like(g, node, *operands), "quantize_int8")
 
     def _round(
         self,
         layer: Layer,
         grids: Mapping[Value, Grid],
+        results: Mapping[Value, Grid],
         seen: Mapping[Value, Statistics],
         calibrator: Calibrator,
     ) -> None:
@@ -179,7 +193,7 @@ class Convolutions:
         lost, calls, work = (weight - codes * steps).sum(0), [], 0.0
         for node, source, bias, own in zip(layer.nodes, sources, biases, found):
             shift = 0 if own is None else (lost * _by_weight(own.mean / factors, groups, outputs)).sum(0)
-            calls.append(_Call(source, grids.get(activated(node)), bias + shift))
+            calls.append(_Call(source, results.get(activated(node)), bias + shift))
             if source and own:
                 positions = seen[activated(node)].elements
                 work += work_of(
@@ -187,7 +201,7 @@ class Convolutions:
                 )
         noise, energy = (_by_weight(x, groups, outputs) for x in (noise, energy))
         of_weight, of_source = relative_errors(weight, steps, noise, energy, inputs, taps)
-        of_result = _noise_share(grids[activated(first)], seen[activated(first)]) if grids else 0.0
+        of_result = _noise_share(results[activated(first)], seen[activated(first)]) if results else 0.0
         stored = calibrator.store(codes.permute(2, 1, 0).reshape(original.shape))
         self.weights[layer] = IntegerWeight(stored, steps, of_weight, of_source + of_result, work)
         self._calls[layer] = calls

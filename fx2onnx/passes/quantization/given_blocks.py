@@ -10,9 +10,9 @@ from fx2onnx.builder import Builder, DType, Value, inputs_of
 from fx2onnx.builder.metadata import WEIGHT_NAME
 from fx2onnx.core.onnx_graph import attribute, attributes_of
 from fx2onnx.passes.quantization.block_operators import CONTRIB, ContribMatrix, StoredMatrix
-from fx2onnx.passes.quantization.settings import BLOCK_SIZES
 from fx2onnx.passes.rewriter.driver import Rules
 from fx2onnx.passes.rewriter.matching import is_used_once, operand, produced_by
+from fx2onnx.targets.quantized_forms import BLOCK_SIZES
 
 rules = Rules()
 

@@ -68,12 +68,24 @@ def choose_grids(
     return grids
 
 
+def symmetric_grids(values: Iterable[Value], statistics: Mapping[Value, Statistics]) -> dict[Value, Grid]:
+    """A grid around 0 for each value. None has factors, which would come between the layers' kernels."""
+    return {x: best_grid(statistics[x], torch.ones(int(x.dims[1])), is_symmetric=True) for x in values}
+
+
 def best_grid(
-    seen: Statistics, factors: Tensor, depth: Tensor | None = None, ceiling: float = math.inf
+    seen: Statistics,
+    factors: Tensor,
+    depth: Tensor | None = None,
+    ceiling: float = math.inf,
+    *,
+    is_symmetric: bool = False,
 ) -> Grid:
     """The grid whose rounding and clipping cost least together. Nothing below `-depth` is of any account."""
     lows, highs = seen.expected_peaks()
     lows = lows if depth is None else lows.minimum(depth)
+    if is_symmetric:
+        lows = highs = lows.maximum(highs)
     ends, clipping = [], []
     for peaks in (lows, highs.clamp(max=ceiling)):
         ends.append((peaks / factors).max() * _RANGES)
@@ -81,6 +93,8 @@ def best_grid(
     rounded = seen.elements * (seen.activity * factors.square()).sum()
     rounding = rounded * ((ends[0][:, None] + ends[1]) / LEVELS).square() / 12
     costs = rounding + _COST_OF_CLIPPING * (clipping[0][:, None] + clipping[1])
+    if is_symmetric:  # the highest level is 127 steps above the middle one
+        return Grid(max(float(ends[1][costs.diagonal().argmin()]) / 127, 2.0**-60), 128, factors)
     below, above = divmod(int(costs.argmin()), len(_RANGES))
     low, high = float(ends[0][below]), min(float(ends[1][above]), ceiling)
     step = max((low + high) / LEVELS, 2.0**-60)

@@ -84,7 +84,7 @@ class Products:
             matrices = {layer: matrix for layer, matrix in matrices.items() if matrix.isfinite().all()}
             found = [statistics[source] for source in sources if source in statistics]
             if matrices:
-                self._round(matrices, merged(found) if found else None, calibrator)
+                self._round(g, matrices, merged(found) if found else None, calibrator)
             if len(found) < len(sources):
                 self._unobserved.update(matrices)
 
@@ -100,8 +100,7 @@ class Products:
         codes = qdq.stored_codes(g, layer.weight, f"{layer.weight_name}.codes", rounded.codes, dims)
 
         def with_floats(x: Value) -> Value:
-            # Runtimes fold these when they load the file, which they do not for DequantizeLinear.
-            floats = g.cast(codes, DType.FLOAT) * qdq.along(g, rounded.steps, 1, 2)
+            floats = qdq.as_floats(g, codes, rounded.steps, 1)
             return g.MatMul(x, qdq.scaled(g, floats, 1 / grid.factors, 0), outputs=typed)
 
         def static(x: Value) -> Value:
@@ -132,13 +131,13 @@ class Products:
                 )
 
     def _round(
-        self, matrices: Mapping[Layer, Tensor], seen: Statistics | None, calibrator: Calibrator
+        self, g: Builder, matrices: Mapping[Layer, Tensor], seen: Statistics | None, calibrator: Calibrator
     ) -> None:
         factors = torch.ones(next(iter(matrices.values())).shape[1])
         grid, inputs, energy, noise = Grid(0.0, 0, factors), None, factors, 0 * factors
         if seen is not None:
             factors = _smoothing(torch.cat(list(matrices.values()), 2), seen)
-            grid = best_grid(seen, factors)
+            grid = best_grid(seen, factors, is_symmetric=g.target.quantized.is_symmetric)
             inputs = seen.inputs(factors)
             energy, noise = seen.energy / factors.square(), seen.activity * grid.step**2 / 12
             if not self._is_static and (gain := _gain_by_row(seen, factors)) > _LEAST_GAIN_BY_ROW:

@@ -24,6 +24,12 @@ def enter(g: Builder, x: Value, grid: Grid, axis: int = 1) -> Value:
     return _dequantize(g, levels, grid)
 
 
+def rounded_already(g: Builder, x: Value) -> Value:
+    """`x` from its levels, if a layer of this graph has rounded it to a grid without factors. Else `x`."""
+    grids = (grid for grid, graph in _LEVELS.get(x) or {} if graph is g.graph and (grid.factors == 1).all())
+    return next((enter(g, x, grid) for grid in grids), x)
+
+
 def leave(g: Builder, y: Value, grid: Grid) -> Value:
     """The result `y` of an integer kernel, which is divided by `grid.factors`, as the float graph has it."""
     levels = _quantize(g, y, grid)
@@ -59,8 +65,17 @@ def by_channel(g: Builder, codes: Value, steps: Tensor, axis: int) -> Value:
     return g.DequantizeLinear(codes, g.constant(steps.numpy()), zeros, axis=axis, outputs=typed)
 
 
+def as_floats(g: Builder, codes: Value, steps: Tensor, axis: int) -> Value:
+    """A weight as a float kernel reads it."""
+    if DType.INT8 in g.target.absent_dtypes:
+        return by_channel(g, codes, steps, axis)
+    # Runtimes fold these when they load the file, which they do not for DequantizeLinear.
+    return g.cast(codes, DType.FLOAT) * along(g, steps, axis, codes.rank)
+
+
 def _quantize(g: Builder, x: Value, grid: Grid) -> Value:
-    return g.QuantizeLinear(x, *_parameters(g, grid), outputs=Type(DType.UINT8, x.dims))
+    step, zero = _parameters(g, grid)
+    return g.QuantizeLinear(x, step, zero, outputs=Type(zero.dtype, x.dims))
 
 
 def _dequantize(g: Builder, levels: Value, grid: Grid) -> Value:
@@ -68,4 +83,5 @@ def _dequantize(g: Builder, levels: Value, grid: Grid) -> Value:
 
 
 def _parameters(g: Builder, grid: Grid) -> tuple[Value, Value]:
-    return g.constant(grid.step, DType.FLOAT), g.constant(grid.zero, DType.UINT8)
+    dtype = DType.UINT8 if g.target.quantized.activations == "unsigned" else DType.INT8
+    return g.constant(grid.step, DType.FLOAT), g.constant(grid.zero + dtype.min, dtype)

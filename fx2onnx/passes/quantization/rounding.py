@@ -77,14 +77,21 @@ class Inputs:
 
 
 def round_matrix(
-    matrix: Tensor, bits: int, block: int, inputs: Inputs | None = None, *, compensates: bool = True
+    matrix: Tensor,
+    bits: int,
+    block: int,
+    inputs: Inputs | None = None,
+    *,
+    compensates: bool = True,
+    is_symmetric: bool = False,
 ) -> Rounded:
     """The finite matrix [outputs, inputs] in 4 or 8 bits. Rows are independent, so few are held at once."""
     codes, scales, zeros, lost, total = [], [], [], 0.0, 0.0
     for part in matrix.split(max(1, _ELEMENTS_AT_ONCE // matrix.shape[1])):
         rows = part.float().contiguous()
         costs = torch.ones_like(rows[0]) if inputs is None else inputs.costs
-        scale, zero = _symmetric_grid(rows, block) if bits == 8 else _best_grid(rows, block, costs)
+        search = _search_around_zero if is_symmetric else _search
+        scale, zero = _symmetric_grid(rows, block) if bits == 8 else _best_grid(rows, block, costs, search)
         steps, offsets = (x.float().repeat_interleave(block, 1)[:, : rows.shape[1]] for x in (scale, zero))
         if inputs is not None and compensates:
             levels = _with_feedback(rows, steps, offsets, bits, inputs)
@@ -122,11 +129,13 @@ def _symmetric_grid(rows: Tensor, block: int) -> tuple[Tensor, Tensor]:
     return _storable(scales), torch.full_like(scales, 128)
 
 
-def _best_grid(rows: Tensor, block: int, costs: Tensor) -> tuple[Tensor, Tensor]:
+def _best_grid(
+    rows: Tensor, block: int, costs: Tensor, search: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
     """The scale and zero point of each block at 4 bits, of those tried the one whose rounding costs least."""
     weights = _blocks(costs, block)
     parts = _blocks(rows, block).split(max(1, _ELEMENTS_IN_CACHE // rows.shape[1]))
-    scales, zeros = zip(*(_search(part, weights) for part in parts))
+    scales, zeros = zip(*(search(part, weights) for part in parts))
     return _storable(torch.cat(scales)), torch.cat(zeros)
 
 
@@ -144,6 +153,18 @@ def _search(blocks: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     costs, scales, zeros = (torch.cat(column, -1) for column in zip(*tried))
     best = costs.argmin(-1, keepdim=True)
     return scales.gather(-1, best)[..., 0], zeros.gather(-1, best)[..., 0]
+
+
+def _search_around_zero(blocks: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Like `_search`, for the levels from -8 to 7."""
+    whole = torch.maximum(blocks.amin(-1, keepdim=True) / -8, blocks.amax(-1, keepdim=True) / 7)
+    whole = whole.clamp_(min=torch.finfo(torch.float32).smallest_normal)
+    costs = []
+    for share in _RANGES:
+        ideal = blocks / (whole * share)
+        costs.append(ideal.round().clamp_(-8, 7).sub_(ideal).square_().mul_(weights).sum(-1) * share**2)
+    scales = whole[..., 0] * torch.tensor(_RANGES)[torch.stack(costs).argmin(0)]
+    return scales, torch.full_like(scales, 8)
 
 
 def _with_feedback(rows: Tensor, steps: Tensor, offsets: Tensor, bits: int, inputs: Inputs) -> Tensor:

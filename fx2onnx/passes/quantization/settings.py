@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from fx2onnx.core.errors import InputError, brief
+from fx2onnx.targets.quantized_forms import BLOCK_SIZES
 
 _SCHEMES = {
     "int8": ("auto", "weights", "static", "dynamic"),
     "int4": ("auto", "weights"),
     "float16": ("auto",),
 }
-BLOCK_SIZES = (16, 32, 64, 128, 256)  # those that runtimes have kernels for
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Quantization:
 
     def __post_init__(self) -> None:
         if not isinstance(self.precision, str) or self.precision not in _SCHEMES:
-            raise InputError(f"Cannot quantize to {brief(repr(self.precision))}. Use {_either(_SCHEMES)}.")
+            raise InputError(f"Cannot quantize to {brief(repr(self.precision))}. Use {either(_SCHEMES)}.")
         if self.scheme not in (schemes := _SCHEMES[self.precision]):
-            raise InputError(f"{self.precision} has no scheme {self.scheme!r}. Use {_either(schemes)}.")
+            raise InputError(f"{self.precision} has no scheme {self.scheme!r}. Use {either(schemes)}.")
         if self.block_size is not None:
             if type(self.block_size) is not int or self.block_size not in BLOCK_SIZES:
                 raise InputError(
-                    f"Blocks cannot hold {self.block_size!r} weights. Use {_either(BLOCK_SIZES)}."
+                    f"Blocks cannot hold {self.block_size!r} weights. Use {either(BLOCK_SIZES)}."
                 )
             if self.precision == "float16" or self.scheme not in ("auto", "weights"):
                 raise InputError("block_size is for quantizing weights only. Leave it out.")
@@ -62,6 +62,7 @@ def quantization_of(quantize: "str | Quantization | None") -> Quantization | Non
     return quantize if quantize is None or isinstance(quantize, Quantization) else Quantization(quantize)
 
 
-def _either(choices: Collection[object]) -> str:
+def either(choices: Collection[object]) -> str:
+    """The choices as a message lists them."""
     *others, last = map(repr, choices)
     return f"{', '.join(others)} or {last}" if others else last

@@ -52,11 +52,11 @@ class WeightOnly(Scheme):
         return f"{self.settings.precision} weights {blocks}"
 
     def fit(self, g: Builder, layers: Sequence[Layer], calibrator: Calibrator) -> dict[Layer, list[Format]]:
-        settings = self.settings
+        settings, forms = self.settings, g.target.quantized
         if g.opset >= BLOCKS_SINCE or CONTRIB in g.target.domains:
-            self._block = settings.block_size or (
-                64 if calibrator.has_data or settings.precision == "int8" else 32
-            )
+            if (4 if settings.precision == "int4" else 8) in forms.bits_in_blocks:
+                usual = 64 if calibrator.has_data or settings.precision == "int8" else 32
+                self._block = settings.block_size or max(usual, min(forms.block_sizes))
         elif settings.precision == "int4" or settings.block_size:
             raise InputError(
                 f"Weights in blocks need opset {BLOCKS_SINCE}, not {g.opset}. Use that, or int8."
@@ -85,7 +85,7 @@ class WeightOnly(Scheme):
         if _is_product(layer, node):
             return _product(g, node, matrix)
         assert isinstance(matrix, StandardMatrix)
-        floats = g.transpose(matrix.whole()) if axis == 1 else g.reshape(matrix.whole(), weight.dims)
+        floats = g.transpose(matrix.whole()) if axis == 1 else matrix.shaped(weight.dims)
         operands, (index, is_transposed) = list(inputs_of(node)), layer.operand_in(node)
         operands[index] = g.transpose(floats) if is_transposed else floats
         return emit_like(g, node, *operands, outputs=[value.typed for value in outputs_of(node)])
@@ -96,17 +96,33 @@ class WeightOnly(Scheme):
         if not all(map(math.isfinite, matrix.aminmax())):
             return []
         rows, columns = matrix.shape
-        has_blocks = form is ContribMatrix or g.opset >= BLOCKS_SINCE
-        # A narrow matrix would be mostly padding.
-        block = min(self._block, max(16, 1 << (columns - 1).bit_length())) if has_blocks else columns
+        block, forms = self._block_for(g, layer, form, columns), g.target.quantized
         formats: list[Format] = []
-        for bits in (4, 8) if has_blocks and self._may_have_four_bits(layer, form) else (8,):
-            rounded = round_matrix(matrix, bits, block, inputs, compensates=not formats)
-            parts = map(calibrator.store, (rounded.codes, rounded.scales, rounded.zeros))
-            stored = StoredMatrix(rows, columns, bits, block, onnx_dtype(rounded.scales.dtype), *parts)
+        for bits in (4, 8) if block and self._may_have_four_bits(layer, form) else (8,):
+            is_by_channel = not block or bits not in forms.bits_in_blocks
+            length = columns if is_by_channel else block
+            rounded = round_matrix(
+                matrix, bits, length, inputs, compensates=not formats, is_symmetric=forms.is_symmetric
+            )
+            codes, scales, zeros = map(calibrator.store, (rounded.codes, rounded.scales, rounded.zeros))
+            stored = StoredMatrix(
+                *(rows, columns, bits, length, onnx_dtype(rounded.scales.dtype)),
+                *(codes, scales, zeros, is_by_channel, forms.is_symmetric),
+            )
             self._stored[layer, f"int{bits}"] = stored
             formats.append(Format(f"int{bits}", form.bytes_of(stored, layer.weight.dtype), rounded.error))
         return [option for option in formats if option.bytes < layer.float_bytes]
+
+    def _block_for(self, g: Builder, layer: Layer, form: type[BlockMatrix], columns: int) -> int:
+        """The length of the layer's blocks, or 0 if it can have none."""
+        forms = g.target.quantized
+        if form is not ContribMatrix and g.opset < BLOCKS_SINCE:
+            return 0
+        if not forms.has_blocks_in_convolutions and _output_axis(layer) is None:
+            return 0
+        if forms.has_short_blocks:  # a narrow matrix would be mostly padding
+            return min(self._block, max(16, 1 << (columns - 1).bit_length()))
+        return max((n for n in forms.block_sizes if n <= self._block and not columns % n), default=0)
 
     def _may_have_four_bits(self, layer: Layer, form: type[BlockMatrix]) -> bool:
         if self.settings.precision != "int4":

@@ -168,7 +168,7 @@ def _product(g: Builder, x: Value, levels: Value, scale: Value, typed: Type) -> 
     assert stored is not None
     transposed = Type(levels.dtype, levels.dims[::-1])
     levels = lazy_weight(g, lambda: stored.numpy().T, transposed, WEIGHT_NAME.of(levels))
-    weight = _per_axis(g, _Affine(levels, _as(g, scale, DType.FLOAT, [math.prod(scale.dims), 1]), None))
+    weight = _per_axis(g, _Affine(levels, converted(g, scale, DType.FLOAT, [math.prod(scale.dims), 1]), None))
     return weight and _gemm(g, x, weight, typed)
 
 
@@ -195,7 +195,7 @@ def _per_axis(g: Builder, affine: _Affine) -> Value | None:
     if len(axes) > 1 or not g.supports("DequantizeLinear", version=13):
         return None
     dims = [levels.dims[axis] for axis in axes]
-    operands = levels, _as(g, scale, DType.FLOAT, dims), zero and _as(g, zero, levels.dtype, dims)
+    operands = levels, converted(g, scale, DType.FLOAT, dims), zero and converted(g, zero, levels.dtype, dims)
     return g.DequantizeLinear(
         *operands, axis=axes[0] if axes else None, outputs=Type(DType.FLOAT, levels.dims)
     )
@@ -215,19 +215,25 @@ def dequantize_blocks(g: Builder, node: ir.Node) -> Value | None:
         return None
     narrow, low = (DType.INT4, -8) if levels.dtype == DType.INT8 else (DType.UINT4, 0)
     dtype = narrow if all(_fits(_read(x), low, low + 15) for x in (levels, zero) if x) else levels.dtype
-    zero = None if zero is None or _fits(_read(zero), 0, 0) else _as(g, zero, dtype, (rows, blocks))
-    operands = _as(g, levels, dtype, typed.dims), _as(g, scale, DType.FLOAT, (rows, blocks)), zero
+    zero = None if zero is None or _fits(_read(zero), 0, 0) else converted(g, zero, dtype, (rows, blocks))
+    forms = g.target.quantized
+    if dtype.bitwidth not in forms.bits_in_blocks or (forms.is_symmetric and (zero or dtype != DType.INT4)):
+        return None
+    operands = converted(g, levels, dtype, typed.dims), converted(g, scale, DType.FLOAT, (rows, blocks)), zero
     return g.DequantizeLinear(*operands, axis=1, block_size=length, outputs=typed)
 
 
-def _as(g: Builder, constant: Value, dtype: DType, dims: Sequence[Any]) -> Value:
-    """The same numbers in another dtype and shape."""
-    tensor = constant.const_value
+def converted(
+    g: Builder, constant: Value, dtype: DType, dims: Sequence[Any] | None = None, shift: int = 0
+) -> Value:
+    """The same numbers, less `shift`, in another dtype and shape."""
+    tensor, shape = constant.const_value, constant.dims if dims is None else tuple(dims)
     assert tensor is not None
 
     def compute() -> np.ndarray:
-        return tensor.numpy().reshape(dims).astype(dtype.numpy())
+        numbers = tensor.numpy().astype(np.int16) - shift if shift else tensor.numpy()
+        return np.asarray(numbers).reshape(shape).astype(dtype.numpy())
 
     if not constant.is_weight and dtype.bitwidth >= 8:
         return g.constant(compute())
-    return lazy_weight(g, compute, Type(dtype, tuple(dims)), WEIGHT_NAME.get(constant) or "zero_point")
+    return lazy_weight(g, compute, Type(dtype, shape), WEIGHT_NAME.get(constant) or "zero_point")

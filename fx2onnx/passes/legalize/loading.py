@@ -1,0 +1,53 @@
+"""Refuses inputs, outputs and weights that the target's runtime cannot be given, or give back."""
+
+import math
+
+from fx2onnx.builder import Builder, Value, inputs_of, origin_of, outputs_of
+from fx2onnx.builder.metadata import WEIGHT_NAME
+from fx2onnx.core.dtypes import name_of_dtype
+from fx2onnx.core.errors import Location, Problem, UnsupportedError, WarningKind
+
+_CONTAINERS = {
+    "optional": ("a tensor that may be None", "Export one graph with the tensor, and one without."),
+    "sequence": ("a list whose length varies", "Stack or concatenate the list into one tensor."),
+}
+
+
+def check_interface(g: Builder) -> None:
+    """Raises for an input or output of a kind or dtype that the target lacks. Warns of one that it limits."""
+    target, graph, problems, caveats = g.target, g.model.graph, [], {}
+    named = [(f"The input {value.name}", value) for value in inputs_of(graph)]
+    named += [(f"Output {index}", value) for index, value in enumerate(outputs_of(graph))]
+    for name, value in named:
+        if (container := value.typed.container) and container not in target.interface_containers:
+            kind, remedy = _CONTAINERS[container]
+            what = f"{name} is {kind}, which {target.runtime} cannot take or give"
+            problems.append(Problem(what, _line_of(value), remedy))
+        elif value.dtype in target.absent_dtypes and not target.native_dtypes:
+            what = f"{name} is {name_of_dtype(value.dtype)}"
+            remedy = f"Make it {'float32' if value.dtype.is_floating_point() else 'int32 or int64'}."
+            if (caveat := target.interface_dtypes.get(value.dtype)) is None:
+                problems.append(Problem(f"{what}, which {target.runtime} lacks", _line_of(value), remedy))
+            elif caveat:
+                warning = Problem(f"{what}, so {caveat}", _line_of(value), remedy, WarningKind.RUNTIME)
+                caveats.setdefault(value.dtype, warning)
+    if problems:
+        raise UnsupportedError.of(*problems)
+    g.warnings += caveats.values()
+
+
+def check_weight_sizes(g: Builder) -> None:
+    """Raises for a weight that is larger than the target's largest file, since none is split between two."""
+    most = g.target.largest_file
+    for weight in g.model.graph.initializers.values() if most else ():
+        assert isinstance(weight, Value) and most is not None
+        if weight.use_count and (size := math.prod(weight.dims) * weight.dtype.bitwidth // 8) > most:
+            what = f"{WEIGHT_NAME.get(weight) or 'A constant'} takes {size / 1e9:.1f} GB"
+            what += f", and {g.target.runtime} reads no file of more than {most / 1e9:g} GB"
+            raise UnsupportedError.of(Problem(what, _line_of(weight), "Quantize the model."))
+
+
+def _line_of(value: Value) -> Location | None:
+    """The line that makes the value, or else the first that reads it."""
+    nodes = filter(None, (value.producer(), *value.consumers()))
+    return next((location for node in nodes if (location := origin_of(node).location).source), None)
