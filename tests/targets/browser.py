@@ -34,7 +34,8 @@ PAGE = f"""<!doctype html>
 window.printed = [];
 console.log = (line) => printed.push(line);
 for (let result = {{}}; ; ) {{
-    const [source, args] = await (await fetch("/", {{ method: "POST", body: JSON.stringify(result) }})).json();
+    const reply = await fetch("/", {{ method: "POST", body: JSON.stringify(result) }});
+    const [source, args] = await reply.json();
     try {{
         result = {{ value: await eval(source)(...args) }};
     }} catch (error) {{

@@ -27,8 +27,8 @@ def _is_asymmetric(node: ir.Node) -> bool:
         result_of(node) if node.op_type == "QuantizeLinear" else first_input(node),
         operand(node, 2),
     )
-    is_computed = levels.producer() is not None and not produced_by(levels, "QuantizeLinear")
-    if is_computed or levels.dtype not in (DType.INT8, DType.INT4):
+    is_moved = levels.const_value is None and not produced_by(levels, "QuantizeLinear")
+    if is_moved or levels.is_graph_output() or levels.dtype not in (DType.INT8, DType.INT4):
         return True
     return zero is not None and (zero.const_value is None or bool(zero.const_value.numpy().any()))
 

@@ -74,6 +74,8 @@ class BlockMatrix(ABC):
 class StandardMatrix(BlockMatrix):
     """DequantizeLinear, on codes that are stored by row."""
 
+    _shaped_codes: Value | None = None
+
     @staticmethod
     def bytes_of(stored: StoredMatrix, dtype: DType) -> int:
         per_block = dtype.bitwidth + (4 if stored.has_zeros else 0)
@@ -96,7 +98,7 @@ class StandardMatrix(BlockMatrix):
             return g.Gather(self.whole(), indices)
         codes, scales = (g.Gather(part, indices) for part in self._parts)
         if self._stored.is_by_channel:
-            return g.cast(codes, self._dtype) * scales
+            return g.cast(codes, self._dtype) * g.unsqueeze(scales, -1)
         return self._dequantized([codes, scales], indices.rank)
 
     def whole(self) -> Value:
@@ -104,20 +106,21 @@ class StandardMatrix(BlockMatrix):
         return self._dequantized(self._parts, 1)
 
     def shaped(self, dims: tuple) -> Value:
-        """The floats with these sizes. If it can, DequantizeLinear comes last, where a runtime looks for it."""
+        """The floats in the weight's own shape. DequantizeLinear comes last if it can, as runtimes expect."""
         g, stored = self._g, self._stored
         if not stored.is_by_channel or len(dims) == 2 or dims[0] != stored.rows:
             return g.reshape(self.whole(), dims)
-        if dims not in self._shaped_parts:
-            self._shaped_parts[dims] = [
-                self._weight("codes", partial(_codes_in, stored, DType.INT8), DType.INT8, *dims),
-                self._weight("scales", lambda: stored.scales().numpy(), self._dtype, stored.rows),
-            ]
-        return g.DequantizeLinear(*self._shaped_parts[dims], axis=0, outputs=Type(self._dtype, dims))
+        if self._shaped_codes is None:
+            self._shaped_codes = self._weight(
+                "codes", partial(_codes_in, stored, DType.INT8), DType.INT8, *dims
+            )
+        typed = Type(self._dtype, dims)
+        return g.DequantizeLinear(self._shaped_codes, self._channel_scales, axis=0, outputs=typed)
 
     @cached_property
-    def _shaped_parts(self) -> dict[tuple, list[Value]]:
-        return {}
+    def _channel_scales(self) -> Value:
+        stored = self._stored
+        return self._weight("scales", lambda: stored.scales().numpy(), self._dtype, stored.rows)
 
     def _transposed_parts(self) -> list[Value]:
         """A runtime folds these when it loads the file.
@@ -125,13 +128,13 @@ class StandardMatrix(BlockMatrix):
         That gives the product its own copy. ONNX Runtime fuses none that is shared, and fails on one that
         is outside the product's branch or loop.
         """
-        return [self._g.transpose(part) for part in self._parts]
+        return [self._g.transpose(part) if part.rank == 2 else part for part in self._parts]
 
     def _dequantized(self, parts: list[Value], axis: int) -> Value:
         g, (codes, scales, *_) = self._g, parts
         typed = Type(self._dtype, codes.dims)
         if self._stored.is_by_channel:
-            return g.DequantizeLinear(codes, g.squeeze(scales, axis), axis=1 - axis, outputs=typed)
+            return g.DequantizeLinear(codes, scales, axis=1 - axis, outputs=typed)
         return g.DequantizeLinear(*parts, axis=axis, block_size=self._stored.block, outputs=typed)
 
     @cached_property
@@ -140,7 +143,9 @@ class StandardMatrix(BlockMatrix):
         dtype = DType.UINT4 if stored.has_zeros else DType.INT4 if stored.bits == 4 else DType.INT8
         parts = [
             self._part("codes", partial(_codes_in, stored, dtype), dtype, stored.columns),
-            self._part("scales", lambda: stored.scales().numpy(), self._dtype, stored.blocks),
+            self._channel_scales
+            if stored.is_by_channel
+            else self._part("scales", lambda: stored.scales().numpy(), self._dtype, stored.blocks),
         ]
         if stored.has_zeros:
             parts.append(self._part("zeros", lambda: stored.zeros().numpy(), dtype, stored.blocks))
