@@ -2,6 +2,7 @@
 
 from fx2onnx.core.dtypes import DType
 from fx2onnx.targets.onnxruntime import CPU_KERNELS, PORTABLE
+from fx2onnx.targets.quantized_forms import QuantizedForms
 from fx2onnx.targets.target import EVERY_OPERATOR, Target
 
 # Those up to opset 23 that its ONNX frontend converts. It takes sequences only in a few patterns.
@@ -68,4 +69,11 @@ OPENVINO = Target(
     unsupported=frozenset(_UNSUPPORTED),
     unsupported_dtypes=_UNSUPPORTED_DTYPES,
     integer_bits=32,
+    # MatMulInteger runs in floats there. Blocks of int8 load, and are slower than a scale for each channel.
+    quantized=QuantizedForms(
+        integer_kernels=frozenset({"static"}),
+        bits_in_blocks=frozenset({4}),
+        has_short_blocks=False,
+        rearranges_codes=False,
+    ),
 )

@@ -2,6 +2,7 @@
 
 from fx2onnx.core.dtypes import DType
 from fx2onnx.targets.onnxruntime import CPU_KERNELS
+from fx2onnx.targets.quantized_forms import QuantizedForms
 from fx2onnx.targets.target import EVERY_OPERATOR, Target
 
 # Those that its loader registers, up to opset 18. It registers Compress too, but cannot give it a type.
@@ -45,6 +46,7 @@ _INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer())
 _UNSUPPORTED_DTYPES = {
     EVERY_OPERATOR: _NOWHERE,
     **dict.fromkeys(("Erf", "IsInf", "IsNaN", "Round"), frozenset([DType.DOUBLE])),
+    "Gemm": frozenset([DType.FLOAT16]),  # with a bias, its result is float32
     "Pad": frozenset([DType.BOOL]),
 }
 
@@ -61,4 +63,6 @@ TRACT = Target(
     operators=frozenset(_OPERATORS.split()),
     unsupported=frozenset(_UNSUPPORTED),
     unsupported_dtypes=_UNSUPPORTED_DTYPES,
+    # Rounded activations run there, but slower than floats.
+    quantized=QuantizedForms(integer_kernels=frozenset(), bits_in_blocks=frozenset()),
 )

@@ -50,7 +50,10 @@ def check_settings(settings: Quantization, target: Target) -> None:
     if settings.precision == "int4" and bits not in forms.bits_in_blocks:
         what, remedy = "4-bit weights", "Use int8."
     elif settings.block_size and bits not in forms.bits_in_blocks:
-        what, remedy = "int8 weights in blocks", "Leave block_size out, for one scale in each channel."
+        what, remedy = (
+            "kernel for int8 weights in blocks",
+            "Leave block_size out, for one scale in each channel.",
+        )
     elif settings.block_size and settings.block_size not in forms.block_sizes:
         what, remedy = f"kernel for blocks of {settings.block_size}", f"Use {either(forms.block_sizes)}."
     elif settings.scheme == "dynamic" and any(map(target.lacks, ("DynamicQuantizeLinear", "MatMulInteger"))):
