@@ -66,6 +66,7 @@ LAYERS = [
     "api",
     "integrations/huggingface",
     "integrations/transformers/state",
+    "integrations/transformers/vision",
     "integrations/transformers",
     "integrations/diffusers",
     "integrations/einx",

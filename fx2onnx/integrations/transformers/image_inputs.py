@@ -101,13 +101,13 @@ def images_with_text(pretrained: Pretrained) -> Example:
     return Example(arguments | pictures.arguments, shapes | pictures.dynamic_shapes)
 
 
-def by_comparison(example: Mapping[str, torch.Tensor], other: Mapping[str, torch.Tensor]) -> Example:
-    """The example, dynamic wherever `other` has another size. Sizes that change alike are one."""
-    dimensions: dict[tuple[int, int], str] = {}
+def by_comparison(example: Mapping[str, torch.Tensor], *others: Mapping[str, torch.Tensor]) -> Example:
+    """The example, dynamic wherever one of the others has another size. Sizes that change alike are one."""
+    dimensions: dict[tuple[int, ...], str] = {}
     shapes: dict[str, Any] = {name: {} for name in example}
     for name, tensor in example.items():
-        for axis, sizes in enumerate(zip(tensor.shape, other[name].shape)):
-            if sizes[0] != sizes[1]:
+        for axis, sizes in enumerate(zip(tensor.shape, *(other[name].shape for other in others))):
+            if len(set(sizes)) > 1:
                 label = f"{name}_size_{axis}" if dimensions or axis or sizes[0] > 2 else BATCH[0]
                 shapes[name][axis] = dimensions.setdefault(sizes, label)
     return Example(dict(example), shapes)

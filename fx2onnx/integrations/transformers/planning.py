@@ -38,7 +38,7 @@ def plan_model(repository: Repository, request: PretrainedRequest, may_stream: b
     task = model.task()
     if request.last_token_logits and task.verify_generation is None:
         raise InputError(f"Last-token logits are for models that generate, not for {task.name}.")
-    pretrained = model.load(task.loader(model.config), may_stream and task.can_stream)
+    pretrained = task.prepare(model.load(task.loader(model.config), may_stream and task.can_stream))
     verify = task.verify_generation
     return FolderPlan(
         task.name,

@@ -16,9 +16,11 @@ from fx2onnx.integrations.transformers.graphs import predicting
 from fx2onnx.integrations.transformers.inputs import choices, takes
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.integrations.transformers.vision_language import (
+    in_parts,
     verify_vision_language,
     vision_language,
     vision_language_calls,
+    with_encoder_and_decoder,
 )
 
 _LOGITS = predicting("logits")
@@ -30,13 +32,15 @@ class Task:
 
     name: str
     auto_class: str
-    components: Callable[[Pretrained], list[Component]] = _LOGITS
+    components: Callable[[Any], list[Component]] = _LOGITS
     # For a task that generates. Takes the model, then the program of each component.
     verify_generation: Callable[..., TokenAgreement] | None = None
     aliases: tuple[str, ...] = ()
     fits: Callable[[Any], bool] = lambda model_class: True  # where an auto class mixes kinds of model
     calibration_calls: Callable[..., Any] = calibration.calibration_calls
     can_stream: bool = True  # not if making the components runs the model on real values
+    # Makes the loaded model into what the task's other functions take.
+    prepare: Callable[[Pretrained], Pretrained] = lambda pretrained: pretrained
 
     def class_names(self, config: PreTrainedConfig) -> list[str]:
         """The classes that do this task for the configuration, be they in transformers or with the model."""
@@ -62,7 +66,9 @@ def _per_pixel(*outputs: str) -> Callable[[Pretrained], list[Component]]:
 
 def _starts_from_an_image(model_class: Any) -> bool:
     """Whether the model encodes only an image, which its decoder then attends to."""
-    return model_class.main_input_name != "input_ids" and takes(model_class.forward, "encoder_outputs")
+    forward = model_class.forward
+    has_no_prompt = takes(forward, "encoder_outputs") or not takes(forward, "inputs_embeds")
+    return model_class.main_input_name != "input_ids" and has_no_prompt
 
 
 def _answers_at_once(model_class: Any) -> bool:
@@ -90,6 +96,7 @@ VISION_LANGUAGE = Task(
     fits=lambda model_class: not _starts_from_an_image(model_class),
     calibration_calls=vision_language_calls,
     can_stream=False,
+    prepare=in_parts,
 )
 # A class that does several tasks is taken to be meant for the first.
 TASKS = (
@@ -101,7 +108,13 @@ TASKS = (
         aliases=("text-to-text", "translation", "summarization"),
     ),
     Task("text-generation", "AutoModelForCausalLM", graphs.decoder, verify_decoder),
-    Task("image-to-text", "AutoModelForImageTextToText", *_ENCODER_DECODER, fits=_starts_from_an_image),
+    Task(
+        "image-to-text",
+        "AutoModelForImageTextToText",
+        *_ENCODER_DECODER,
+        fits=_starts_from_an_image,
+        prepare=with_encoder_and_decoder,
+    ),
     VISION_LANGUAGE,
     Task("ctc", "AutoModelForCTC", aliases=(_RECOGNITION,)),
     Task("text-classification", "AutoModelForSequenceClassification", aliases=("zero-shot-classification",)),

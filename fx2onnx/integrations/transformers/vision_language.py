@@ -5,6 +5,7 @@ The caller embeds the prompt, writes the image features over the image tokens, a
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -15,13 +16,17 @@ from fx2onnx.api.program import Program
 from fx2onnx.integrations.huggingface.components import Component, Example, TokenAgreement
 from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
 from fx2onnx.integrations.transformers.calibration import with_empty_state
-from fx2onnx.integrations.transformers.decoders import cached_decoder, decoder_inputs
+from fx2onnx.integrations.transformers.decoders import cached_decoder, decoder_inputs, run_decoder
+from fx2onnx.integrations.transformers.examples import example_for
 from fx2onnx.integrations.transformers.generation import STEPS, compare_generated, empty_past, generate
 from fx2onnx.integrations.transformers.graphs import DECODER, VISION_ENCODER
-from fx2onnx.integrations.transformers.image_features import features_of, image_encoder, image_inputs
+from fx2onnx.integrations.transformers.image_features import image_inputs, observed_example, other_image
 from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, processed, takes, token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.integrations.transformers.own_text import own_samples
+from fx2onnx.integrations.transformers.vision.captioning import as_encoder_decoder
+from fx2onnx.integrations.transformers.vision.embeddings import Embeddings
+from fx2onnx.integrations.transformers.vision.features import Encoder
 from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.runtime.target_session import deployed_session
 
@@ -30,41 +35,114 @@ _MOST_TOKENS = 512  # of a text to calibrate on
 _REMEDY = f"For the language model alone, give text-generation as the task. Otherwise: {OWN_EXAMPLE}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class InParts(Pretrained):
+    """A vision-language model, with the functions that embed its tokens and its images."""
+
+    embeddings: Embeddings
+    encoder: Encoder
+    images: Example
+    prompt: "_Prompt"  # around those images
+
+    def features_of(self, images: Mapping[str, Tensor]) -> Tensor:
+        """A row for each token of the images, in order."""
+        return self.encoder(self.model, **images)["image_features"]
+
+    def text_inputs(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        """The decoder's inputs for these tokens. `mask` covers the past too."""
+        inputs = decoder_inputs(self.model, ids, mask)
+        inputs.pop("input_ids")
+        inputs = {"inputs_embeds": self.embeddings.of_tokens(self.model, ids), **inputs}
+        if self.prompt.has_grid_positions:
+            inputs["position_ids"] = inputs["position_ids"].repeat(len(self.prompt.positions), 1, 1)
+        if "token_type_ids" in self.prompt.call:  # the tokens of an image attend to each other
+            inputs["token_type_ids"] = (torch.arange(mask.shape[1]) % 4 > 1).long().repeat(len(mask), 1)
+        return inputs
+
+    def prompt_inputs(self, prompt: "_Prompt", features: Tensor) -> dict[str, Tensor]:
+        """The decoder's inputs for a whole prompt, with these features in the place of the images."""
+        inputs = self.text_inputs(prompt.text_ids, prompt.call["attention_mask"])
+        inputs["inputs_embeds"][prompt.is_image] = features
+        own = {"position_ids": prompt.positions, **prompt.call}
+        return {name: own.get(name, tensor) for name, tensor in inputs.items()}
+
+
 @torch.no_grad()
-def vision_language(pretrained: Pretrained) -> list[Component]:
-    """The three components. Refuses a model that they would not add up to."""
-    model = pretrained.model
+def in_parts(pretrained: Pretrained) -> InParts:
+    """Takes the model apart. Refuses one whose parts would not add up to it."""
+    model: Any = pretrained.model
     if not hasattr(model, "get_image_features") or getattr(model.config, "image_token_id", None) is None:
         raise bad_model(f"{type(model).__name__} does not put image features in the place of tokens", _REMEDY)
-    encode, images, features = image_encoder(pretrained)
-    prompt = _Prompt.around(pretrained, images.arguments, len(features))
-    prompt.require_same_in_parts(features)
+    images, features = observed_example(pretrained)
+    prompt, keywords = _Prompt.around(pretrained, images.arguments, features.tokens), dict[str, Any]()
+    with pretrained.repository.loading("an example through the model"):
+        with model.get_decoder().register_forward_pre_hook(
+            lambda _, args, given: keywords.update(given), with_kwargs=True
+        ):
+            whole = model(**prompt.call, use_cache=False)[0]
+        embeddings = Embeddings.observed(keywords, prompt.is_image, features)
+        embeddings.teach(model)
+        encoder = features.encoder(embeddings.image_columns)
+        parts = InParts(
+            **vars(pretrained), embeddings=embeddings, encoder=encoder, images=images, prompt=prompt
+        )
+        inputs = parts.prompt_inputs(prompt, features.rows_of(embeddings.image_columns))
+        if not _are_alike(model(**inputs, use_cache=False)[0], whole):
+            what = f"{type(model).__name__} gives its decoder more than embeddings of tokens and images"
+            raise bad_model(what, _REMEDY)
+    return parts
+
+
+@torch.no_grad()
+def with_encoder_and_decoder(pretrained: Pretrained) -> Pretrained:
+    """The same, with a `forward` that can skip the encoder. Refuses a model that it would change."""
+    if takes(pretrained.model.forward, "encoder_outputs"):
+        return pretrained
+    pretrained = pretrained.in_memory()
+    model: Any = pretrained.model
+    if takes(model.get_decoder().forward, "encoder_hidden_states"):
+        images, ids = example_for(pretrained, model.forward).arguments, token_ids(pretrained, 2, _WORDS)
+        with pretrained.repository.loading("an example through the model"):
+            whole = model(**images, input_ids=ids).logits
+            model.__class__ = as_encoder_decoder(type(model))
+            if _are_alike(run_decoder(model, ids, model.get_encoder()(**images)[0], None)[0], whole):
+                return pretrained
+    raise bad_model(f"The decoder of {type(model).__name__} does not just attend to its encoder", OWN_EXAMPLE)
+
+
+def _are_alike(in_parts: Tensor, whole: Tensor) -> bool:
+    # Both run the same kernels, so they differ by little more than positions that start elsewhere.
+    tolerance = max(1e-4, 4 * torch.finfo(whole.dtype).eps) * float(whole[whole.isfinite()].abs().max())
+    return whole.shape == in_parts.shape and torch.allclose(in_parts, whole, 0, tolerance)
+
+
+@torch.no_grad()
+def vision_language(parts: InParts) -> list[Component]:
+    """The three components."""
 
     def embed(model: Any, input_ids: Tensor) -> dict[str, Tensor]:
-        return {"inputs_embeds": model.get_input_embeddings()(input_ids)}
+        return {"inputs_embeds": parts.embeddings.of_tokens(model, input_ids)}
 
-    axes = {"position_ids": {1: BATCH[0], 2: TOKENS[1]}} if prompt.has_grid_positions else {}
-    words = Example({"input_ids": token_ids(pretrained, 2, 9)}, {"input_ids": TOKENS})
+    axes = {"position_ids": {1: BATCH[0], 2: TOKENS[1]}} if parts.prompt.has_grid_positions else {}
+    words = Example({"input_ids": token_ids(parts, 2, 9)}, {"input_ids": TOKENS})
     return [
-        pretrained.component(VISION_ENCODER, encode, images),
-        pretrained.component("embed_tokens.onnx", partial(embed, model), words),
-        cached_decoder(pretrained, DECODER, prompt.text_inputs, axes),
+        parts.component(VISION_ENCODER, partial(parts.encoder, parts.model), parts.images),
+        parts.component("embed_tokens.onnx", partial(embed, parts.model), words),
+        cached_decoder(parts, DECODER, parts.text_inputs, axes),
     ]
 
 
 @torch.no_grad()
 def verify_vision_language(
-    pretrained: Pretrained, encoder: Program, embedder: Program, decoder: Program
+    pretrained: InParts, encoder: Program, embedder: Program, decoder: Program
 ) -> TokenAgreement:
     """Checks generation by the three graphs together, against the model's own `generate`."""
-    images = encoder.conversion.source.calls[0].kwargs
+    # Varying the example cannot reach another image size if an input spells the size out.
+    images = other_image(pretrained) or pretrained.images.arguments
     with closing(deployed_session(encoder.model)) as session:
         (features,) = session.run(images)
-    prompt, names = (
-        _Prompt.around(pretrained, images, len(features)),
-        [str(v.name) for v in decoder.model.graph.inputs],
-    )
-    length = prompt.text_ids.shape[1]
+    prompt = _Prompt.around(pretrained, images, len(features))
+    names, length = [str(value.name) for value in decoder.model.graph.inputs], prompt.text_ids.shape[1]
 
     with ExitStack() as stack:
         embedding, decoding = (
@@ -104,7 +182,7 @@ def verify_vision_language(
 
 
 def vision_language_calls(
-    pretrained: Pretrained, component: Component, settings: Quantization, samples: Iterable[Any] | None
+    pretrained: InParts, component: Component, settings: Quantization, samples: Iterable[Any] | None
 ) -> Iterator[dict[str, Any]] | None:
     """The component's calibration calls. A sample is a text, an image, or the processor's tensors."""
     if (
@@ -134,25 +212,23 @@ def _as_call(pretrained: Pretrained, sample: Any) -> Mapping[str, Tensor]:
 
 
 @torch.no_grad()
-def _decoder_call(pretrained: Pretrained, example: Example, call: Mapping[str, Tensor]) -> dict[str, Any]:
+def _decoder_call(pretrained: InParts, example: Example, call: Mapping[str, Tensor]) -> dict[str, Any]:
     with pretrained.repository.loading("a calibration sample through the model"):
         images = image_inputs(pretrained, call)
-        features = (
-            features_of(pretrained.model, images) if images else torch.zeros((), dtype=pretrained.dtype)
-        )
+        features = pretrained.features_of(images) if images else torch.zeros((), dtype=pretrained.dtype)
         prompt = (
             _Prompt(pretrained, call)
             if "input_ids" in call
             else _Prompt.around(pretrained, images, len(features))
         )
-        return with_empty_state(example, prompt.decoder_inputs(features), len(prompt.text_ids))
+        return with_empty_state(example, pretrained.prompt_inputs(prompt, features), len(prompt.text_ids))
 
 
 class _Prompt:
-    """A call of the whole model, and the same as its decoder takes it."""
+    """A call of the whole model, with the places and positions of its tokens."""
 
     def __init__(self, pretrained: Pretrained, call: Mapping[str, Tensor]) -> None:
-        self._pretrained, model, ids = pretrained, pretrained.model, call["input_ids"]
+        model, ids = pretrained.model, call["input_ids"]
         self.is_image = ids == model.config.image_token_id
         self.text_ids = ids.masked_fill(self.is_image, 0)  # the image token may have no embedding
         types = [name for name in ("token_type_ids", "mm_token_type_ids") if takes(model.forward, name)]
@@ -176,33 +252,3 @@ class _Prompt:
         before, after = words.masked_fill(words == image_token, 0).chunk(2, 1)
         ids = torch.cat([before, torch.full((1, image_tokens), image_token), after], 1)
         return cls(pretrained, {"input_ids": ids, **images})
-
-    def decoder_inputs(self, features: Tensor) -> dict[str, Tensor]:
-        """The decoder's inputs for the whole prompt, with these features in the place of the images."""
-        inputs = self.text_inputs(self.text_ids, self.call["attention_mask"])
-        inputs["inputs_embeds"][self.is_image] = features
-        own = {"position_ids": self.positions, **self.call}
-        return {name: own.get(name, tensor) for name, tensor in inputs.items()}
-
-    def text_inputs(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        """The decoder's inputs for these tokens. `mask` covers the past too."""
-        model = self._pretrained.model
-        inputs = decoder_inputs(model, ids, mask)
-        inputs = {"inputs_embeds": model.get_input_embeddings()(inputs.pop("input_ids")), **inputs}
-        if self.has_grid_positions:
-            inputs["position_ids"] = inputs["position_ids"].repeat(len(self.positions), 1, 1)
-        if "token_type_ids" in self.call:  # the tokens of an image attend to each other
-            inputs["token_type_ids"] = (torch.arange(mask.shape[1]) % 4 > 1).long().repeat(len(mask), 1)
-        return inputs
-
-    def require_same_in_parts(self, features: Tensor) -> None:
-        """Refuses a model whose decoder knows more of the image than the features among its embeddings."""
-        model = self._pretrained.model
-        with self._pretrained.repository.loading("an example through the model"):
-            whole = model(**self.call, use_cache=False)[0]
-            in_parts = model(**self.decoder_inputs(features), use_cache=False)[0]
-        # Both run the same kernels, so they differ by little more than positions that start elsewhere.
-        tolerance = max(1e-4, 4 * torch.finfo(whole.dtype).eps) * float(whole[whole.isfinite()].abs().max())
-        if whole.shape != in_parts.shape or not torch.allclose(in_parts, whole, 0, tolerance):
-            what = f"{type(model).__name__} gives its decoder more than embeddings of tokens and images"
-            raise bad_model(what, _REMEDY)

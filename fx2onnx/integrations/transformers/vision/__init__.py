@@ -1,0 +1,1 @@
+"""Takes a model that sees images apart, by watching it run."""
