@@ -65,7 +65,7 @@ class Repository:
 
     def may_have(self, name: str) -> bool:
         """Whether the Hub cannot be reached, and its cache does not say if the model has this file."""
-        if self._is_local or self.has(name):
+        if self._is_local or self.has(name) or self._is_listed():
             return False
         try:
             huggingface_hub.hf_hub_download(self.name, name, revision=self._revision)
@@ -114,6 +114,14 @@ class Repository:
             what = f"Cannot load {part} of {self.name}: {type(error).__name__}: {error}"
             raise bad_model(what, "Check that its own library loads the model.") from error
 
+    def _is_listed(self) -> bool:
+        """Whether the cache holds the list of the model's files. `fetch` then fails for any that it lacks."""
+        try:
+            huggingface_hub.get_cached_repo_tree(self.name, revision=self._revision)
+        except Exception:  # also in releases that keep no such list
+            return False
+        return True
+
     def _why_not_fetched(self, error: Exception) -> tuple[str, str]:
         log_in = "log in with `hf auth login`"
         if isinstance(error, hub_errors.HFValidationError):
@@ -127,7 +135,7 @@ class Repository:
             what = f"{self.name} is not a folder here, and was not found on the Hugging Face Hub"
             return what, f"Check the spelling. If the model is private, {log_in}."
         if isinstance(error, (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled)):
-            what = f"The Hugging Face Hub cannot be reached, and {self.name} is not in its cache here"
+            what = f"The Hugging Face Hub cannot be reached, and its cache here lacks files of {self.name}"
             return what, "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
         return f"Cannot download {self.name}: {error}", "Check the network and the disk, and try again."
 

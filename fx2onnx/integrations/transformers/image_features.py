@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fx2onnx.core.signature import Dimension
 from fx2onnx.integrations.huggingface.components import Example
 from fx2onnx.integrations.huggingface.repository import bad_model
 from fx2onnx.integrations.transformers.image_inputs import AREA, by_comparison, picture, vision_setting
@@ -58,8 +59,11 @@ def _examples(pretrained: Pretrained) -> Iterator[Example]:
         one = _processed(pretrained, [[_WIDE]])
         # Integers other than masks give each image's size. Models loop over those, so they get one at a time.
         has_sizes = any(not t.is_floating_point() and "mask" not in name for name, t in one.items())
-        others = ([[_LARGE]], [[_NARROW]]) if has_sizes else ([[_WIDE, _LARGE, _WIDE], [_LARGE]],)
-        yield by_comparison(one, *(_processed(pretrained, prompts) for prompts in others))
+        if has_sizes:
+            others = (_processed(pretrained, [[area]]) for area in (_LARGE, _NARROW))
+            yield _never_broadcast(by_comparison(one, *others))
+        else:
+            yield by_comparison(one, _processed(pretrained, [[_WIDE, _LARGE, _WIDE], [_LARGE]]))
         return
     size = vision_setting(pretrained, "image_size", AREA)
     image = (
@@ -75,3 +79,15 @@ def _examples(pretrained: Pretrained) -> Iterator[Example]:
 
     yield by_comparison(stacked(1), stacked(2))
     yield by_comparison(stacked(1, 1), stacked(2, 3))
+
+
+def _never_broadcast(example: Example) -> Example:
+    """Says that there are several patches. Eager would repeat a single one to fill any stated size."""
+    shapes = {
+        name: {
+            axis: Dimension(label, least=min(2, tensor.shape[axis]))
+            for axis, label in example.dynamic_shapes[name].items()
+        }
+        for name, tensor in example.arguments.items()
+    }
+    return Example(example.arguments, shapes)

@@ -12,6 +12,7 @@ from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, noise, proce
 from fx2onnx.integrations.transformers.loading import Pretrained
 
 AREA = (256, 320)  # where the model takes any: small, so that verification is quick
+_LINE = (48, 320)  # the usual size of a line of text
 
 
 def images(pretrained: Pretrained, *, any_size: bool = False) -> Example:
@@ -21,7 +22,8 @@ def images(pretrained: Pretrained, *, any_size: bool = False) -> Example:
         vision_setting(pretrained, "num_channels", 3),
     )
     if pretrained.processor is None:
-        area = (own_size, own_size) if isinstance(own_size, int) else own_size or AREA
+        size = own_size or getattr(_backbone(pretrained), "image_size", None) or AREA
+        area = (size, size) if isinstance(size, int) else size
         is_free = type(pretrained.model).__name__.endswith("ObjectDetection")
         has_mask = is_free
     else:
@@ -50,6 +52,24 @@ def images(pretrained: Pretrained, *, any_size: bool = False) -> Example:
 def images_of_any_size(pretrained: Pretrained) -> Example:
     """Images for a task with a result for each pixel, whose users choose the resolution."""
     return images(pretrained, any_size=True)
+
+
+def images_of_persons(pretrained: Pretrained) -> Example:
+    """Images, and for a model with an expert for each data set, the one to use for each image."""
+    tensors, shapes = images(pretrained)
+    if getattr(_backbone(pretrained), "num_experts", 1) > 1:
+        tensors["dataset_index"], shapes["dataset_index"] = torch.tensor([0, 1]), BATCH
+    return Example(tensors, shapes)
+
+
+def lines_of_text(pretrained: Pretrained) -> Example:
+    """Images of one line each. All are scaled to one height, and the width follows from the text."""
+    pixels = noise(2, 3, *_LINE)
+    if pretrained.processor is not None:
+        pixels = _processed(pretrained, [_LINE] * 2)["pixel_values"]
+    return Example(
+        {"pixel_values": pixels}, {"pixel_values": BATCH | {3: Dimension("width", required=False)}}
+    )
 
 
 def masked_images(pretrained: Pretrained) -> Example:
@@ -124,6 +144,10 @@ def vision_setting(pretrained: Pretrained, key: str, default: Any = None) -> Any
 def picture(area: tuple[int, int], channels: int = 3) -> np.ndarray:
     """An image of noise, as a processor takes it."""
     return np.random.default_rng(0).integers(256, size=(*area, channels), dtype=np.uint8)
+
+
+def _backbone(pretrained: Pretrained) -> Any:
+    return getattr(pretrained.model.config, "backbone_config", None)
 
 
 def _processed(pretrained: Pretrained, areas: list[tuple[int, int]]) -> Mapping[str, torch.Tensor]:

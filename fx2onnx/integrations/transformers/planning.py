@@ -7,8 +7,7 @@ from typing import Any
 
 import transformers
 
-from fx2onnx.core.errors import InputError, Problem, WarningKind
-from fx2onnx.core.warning import warn
+from fx2onnx.core.errors import InputError
 from fx2onnx.integrations.huggingface.adapters import Adapter
 from fx2onnx.integrations.huggingface.components import FolderPlan
 from fx2onnx.integrations.huggingface.extras import import_extra
@@ -17,6 +16,7 @@ from fx2onnx.integrations.huggingface.repository import (
     PIPELINE_INDEX,
     SENTENCE_MODULES,
     Repository,
+    bad_model,
 )
 from fx2onnx.integrations.transformers.auxiliary_files import write_auxiliary_files
 from fx2onnx.integrations.transformers.loading import (
@@ -102,12 +102,10 @@ class _UnloadedModel:
                     return own
             return choose(trained_for)
         task = choose(None)
-        if task.name in (FEATURES.name, "fill-mask") and self._own.may_have(SENTENCE_MODULES):
+        if not has_pooling and self._may_pool(task):
             what = f"The Hub cannot be reached to ask if {self._own.name} pools its tokens into sentences"
-            remedy = (
-                f"It is exported for {task.name}. If that is meant, give it as the task. If not, go online."
-            )
-            warn(Problem(what, None, remedy, WarningKind.OMITTED))
+            remedy = f"Go online. Or, for the model without any pooling, give {task.name} as the task."
+            raise bad_model(what, remedy)
         return task
 
     def load(self, loader: Any, may_stream: bool) -> Pretrained:
@@ -120,3 +118,13 @@ class _UnloadedModel:
 
     def _has(self, *names: str) -> bool:
         return any(repository.has(name) for repository in (self._own, self._base) for name in names)
+
+    def _may_pool(self, task: Task) -> bool:
+        """Whether a modules.json that an offline cache knows nothing of might have changed the task."""
+        if task.name in ("text-generation", "image-text-to-text", "text2text-generation"):
+            # Only loading a model to generate with it looks this file up.
+            is_a_candidate = self._base.may_have("generation_config.json")
+        else:
+            reads_text = hasattr(self.config.get_text_config(), "vocab_size")
+            is_a_candidate = task.name in (FEATURES.name, "fill-mask") and reads_text
+        return is_a_candidate and any(r.may_have(SENTENCE_MODULES) for r in {self._own, self._base})

@@ -170,8 +170,8 @@ TASKS = (
     Task("image-to-image", "AutoModelForImageToImage", _per_pixel()),
     Task("image-matting", "AutoModelForImageMatting", _per_pixel()),
     Task("keypoint-detection", "AutoModelForKeypointDetection", _per_pixel()),
-    Task("pose-estimation", "AutoModelForPoseEstimation", predicting()),
-    Task("text-recognition", "AutoModelForTextRecognition", predicting()),
+    Task("pose-estimation", "AutoModelForPoseEstimation", predicting(example=image_inputs.images_of_persons)),
+    Task("text-recognition", "AutoModelForTextRecognition", predicting(example=image_inputs.lines_of_text)),
     Task(
         "masked-image-modeling",
         "AutoModelForMaskedImageModeling",

@@ -32,6 +32,7 @@ from fx2onnx.runtime.target_session import deployed_session
 
 _WORDS = 4  # on each side of the image
 _MOST_TOKENS = 512  # of a text to calibrate on
+_TYPES = ("token_type_ids", "mm_token_type_ids")  # these mark the tokens of images
 _REMEDY = f"For the language model alone, give text-generation as the task. Otherwise: {OWN_EXAMPLE}"
 
 
@@ -43,6 +44,7 @@ class InParts(Pretrained):
     encoder: Encoder
     images: Example
     prompt: "_Prompt"  # around those images
+    token_types: tuple[str, ...] = ()  # the inputs by which the tokens of an image attend to each other
 
     def features_of(self, images: Mapping[str, Tensor]) -> Tensor:
         """A row for each token of the images, in order."""
@@ -55,8 +57,8 @@ class InParts(Pretrained):
         inputs = {"inputs_embeds": self.embeddings.of_tokens(self.model, ids), **inputs}
         if self.prompt.has_grid_positions:
             inputs["position_ids"] = inputs["position_ids"].repeat(len(self.prompt.positions), 1, 1)
-        if "token_type_ids" in self.prompt.call:  # the tokens of an image attend to each other
-            inputs["token_type_ids"] = (torch.arange(mask.shape[1]) % 4 > 1).long().repeat(len(mask), 1)
+        for name in self.token_types:
+            inputs[name] = (torch.arange(mask.shape[1]) % 4 > 1).long().repeat(len(mask), 1)
         return inputs
 
     def prompt_inputs(self, prompt: "_Prompt", features: Tensor) -> dict[str, Tensor]:
@@ -83,14 +85,21 @@ def in_parts(pretrained: Pretrained) -> InParts:
         embeddings = Embeddings.observed(keywords, prompt.is_image, features)
         embeddings.teach(model)
         encoder = features.encoder(embeddings.image_columns)
-        parts = InParts(
-            **vars(pretrained), embeddings=embeddings, encoder=encoder, images=images, prompt=prompt
-        )
-        inputs = parts.prompt_inputs(prompt, features.rows_of(embeddings.image_columns))
-        if not _are_alike(model(**inputs, use_cache=False)[0], whole):
-            what = f"{type(model).__name__} gives its decoder more than embeddings of tokens and images"
-            raise bad_model(what, _REMEDY)
-    return parts
+        rows, types = features.rows_of(embeddings.image_columns), [n for n in _TYPES if n in prompt.call]
+        # mm_token_type_ids mostly serves only to derive positions, and is then no input of the decoder.
+        for token_types in dict.fromkeys([tuple(n for n in types if n == _TYPES[0]), tuple(types)]):
+            parts = InParts(
+                **vars(pretrained),
+                embeddings=embeddings,
+                encoder=encoder,
+                images=images,
+                prompt=prompt,
+                token_types=token_types,
+            )
+            if _are_alike(model(**parts.prompt_inputs(prompt, rows), use_cache=False)[0], whole):
+                return parts
+    what = f"{type(model).__name__} gives its decoder more than embeddings of tokens and images"
+    raise bad_model(what, _REMEDY)
 
 
 @torch.no_grad()
@@ -124,6 +133,7 @@ def vision_language(parts: InParts) -> list[Component]:
         return {"inputs_embeds": parts.embeddings.of_tokens(model, input_ids)}
 
     axes = {"position_ids": {1: BATCH[0], 2: TOKENS[1]}} if parts.prompt.has_grid_positions else {}
+    axes[_TYPES[1]] = BATCH | {1: "total_sequence_length"}
     words = Example({"input_ids": token_ids(parts, 2, 9)}, {"input_ids": TOKENS})
     return [
         parts.component(VISION_ENCODER, partial(parts.encoder, parts.model), parts.images),
@@ -154,7 +164,7 @@ def verify_vision_language(
             if embeddings.shape[1] >= length:
                 embeddings[:, :length][prompt.is_image] = features
             types = nn.functional.pad(prompt.is_image.long(), (0, feeds["attention_mask"].shape[1] - length))
-            offered = {**feeds, "inputs_embeds": embeddings, "token_type_ids": types}
+            offered = {**feeds, "inputs_embeds": embeddings, **dict.fromkeys(_TYPES, types)}
             return decoding.run({name: offered[name] for name in names})
 
         first = {"input_ids": prompt.text_ids, "attention_mask": prompt.call["attention_mask"]}
@@ -231,7 +241,7 @@ class _Prompt:
         model, ids = pretrained.model, call["input_ids"]
         self.is_image = ids == model.config.image_token_id
         self.text_ids = ids.masked_fill(self.is_image, 0)  # the image token may have no embedding
-        types = [name for name in ("token_type_ids", "mm_token_type_ids") if takes(model.forward, name)]
+        types = [name for name in _TYPES if takes(model.forward, name)]
         self.call = {
             "attention_mask": torch.ones_like(ids),
             **dict.fromkeys(types, self.is_image.long()),

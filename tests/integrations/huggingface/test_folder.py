@@ -14,11 +14,14 @@ import fx2onnx
 from fx2onnx.cli import app
 from fx2onnx.cli.loading.options import SourceOptions
 from fx2onnx.cli.loading.prepared import load
+from fx2onnx.integrations.pretrained import plan_folder
+from fx2onnx.integrations.transformers.request import PretrainedRequest
 from fx2onnx.serialization import folder
 from tests.integrations.transformers.tiny import left_padded, run_file, tiny
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
+COMMIT = "a" * 40
 IDS, MASK = left_padded(5, 3)
 CALL = {"input_ids": IDS, "attention_mask": MASK, "token_type_ids": IDS * 0}
 
@@ -67,19 +70,55 @@ def test_the_tokenizers_class_is_named(tmp_path):
     assert settings == {"model_max_length": 9, "tokenizer_class": transformers.BertTokenizer.__name__}
 
 
-def test_an_offline_cache_that_may_lack_the_pooling_is_told_of(tmp_path, monkeypatch):
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Puts a model in an offline cache, as some/model. Returns that model's folder of the cache."""
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    cache, commit = tmp_path / "models--some--encoder", "a" * 40
-    tiny("bert", None).save_pretrained(cache / "snapshots" / commit)
-    (cache / "refs").mkdir()
-    (cache / "refs/main").write_text(commit)
-    with pytest.raises(fx2onnx.ExportWarning, match="pools its tokens"):
-        fx2onnx.export_pretrained("some/encoder", "out", verify=False)
 
-    (cache / ".no_exist" / commit).mkdir(parents=True)
-    (cache / ".no_exist" / commit / "modules.json").touch()
-    assert list(fx2onnx.export_pretrained("some/encoder", "out", verify=False)) == ["model.onnx"]
+    def put(model):
+        model.save_pretrained((cache := tmp_path / "models--some--model") / "snapshots" / COMMIT)
+        (cache / "refs").mkdir()
+        (cache / "refs/main").write_text(COMMIT)
+        return cache
+
+    return put
+
+
+def task_of_cached(task=None):
+    return plan_folder(PretrainedRequest("some/model", task), may_stream=False).task
+
+
+def test_an_offline_cache_that_may_lack_the_pooling_is_refused(cached):
+    cache = cached(tiny("bert", None))
+    with pytest.raises(fx2onnx.InputError, match="pools its tokens"):
+        fx2onnx.export_pretrained("some/model", "out")
+    assert task_of_cached("feature-extraction") == "feature-extraction"
+
+    (cache / ".no_exist" / COMMIT).mkdir(parents=True)
+    (cache / ".no_exist" / COMMIT / "modules.json").touch()
+    assert task_of_cached() == "feature-extraction"
+
+
+def test_offline_a_language_model_must_have_been_loaded_to_generate(cached):
+    cache = cached(tiny("llama"))
+    assert task_of_cached() == "text-generation"
+    (cache / "snapshots" / COMMIT / "generation_config.json").unlink()  # as AutoModel leaves an embedder
+    with pytest.raises(fx2onnx.InputError, match="give text-generation"):
+        task_of_cached()
+
+
+@pytest.mark.parametrize("has_pooling", [False, True])
+def test_offline_the_cached_list_of_files_says_whether_there_is_pooling(has_pooling, cached):
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
+    names = ["config.json", "model.safetensors", *(["modules.json"] if has_pooling else [])]
+    entries = dict.fromkeys(names, trees.TreeCacheEntry(size=1, blob_id="b" * 40))
+    trees.write_tree_cache(str(cached(tiny("bert", None))), COMMIT, entries)
+    if has_pooling:
+        with pytest.raises(fx2onnx.InputError, match="lacks files"):
+            task_of_cached()
+    else:
+        assert task_of_cached() == "feature-extraction"
 
 
 @pytest.mark.exhaustive

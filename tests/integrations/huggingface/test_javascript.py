@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 import fx2onnx
 from fx2onnx.serialization import folder
@@ -78,3 +79,16 @@ def test_generation_with_split_weights(kind, head, loader, call, dtype, in_javas
     model.generation_config.decoder_start_token_id = 1
     expected = model.generate(**call, max_new_tokens=6, do_sample=False, eos_token_id=None)
     assert in_javascript(model, loader, call, dtype=dtype).tolist() == expected.tolist()
+
+
+def test_features_for_deeper_layers_reach_the_decoder(in_javascript):
+    processor = transformers.Qwen2VLImageProcessor(
+        patch_size=4, size={"shortest_edge": 64, "longest_edge": 1600}
+    )
+    processor.save_pretrained("source")
+    model, ids = tiny("qwen3_vl", "ImageTextToText"), torch.tensor([[5, 46, 48, 48, 48, 48, 45, 7]])
+    images = processor(images=PIXELS.sigmoid(), do_rescale=False, return_tensors="pt")
+    call = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **images}
+    settings = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
+    expected = model.generate(**call, mm_token_type_ids=(ids == 48).long(), **settings)
+    assert in_javascript(model, "AutoModelForImageTextToText", call).tolist() == expected.tolist()

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import fx2onnx
 from fx2onnx.cli import app
-from tests.integrations.transformers.tiny import run_file, tiny
+from tests.integrations.transformers.tiny import run_file, tiny, tiny_if_known
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
@@ -59,6 +59,27 @@ def close(actual, expected):
             "logits",
             marks=pytest.mark.exhaustive,
         ),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("bert", "NextSentencePrediction", words(3, 4), "logits"),
+                ("wav2vec2", "AudioFrameClassification", {"input_values": pixels(3, 900)}, "logits"),
+                (
+                    "vitpose",
+                    "PoseEstimation",
+                    {"pixel_values": pixels(3, 3, 32, 24), "dataset_index": torch.tensor([2, 0, 1])},
+                    "heatmaps",
+                ),
+                ("sapiens2", "NormalEstimation", {"pixel_values": pixels(3, 3, 24, 40)}, "normals"),
+                ("sapiens2", "PointmapEstimation", {"pixel_values": pixels(3, 3, 24, 40)}, "pointmaps"),
+                (
+                    "pp_ocrv6_tiny_rec",
+                    "TextRecognition",
+                    {"pixel_values": pixels(3, 3, 48, 96)},
+                    "last_hidden_state",
+                ),
+            ]
+        ),
         (
             "clip",
             None,
@@ -73,7 +94,7 @@ def close(actual, expected):
 )
 @torch.no_grad()
 def test_the_example_follows_from_the_signature(kind, head, call, output):
-    (model := tiny(kind, head)).save_pretrained("source")
+    (model := tiny_if_known(kind, head)).save_pretrained("source")
     fx2onnx.export_pretrained("source", "out", verify=False)
     close(run_file("out/model.onnx", **call)[output], model(**call)[output])
 

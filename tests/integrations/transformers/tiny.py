@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import onnxruntime
+import pytest
 import torch
 import transformers
 
@@ -92,11 +93,55 @@ _SETTINGS |= {
     },
 }
 
+_PLAIN = {key: value for key, value in _LANGUAGE.items() if key != "model_type"}
+_PLAIN |= {"hidden_size": 32, "head_dim": 8, "num_hidden_layers": 2, "max_position_embeddings": 1024}
+_MARKED = {"image_token_id": 48, "video_token_id": 47, "vision_start_token_id": 46, "vision_end_token_id": 45}
+_GRID = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
+_QWEN = _MARKED | {"text_config": _PLAIN | _GRID | {"bos_token_id": 1}}
+_PATCHES = {"depth": 2, "num_heads": 2, "patch_size": 4, "initializer_range": 0.3}
+_MERGED = _PATCHES | {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32}
+TILINGS = [[16, 32], [32, 16], [32, 32], [48, 16], [16, 48]]
+_SETTINGS |= {
+    "qwen2_vl": _QWEN | {"vision_config": _PATCHES | {"embed_dim": 16, "hidden_size": 32}},
+    "qwen2_5_vl": _QWEN | {"vision_config": _MERGED | {"window_size": 16, "fullatt_block_indexes": [1]}},
+    "qwen3_vl": _QWEN
+    | {"vision_config": _MERGED | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}},
+    "llava_next": _SETTINGS["llava"] | {"image_grid_pinpoints": TILINGS},
+    "gemma4": {"image_token_id": 48, "video_token_id": 47, "audio_token_id": 46}
+    | {
+        "text_config": _PLAIN
+        | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 4, "global_head_dim": 8}
+        | {"sliding_window": 8, "use_bidirectional_attention": "vision"},
+        "vision_config": _LAYER
+        | {"num_key_value_heads": 4, "head_dim": 4}
+        | {"patch_size": 2, "position_embedding_size": 128, "pooling_kernel_size": 2},
+    },
+    "blip": {
+        "vision_config": _VISION,
+        "text_config": _SETTINGS["bert"] | {"bos_token_id": 1, "sep_token_id": 99, "encoder_hidden_size": 16},
+    },
+    "vitpose": {
+        "backbone_config": _LAYER
+        | {"model_type": "vitpose_backbone", "image_size": [32, 24], "patch_size": [8, 8], "out_indices": [1]}
+        | {"num_experts": 3, "part_features": 4}
+    },
+    "sapiens2": _LAYER
+    | {"num_attention_heads": 2, "num_key_value_attention_heads": 2, "patch_size": 8, "image_size": [32, 24]}
+    | {"num_labels": 3, "head_config": {"upsample_out_channels": [8], "conv_out_channels": [8]}},
+    "pp_ocrv6_tiny_rec": {"head_out_channels": 20},
+}
+
 
 def tiny(kind, head="CausalLM", **settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(_SETTINGS[kind]) | settings)
     return getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel").from_config(config).eval()
+
+
+def tiny_if_known(kind, head):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this release of transformers has no {kind}")
+    return tiny(kind, head)
 
 
 def run_file(path, **offered):

@@ -1,27 +1,31 @@
 """The choice of a grid of tiles for an image, as in LLaVA-NeXT, in a form that needs no branches."""
 
+import logging
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
 from transformers.image_processing_utils import select_best_resolution
 
-from fx2onnx.integrations.transformers.state.branchless import Replacement, replacing
+from fx2onnx.capture.environment.patches import patched
 
 
-def choosing_tiles_without_branches(model: nn.Module) -> AbstractContextManager[None]:
+@contextmanager
+def choosing_tiles_without_branches(model: nn.Module) -> Iterator[None]:
     """Within a trace, has the model's files use `best_resolution`. Eager runs keep transformers' own.
 
     That one starts a search from None, so each resolution on offer doubles the paths to trace.
     """
-    if not torch.compiler.is_exporting():
-        return nullcontext()
-    files = filter(None, map(sys.modules.get, {type(part).__module__ for part in model.modules()}))
-    name = select_best_resolution.__name__
-    users = [file for file in files if getattr(file, name, None) is select_best_resolution]
-    return replacing([Replacement(file, name, best_resolution) for file in users])
+    name, files = select_best_resolution.__name__, {type(part).__module__ for part in model.modules()}
+    with ExitStack() as stack:
+        for file in map(sys.modules.get, files if torch.compiler.is_exporting() else ()):
+            if file and getattr(file, name, None) is select_best_resolution:
+                stack.enter_context(patched(file, name, best_resolution))
+                # The trace also takes the branch that complains of tiles which do not fit.
+                stack.enter_context(patched(logging.getLogger(file.__name__), "disabled", True))
+        yield
 
 
 def best_resolution(original_size: Sequence[int], possible_resolutions: Sequence[Sequence[int]]) -> list[int]:
