@@ -37,16 +37,20 @@ class _CpuKernels(KernelTable):
 
 
 # The table is that of the oldest supported release, so that a file loads in all of them.
+_OLDEST = "1.24.1"
 CPU_KERNELS = _CpuKernels("ONNX Runtime", "cpu_kernels.txt", newest_complete_opset=25)
 
 PORTABLE = Target(
     "portable",
+    version=_OLDEST,
+    unsupported=frozenset({"DeformConv"}),  # which came with 1.25
     default_opset=20,
     kernels=CPU_KERNELS,
     fusions=frozenset(("gelu", "rms_norm", "rotary", "attention", "repeated_heads")),
 )
 ONNXRUNTIME = Target(
     "onnxruntime",
+    version=_OLDEST,
     default_opset=23,
     kernels=CPU_KERNELS,
     fusions=PORTABLE.fusions | {"joined_heads"},

@@ -62,6 +62,18 @@ def test_deformable_convolution(masked):
     check(model, torch.randn(2, 4, 6, 5), torch.randn(1, 4, 9, 7), dynamic_shapes=({0: ANY, 2: ANY, 3: ANY},))
 
 
+@pytest.mark.parametrize("target", ["portable", "onnxruntime"])
+def test_only_the_default_target_does_without_deform_conv(target):
+    inputs = torch.randn(1, 2, 3, 3), torch.randn(1, 2, 3, 3), torch.randn(2, 2, 1, 1)
+    graph = fx2onnx.export(ops.deform_conv2d, inputs, target=target).model.graph
+    assert any(node.op_type == "DeformConv" for node in graph) == (target != "portable")
+
+
+def test_deformable_convolution_in_float64():
+    layer = ops.DeformConv2d(4, 6, 2, groups=2).double().eval()
+    check(layer, (torch.randn(2, 4, 4, 5).double(), torch.randn(2, 8, 3, 4).double()), rtol=1e-12, atol=1e-12)
+
+
 def test_the_default_opset_is_one_that_the_runtime_runs():
     def pooled(x):
         return ops.roi_align(x, [torch.tensor([[0.0, 1, 4, 5]])], 2)

@@ -1,5 +1,6 @@
 import itertools
 import runpy
+import tomllib
 import warnings
 from pathlib import Path
 
@@ -186,6 +187,22 @@ def test_the_installed_runtime_has_every_listed_kernel():
                         for choice in (dtypes, as_floats)
                         for other in installed[op_type][version]
                     ), (op_type, version, dtypes)
+
+
+def test_the_kernels_are_those_of_the_oldest_declared_runtime():
+    version = target_named("portable").version
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    assert extras["runtime"] == [f"onnxruntime>={version}"]
+    assert f"from ONNX Runtime {version}.\n" in (ROOT / "fx2onnx/targets/cpu_kernels.txt").read_text()
+    assert f"| ONNX Runtime | From {version} |" in (ROOT / "docs/versions.md").read_text("utf-8")
+
+
+def test_a_float64_cosine_keeps_its_precision():
+    model = widened(lambda g, x: g.Cos(x), Type(DType.DOUBLE, (N,)))
+    assert "Cos" not in ops(model)
+    x = np.array([0, 1e-9, -0.7, np.pi / 2, np.pi, 123.456, 1e15, -1.7e308, np.nan])
+    np.testing.assert_allclose(run(model, x)[0], np.cos(x), rtol=0, atol=2e-15)
+    assert ops(widened(lambda g, x: g.Cos(x), Type(DType.DOUBLE, (N,)), native=True)) == ["Cos"]
 
 
 def test_a_branch_reads_a_value_that_was_cast_there_and_back():

@@ -55,7 +55,7 @@ def sample_by_gathers(g: Builder, node: ir.Node) -> Value:
 
 @expands("DeformConv", since=19)
 def convolve_samples(g: Builder, node: ir.Node) -> Value | None:
-    """Samples the image where each element of the kernel falls. A pointwise Conv does the rest."""
+    """Samples the image where each element of the kernel falls. A pointwise product does the rest."""
     image, weight, offset = inputs_of(node)[:3]
     if image.rank != 4:
         return None
@@ -75,8 +75,12 @@ def convolve_samples(g: Builder, node: ir.Node) -> Value | None:
         samples = samples * g.reshape(g.cast(mask, x.dtype), [batch * groups, *kernel, *counts, 1])
     columns = g.reshape(g.movedim(g.cast(samples, image.dtype), -1, 1), [batch, channels * area, *counts])
     pointwise = g.reshape(weight, [weight.dims[0], weight.dims[1] * area, 1, 1])
-    typed = result_of(node).typed
-    return g.Conv(columns, pointwise, operand(node, 3), group=attribute(node, "group", 1), outputs=typed)
+    bias, group, typed = operand(node, 3), attribute(node, "group", 1), result_of(node).typed
+    if g.supports("Conv", image.dtype):
+        return g.Conv(columns, pointwise, bias, group=group, outputs=typed)
+    rows = g.reshape(weight, [group, weight.dims[0] // group, pointwise.dims[1]])
+    y = g.reshape(rows @ g.reshape(columns, [batch, group, pointwise.dims[1], product(counts)]), typed.dims)
+    return y if bias is None else y + g.unsqueeze(bias, 1, 2)
 
 
 def _precise(g: Builder, x: Value) -> Value:

@@ -126,6 +126,16 @@ def _ends_as_narrower_float(node: ir.Node, steps: int = _MOST_STEPS_OF_A_FACTOR)
     return all(_ends_as_narrower_float(reader, steps - 1) for reader in result.consumers())
 
 
+@_exact_spellings.rewrites("Cos")
+def cosine_from_half_angle(g: Builder, node: ir.Node) -> Value | None:
+    """Spells a float64 Cos with Sin, which has a kernel for it. Shifting by pi / 2 would round the angle."""
+    x = first_input(node)
+    if x.dtype != DType.DOUBLE or g.target.native_dtypes or not g.supports("Sin", x.dtype):
+        return None
+    half = g.Sin(g.Mul(x, 0.5))
+    return g.Sub(1.0, g.Mul(half, g.Add(half, half)))
+
+
 def _dtypes_of(schema: Schema, node: ir.Node) -> dict[str, DType]:
     """The dtype that each type variable has. Those of sequences and optionals have no say."""
     dtypes = {}
