@@ -177,7 +177,8 @@ class Emitter:
 
     def new_size(self) -> Symbolic:
         """A new symbol for a size known only at run time. It is read from the first value that has it."""
-        return Symbolic(size_symbol(f"unk{next(self._serial)}"))
+        # The prefix is ONNX's for an unknown size, which tract then does not try to prove.
+        return Symbolic(size_symbol(f"unk__size{next(self._serial)}"))
 
     def known_dims(self, dims: Dims) -> tuple[Size, ...]:
         """The sizes, with a new symbol for each that is None."""

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fx2onnx.core.dtypes import DType
-from fx2onnx.core.symbolic import Number, Size, Symbolic
+from fx2onnx.core.symbolic import Number, Size, Symbolic, dimension_name
 
 if TYPE_CHECKING:
     from fx2onnx.builder.emitter import Emitter
@@ -127,4 +127,6 @@ def _declaration(typed: Type) -> tuple[ir.TypeProtocol, ir.Shape]:
 
 @functools.lru_cache(maxsize=4096)
 def _shape(dims: tuple[Size, ...]) -> ir.Shape:
-    return ir.Shape([str(dim) if isinstance(dim, Symbolic) else dim for dim in dims], frozen=True)
+    return ir.Shape(
+        [dimension_name(dim.expr) if isinstance(dim, Symbolic) else dim for dim in dims], frozen=True
+    )

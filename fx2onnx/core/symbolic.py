@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -212,5 +213,32 @@ class _Printer(StrPrinter):
 
 @functools.lru_cache(maxsize=4096)
 def label(expr: sympy.Basic) -> str:
-    """How an expression reads in a message, or as the name of an ONNX dimension."""
+    """How an expression reads in a message."""
     return expr.name if expr.is_Symbol else _Printer().doprint(expr)
+
+
+class _DimensionPrinter(_Printer):
+    """Prints what `eval` computes with nothing imported, and encloses each symbol's name in NULs."""
+
+    def _print(self, expr: Any, **settings: Any) -> str:
+        if isinstance(expr, sympy.Symbol):
+            return f"\0{expr.name}\0"
+        if isinstance(expr, (opaque.Floor, opaque.FloatFloor)):
+            return f"int({self._operand(expr.args[0])}//1)"
+        if isinstance(expr, (opaque.Ceil, opaque.FloatCeil)):
+            return f"int(-(-{self._operand(expr.args[0])}//1))"
+        return super()._print(expr, **settings)
+
+
+_TOKEN = re.compile(r"\0[^\0]*\0|[\d.]+(?:e[-+]?\d+)?|\w+\(?|\*\*|//|[<>=!]=|\S")
+
+
+@functools.lru_cache(maxsize=4096)
+def dimension_name(expr: sympy.Basic) -> str:
+    """The name of an ONNX dimension: Python with spaces between all tokens, as in `( n - 1 ) // 2`.
+
+    optimum splits an output's name at spaces, puts in the inputs' sizes, and evaluates that.
+    """
+    if expr.is_Symbol:
+        return expr.name
+    return " ".join(token.strip("\0") for token in _TOKEN.findall(_DimensionPrinter().doprint(expr)))

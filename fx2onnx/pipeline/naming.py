@@ -6,13 +6,16 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from fx2onnx.builder import Builder
+from fx2onnx.builder import Builder, outputs_of
 from fx2onnx.capture.driver import Captured
 from fx2onnx.core.errors import InputError, brief
 from fx2onnx.core.signature import Output, Signature, State, default_name
+from fx2onnx.core.symbolic import Size, dimension_name, symbols_of
 from fx2onnx.passes.legalize.naming import UniqueNames, name_everything
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.pipeline.options import Options
+
+_LONGEST_SIZE_NAME = 500
 
 
 def complete_signature(
@@ -36,8 +39,28 @@ def complete_signature(
 def name_values(conversion: Conversion, g: Builder) -> None:
     """The pass that gives every value, node and output axis its final name."""
     name_everything(g.model, [output.name for output in conversion.signature.graph_outputs])
-    for value in g.model.graph.outputs:
+    for value in outputs_of(g.model.graph):
+        if g.sizes.definitions and not value.typed.container:
+            value.shape = ir.Shape([_in_input_sizes(g, dim) for dim in value.dims])
         name_axes(value, conversion.options.dynamic_axes.get(value.name or ""))
+
+
+def _in_input_sizes(g: Builder, dim: Size) -> int | str:
+    """A size's name with its abbreviations written out, if it then follows from the inputs and is short."""
+    if isinstance(dim, int):
+        return dim
+    name, symbols = dimension_name(dim.expr), symbols_of(dim.expr)
+    while defined := {s.name: g.sizes.definitions[s] for s in symbols if s in g.sizes.definitions}:
+        written = {short: dimension_name(expr) for short, expr in defined.items()}
+        name = written.get(name) or " ".join(
+            f"( {written[t]} )" if t in written else t for t in name.split(" ")
+        )
+        symbols = frozenset(s for s in symbols if s.name not in defined).union(
+            *map(symbols_of, defined.values())
+        )
+        if len(name) > _LONGEST_SIZE_NAME:
+            return dimension_name(dim.expr)
+    return name if symbols <= g.sizes.input_axes.keys() else dimension_name(dim.expr)
 
 
 def _claim_names(signature: Signature, captured: Captured, options: Options) -> tuple[list[str], list[str]]:
