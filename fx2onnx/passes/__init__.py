@@ -26,6 +26,7 @@ from fx2onnx.passes.simplify import (
 )
 from fx2onnx.passes.simplify.cse import eliminate_common_subexpressions
 from fx2onnx.passes.simplify.dead_code import remove_dead_code
+from fx2onnx.passes.simplify.factoring import factor_branches
 from fx2onnx.passes.simplify.licm import hoist_invariants
 from fx2onnx.passes.tract import declare_for_tract, respell_sizes_for_tract
 
@@ -76,9 +77,16 @@ def expand(g: Builder) -> None:
         eliminate_common_subexpressions(g)
 
 
+def narrow_branches(g: Builder) -> None:
+    """Leaves in each If only what differs. It is last, since the sizes that it joins are then unknown."""
+    if factor_branches(g):
+        _simplify_weights_too(g)
+        eliminate_common_subexpressions(g)
+
+
 # In the order in which they run. The first make the graph smaller and faster, and `optimize=False` skips
 # them. The second make it a graph that the standard and the target accept.
-OPTIMIZATIONS: tuple[Pass, ...] = (simplify, fuse, expand)
+OPTIMIZATIONS: tuple[Pass, ...] = (simplify, fuse, expand, narrow_branches)
 LEGALIZATIONS: tuple[Pass, ...] = (
     check_interface,
     pack_lists,

@@ -35,7 +35,7 @@ class _Eliminator:
                 self.visit(subgraph)
             if node.graph is None or not is_pure(node) or (node.op_type == "Identity" and _is_output(node)):
                 continue
-            key = _structural_key(node, {})
+            key = expression_key(node, {})
             first = self._in_scope.get(key)
             if first is None or first.graph is None:
                 self._in_scope[key] = node
@@ -61,7 +61,7 @@ def _is_output(node: ir.Node) -> bool:
     return node.outputs[0].is_graph_output()
 
 
-def _structural_key(node: ir.Node, local: dict[ir.Value | None, int]) -> Hashable:
+def expression_key(node: ir.Node, local: dict[ir.Value | None, int]) -> Hashable:
     """A key that is equal for nodes that compute the same. `local` numbers the values of their subgraphs."""
     inputs = tuple(local.get(value, value) for value in node.inputs) if local else tuple(node.inputs)
     attributes = frozenset((name, _frozen(attribute, local)) for name, attribute in node.attributes.items())
@@ -83,7 +83,7 @@ def _frozen(attribute: ir.Attr, local: dict[ir.Value | None, int]) -> Hashable:
     for carried in value.inputs:
         local[carried] = len(local)
     for node in value:
-        nodes.append(_structural_key(node, local))
+        nodes.append(expression_key(node, local))
         for result in node.outputs:
             local[result] = len(local)
     return len(value.inputs), tuple(nodes), tuple(local.get(output, output) for output in value.outputs)

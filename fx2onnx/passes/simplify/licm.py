@@ -23,7 +23,7 @@ def hoist_invariants(g: Builder) -> None:
         assert isinstance(loop.graph, ir.Graph)
         body, runs = attribute(loop, "body"), _certainly_runs(loop)
         for node in list(body):
-            if _is_invariant(node, body) and (runs or _cannot_fail(node)):
+            if _is_invariant(node, body) and (runs or cannot_fail(node)):
                 body.remove(node)
                 loop.graph.insert_before(loop, node)
                 tag_with_rule(node, "hoist_invariants")
@@ -42,8 +42,8 @@ def _certainly_runs(loop: ir.Node) -> bool:
     return loop.op_type == "Loop" and all((integers(limit) or [0])[0] > 0 for limit in limits)
 
 
-def _cannot_fail(node: ir.Node) -> bool:
-    """Whether it is safe to run the node even when the loop's body would not have run at all."""
+def cannot_fail(node: ir.Node) -> bool:
+    """Whether it is safe to run the node even when the body that it is in would not have run at all."""
     op_type, inputs = node.op_type, [value for value in inputs_of(node) if value is not None]
     shapes = [value.dims for value in inputs]
     if op_type in ("Div", "Mod") and inputs[0].dtype.is_integer() and not all(integers(inputs[1]) or [0]):
