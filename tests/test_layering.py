@@ -49,6 +49,7 @@ LAYERS = [
     "passes/fusions",
     "passes/expansions",
     "passes/workarounds",
+    "passes/portability",
     "passes/quantization",
     "passes/legalize",
     "passes/tract",

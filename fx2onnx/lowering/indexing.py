@@ -54,7 +54,8 @@ class Subscript:
         """The indices, broadcast and stacked along a last axis."""
         indices = [g.cast(index, DType.INT64) for index in self.indices]
         dims = _broadcast(g, indices)
-        return g.stack([g.expand(index, dims) for index in indices], -1)
+        # The axis is added first, where it merges with any that the model has just added.
+        return g.concat([g.expand(g.unsqueeze(index, -1), [*dims, 1]) for index in indices], -1)
 
 
 def _broadcast(g: Builder, values: Sequence[Value]) -> Sequence[Size]:

@@ -26,6 +26,7 @@ from fx2onnx.interpreter.weights import Replacements
 from fx2onnx.lowering import LOWERINGS
 from fx2onnx.passes import LEGALIZATIONS, OPTIMIZATIONS, Pass, remove_dead_code
 from fx2onnx.passes.legalize.nesting import check_nesting
+from fx2onnx.passes.portability import respell_for_inference
 from fx2onnx.pipeline import diagnostics
 from fx2onnx.pipeline.conversion import Conversion
 from fx2onnx.pipeline.naming import complete_signature, name_values
@@ -107,12 +108,16 @@ def build(conversion: Conversion, observer: Observer | None = None) -> ir.Model:
 
 def passes_for(conversion: Conversion) -> list[Pass]:
     """The passes of this export, in the order in which they run."""
+    options = conversion.options
+    # The inference prepares a float file for other quantizers. Ours would find the new nodes in its way.
+    is_respelt = options.optimize and options.target.suits_symbolic_inference and not options.quantize
     return [
-        *(OPTIMIZATIONS if conversion.options.optimize else ()),
+        *(OPTIMIZATIONS if options.optimize else ()),
+        *([respell_for_inference] if is_respelt else ()),
         *filter(None, [conversion.quantization_pass]),
         *LEGALIZATIONS,
         partial(name_values, conversion),
-        *(partial(run_user_pass, function) for function in conversion.options.extensions.passes),
+        *(partial(run_user_pass, function) for function in options.extensions.passes),
         check_nesting,
     ]
 

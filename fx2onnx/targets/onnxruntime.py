@@ -43,6 +43,7 @@ CPU_KERNELS = _CpuKernels("ONNX Runtime", "cpu_kernels.txt", newest_complete_ops
 PORTABLE = Target(
     "portable",
     version=_OLDEST,
+    suits_symbolic_inference=True,
     unsupported=frozenset({"DeformConv"}),  # which came with 1.25
     default_opset=20,
     kernels=CPU_KERNELS,

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 def _neighbours(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     count = torch.sym_max(x.shape[dim] - 1, 0)
-    return x.narrow(dim, 0, count), x.narrow(dim, x.shape[dim] - count, count)
+    return x.narrow(dim, 0, count), x.narrow(dim, torch.sym_min(x.shape[dim], 1), count)
 
 
 def _steps(positions: Tensor, like: Tensor, dim: int) -> Tensor:
