@@ -11,6 +11,7 @@ from torch import nn
 import fx2onnx
 from fx2onnx import VerificationError
 from fx2onnx.verification.calls import sizes
+from fx2onnx.verification.compare.reference import ReferenceModel
 from tests.verification.test_comparison import NAMED_ROWS, randn, verified
 
 IDS = torch.zeros(2, 3, dtype=torch.long)
@@ -146,3 +147,15 @@ def test_ctrl_c_that_the_model_swallows_still_ends_the_verification(ctrl_c):
 def test_a_failure_of_the_runtime_is_no_skip():
     with pytest.raises(VerificationError, match="rejects the call"):
         verified(lambda x: x[2], lambda x: x[min(2, len(x) - 1)])
+
+
+def test_one_row_need_not_broadcast_to_a_count_in_the_data():
+    def placed(patches, grid):
+        positions = torch.arange(grid.prod().item())
+        return (patches.relu() * positions.sin()[:, None]).exp().cos() + 1
+
+    shapes = ({0: "patches"}, None)
+    program = fx2onnx.export(placed, (randn(6, 4), torch.tensor([2, 3])), dynamic_shapes=shapes, verify=False)
+    others = sizes.OtherSizes(ReferenceModel.of(program.conversion))
+    assert [others.may_be_refused({"patches": count}) for count in (1, 6)] == [True, False]
+    assert program.verify().calls

@@ -38,7 +38,7 @@ class TracedRecords(DynamicList):
         return self.lists()[0].length()
 
     def copy(self) -> "TracedRecords":
-        return TracedRecords(self._map(TracedList.copy))
+        return type(self)(self._map(TracedList.copy))
 
     def append(self, record: Any) -> None:
         for column, field in self._paired(record):
@@ -66,7 +66,7 @@ class TracedRecords(DynamicList):
     def with_lists(self, lists: Sequence[TracedList]) -> "TracedRecords":
         """Records of this structure, with other columns."""
         columns = iter(lists)
-        return TracedRecords(self._map(lambda _: next(columns)))
+        return type(self)(self._map(lambda _: next(columns)))
 
     def transposed(self) -> Iterator[DynamicList]:
         """As `zip(*self)`."""
@@ -92,22 +92,48 @@ class TracedRecords(DynamicList):
         return [pair for pair in pairs if isinstance(pair[0], TracedList)]
 
 
-PYTREE_REGISTRY[TracedRecords] = lambda records: Container(
-    {0: records.columns}, lambda parts: TracedRecords(*parts)
+class TracedNones(TracedRecords):
+    """A `DynamicList` of None, as of the attention weights that a loop collects when none are asked for.
+
+    Its one column holds zeros, and is there for its length.
+    """
+
+    def at(self, index: Any) -> None:
+        return None
+
+    def columns_of(self, other: TracedRecords) -> list[TracedList]:
+        return other.lists()
+
+    def _paired(self, record: Any) -> list[tuple[TracedList, Any]]:
+        if record is not None:
+            raise JoinError("a list whose items differ in structure")
+        return [(self.columns, 0)]
+
+
+PYTREE_REGISTRY[TracedRecords] = PYTREE_REGISTRY[TracedNones] = lambda records: Container(
+    {0: records.columns}, lambda parts: type(records)(*parts)
 )
 
 
 def can_vary(items: Sequence[Any]) -> bool:
     """Whether a list with these items can become a `DynamicList`."""
-    return all(any(isinstance(leaf, _VARIABLE) for _, leaf in leaves(item)) for item in items)
+    return all(item is None for item in items) or all(
+        any(isinstance(leaf, _VARIABLE) for _, leaf in leaves(item)) for item in items
+    )
 
 
 def dynamic_list_of(tracer: Tracer, items: Sequence[Any], sample: Any) -> DynamicList:
     """A list that holds `items`, and will hold the like of `sample`."""
     if isinstance(sample, _VARIABLE):
         return TracedList.of(tracer, items)
-    records = TracedRecords(
-        map_leaves(lambda _, leaf: TracedList.of(tracer, []) if isinstance(leaf, _VARIABLE) else leaf, sample)
+
+    def column(_: object, leaf: Any) -> Any:
+        return TracedList.of(tracer, []) if isinstance(leaf, _VARIABLE) else leaf
+
+    records = (
+        TracedNones(TracedList.of(tracer, []))
+        if sample is None
+        else TracedRecords(map_leaves(column, sample))
     )
     records.extend(items)
     return records

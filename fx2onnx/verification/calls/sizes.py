@@ -73,11 +73,12 @@ class OtherSizes:
         """Whether any failure of the graph is expected at these sizes.
 
         That holds if they fail a run-time check, since another node may fail before the check, and if they
-        split dimensions that may have been exported as one.
+        split dimensions that may have been exported as one, as may a dimension and a data-dependent size.
         """
-        return (self._conditions is not None and self._conditions.fail_a_check(sizes)) or bool(
-            self._split_dimensions(sizes)
-        )
+        conditions = self._conditions
+        if conditions and (conditions.fail_a_check(sizes) or conditions.may_broadcast_to_the_data(sizes)):
+            return True
+        return bool(self._split_dimensions(sizes))
 
     def may_broadcast(self, sizes: Sizes) -> bool:
         """Whether eager may broadcast one size to another where the graph takes the two for equal."""

@@ -106,6 +106,17 @@ def test_suppression_written_by_hand():
     check(suppress, *calls, dynamic_shapes=({0: "n"}, {0: "n"}))
 
 
+def test_a_loop_collects_none_beside_its_tensors():
+    def attend(x):
+        outputs, weights = [], []
+        for row in x:
+            outputs.append(row.softmax(0))
+            weights.append(None)
+        return torch.stack(outputs) * len(weights) + (weights[-1] is None)
+
+    check(attend, torch.randn(3, 6), torch.randn(1, 6), torch.randn(5, 6), dynamic_shapes=(ROWS,))
+
+
 def test_a_cell_with_no_first_state():
     def forward(self, x):
         state, outputs = None, []

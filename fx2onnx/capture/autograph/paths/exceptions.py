@@ -13,7 +13,7 @@ from torch.nn.modules import module
 
 from fx2onnx.capture.autograph.source import syntax
 from fx2onnx.capture.control_flow.lists import TracedList
-from fx2onnx.capture.control_flow.record_lists import TracedRecords
+from fx2onnx.capture.control_flow.record_lists import TracedNones, TracedRecords
 from fx2onnx.capture.environment.locations import FrameKind, frame_kind_of, is_ours
 from fx2onnx.capture.environment.signals import as_in_eager
 from fx2onnx.capture.tracer.tensors import Traced
@@ -24,7 +24,7 @@ C = TypeVar("C", bound=type)
 
 # Python names an object's class in the message when a function rejects the object.
 _NUMBER_NAMES = {cls.__name__ for cls in SYMBOLIC_TYPES}
-_PROXY_NAMES = {*_NUMBER_NAMES, Traced.__name__, TracedList.__name__, TracedRecords.__name__}
+_PROXY_NAMES = {*_NUMBER_NAMES, *(kind.__name__ for kind in (Traced, TracedList, TracedRecords, TracedNones))}
 # Messages that a plain number gets too.
 _AS_FOR_ANY_NUMBER = re.compile(r"not (iterable|subscriptable|callable)|non-iterable|no len\(\)|no attribute")
 

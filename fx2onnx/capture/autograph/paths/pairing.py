@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.source.jumps import RESULT
 from fx2onnx.capture.control_flow.lists import A_LIST, A_TUPLE, DynamicList, JoinError, TracedList
-from fx2onnx.capture.control_flow.record_lists import TracedRecords, can_vary
+from fx2onnx.capture.control_flow.record_lists import TracedNones, TracedRecords, can_vary
 from fx2onnx.capture.environment import holders
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.reachability import Kind, holders_of, kind_of_class
@@ -139,7 +139,7 @@ class Pairing:
             return self.leaf(a, b, path)
         if len(kinds) == 1 and is_plain_tuple(both[0]) and len(set(map(len, both))) == 1:
             return self._pair_tuples(a, b, both[0], path)
-        if kinds == {TracedRecords}:
+        if kinds in ({TracedRecords}, {TracedNones}):
             return self._pair_records(a, b, both, path)
         if len(kinds) == 1 and kind_of_class(type(both[0])) is Kind.PLAIN and self._may_fill(both):
             return self._pair_objects(a, b, both, path)
