@@ -21,9 +21,9 @@ PASTS = 32, 512, 2048
 class FlatDecoder(torch.nn.Module):
     """Takes and gives its cache as tensors, as torch.onnx.export needs."""
 
-    def __init__(self, checkpoint: str) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+        self.model = model
         layers = range(self.model.config.num_hidden_layers)
         self.cache_names = [f"{layer}.{kind}" for layer in layers for kind in ("key", "value")]
         self.eval()
@@ -44,6 +44,10 @@ class FlatDecoder(torch.nn.Module):
             "position_ids": torch.arange(past, past + new).repeat(batch, 1),
             **{f"past_key_values.{name}": torch.randn(cached) for name in self.cache_names},
         }
+
+
+def _pretrained(checkpoint: str) -> FlatDecoder:
+    return FlatDecoder(transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32))
 
 
 def measure(folder: Path, repeats: int) -> dict[str, Row]:
@@ -70,7 +74,7 @@ def _with_fx2onnx(checkpoint: str, path: Path) -> None:
 
 
 def _with_torch(checkpoint: str, path: Path) -> None:
-    decoder = FlatDecoder(checkpoint)
+    decoder = _pretrained(checkpoint)
     inputs = decoder.inputs(batch=2, past=5, new=3)
     ids, mask, positions, *past = inputs.values()
     new = {0: "batch", 1: "length"}
@@ -97,7 +101,7 @@ def _with_genai(checkpoint: str, path: Path) -> None:
 @torch.no_grad()
 def _references(checkpoint: str) -> list[Call]:
     torch.manual_seed(0)
-    decoder, calls = FlatDecoder(checkpoint), []
+    decoder, calls = _pretrained(checkpoint), []
     for length in PASTS:
         inputs = decoder.inputs(batch=1, past=length, new=1)
         ids, mask, positions, *past = inputs.values()

@@ -2,6 +2,7 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -9,9 +10,9 @@ import fx2onnx
 from benchmarks.models import Workload
 
 
-def _with_fx2onnx(workload: Workload, path: Path, *, target: str) -> None:
+def with_fx2onnx(workload: Workload, path: Path, **options: Any) -> None:
     args = (*workload.example.values(),)
-    fx2onnx.export(workload.model, args, path, dynamic_shapes=workload.dynamic_axes, target=target)
+    fx2onnx.export(workload.model, args, path, dynamic_shapes=workload.dynamic_axes, **options)
 
 
 def _with_torch(workload: Workload, path: Path, *, dynamo: bool) -> None:
@@ -21,8 +22,8 @@ def _with_torch(workload: Workload, path: Path, *, dynamo: bool) -> None:
 
 
 EXPORTERS = {
-    "fx2onnx": functools.partial(_with_fx2onnx, target="portable"),
-    "fx2onnx-onnxruntime": functools.partial(_with_fx2onnx, target="onnxruntime"),
+    "fx2onnx": functools.partial(with_fx2onnx, target="portable"),
+    "fx2onnx-onnxruntime": functools.partial(with_fx2onnx, target="onnxruntime"),
     "torch": functools.partial(_with_torch, dynamo=True),
     "torchscript": functools.partial(_with_torch, dynamo=False),
 }

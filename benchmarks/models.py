@@ -1,6 +1,6 @@
 """The benchmarks' models: real architectures with random weights, so that nothing is downloaded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import timm
@@ -36,7 +36,7 @@ def _vision(model: nn.Module) -> Workload:
     return Workload(model, example, timed, {"x": {0: "batch"}})
 
 
-def _language(model: nn.Module, length: int) -> Workload:
+def language_workload(model: nn.Module, length: int) -> Workload:
     def padded(batch: int, length: int) -> Inputs:
         mask = torch.ones(batch, length, dtype=torch.int64)
         mask[-1, -3:] = 0
@@ -48,7 +48,7 @@ def _language(model: nn.Module, length: int) -> Workload:
 
 
 def _bert(length: int, **sizes: int) -> Workload:
-    return _language(transformers.BertModel(transformers.BertConfig(**sizes)), length)
+    return language_workload(transformers.BertModel(transformers.BertConfig(**sizes)), length)
 
 
 def _llama_135m() -> Workload:
@@ -61,7 +61,7 @@ def _llama_135m() -> Workload:
         num_key_value_heads=3,
         tie_word_embeddings=True,
     )
-    return _language(transformers.LlamaForCausalLM(config), 128)
+    return language_workload(transformers.LlamaForCausalLM(config), 128)
 
 
 MODELS: dict[str, Callable[[], Workload]] = {
@@ -74,10 +74,10 @@ MODELS: dict[str, Callable[[], Workload]] = {
 }
 
 
-def build(name: str) -> Workload:
+def build(name: str, models: Mapping[str, Callable[[], Workload]] = MODELS) -> Workload:
     """The same workload in every process."""
     torch.manual_seed(0)
-    workload = MODELS[name]()
+    workload = models[name]()
     workload.model.eval()
     # New biases and norms are all zeros or ones, which an exporter could drop or share; trained ones are not.
     with torch.no_grad():
