@@ -16,6 +16,7 @@ from fx2onnx.pipeline.quantization.calls import check_calibration
 from fx2onnx.pipeline.quantizing import quantized_export
 from fx2onnx.pipeline.stages import Converted, convert
 from fx2onnx.serialization import check_destination
+from fx2onnx.serialization.checkpoint import Checkpoint
 from fx2onnx.targets import target_named
 
 
@@ -38,7 +39,7 @@ def export(
     custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
     state_as_inputs: bool = False,
     native_dtypes: bool = False,
-    weights: str | os.PathLike[str] | None = None,
+    weights: Checkpoint | None = None,
     intermediates: Sequence[str] | Mapping[str, str] = (),
     quantize: str | Quantization | None = None,
     calibration: Iterable[Any] | None = None,

@@ -1,6 +1,5 @@
 """From what the user passed to what is traced: the model, its example calls, and weights to stream."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,13 @@ from fx2onnx.core.errors import InputError
 from fx2onnx.core.plugins import load_plugins
 from fx2onnx.interpreter.weights import Replacements
 from fx2onnx.pipeline.options import Options
-from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
+from fx2onnx.serialization.checkpoint import (
+    Checkpoint,
+    ConvertedCheckpoint,
+    converted_weights,
+    read_checkpoint,
+    streamed_weights,
+)
 
 
 def prepare(
@@ -33,13 +38,15 @@ def prepare(
     return Source(model, args, kwargs, examples), options
 
 
-def weights_to_stream(source: Source, checkpoint: str | os.PathLike[str], verify: bool) -> Replacements:
+def weights_to_stream(source: Source, checkpoint: Checkpoint, verify: bool) -> Replacements:
     """The checkpoint's tensors for a model on the meta device, each read only when it is written."""
     module_state = ModuleState(source.model)
     if not any(tensor.is_meta for tensor in module_state.tensors.values()):
         raise InputError("`weights` is for a model on the meta device. Load them into this one instead.")
     if verify:
         raise InputError("PyTorch cannot run a model on the meta device to verify it. Leave verify off.")
+    if isinstance(checkpoint, ConvertedCheckpoint):
+        return converted_weights(module_state.tensors, checkpoint)
     if not (stored := streamed_weights(module_state.tensors, read_checkpoint(checkpoint))):
         raise InputError(f"{checkpoint} holds none of the model's tensors. Use the names of its state dict.")
     for plugin in load_plugins():

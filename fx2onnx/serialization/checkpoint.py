@@ -11,10 +11,11 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 import torch
@@ -47,6 +48,27 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
+class ComputedTensor:
+    """A tensor that is made from a checkpoint's entries whenever it is needed."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    compute: Callable[[], torch.Tensor]
+
+    def lazily(self) -> ir.TensorProtocol:
+        """The tensor as ONNX stores it."""
+        shape = ir.Shape([*self.shape, 2] if self.dtype.is_complex else self.shape)
+        return ir.LazyTensor(lambda: TorchTensor(as_real(self.compute())), onnx_dtype(self.dtype), shape)
+
+
+class ConvertedCheckpoint(dict[str, ComputedTensor]):
+    """A checkpoint as a model's library loads it: renamed, cast and merged. Tied tensors have one entry."""
+
+
+Checkpoint: TypeAlias = str | os.PathLike[str] | ConvertedCheckpoint
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     """The place, dtype and shape of one tensor in a safetensors file."""
 
@@ -58,8 +80,7 @@ class StoredTensor:
 
     def lazily(self, dtype: torch.dtype) -> ir.TensorProtocol:
         """The tensor in that dtype, read anew whenever it is needed."""
-        shape = ir.Shape([*self.shape, 2] if dtype.is_complex else self.shape)
-        return ir.LazyTensor(lambda: _as_onnx(self.read(dtype)), onnx_dtype(dtype), shape)
+        return ComputedTensor(dtype, self.shape, partial(self.read, dtype)).lazily()
 
     def digest(self) -> bytes:
         """The SHA-256 of the tensor's bytes."""
@@ -109,12 +130,8 @@ def streamed_weights(
     tensors: Mapping[str, torch.Tensor], stored: Mapping[str, StoredTensor]
 ) -> dict[str, ir.TensorProtocol]:
     """The model's tensors that the checkpoint holds, lazy and by name. Tied ones need one entry."""
-    tied: dict[object, list[str]] = {}
-    for name, tensor in tensors.items():
-        if tensor.layout == torch.strided:
-            tied.setdefault(identity_of(tensor), []).append(name)
     weights, faults = dict[str, Any](), list[str]()
-    for names in tied.values():
+    for names in _tied_names(tensors):
         tensor, found = tensors[names[0]], {name: stored[name] for name in names if name in stored}
         faults += _incompatibilities(tensor, found)
         if found:
@@ -126,8 +143,23 @@ def streamed_weights(
     return weights
 
 
-def _as_onnx(tensor: torch.Tensor) -> TorchTensor:
-    return TorchTensor(as_real(tensor))
+def converted_weights(
+    tensors: Mapping[str, torch.Tensor], checkpoint: ConvertedCheckpoint
+) -> dict[str, ir.TensorProtocol]:
+    """As `streamed_weights`, for a checkpoint that was converted for this very model."""
+    weights = dict[str, Any]()
+    for names in _tied_names(tensors):
+        if entry := next((checkpoint[name] for name in names if name in checkpoint), None):
+            weights |= dict.fromkeys(names, entry.lazily())
+    return weights
+
+
+def _tied_names(tensors: Mapping[str, torch.Tensor]) -> Iterable[list[str]]:
+    tied: dict[object, list[str]] = {}
+    for name, tensor in tensors.items():
+        if tensor.layout == torch.strided:
+            tied.setdefault(identity_of(tensor), []).append(name)
+    return tied.values()
 
 
 def _incompatibilities(tensor: torch.Tensor, found: Mapping[str, StoredTensor]) -> Iterator[str]:

@@ -8,6 +8,7 @@ swapped in only while a trace runs. Other functions are left alone.
     scouting                    finds more of those functions before the trace restarts
     recompiling, transform      turn a function's statements into calls, and compile the result
     operators, loop_statements  what those calls do
+    recurrences                 on request, rolls up long loops of a fixed length
     shims/                      built-ins and type checks that keep a symbolic value symbolic
     paths/                      trace branches and loops, and join the Python state that they leave
     source/                     find, simplify and swap a function's source

@@ -155,6 +155,11 @@ class Autograph:
         if exceptions.rejects_a_proxy(error):
             self._restart_rewriting([frame for frame, _ in lines_of(error)])
 
+    def rewrite_at_next_operator(self, frame: FrameType) -> None:
+        """Rewrites the frame's function if it can, for a caller that may not raise. The restart follows."""
+        if self._rewrite(frame, [frame]):
+            self.scout.note_rewrite(frame.f_code.co_qualname, goes_on=False)
+
     def _review(self, unguarded: UnguardedUses) -> None:
         """Restarts if the finished trace relied on a shared list or an unguarded use of a proxy."""
         restart_if_a_list_was_shared(self.paths)

@@ -8,6 +8,7 @@ from fx2onnx.capture.autograph.paths.fallbacks import Site
 from fx2onnx.capture.autograph.paths.forking import region
 from fx2onnx.capture.autograph.paths.loops import trace_loop
 from fx2onnx.capture.autograph.paths.paths import Paths, active_paths
+from fx2onnx.capture.autograph.recurrences import is_recurrence
 from fx2onnx.capture.autograph.shims.builtins import not_, truth
 from fx2onnx.capture.autograph.shims.iteration import (
     SymbolicIterable,
@@ -22,7 +23,9 @@ IMPLEMENTS_PYTHON = True  # see `exceptions.implements_python`
 
 Body = Callable[[Any], None]
 
-_MOST_UNROLLED_ITERATIONS = 16  # of a range with a symbolic break; more become a Loop if they can
+_MOST_UNROLLED_ITERATIONS = (
+    16  # of a recurrence, or a range with a symbolic break; more become a Loop if they can
+)
 _MOST_GUARDED_ITERATIONS = 10_000
 
 
@@ -44,9 +47,11 @@ def for_(site: Site, stops: Block, items: Any, body: Body) -> None:
     if paths is not None and type(items) is SymbolicIterator:
         return while_(site, stops, items.has_next, lambda: body(items.advance()))
     if paths is not None and (elements := as_symbolic_iterable(items)) is not None:
-        if site not in paths.sites.given_up:
+        if elements.kind is range and paths.tracer.shape_env.known(elements.length.node.expr) == 1:
+            items = [elements.at(0)]  # as in the branch of a recurrent layer that takes one token
+        elif site not in paths.sites.given_up:
             return _for_symbolic(paths, site, stops, elements, body)
-        if not _may_specialize(paths, elements.length):
+        elif not _may_specialize(paths, elements.length):
             raise Abort(paths.sites.given_up[site])
     if paths is None:
         for item in items:
@@ -70,6 +75,7 @@ def _unrolled(
         hasattr(iterator, "gi_frame") and _has_own_iteration(items)
     )
     guarded, stopped = 0, False
+    rolls_up = is_recurrence(paths, body)
 
     def iteration(item: Any) -> None:
         if stopped is False:
@@ -78,7 +84,7 @@ def _unrolled(
             choose(site.as_("guard"), stopped, lambda: None, lambda: body(item), [body])
 
     for position, item in enumerate(iterator):
-        may_roll_up = stopped is not False and site not in paths.sites.given_up
+        may_roll_up = (rolls_up or stopped is not False) and site not in paths.sites.given_up
         rest = long_remainder(items, position, item, _MOST_UNROLLED_ITERATIONS) if may_roll_up else None
         if rest is not None:
             return _for_symbolic(paths, site, stops, rest, body)

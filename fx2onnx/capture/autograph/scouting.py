@@ -29,12 +29,12 @@ class Scout:
         """Whether the trace is only scouting."""
         return bool(self._found)
 
-    def note_rewrite(self, name: str) -> None:
+    def note_rewrite(self, name: str, goes_on: bool = True) -> None:
         """Starts scouting, or goes on for longer, since this function has been rewritten."""
         if not self._found:
             self._learnt = copy.deepcopy(vars(self._sites))
         self._found.append(name)
-        self._steps_left = self._tracer.operator_count + _LEAST_STEPS
+        self._steps_left = self._tracer.operator_count + _LEAST_STEPS if goes_on else 0
 
     def step(self) -> None:
         """Counts an operator or a guard, and restarts if scouting has found nothing for too long."""

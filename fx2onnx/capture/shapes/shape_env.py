@@ -25,7 +25,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from fx2onnx.capture.environment.signals import as_in_eager
-from fx2onnx.capture.shapes.integers import INT_OPERATIONS
+from fx2onnx.capture.shapes.integers import INT_OPERATIONS, comparison
 from fx2onnx.capture.shapes.number_nodes import NumberNode
 from fx2onnx.capture.shapes.ranges import FloatRange, RangeAnalysis
 from fx2onnx.core import opaque
@@ -327,9 +327,9 @@ class TracingShapeEnv(ShapeEnv):
             for number in (index, length)
         )
         if position.is_Integer:
-            is_outside = count <= (position if position >= 0 else -position - 1)
+            is_outside = comparison(sympy.Le, count, position if position >= 0 else -position - 1)
         else:
-            is_outside = (position >= count) | (position < -count)
+            is_outside = comparison(sympy.Ge, position, count) | comparison(sympy.Lt, position, -count)
         self.raises_if(is_outside, IndexError, "index out of range")
 
     def assert_representable(self, condition: Boolean, otherwise: str) -> None:

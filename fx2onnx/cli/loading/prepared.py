@@ -25,6 +25,7 @@ from fx2onnx.cli.loading.vision_sources import load_timm, load_torchvision
 from fx2onnx.cli.loading.weights import can_stream, load_weights
 from fx2onnx.core.pytree import map_leaves
 from fx2onnx.core.signature import Call
+from fx2onnx.serialization.checkpoint import Checkpoint
 from fx2onnx.serialization.samples import SampleFiles
 
 Loader = Callable[[SourceRequest], LoadedSource]
@@ -40,7 +41,7 @@ class PreparedModel:
     calls: list[Call]
     dynamic_shapes: Any
     source: LoadedSource
-    checkpoint: Path | None = None  # the weights to stream, if the model stays on the meta device
+    checkpoint: Checkpoint | None = None  # to stream, if the model stays on the meta device
 
     def calibration(
         self, settings: Any, files: SampleFiles | None, pixels: str | None

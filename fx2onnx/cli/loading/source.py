@@ -15,6 +15,7 @@ from fx2onnx.cli.loading.problems import bad_input
 from fx2onnx.core.errors import Problem, WarningKind
 from fx2onnx.core.signature import Call, signature_of
 from fx2onnx.core.warning import warn
+from fx2onnx.serialization.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class LoadedSource:
     signature: inspect.Signature
     example: Call | None = None  # for a source that knows its own input
     dynamic_shapes: Any = None  # of that example
-    checkpoint: Path | None = None  # the weights to stream, if the source left its model on the meta device
+    checkpoint: Checkpoint | None = None  # to stream, if the source left its model on the meta device
     normalization: Normalization | None = None  # of the images that it takes, if the source knows it
     # The calls for a quantization, from any files, if the source has a processor to make them.
     calibration_calls: Callable[[Any, Iterable[Any] | None], Iterable[Any] | None] | None = None

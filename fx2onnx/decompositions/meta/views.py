@@ -65,13 +65,20 @@ def _smaller(a: Any, b: Any) -> Any:
     return b if statically_known_true(a >= b) else a if statically_known_true(b >= a) else torch.sym_min(a, b)
 
 
+def _is_negative(bound: Any) -> bool:
+    """Whether a slice bound is certainly below 0, as `-n` is where the model has made sure of `n > 0`."""
+    if not isinstance(is_below := bound < 0, torch.SymBool):
+        return is_below
+    return bool(is_below.node.shape_env.implied(is_below.node.expr))
+
+
 def _position(bound: Any, size: Any) -> Any:
     """Where a slice bound falls, or None if not even its sign is known."""
     if statically_known_true(bound >= LARGEST_SIZE):
         return size
     if statically_known_true(bound >= 0):
         return _smaller(bound, size)
-    return _larger(bound + size, 0) if statically_known_true(bound < 0) else None
+    return _larger(bound + size, 0) if _is_negative(bound) else None
 
 
 @register_meta(aten.slice.Tensor)
@@ -88,7 +95,7 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: An
         )
     elif isinstance(start, int) and start == 0 and last is size:  # its formula need not show that size >= 0
         length = (size + step - 1) // step
-    elif statically_known_true(start < 0) and last is size:
+    elif _is_negative(start) and last is size:
         length = (_smaller(-start, size) + step - 1) // step
     else:
         # A start past the end needs no clamping of its own.

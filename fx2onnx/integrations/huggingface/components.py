@@ -10,6 +10,7 @@ import torch
 from fx2onnx.api.program import Program
 from fx2onnx.core.errors import ExportError
 from fx2onnx.passes.quantization.settings import Quantization
+from fx2onnx.serialization.checkpoint import ConvertedCheckpoint
 
 
 class Example(NamedTuple):
@@ -29,7 +30,7 @@ class Component:
     path: str  # within the folder
     function: Callable[..., Any]
     example: Example
-    checkpoint: Path | None = None  # the weights to stream, if the model is on the meta device
+    checkpoint: ConvertedCheckpoint | None = None  # to stream, if the model is on the meta device
     untrained: frozenset[str] = frozenset()  # the weights that the checkpoint lacks
     fallback: "Callable[[ExportError], Component] | None" = None  # a lesser graph, if this one is refused
 

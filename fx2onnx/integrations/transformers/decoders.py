@@ -18,6 +18,7 @@ from fx2onnx.core.pytree import leaves, map_leaves
 from fx2onnx.core.warning import warn
 from fx2onnx.integrations.huggingface.components import Component, Example
 from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
+from fx2onnx.integrations.huggingface.streaming import on_meta_device
 from fx2onnx.integrations.transformers.caches import holds_only_keys_and_values, without_sliding_windows
 from fx2onnx.integrations.transformers.examples import example_for
 from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, takes, token_ids
@@ -26,6 +27,7 @@ from fx2onnx.integrations.transformers.state.branchless import CannotCarry
 from fx2onnx.integrations.transformers.state.observation import InputsFor, checked, observe
 from fx2onnx.integrations.transformers.state.specs import PAST_LENGTH
 from fx2onnx.integrations.transformers.state.step import SeveralTokens, tokens_in
+from fx2onnx.serialization.deferred import WeightIsWritten
 
 FunctionAndExample = tuple[Callable[..., Any], Example]
 
@@ -46,25 +48,15 @@ def cached_decoder(
     """
     decoder = _Decoder(pretrained, path, inputs_for or partial(decoder_inputs, pretrained.model), axes or {})
     try:
-        result = _probe(pretrained, pretrained.model, **decoder.inputs(0, _TOKENS_SEEN), use_cache=True)
-    except InputError:  # on the meta device, as when experts are chosen in Python
+        return decoder.with_any_past()
+    except (InputError, _NeedsWeights):
         if pretrained.checkpoint is None:
             raise
-        return cached_decoder(pretrained.in_memory(), path, inputs_for, axes)
-    if (cache := _cache_in(result)) is not None and holds_only_keys_and_values(cache):
-        return decoder.with_keys_and_values(cache)
-    states = {name: x for name, x in result.items() if not isinstance(x, Tensor)}
-    candidates = [*states, "cache", "past_key_values"]
-    if not (parameter := next((name for name in candidates if takes(pretrained.model.forward, name)), None)):
-        return decoder.without_cache("takes no state")
-    if pretrained.checkpoint is not None:  # other state is checked by its values
-        return cached_decoder(pretrained.in_memory(), path, inputs_for, axes)
-    try:
-        return decoder.with_state(parameter, states.get(parameter))
-    except CannotCarry as reason:
-        return decoder.without_cache(str(reason))
-    except Exception as error:
-        return decoder.without_cache(f"fails on its own state ({type(error).__name__}: {brief(error)})")
+    return cached_decoder(pretrained.in_memory(), path, inputs_for, axes)
+
+
+class _NeedsWeights(Exception):
+    """A streamed model fails where it might run with its weights in memory."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +74,29 @@ class _Decoder:
         mask = torch.ones_like(ids)
         mask[1, :2] = 0
         return self.inputs_for(ids[:, start:end], mask[:, :end])
+
+    def with_any_past(self) -> Component:
+        """The graph that carries the most that it can."""
+        pretrained, model = self.pretrained, self.pretrained.model
+        prompt = self.inputs(0, _TOKENS_SEEN) | {"use_cache": True}
+        result = _probe(pretrained, model, **prompt)
+        if (cache := _cache_in(result)) is not None and holds_only_keys_and_values(cache):
+            return self.with_keys_and_values(cache)
+        states = {name: x for name, x in result.items() if not isinstance(x, Tensor)}
+        candidates = [*states, "cache", "past_key_values"]
+        if not (parameter := next((name for name in candidates if takes(model.forward, name)), None)):
+            return self.without_cache("takes no state")
+        try:
+            with pretrained.runnable(), torch.no_grad():
+                if pretrained.checkpoint is not None and parameter in states:  # this time with its values
+                    states = model(**prompt)
+                return self.with_state(parameter, states.get(parameter))
+        except CannotCarry as reason:
+            return self.without_cache(str(reason))
+        except Exception as error:
+            if pretrained.checkpoint is not None:
+                raise _NeedsWeights from error
+            return self.without_cache(f"fails on its own state ({type(error).__name__}: {brief(error)})")
 
     def without_cache(self, reason: str) -> Component:
         """A graph of the whole text. `reason` completes a sentence about the model."""
@@ -270,15 +285,21 @@ def _cache_in(result: Any) -> Cache | None:
 def _probe(
     pretrained: Pretrained, function: nn.Module | Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    """Runs a part of the model. On the meta device, the result has zeros of the right shapes."""
+    """Runs a part of the model. If it is streamed, the result may be zeros of the right shapes."""
 
     def converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
         return map_leaves(lambda _, leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
     with pretrained.repository.loading("an example through the model"):
-        if pretrained.checkpoint is None:
+        if pretrained.checkpoint is not None:
+            try:
+                with on_meta_device(pretrained.model), exporting():
+                    meta_args, meta_kwargs = converted((args, kwargs), lambda tensor: tensor.to("meta"))
+                    result = function(*meta_args, **meta_kwargs)
+                return converted(result, partial(torch.zeros_like, device="cpu"))
+            except WeightIsWritten:
+                raise
+            except Exception:
+                pass  # it needs values, as when experts are chosen in Python
+        with pretrained.runnable():
             return function(*args, **kwargs)
-        args, kwargs = converted((args, kwargs), lambda tensor: tensor.to("meta"))
-        with exporting():
-            result = function(*args, **kwargs)
-        return converted(result, partial(torch.zeros_like, device="cpu"))

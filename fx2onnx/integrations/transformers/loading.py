@@ -2,24 +2,25 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
 
-from fx2onnx.capture.environment.module_state import ModuleState
-from fx2onnx.core.errors import InputError, Problem, WarningKind
+from fx2onnx.core.errors import Problem, WarningKind
 from fx2onnx.core.warning import warn
 from fx2onnx.integrations.huggingface.adapters import Adapter
 from fx2onnx.integrations.huggingface.components import Component, Example
 from fx2onnx.integrations.huggingface.repository import Repository, bad_model
-from fx2onnx.integrations.transformers.buffers import computed_buffers
-from fx2onnx.serialization.checkpoint import read_checkpoint, streamed_weights
+from fx2onnx.integrations.huggingface.streaming import (
+    deferred_state_dict,
+    move_to_meta_device,
+    reading_on_use,
+)
+from fx2onnx.serialization.checkpoint import ConvertedCheckpoint, read_checkpoint
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
@@ -34,7 +35,7 @@ class Pretrained:
     tokenizer: Any = None
     processor: Any = None  # of images or audio
     untrained: frozenset[str] = frozenset()  # the weights that the checkpoint lacks
-    checkpoint: Path | None = None  # set if the model is on the meta device
+    checkpoint: ConvertedCheckpoint | None = None  # set if the parameters are on the meta device
     adapter: Repository | None = None  # set if one is merged in; its files go before the base model's
     last_token_logits: bool = False  # whether a decoder is to give the logits of the last position only
 
@@ -49,6 +50,10 @@ class Pretrained:
         with quiet_transformers(), self.repository.loading("the weights"):
             model = self.repository.load(type(self.model), dtype=self.dtype)
         return replace(self, model=model.eval(), checkpoint=None)
+
+    def runnable(self) -> AbstractContextManager[None]:
+        """A block in which the model runs on real tensors. A streamed one reads each weight as it is used."""
+        return nullcontext() if self.checkpoint is None else reading_on_use(self.model, self.checkpoint)
 
     def component(self, path: str, function: Callable[..., Any], example: Example) -> Component:
         """A graph that is made of this model's weights."""
@@ -87,8 +92,7 @@ def load_pretrained(
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # for weights that the checkpoint lacks
         untrained: frozenset[str] = frozenset()
-        model = _on_meta_device(repository, loader, config, dtype) if may_stream else None
-        checkpoint = None if model is None else repository.folder
+        model, checkpoint = _streamed(repository, loader, config, dtype) if may_stream else (None, None)
         if model is None:
             # An adapter may bring a head of another size.
             changes = {"config": config, "ignore_mismatched_sizes": True} if adapter else {}
@@ -104,25 +108,31 @@ def load_pretrained(
     return Pretrained(repository, model.eval(), dtype, tokenizer, processor, untrained, checkpoint, own)
 
 
-def _on_meta_device(
+def _streamed(
     repository: Repository, auto_class: Any, config: PreTrainedConfig, dtype: torch.dtype
-) -> PreTrainedModel | None:
-    """The model without weights, or None if its raw checkpoint is not what `from_pretrained` loads."""
-    if hasattr(config, "quantization_config"):
-        return None
+) -> tuple[Any, ConvertedCheckpoint | None]:
+    """The model without its parameters, and how to compute them. Two Nones if it has to be loaded whole.
+
+    transformers does the loading, so every rename, cast and merge of experts is its own.
+    """
+    if hasattr(config, "quantization_config") or hasattr(config, "transformers_weights"):
+        return None, None
     with repository.loading("the model"), torch.device("meta"):
-        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=repository.is_trusted)
-    is_converted = any(getattr(rule, "operations", None) for rule in get_model_conversion_mapping(model))
-    is_mixed = model._keep_in_fp32_modules or model._keep_in_fp32_modules_strict
-    if is_converted or (is_mixed and dtype != torch.float32):
-        return None
-    state = ModuleState(model)
+        empty = auto_class.from_config(config, dtype=dtype, trust_remote_code=repository.is_trusted)
     folder = repository.fetch(["model*.safetensors", "model.safetensors.index.json"])
-    with suppress(InputError):
-        given = streamed_weights(state.tensors, read_checkpoint(folder)) | computed_buffers(state.modules)
-        if given.keys() >= state.tensors.keys():
-            return model
-    return None
+    try:
+        model, found = type(empty).from_pretrained(
+            None,
+            config=empty.config,
+            state_dict=deferred_state_dict(read_checkpoint(folder)),
+            dtype=dtype,
+            use_kernels=False,
+            output_loading_info=True,
+        )
+    except Exception:  # loading it whole either works, or fails in the library's own words
+        return None, None
+    checkpoint = {} if found["missing_keys"] else move_to_meta_device(model)
+    return (model, checkpoint) if checkpoint else (None, None)
 
 
 def _tokenizer(repositories: list[Repository]) -> Any:

@@ -22,6 +22,7 @@ from fx2onnx.passes.rewriter.matching import (
     result_of,
 )
 from fx2onnx.passes.simplify.evaluation import DEFAULTS_ONLY, EVALUATORS
+from fx2onnx.passes.simplify.parts import whole_cut_by
 
 literal_rules = Rules()
 weight_rules = Rules()
@@ -151,6 +152,8 @@ def evaluator_of(node: ir.Node) -> Callable[[], list[np.ndarray]]:
     """Computes the node's results, also after it is gone."""
     function, types = EVALUATORS[node.op_type], [value.typed for value in outputs_of(node)]
     loaders = [_loader(value) for value in node.inputs]
+    if (whole := whole_cut_by(node)) is not None:
+        loaders[0] = whole.read
     attributes = {name: value for name, value in attributes_of(node).items() if name not in DEFAULTS_ONLY}
 
     def evaluate() -> list[np.ndarray]:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fx2onnx
+from fx2onnx.capture.autograph.recurrences import rolling_up_recurrences
 from tests.capture.autograph.test_branches import every_path
 from tests.support import ROWS, check, net, operators
 
@@ -277,3 +278,43 @@ def test_a_difference_within_a_container_has_one_subject():
 
     with pytest.raises(fx2onnx.CaptureError, match="in `state`, an item of a dict is either a list"):
         fx2onnx.export(function, (torch.ones(3),), verify=False)
+
+
+def substitution(x):
+    a = x.new_ones(len(x), 20, 20).tril(-1) * x.mean(1)[:, None, None] / 8
+    for i in range(1, 20):
+        a[..., i, :i] = a[..., i, :i] + (a[..., i, :i, None] * a[..., :i, :i]).sum(-2)
+    return a
+
+
+def test_a_long_recurrence_of_a_fixed_length_is_rolled_up_on_request():
+    def model(x):
+        with rolling_up_recurrences():
+            return substitution(x)
+
+    program = fx2onnx.export(model, (torch.randn(2, 6),), dynamic_shapes=({0: "n"},), verify=False)
+    assert [node.op_type for node in program.model.graph].count("Loop") == 1
+    torch.testing.assert_close(program(x := torch.linspace(-1, 1, 18).view(3, 6)), substitution(x))
+
+
+def test_a_loop_whose_branch_says_that_it_runs_once_is_no_loop():
+    def model(x):
+        total = x.new_zeros(6)
+        if len(x) == 1:
+            for t in range(len(x)):
+                total = total + x[t]
+        return total
+
+    program = fx2onnx.export(model, (torch.ones(2, 6),), dynamic_shapes=({0: "n"},), verify=False)
+    assert "Loop" not in {node.op_type for node in program.model.graph.all_nodes()}
+    assert [program(torch.ones(rows, 6)).sum() for rows in (0, 1, 3)] == [0, 6, 0]
+
+
+def test_the_last_rows_keep_their_number_where_it_is_known_to_be_positive():
+    def model(x):
+        torch._check(len(x) >= 1)
+        return torch.cat([x, x])[-x.shape[0] :]
+
+    program = fx2onnx.export(model, (torch.ones(2, 6),), dynamic_shapes=({0: "n"},), verify=False)
+    assert str(program.model.graph.outputs[0].shape[0]) == "n"
+    assert torch.equal(program(x := torch.arange(18.0).view(3, 6)), x)

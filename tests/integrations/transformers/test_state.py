@@ -60,12 +60,16 @@ def assert_same_in_pieces(model, cuts):
         ("lfm2", ["past_conv.0", *KEY_AND_VALUE]),
         ("bamba", ["past_conv.0", "past_recurrent.0", *KEY_AND_VALUE]),
         ("qwen3_next", ["past_conv.0", "past_recurrent.0", *KEY_AND_VALUE]),
+        ("kimi_linear", ["past_conv.0", "past_recurrent.0", *KEY_AND_VALUE]),
         ("deepseek_v32", ["past_key_values.0.key", "past_key_values.0.value", "past_compressed.0.indexer"]),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled("mamba-state0", "bamba-state2")
 def test_a_padded_text_has_the_same_logits_however_it_is_cut(kind, state):
-    model, graph = exported(kind, verify=False)
+    (model := tiny(kind)).save_pretrained("source")
+    program = fx2onnx.export_pretrained("source", "out", verify=False)["model.onnx"]
+    graph = program.model.graph
+    assert program.conversion.weights  # they are streamed
     assert [value.name for value in graph.inputs if value.name.startswith("past_")] == state
     assert not Path("out/genai_config.json").exists()
     assert len(list(graph.all_nodes())) < 1000  # no recurrence is unrolled

@@ -46,6 +46,14 @@ _SETTINGS = {
     | {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1], "head_dim": 8}
     | {"linear_key_head_dim": 4, "linear_value_head_dim": 4}
     | {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "kimi_linear": _TEXT
+    | {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "dense"]}
+    | {"linear_head_dim": 4, "linear_num_heads": 2, "num_key_value_heads": 4, "kv_lora_rank": 8}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}
+    | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 49},
+    "mixtral": _DECODER | {"num_hidden_layers": 1, "num_local_experts": 6},
+    "jetmoe": {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+    | {"num_key_value_heads": 2, "kv_channels": 4, "num_local_experts": 6, "initializer_range": 0.3},
     "deepseek_v32": _TEXT
     | {"num_hidden_layers": 1, "num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 4}
     | {

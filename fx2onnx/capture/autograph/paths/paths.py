@@ -53,6 +53,7 @@ class Converter(Protocol):
 
     def rewrite_innermost(self, frames: Iterable[FrameType]) -> None: ...
     def rewrite_after(self, error: BaseException) -> None: ...
+    def rewrite_at_next_operator(self, frame: FrameType) -> None: ...
 
 
 class PendingGuard(NamedTuple):
@@ -133,6 +134,7 @@ class Paths(Monitor):
     cleanup: ExitStack = field(default_factory=ExitStack)
     symbolic_dicts: dict[int, Any] = field(default_factory=dict)  # the dicts that were given a symbolic key
     has_forked: bool = False
+    rolls_up_recurrences: bool = False  # see `rolling_up_recurrences`
     replaced_lists: list[tuple[list[Any], Location]] = field(default_factory=list)  # by a DynamicList
 
     def __post_init__(self) -> None:

@@ -125,21 +125,22 @@ def checked(step: Step, model: Any, inputs_for: InputsFor, ids: Tensor) -> Step:
     def call(start: int, end: int) -> dict[str, Any]:
         return inputs_for(ids[:, start:end], mask[:, :end])
 
-    past = step(model, step.start(len(ids)), call(0, prompt))[1]
-    forms = (replace(step, several_tokens=form) for form in (SeveralTokens.AT_ONCE, SeveralTokens.ONE_BY_ONE))
-    one, several = call(prompt, prompt + 1), call(prompt, prompt + 3)
-    if best := next((form for form in forms if not _forgets(form, model, past, one, several)), None):
-        step, cuts = (
-            best,
-            [0, prompt, prompt + 1, length - 1, length],
-        )  # the last token shows what several left
-    else:
-        step, cuts = (
-            replace(step, several_tokens=SeveralTokens.ONLY_AS_PROMPT),
-            [0, *range(prompt, length + 1)],
-        )
+    def forgets(form: SeveralTokens) -> bool:
+        def following(rows: int, count: int) -> dict[str, Any]:
+            text = ids[:1, : prompt + count].repeat(rows, 1)
+            return inputs_for(text[:, prompt:], torch.ones_like(text))
 
-    past, pieces = step.start(len(ids)), []
+        return _forgets(replace(step, several_tokens=form), model, past, following)
+
+    logits, past = step(model, step.start(len(ids)), call(0, prompt))
+    if best := next((f for f in (SeveralTokens.AT_ONCE, SeveralTokens.ONE_BY_ONE) if not forgets(f)), None):
+        cuts = [prompt, prompt + 1, length - 1, length]  # the last token shows what several left
+    else:
+        best, cuts = SeveralTokens.ONLY_AS_PROMPT, [*range(prompt, length + 1)]
+    if best is SeveralTokens.ONE_BY_ONE:  # which takes the prompt in another way too
+        logits, past = replace(step, several_tokens=best)(model, step.start(len(ids)), call(0, prompt))
+
+    step, pieces = replace(step, several_tokens=best), [logits]
     for start, end in pairwise(cuts):
         logits, past = step(model, past, call(start, end))
         pieces.append(logits)
@@ -153,17 +154,21 @@ def checked(step: Step, model: Any, inputs_for: InputsFor, ids: Tensor) -> Step:
     return step
 
 
-def _forgets(step: Step, model: nn.Module, past: Tensors, one: Tensors, several: Tensors) -> bool:
+def _forgets(step: Step, model: nn.Module, past: Tensors, following: Callable[[int, int], Tensors]) -> bool:
     """Whether there is a kind of fixed-size state that one token reads, and several do not.
 
-    NaN shows this exactly, where the state's share in the logits may be below any tolerance.
+    NaN shows this exactly, where the state's share in the logits may be below any tolerance. Each kind is
+    poisoned in a copy of the first text, of which `following(rows, count)` gives the next tokens.
     """
     fixed = [spec for spec in step.specs.values() if not spec.growing_axes and spec.dtype.is_floating_point]
-    for kind in dict.fromkeys(spec.kind for spec in fixed):
-        poisoned = {**past, **{spec.name: past[spec.name] * torch.nan for spec in fixed if spec.kind == kind}}
-        if (
-            not step(model, poisoned, several)[0].isnan().any()
-            and step(model, poisoned, one)[0].isnan().any()
-        ):
-            return True
-    return False
+    if not (kinds := list(dict.fromkeys(spec.kind for spec in fixed))):
+        return False
+    poisoned = {name: tensor[[0] * len(kinds)] for name, tensor in past.items()}
+    for spec in fixed:
+        poisoned[spec.name][kinds.index(spec.kind)] = torch.nan
+
+    def is_read_by(count: int) -> Tensor:
+        return step(model, poisoned, following(len(kinds), count))[0].isnan().flatten(1).any(1)
+
+    is_unread = ~is_read_by(3)
+    return bool(is_unread.any() and (is_unread & is_read_by(1)).any())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fx2onnx.capture.autograph.recurrences import rolling_up_recurrences
 from fx2onnx.capture.tracer.tracer import active_tracer
 from fx2onnx.core.pytree import Path, leaves, map_leaves
 from fx2onnx.core.symbolic import expr_of
@@ -53,6 +54,7 @@ class Step:
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits of the new tokens, and the state after them. `past` is left as it is."""
         batch, new = tokens_in(inputs)
+        torch._check(new >= 1)  # so that `x[-new:]` keeps its size, and all layers trace alike
         inputs, seen = dict(inputs), self._tokens_held(past)
         if (mask := inputs.get("attention_mask")) is not None:
             if seen is None:
@@ -62,14 +64,17 @@ class Step:
             inputs["attention_mask"] = mask if self.mask_covers_past else of_new_tokens(mask, new)
         state = self._filled(past, seen)
         if self.several_tokens is SeveralTokens.ONE_BY_ONE:
-            torch._check(new >= 1)
             recur_token_by_token(state, new)
         elif self.several_tokens is SeveralTokens.ONLY_AS_PROMPT:
             _require(
                 (seen == 0) | (new == 1),
                 "The model forgets part of its state when it is given several tokens.",
             )
-        with replacing(self.replacements), lent_to_modules(model, state, self.attributes):
+        with (
+            replacing(self.replacements),
+            lent_to_modules(model, state, self.attributes),
+            rolling_up_recurrences(),
+        ):
             logits = model(**inputs, **settings, **{self.parameter: state}, use_cache=True)[0]
         after = dict(leaves(state))
         present: dict[str, Tensor] = {}
