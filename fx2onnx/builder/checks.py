@@ -18,12 +18,28 @@ if TYPE_CHECKING:
 
 def zero_or_failure(g: "Emitter", condition: Value, message: str) -> Value:
     """An int64 scalar 0 where the one-element condition holds. Elsewhere the run fails with `message`."""
+    # Not a second Reshape, which ONNX Runtime would merge with the first.
+    return g.ReduceSum(_check(g, condition, message), keepdims=0, outputs=Type(DType.INT64, ()))
+
+
+def one_or_failure(g: "Emitter", condition: Value, message: str) -> Value:
+    """The same check as a factor for a size. Shape inference can bound it, and so still follows the size."""
+    return g.Size(_check(g, condition, message), outputs=Type(DType.INT64, ()))
+
+
+def is_check_factor(value: Value) -> bool:
+    """Whether `one_or_failure` made the value."""
+    size = value.producer()
+    check = size.inputs[0].producer() if size and size.op_type == "Size" and size.inputs[0] else None
+    return check is not None and CHECK in check.meta
+
+
+def _check(g: "Emitter", condition: Value, message: str) -> Value:
     # Of rank 2, since OpenVINO makes [-1] of any shape of rank 1.
     shape = g.Where(condition, g.constant([1, 1]), g.constant([2, 2]))
     zero = g.Reshape(g.constant([0]), shape, outputs=Type(DType.INT64, (g.new_size(), g.new_size())))
     CHECK.set(zero.producer(), message)
-    # Not a second Reshape, which ONNX Runtime would merge with the first.
-    return g.ReduceSum(zero, keepdims=0, outputs=Type(DType.INT64, ()))
+    return zero
 
 
 def after_checks(g: "Emitter", x: Value, zero: Value) -> Value:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import sympy
 
 from fx2onnx.builder.arithmetic import Arithmetic
-from fx2onnx.builder.checks import zero_or_failure
+from fx2onnx.builder.checks import one_or_failure
 from fx2onnx.builder.metadata import MetaKey
 from fx2onnx.builder.values import Type, Value
 from fx2onnx.core.dtypes import DType
@@ -154,5 +154,5 @@ class Sizes:
             return sizes[0]
         # The trace took them for equal, but eager might broadcast a 1 among them.
         first, last = sizes if len(sizes) == 2 else (g.Min(*sizes), g.Max(*sizes))
-        zero = zero_or_failure(g, g.Equal(first, last), f"all inputs must agree on {label(symbol)}")
-        return g.Add(self._part(sizes[0]), zero)
+        one = one_or_failure(g, g.Equal(first, last), f"all inputs must agree on {label(symbol)}")
+        return g.Mul(self._part(sizes[0]), one)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, outputs_of
+from fx2onnx.builder import Builder, DType, Value, inputs_of, outputs_of
 from fx2onnx.builder.builder import END
-from fx2onnx.builder.metadata import CHECK, MetaKey
+from fx2onnx.builder.metadata import MetaKey
 from fx2onnx.core.onnx_graph import attribute, attributes_of
 from fx2onnx.passes.rewriter.driver import Rules, emit_like
 from fx2onnx.passes.rewriter.matching import (
@@ -100,15 +100,6 @@ def give_trip_count(g: Builder, node: ir.Node) -> Sequence[Value] | None:
     return results
 
 
-@rules.rewrites("Add")
-def keep_checked_size_known(g: Builder, node: ir.Node) -> Value | None:
-    """Ties a size to the check that inputs agree on it by a factor of 1, which the inference can work out."""
-    size, zero = inputs_of(node)
-    if (checked := _checked_behind(zero)) is None or not produced_by(size, "Shape"):
-        return None
-    return size * g.Size(checked, outputs=Type(DType.INT64, ()))
-
-
 @rules.rewrites("Equal")
 def hide_comparison_of_sizes(g: Builder, node: ir.Node) -> Value | None:
     """Keeps the inference from deciding `n == 1`. It finds that false, and overwrites the true branch."""
@@ -132,7 +123,7 @@ def _sum_like(g: Builder, reduction: ir.Node, x: Value) -> Value:
 
 
 def _is_evaluated(values: list[Value]) -> bool:
-    """Whether the inference knows the contents of all the values. A checked size counts as known."""
+    """Whether the inference knows the contents of all the values."""
     seen = set(values)
     while values:
         value = values.pop()
@@ -141,17 +132,10 @@ def _is_evaluated(values: list[Value]) -> bool:
             continue
         if node is None or node.op_type not in _EVALUATED or value.rank > 1:
             return False
-        sources = {x for x in inputs_of(node) if x is not None and x not in seen and not _checked_behind(x)}
+        sources = {x for x in inputs_of(node) if x is not None and x not in seen}
         seen |= sources
         values += sources
     return True
-
-
-def _checked_behind(zero: Value) -> Value | None:
-    """The one element that a run-time check reshapes, if this is that check's result."""
-    total = produced_by(zero, "ReduceSum")
-    check = total and first_input(total).producer()
-    return result_of(check) if check is not None and CHECK in check.meta else None
 
 
 def _are_one_size(*values: Value) -> bool:

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of
+from fx2onnx.builder.checks import is_check_factor
 from fx2onnx.builder.metadata import CHECK, MetaKey
 from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.passes.expansions.table import works_around
@@ -14,7 +15,7 @@ _IS_SIZE = MetaKey[bool]("is_size")
 
 def _is_size(value: Value) -> bool:
     """Whether the value is made of constants and single axes' sizes. A product of sizes may be too large."""
-    waiting, seen = [value], set()
+    waiting, seen = [value], set[Value]()
     while waiting:
         x = waiting.pop()
         node = x.producer()
@@ -23,6 +24,7 @@ def _is_size(value: Value) -> bool:
         if node is None or x.rank > 1 or node.op_type in ("If", "Loop", "Range", "Size"):
             return False
         sources = [source for source in inputs_of(node) if source and source.const_value is None]
+        sources = [source for source in sources if not is_check_factor(source)]
         if node.op_type == "Mul" and len(sources) > 1:
             return False
         waiting += set(sources) - seen
