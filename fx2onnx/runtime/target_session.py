@@ -97,7 +97,7 @@ class TargetSession:
         self._runtime = runtime
         self._process = self._start(reuses=True)
         self.description = f"{runtime.name} {self._process.version}"
-        self._inputs = {value.name: value for value in model.graph.inputs if not value.is_initializer()}
+        self._inputs = {str(x.name): x for x in model.graph.inputs if not x.is_initializer()}
         tensors = (value.const_value for value in model.graph.initializers.values())
         self._bytes = sum(tensor.nbytes for tensor in tensors if tensor is not None)
         self._nodes = sum(1 for _ in model.graph.all_nodes())

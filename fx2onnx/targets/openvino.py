@@ -31,6 +31,7 @@ _UNSUPPORTED = (
     "STFT",  # which it converts to such transforms
     "GatherElements.partial",  # an index that is smaller on another axis gives an empty result
     "GridSample.volumes",
+    *("GRU.lengths", "LSTM.lengths", "RNN.lengths"),  # they are ignored if the sizes are dynamic
     "MaxRoiPool",  # it draws its bins otherwise
     "Resize.antialias",  # it is ignored
     # Floats are divided by way of the reciprocal, and integers in float32.

@@ -69,7 +69,8 @@ def _is_negative(bound: Any) -> bool:
     """Whether a slice bound is certainly below 0, as `-n` is where the model has made sure of `n > 0`."""
     if not isinstance(is_below := bound < 0, torch.SymBool):
         return is_below
-    return bool(is_below.node.shape_env.implied(is_below.node.expr))
+    shape_env: Any = is_below.node.shape_env  # the trace's own
+    return bool(shape_env.implied(is_below.node.expr))
 
 
 def _position(bound: Any, size: Any) -> Any:

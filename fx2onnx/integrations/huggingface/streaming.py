@@ -25,7 +25,7 @@ def move_to_meta_device(model: nn.Module) -> ConvertedCheckpoint:
     Returns how to compute each parameter.
     """
     parameters = {name: x for name, x in model.named_parameters() if isinstance(x, Deferred)}
-    stand_ins = {
+    stand_ins: dict[int, Tensor] = {
         id(x): nn.Parameter(torch.empty(x.shape, dtype=x.dtype, device="meta"), x.requires_grad)
         for x in parameters.values()
     }

@@ -131,7 +131,7 @@ def _streamed(
         )
     except Exception:  # loading it whole either works, or fails in the library's own words
         return None, None
-    checkpoint = {} if found["missing_keys"] else move_to_meta_device(model)
+    checkpoint = None if found["missing_keys"] else move_to_meta_device(model)
     return (model, checkpoint) if checkpoint else (None, None)
 
 

@@ -113,7 +113,7 @@ def with_encoder_and_decoder(pretrained: Pretrained) -> Pretrained:
         images, ids = example_for(pretrained, model.forward).arguments, token_ids(pretrained, 2, _WORDS)
         with pretrained.repository.loading("an example through the model"):
             whole = model(**images, input_ids=ids).logits
-            model.__class__ = as_encoder_decoder(type(model))
+            model.__class__ = as_encoder_decoder(model.__class__)
             if _are_alike(run_decoder(model, ids, model.get_encoder()(**images)[0], None)[0], whole):
                 return pretrained
     raise bad_model(f"The decoder of {type(model).__name__} does not just attend to its encoder", OWN_EXAMPLE)

@@ -13,6 +13,7 @@ from fx2onnx.passes.expansions import (  # noqa: F401
     loops,
     nn,
     quantization,
+    recurrent,
     resizing,
     sampling,
     scatter,

@@ -5,27 +5,10 @@ import onnx_ir as ir
 from fx2onnx.builder import Builder, DType, Value, inputs_of
 from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.passes.expansions.table import expands
-from fx2onnx.passes.rewriter.matching import first_input, operand, result_of
-
-_STEPPED = frozenset(("Ceil", "Floor", "Round"))
-# A quotient that is a whole number, or a half, is still one after these.
-_PASSING_ON = frozenset(
-    ("Abs", "Add", "Cast", "Clip", "Max", "Min", "Mul", "Neg", "Sub", "Unsqueeze", "Where")
-)
-_MOST_STEPS_FOLLOWED = 4
+from fx2onnx.passes.rewriter.matching import first_input, is_soon_rounded, operand, result_of
 
 
-def _is_rounded(node: ir.Node, steps: int = _MOST_STEPS_FOLLOWED) -> bool:
-    """Whether the node's result is a float that is soon rounded to a whole number."""
-    return result_of(node).dtype.is_floating_point() and any(
-        reader.op_type in _STEPPED
-        or (reader.op_type == "Cast" and result_of(reader).dtype.is_integer())
-        or (reader.op_type in _PASSING_ON and steps and _is_rounded(reader, steps - 1))
-        for reader in result_of(node).consumers()
-    )
-
-
-@expands("Div", feature="whole_quotients", when=_is_rounded)
+@expands("Div", feature="whole_quotients", when=is_soon_rounded)
 def divide_by_wide_reciprocal(g: Builder, node: ir.Node) -> Value:
     """Multiplies by the reciprocal in float64, which rounds to the true quotient of narrower floats."""
     a, b = (g.cast(x, DType.DOUBLE) for x in inputs_of(node))

@@ -95,7 +95,7 @@ def subtract_log_sum(g: Builder, node: ir.Node) -> Value:
 def sum_over_permutations(g: Builder, node: ir.Node) -> Value | None:
     """The determinant of a matrix of up to 3 rows, by its definition."""
     x = first_input(node)
-    if (size := x.dims[-1]) not in (1, 2, 3):
+    if not isinstance(size := x.dims[-1], int) or size not in (1, 2, 3):
         return None
     orders = np.array(list(itertools.permutations(range(size))))
     signs = np.linalg.det(np.eye(size)[orders]).round()

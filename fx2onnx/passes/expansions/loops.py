@@ -14,7 +14,6 @@ from fx2onnx.passes.simplify.control_flow import FIRST_CARRY_IN
 
 _RECURRENT = frozenset(("GRU", "LSTM", "Loop", "RNN", "Scan"))
 
-limit("GRU", "LSTM", "RNN", feature="lengths", when=lambda node: operand(node, 4) is not None)
 limit("Loop", feature="without_a_count", when=lambda node: operand(node, 0) is None)
 
 
@@ -25,7 +24,7 @@ def scan_over_positions(g: Builder, node: ir.Node) -> list[Value] | None:
     starts, body = inputs_of(node)[FIRST_CARRY_IN:], attribute(node, "body")
     if count is None or any(start.typed.container for start in starts):
         return None
-    trips = (integers(count) or count.content or [None])[0]
+    trips = next(iter(integers(count) or count.content or ()), None)
     types = [value.typed for value in inputs_of(body)[FIRST_CARRY_IN:]]
     items = [value.typed for value in outputs_of(body)[1 + len(starts) :]]
     stops_early = trips is None or not _runs_to_the_end(node)
@@ -96,32 +95,3 @@ def _inline(g: Builder, body: ir.Graph, inputs: Sequence[Value]) -> list[Value]:
     g.graph.extend(nodes)
     g.emitted += [each for node in nodes for each in (node, *nodes_inside(node))]
     return results
-
-
-@expands("RNN", feature="relu", when=lambda node: "Relu" in attribute(node, "activations", ()))
-def loop_over_time(g: Builder, node: ir.Node) -> list[Value] | None:
-    """A Loop for each direction."""
-    x, weights, recurrent = inputs_of(node)[:3]
-    biases, initial, width = operand(node, 3), operand(node, 5), recurrent.dims[-1]
-    is_plain = set(attribute(node, "activations")) == {"Relu"} and attribute(node, "direction") != "reverse"
-    if initial is None or not is_plain or {"clip", "layout"} & node.attributes.keys():
-        return None
-
-    def direction(index: int) -> tuple[Value, Value]:
-        def in_order(steps: Value) -> Value:
-            return g.Gather(steps, x.dims[0] - 1 - g.arange(0, x.dims[0])) if index else steps
-
-        drive = in_order(x) @ g.transpose(g.Gather(weights, index))
-        if biases is not None:
-            both = g.Gather(biases, index)
-            drive = drive + (g.slice(both, 0, 0, width) + g.slice(both, 0, width))
-        feedback = g.transpose(g.Gather(recurrent, index))
-        last, states = g.loop(
-            x.dims[0],
-            [g.Gather(initial, index)],
-            lambda t, h: [g.Relu(g.Gather(drive, t) + h @ feedback)] * 2,
-        )
-        return in_order(states), last
-
-    states, lasts = zip(*map(direction, range(int(weights.dims[0]))))
-    return [g.stack(states, 1), g.stack(lasts, 0)][: len(node.outputs)]

@@ -9,7 +9,7 @@ from fx2onnx.builder import Builder, DType, Type, Value, inputs_of
 from fx2onnx.builder.metadata import MetaKey
 from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.passes.expansions.table import expands
-from fx2onnx.passes.rewriter.driver import emit_like
+from fx2onnx.passes.rewriter.driver import Replacement, emit_like
 from fx2onnx.passes.rewriter.matching import first_input, operand, produced_by, result_of
 from fx2onnx.passes.simplify.quantized_weights import converted
 
@@ -67,7 +67,7 @@ def _has_unsigned_zero(node: ir.Node) -> bool:
 
 
 @expands("DequantizeLinear", feature="unsigned", when=_has_unsigned_zero)
-def dequantize_signed(g: Builder, node: ir.Node) -> Value | None:
+def dequantize_signed(g: Builder, node: ir.Node) -> Replacement | None:
     """Takes 128 from the levels and their zero point, which keeps the pattern of an integer kernel."""
     levels, scale, zero = inputs_of(node)
     if not all(map(_can_be_signed, (levels, zero))):

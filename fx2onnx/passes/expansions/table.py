@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, Value, origin_of, outputs_of
 from fx2onnx.builder.metadata import CHECK
+from fx2onnx.builder.sizes import UnknownSize
 from fx2onnx.core.onnx_graph import nodes_of
 from fx2onnx.passes.rewriter.driver import Rule, emitting_before, replace_node
 from fx2onnx.passes.rewriter.matching import is_rewritable, is_used
@@ -93,7 +94,11 @@ def apply_expansions(g: Builder, with_workarounds: bool = True) -> bool:
     has_expanded = False
     for node, expansion in unsupported_nodes(g, with_workarounds):
         with emitting_before(g, node):
-            if (result := expansion.rule(g, node)) is None:
+            try:
+                result = expansion.rule(g, node)
+            except UnknownSize:
+                result = None
+            if result is None:
                 continue
             if (message := CHECK.get(node)) is not None:
                 assert isinstance(result, Value)

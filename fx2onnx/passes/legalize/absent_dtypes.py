@@ -69,7 +69,7 @@ class _Replacer:
         return any(x is not None and x.dtype in self._absent for x in (*inputs_of(node), *outputs_of(node)))
 
     def _require_holders(self) -> None:
-        problems = {}
+        problems: dict[DType, Problem] = {}
         for node in self._nodes:
             for dtype in {x.dtype for x in (*inputs_of(node), *outputs_of(node)) if x is not None}:
                 if dtype in self._absent and dtype not in _HOLDERS:

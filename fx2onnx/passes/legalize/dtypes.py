@@ -111,7 +111,7 @@ def _reads_wide_constant(node: ir.Node, bits: int) -> bool:
         x.const_value for x in inputs_of(node) if x and x.dtype.is_integer() and x.dtype.bitwidth > bits
     )
     arrays = (tensor.numpy() for tensor in constants if tensor is not None)
-    half, saturated = 2 ** (bits - 1), (DType.INT64.min, DType.INT64.max)
+    half, saturated = 2 ** (bits - 1), (-(2**63), 2**63 - 1)
     return any((((array < -half) | (array >= half)) & ~np.isin(array, saturated)).any() for array in arrays)
 
 

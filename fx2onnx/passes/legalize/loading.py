@@ -2,7 +2,7 @@
 
 import math
 
-from fx2onnx.builder import Builder, Value, inputs_of, origin_of, outputs_of
+from fx2onnx.builder import Builder, DType, Value, inputs_of, origin_of, outputs_of
 from fx2onnx.builder.metadata import WEIGHT_NAME
 from fx2onnx.core.dtypes import name_of_dtype
 from fx2onnx.core.errors import Location, Problem, UnsupportedError, WarningKind
@@ -15,7 +15,8 @@ _CONTAINERS = {
 
 def check_interface(g: Builder) -> None:
     """Raises for an input or output of a kind or dtype that the target lacks. Warns of one that it limits."""
-    target, graph, problems, caveats = g.target, g.model.graph, [], {}
+    target, graph, problems = g.target, g.model.graph, []
+    caveats: dict[DType, Problem] = {}
     named = [(f"The input {value.name}", value) for value in inputs_of(graph)]
     named += [(f"Output {index}", value) for index, value in enumerate(outputs_of(graph))]
     for name, value in named:

@@ -235,7 +235,7 @@ def _ancestors(branch: ir.Graph, values: Iterable[Value]) -> set[ir.Node]:
     waiting: list[ir.Value | None] = list(values)
     while waiting:
         value = waiting.pop()
-        node = value and value.producer()
+        node = None if value is None else value.producer()
         if node is not None and node.graph is branch and node not in found:
             found.add(node)
             waiting += (read for inner in (node, *nodes_inside(node)) for read in inner.inputs)

@@ -118,7 +118,7 @@ def _check(scope: Scope, node: ir.Node) -> Value:
     if scope.condition is not None:  # a check that always fails would otherwise do so as the file loads
         holds = g.Where(scope.condition, holds, holds)
     step = g.cast(holds, DType.INT64)
-    CHECK.set(step.producer(), "")  # it must stay a Cast: as plain data, a step of 0 aborts the process
+    CHECK.set(g.emitted[-1], "")  # it must stay a Cast: as plain data, a step of 0 aborts the process
     zeros = g.Range(0, 1, step, outputs=Type(DType.INT64, (g.new_size(),)))
     CHECK.set(zeros.producer(), CHECK.of(node))
     scope.anchors.append(zeros)

@@ -77,7 +77,7 @@ def reduce_by_picking(g: Builder, node: ir.Node) -> Value | None:
     x, kind = first_input(node), node.op_type.removeprefix("Reduce")
     if (axes := reduced_axes(node)) is None:
         return None
-    neutral = {"Sum": 0, "Max": x.dtype.min, "Min": x.dtype.max}[kind]
+    neutral = int({"Sum": 0, "Max": x.dtype.min, "Min": x.dtype.max}[kind])
     for axis in reversed(axes):
         typed = Type(x.dtype, (*x.dims[:axis], 1, *x.dims[axis + 1 :]))
         row = g.concat([x, g.full(typed.dims, neutral, x.dtype)], axis)  # so that none is empty

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from fx2onnx.builder import Builder, DType, Value, inputs_of, outputs_of
 from fx2onnx.builder.emptiness import may_be_zero
 from fx2onnx.core.onnx_graph import attribute
-from fx2onnx.core.symbolic import maximum
 from fx2onnx.passes.expansions.table import works_around
 from fx2onnx.passes.rewriter.driver import emit_like
 from fx2onnx.passes.rewriter.matching import is_used, operand
@@ -29,7 +28,9 @@ def rank_as_the_standard_does(g: Builder, node: ir.Node) -> list[Value]:
         keys = g.Where(g.IsNaN(keys), math.inf, g.Where(g.Equal(keys, math.inf), _FLOAT32.max, keys))
     count = g.Max(k, 1) if may_be_zero(g, values.dims[axis]) else k  # for 0, it returns an earlier result
     if may_be_zero(g, size := x.dims[axis]):
-        pads = [0] * (x.rank + axis) + [maximum(1 - size, 0)] + [0] * (x.rank - axis - 1)
+        pads = (
+            [0] * (x.rank + axis) + [g.Max(1 - g.value([size], DType.INT64), 0)] + [0] * (x.rank - axis - 1)
+        )
         keys = g.Pad(keys, pads)
     ranked, order = emit_like(g, node, keys, count, outputs=2)
     if is_used(indices) and values.dims == x.dims:

@@ -40,7 +40,7 @@ class Embeddings:
     @classmethod
     def observed(cls, keywords: Mapping[str, Any], is_image: Tensor, features: ObservedFeatures) -> Self:
         """The layout for a language model that was called so. Leaves out what it cannot account for."""
-        kept, further = {}, {}
+        kept, further = {}, dict[Path, _Further]()
         for name, value in keywords.items():
             tensors = {path: x for path, x in leaves(value, (name,)) if isinstance(x, Tensor)}
             if name in _OF_THE_GRAPH or not tensors:
