@@ -34,3 +34,18 @@ def test_an_unknown_name_is_an_error():
     result = ops("no such [thing")
     assert result.exit_code == 1
     assert "No operator's name contains 'no such [thing'" in result.stderr
+
+
+def test_answers_by_target():
+    listed = json.loads(ops("--target", "tensorrt", "--json").stdout)
+    assert listed["aten.permute"] == ["lowering"]
+    assert listed["onnx.Conv"] == ["native"]
+    assert listed["onnx.DFT"] == listed["onnx.Resize.antialias"] == listed["onnx.SequenceAt"] == ["rewritten"]
+    assert listed["onnx.Unique"] == listed["onnx.TopK.3840_or_more"] == []
+
+
+def test_a_target_is_named_with_the_version_that_it_was_read_from():
+    lines = ops("roi_align", "--target", "tract", "--missing").stdout.splitlines()
+    assert "tract 0.23.9, from" in lines[0]
+    assert lines[-1].split() == ["onnx.RoiAlign", "unsupported"]
+    assert "There is no target 'tpu'" in ops("--target", "tpu").stderr

@@ -23,6 +23,7 @@ class Expansion:
     is_used_by: Callable[[ir.Node], object]
     rule: Rule
     is_workaround: bool = False
+    is_limit: bool = False  # the rule always declines
 
     @property
     def name(self) -> str:
@@ -50,7 +51,7 @@ def expands(
 
 def limit(*op_types: str, feature: str, when: Callable[[ir.Node], object]) -> None:
     """Names a feature that has no expansion, so that an export for a target which lacks it is refused."""
-    expands(*op_types, feature=feature, when=when)(lambda g, node: None)
+    EXPANSIONS.extend(Expansion(op, feature, 1, when, lambda g, node: None, is_limit=True) for op in op_types)
 
 
 def works_around(

@@ -28,10 +28,8 @@ def rank_as_the_standard_does(g: Builder, node: ir.Node) -> list[Value]:
         keys = g.Where(g.IsNaN(keys), math.inf, g.Where(g.Equal(keys, math.inf), _FLOAT32.max, keys))
     count = g.Max(k, 1) if may_be_zero(g, values.dims[axis]) else k  # for 0, it returns an earlier result
     if may_be_zero(g, size := x.dims[axis]):
-        pads = (
-            [0] * (x.rank + axis) + [g.Max(1 - g.value([size], DType.INT64), 0)] + [0] * (x.rank - axis - 1)
-        )
-        keys = g.Pad(keys, pads)
+        missing = g.Max(1 - g.value([size], DType.INT64), 0)
+        keys = g.Pad(keys, [*[0] * (x.rank + axis), missing, *[0] * (x.rank - axis - 1)])
     ranked, order = emit_like(g, node, keys, count, outputs=2)
     if is_used(indices) and values.dims == x.dims:
         order = _stabilized(g, keys, ranked, order, axis)
