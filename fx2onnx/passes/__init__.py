@@ -10,7 +10,7 @@ from fx2onnx.passes.fusions import apply_fusions
 from fx2onnx.passes.legalize.absent_dtypes import replace_absent_dtypes
 from fx2onnx.passes.legalize.dtypes import legalize_dtypes
 from fx2onnx.passes.legalize.lists import pack_lists
-from fx2onnx.passes.legalize.loading import check_interface, check_weight_sizes
+from fx2onnx.passes.legalize.loading import check_interface, check_weight_sizes, warn_of_caveats
 from fx2onnx.passes.legalize.opsets import legalize_opset
 from fx2onnx.passes.quantization import given_blocks
 from fx2onnx.passes.rewriter.driver import Rules
@@ -97,4 +97,5 @@ LEGALIZATIONS: tuple[Pass, ...] = (
     declare_for_tract,
     inline_opaque_subgraphs,
     check_weight_sizes,
+    warn_of_caveats,
 )

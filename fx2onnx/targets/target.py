@@ -33,6 +33,8 @@ class Target:
     unsupported: frozenset[str] = frozenset()
     # Those that it runs, but slowly. They are rewritten where an expansion can, and never refused.
     avoided: frozenset[str] = frozenset()
+    # Those that it runs, and that one of its builds gets wrong, each with a warning and its remedy.
+    caveats: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     # The dtypes that it does not compute in, by operator. Those under `EVERY_OPERATOR` hold for all.
     unsupported_dtypes: Mapping[str, frozenset[DType]] = field(default_factory=dict)
     integer_bits: int = 64  # the most that it computes with, whatever the dtype

@@ -15,6 +15,11 @@ _OFF_THE_GPU = """
     Selu Sign.floats Softplus Sum Trilu
 """
 _NOT_IN_EVERY_BUILD = "the build onnxruntime-web/webgpu, which transformers.js uses, cannot load it"
+# It misreads bytes that have one scale. It leaves int4 to WebAssembly, and then mixes up the results.
+_NOT_ON_THE_OLD_GPU_PROVIDER = (
+    "The WebGPU provider in onnxruntime-web's default build gets this quantization wrong",
+    'For WebGPU, import "onnxruntime-web/webgpu".',
+)
 
 WEB = Target(
     "web",
@@ -27,6 +32,9 @@ WEB = Target(
     # The default build's WebGPU kernel subtracts the zero point from a uint8 without a sign, and overflows.
     unsupported=frozenset(("DequantizeLinear.unsigned", "OptionalGetElement", "OptionalHasElement")),
     avoided=frozenset(_OFF_THE_GPU.split()),
+    caveats=dict.fromkeys(
+        ("DequantizeLinear.one_scale", "DequantizeLinear.int4"), _NOT_ON_THE_OLD_GPU_PROVIDER
+    ),
     absent_dtypes=FLOAT8_DTYPES | {DType.BFLOAT16, DType.DOUBLE, DType.INT16, DType.UINT16},
     interface_dtypes=dict.fromkeys((DType.DOUBLE, DType.INT16, DType.UINT16), _NOT_IN_EVERY_BUILD),
     interface_containers=frozenset(),  # its JavaScript takes and gives only tensors

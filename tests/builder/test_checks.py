@@ -28,7 +28,24 @@ def in_openvino(path):
     return lambda feeds: compiled(feeds)[0]
 
 
-RUNTIMES = [in_onnxruntime, in_reference, pytest.param(in_openvino, marks=pytest.mark.consumers)]
+def in_tract(path):
+    import tract
+
+    model = tract.onnx().load(path).into_model().into_runnable()
+    return lambda feeds: model.run(list(feeds.values()))[0].to_numpy()
+
+
+RUNTIMES = pytest.mark.parametrize(
+    ("runtime", "target"),
+    [
+        (in_onnxruntime, "portable"),
+        (in_reference, "portable"),
+        *((in_onnxruntime, target) for target in ("tensorrt", "tract")),
+        pytest.param(in_openvino, "portable", marks=pytest.mark.consumers),
+        pytest.param(in_openvino, "openvino", marks=pytest.mark.consumers),
+        pytest.param(in_tract, "tract", marks=pytest.mark.consumers),
+    ],
+)
 RESULTS = {
     "vector": lambda y: y,
     "matrix": lambda y: y[:, None] * y,
@@ -49,27 +66,32 @@ def export_limited(model, x, path=None, **options):
     return fx2onnx.export(model, (x,), path, dynamic_shapes=({0: Dim("n", max=4)},), verify=False, **options)
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@RUNTIMES
 @pytest.mark.parametrize("result", RESULTS)
-def test_a_size_beyond_the_range_fails(result, runtime, tmp_path):
+def test_a_size_beyond_the_range_fails(result, runtime, target, tmp_path):
     model = limited(RESULTS[result])
-    export_limited(model, torch.ones(3), path := str(tmp_path / "model.onnx"))
+    export_limited(model, torch.ones(3), path := str(tmp_path / "model.onnx"), target=target)
     run, x = runtime(path), torch.arange(4.0)
     np.testing.assert_array_equal(run({"x": x.numpy()}), model(x))
     with pytest.raises(Exception, match="reshape" if runtime is in_reference else "needs n <= 4"):
         run({"x": np.ones(6, np.float32)})
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
-def test_sizes_that_the_trace_took_for_equal_must_agree(runtime, tmp_path):
+@RUNTIMES
+def test_sizes_that_the_trace_took_for_equal_must_agree(runtime, target, tmp_path):
     def model(x, y):
         return (x + y).sum() * y.shape[0]
 
     shapes, path = (ROWS, ROWS), str(tmp_path / "model.onnx")
-    fx2onnx.export(model, (torch.ones(3), torch.ones(3)), path, dynamic_shapes=shapes)
+    fx2onnx.export(
+        model, (torch.ones(3), torch.ones(3)), path, dynamic_shapes=shapes, target=target, verify=False
+    )
     run = runtime(path)
     assert run({"x": np.ones(5, np.float32), "y": np.ones(5, np.float32)}) == 50
-    with pytest.raises(Exception, match="reshape" if runtime is in_reference else "must agree on"):
+    # tract refuses by itself two inputs that differ in a size of one name.
+    with pytest.raises(
+        Exception, match={in_reference: "reshape", in_tract: "Clash"}.get(runtime, "agree on")
+    ):
         run({"x": np.ones(5, np.float32), "y": np.ones(1, np.float32)})
 
 

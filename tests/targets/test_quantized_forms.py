@@ -13,6 +13,8 @@ from fx2onnx.targets import TARGETS
 from tests.support import operators
 from tests.targets.quantized_models import Residual, Tied, quantized, relative_error
 
+pytestmark = pytest.mark.filterwarnings("ignore:The WebGPU provider")
+
 MOST_ERROR = {"int4": 0.25, "int8": 0.05, "float16": 0.005}
 
 

@@ -76,7 +76,8 @@ def test_unsigned_grids_become_signed():
         return x @ weight
 
     model = net(forward, weight=nn.Parameter(torch.randn(16, 16)))
-    program = check(model, torch.randn(3, 16), target="web")
+    with pytest.warns(fx2onnx.ExportWarning, match='(?s)default build.*import "onnxruntime-web/webgpu"'):
+        program = check(model, torch.randn(3, 16), target="web")
     assert dtypes_inside(program) == {DType.FLOAT, DType.INT8}
     assert operators(program).count("DequantizeLinear") == 2
 

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from fx2onnx.builder import inputs_of, outputs_of
 from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.passes.expansions.table import limit
-from fx2onnx.passes.rewriter.matching import integers, is_used, operand, produced_by, result_of
+from fx2onnx.passes.rewriter.matching import first_input, integers, is_used, operand, produced_by, result_of
 from fx2onnx.passes.simplify.control_flow import FIRST_CARRY_IN, FIRST_CARRY_OUT
 
 
@@ -31,6 +31,11 @@ def _stacks_until_a_condition(loop: ir.Node) -> bool:
     return operand(loop, 0) is None or not (start is None or (integers(start) == [True] and goes_on))
 
 
+def _has_one_scale_for_bytes(node: ir.Node) -> bool:
+    levels, scale = inputs_of(node)[:2]
+    return levels.dtype.bitwidth == 8 and scale.dims in ((), (1,))
+
+
 def _counts_without_a_count(loop: ir.Node) -> bool:
     return operand(loop, 0) is None and is_used(inputs_of(attribute(loop, "body"))[0])
 
@@ -40,6 +45,8 @@ limit("Loop", feature="stacking_until_a_condition", when=_stacks_until_a_conditi
 limit("Loop", feature="index_without_a_count", when=_counts_without_a_count)
 limit("Reshape", "Unsqueeze", feature="more_than_8_axes", when=lambda node: result_of(node).rank > 8)
 limit("TopK", feature="3840_or_more", when=lambda node: max(integers(operand(node, 1)) or [0]) >= 3840)
+limit("DequantizeLinear", feature="int4", when=lambda node: first_input(node).dtype.bitwidth == 4)
+limit("DequantizeLinear", feature="one_scale", when=_has_one_scale_for_bytes)
 
 # Lowerings do without these where the target lacks them, so only the user's own nodes are refused.
 limit(

@@ -266,4 +266,4 @@ _RULES: dict[str, Callable[..., _Packed | Value]] = {
     "SequenceLength": _length,
     "SplitToSequence": _unbind,
 }
-PACKED_OPERATORS = frozenset(_RULES) - {"Identity", "If", "Loop"}
+PACKED_OPERATORS = frozenset(_RULES) - {"Identity"}

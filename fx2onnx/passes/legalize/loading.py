@@ -1,4 +1,4 @@
-"""Refuses inputs, outputs and weights that the target's runtime cannot be given, or give back."""
+"""Refuses inputs, outputs and weights that the target's runtime cannot take, and warns of its caveats."""
 
 import math
 
@@ -6,6 +6,8 @@ from fx2onnx.builder import Builder, DType, Value, inputs_of, origin_of, outputs
 from fx2onnx.builder.metadata import WEIGHT_NAME
 from fx2onnx.core.dtypes import name_of_dtype
 from fx2onnx.core.errors import Location, Problem, UnsupportedError, WarningKind
+from fx2onnx.core.onnx_graph import nodes_of
+from fx2onnx.passes.expansions import EXPANSIONS
 
 _CONTAINERS = {
     "optional": ("a tensor that may be None", "Export one graph with the tensor, and one without."),
@@ -35,6 +37,20 @@ def check_interface(g: Builder) -> None:
     if problems:
         raise UnsupportedError.of(*problems)
     g.warnings += caveats.values()
+
+
+def warn_of_caveats(g: Builder) -> None:
+    """Warns once of each caveat that the target has for a feature which the graph uses."""
+    caveats, warnings = g.target.caveats, dict[str, Problem]()
+    features = [expansion for expansion in EXPANSIONS if expansion.name in caveats]
+    for node in nodes_of(g.model.graph) if features else ():
+        for feature in features:
+            if node.op_type == feature.op_type and feature.is_used_by(node):
+                what, remedy = caveats[feature.name]
+                warnings.setdefault(
+                    what, Problem(what, origin_of(node).location, remedy, WarningKind.RUNTIME)
+                )
+    g.warnings += warnings.values()
 
 
 def check_weight_sizes(g: Builder) -> None:
