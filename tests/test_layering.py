@@ -116,7 +116,7 @@ PRIVATE_TORCH = {
         "verification/compare",
     },
     "torch.utils._pytree": {"core", "capture", "api"},
-    "torch.utils._sympy": {"core", "builder", "capture/shapes"},
+    "torch.utils._sympy": {"core", "builder", "capture/shapes", "passes/tract"},
 }
 # Private by name only: torch has no other home for the type of `torch.ops.aten.add.Tensor`.
 OPERATOR_TYPES = ("torch._ops.OpOverload", "torch._ops.OpOverloadPacket")

@@ -46,6 +46,7 @@ class Target:
     quantized: QuantizedForms = field(default_factory=QuantizedForms)
     largest_file: int | None = None  # in bytes, for the graph and for each external data file
     domains: frozenset[str] = frozenset()  # of the operators beyond the standard that it may be given
+    proves_sizes: bool = False  # it works out all sizes as it loads, as tract does
     suits_symbolic_inference: bool = False  # its files are spelt for ONNX Runtime's Python tools
     native_dtypes: bool = False  # whatever dtypes the standard allows are left to the runtime
 

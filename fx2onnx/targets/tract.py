@@ -27,6 +27,7 @@ _UNSUPPORTED = (
     "Celu",  # it leaves out the factor alpha
     "DFT.positive_axis",  # its inference takes any for 1
     "Div.whole_quotients",  # it multiplies by the reciprocal, so 41 / 41 is below 1
+    "If.several",  # it gives them all one name, which must be unique in a graph
     "LSTM.lengths",
     "GRU.lengths",
     "RNN.lengths",
@@ -63,6 +64,7 @@ TRACT = Target(
     operators=frozenset(_OPERATORS.split()),
     unsupported=frozenset(_UNSUPPORTED),
     unsupported_dtypes=_UNSUPPORTED_DTYPES,
+    proves_sizes=True,
     # Rounded activations run there, but slower than floats.
     quantized=QuantizedForms(integer_kernels=frozenset(), bits_in_blocks=frozenset()),
 )

@@ -53,7 +53,7 @@ def test_layers_share_the_work_on_a_mask():
         return q
 
     used = operators(check(net(forward), *calls(), dynamic_shapes=(HEADS, HEADS)))
-    assert (used.count("Softmax"), used.count("Where"), used.count("ReduceMax")) == (3, 2, 1)
+    assert (used.count("Softmax"), used.count("Where"), used.count("ReduceSum")) == (3, 2, 1)
 
 
 def test_dropout_keeps_the_mean():

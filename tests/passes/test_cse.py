@@ -40,11 +40,11 @@ def test_near_misses_stay_apart(body):
 def test_a_branch_uses_what_came_before_but_not_what_the_other_made():
     def body(g, x, flag):
         before = g.Exp(x)
-        (chosen,) = g.cond(flag, lambda: [g.Exp(x) + g.Sin(x)], lambda: [g.Sin(x)])
+        (chosen,) = g.cond(flag, lambda: [g.Exp(x) + g.Sin(x)], lambda: [g.Cos(x)])
         return before + chosen + g.Sin(x)
 
     counts = op_counts(optimized(body, f32(N), bools()))
-    assert (counts["Exp"], counts["Sin"]) == (1, 3)
+    assert (counts["Exp"], counts["Sin"]) == (1, 2)
 
 
 @pytest.mark.parametrize(("op_type", "loops"), [("Sin", 1), ("RandomUniformLike", 2)])

@@ -39,9 +39,10 @@ def branches(x):
 
 
 def recurrence(x):
-    states = [x[:, :, 0]]
+    state, states = x[:, :, 0], []
     for row in range(x.shape[2]):
-        states.append(states[-1] / 2 + x[:, :, row])
+        state = state / 2 + x[:, :, row]
+        states.append(state)
     return torch.stack(states, 2), RELU_RNN(x[:, :, 0].permute(2, 0, 1))[0]
 
 

@@ -105,10 +105,14 @@ def _restate(g: Builder, value: Value, sizes: dict[Size, Size]) -> bool:
     dims = tuple(sizes.get(size, size) for size in value.dims)
     if node.op_type == "If":  # which may have lost more sizes than those that differ
         sizes = {n: n for n in value.dims if isinstance(n, Symbolic) and known_from_inputs(g, [n])} | sizes
-    shape = [sizes.get(size, 0) for size in value.dims]  # 0 keeps a size as it is
+    # 0 keeps a size as it is. Beside one, the runtime would write -1, which fails on an empty batch.
+    is_stated = known_from_inputs(g, dims)
+    shape = list(dims) if is_stated else [sizes.get(size, 0) for size in value.dims]
     with emitting_before(g, node):
         try:
-            restated = g.Reshape(value, shape, outputs=replace(value.typed, dims=dims))
+            restated = g.Reshape(
+                value, shape, allowzero=int(is_stated), outputs=replace(value.typed, dims=dims)
+            )
         except UnknownSize:
             remove_if_unused(g.emitted)
             return False

@@ -17,7 +17,7 @@ from fx2onnx.targets.target import EVERY_OPERATOR
 
 def declare_for_tract(g: Builder) -> None:
     """Refuses dtypes that tract lacks, keeps int64 data apart from sizes, and declares only plain sizes."""
-    if g.target != "tract":
+    if not g.target.proves_sizes:
         return
     graph, lacking = g.model.graph, g.target.unsupported_dtypes[EVERY_OPERATOR]
     for node in nodes_of(graph):

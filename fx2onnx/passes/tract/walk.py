@@ -46,7 +46,7 @@ _WITH_SUBGRAPHS = {"If": subgraphs.branch, "Scan": subgraphs.scan}
 
 def respell_sizes_for_tract(g: Builder) -> None:
     """Spells each size so that tract can work it out, and prove it equal to itself."""
-    if g.target != "tract":
+    if not g.target.proves_sizes:
         return
     apply_expansions(g)
     remove_dead_code(g.model)

@@ -294,7 +294,7 @@ def test_a_long_recurrence_of_a_fixed_length_is_rolled_up_on_request():
 
     program = fx2onnx.export(model, (torch.randn(2, 6),), dynamic_shapes=({0: "n"},), verify=False)
     assert [node.op_type for node in program.model.graph].count("Loop") == 1
-    torch.testing.assert_close(program(x := torch.linspace(-1, 1, 18).view(3, 6)), substitution(x))
+    torch.testing.assert_close(program(x := torch.linspace(-1, 1, 18).view(3, 6))[0], substitution(x))
 
 
 def test_a_loop_whose_branch_says_that_it_runs_once_is_no_loop():
@@ -307,7 +307,7 @@ def test_a_loop_whose_branch_says_that_it_runs_once_is_no_loop():
 
     program = fx2onnx.export(model, (torch.ones(2, 6),), dynamic_shapes=({0: "n"},), verify=False)
     assert "Loop" not in {node.op_type for node in program.model.graph.all_nodes()}
-    assert [program(torch.ones(rows, 6)).sum() for rows in (0, 1, 3)] == [0, 6, 0]
+    assert [program(torch.ones(rows, 6))[0].sum() for rows in (0, 1, 3)] == [0, 6, 0]
 
 
 def test_the_last_rows_keep_their_number_where_it_is_known_to_be_positive():
@@ -317,4 +317,4 @@ def test_the_last_rows_keep_their_number_where_it_is_known_to_be_positive():
 
     program = fx2onnx.export(model, (torch.ones(2, 6),), dynamic_shapes=({0: "n"},), verify=False)
     assert str(program.model.graph.outputs[0].shape[0]) == "n"
-    assert torch.equal(program(x := torch.arange(18.0).view(3, 6)), x)
+    assert torch.equal(program(x := torch.arange(18.0).view(3, 6))[0], x)
