@@ -6,6 +6,8 @@ from fx2onnx.builder.builder import Builder
 from fx2onnx.builder.values import Operand, Value
 from fx2onnx.core.symbolic import Size
 
+_MOST_DOUBLINGS = 48  # no axis is longer
+
 
 def doubling(
     g: Builder, limit: Size, carries: Sequence[Value], step: Callable[..., Sequence[Value]]
@@ -20,7 +22,8 @@ def doubling(
         doubled = stride * 2
         return [doubled < limit, doubled, *step(stride, *carried)]
 
-    return g.loop(None, [g.value(1), *carries], iteration, limit > 1)[1:]
+    count = _MOST_DOUBLINGS if g.target.lacks("Loop.without_a_count") else None
+    return g.loop(count, [g.value(1), *carries], iteration, limit > 1)[1:]
 
 
 def scan(

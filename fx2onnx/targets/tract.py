@@ -24,9 +24,13 @@ _OPERATORS = """
 """
 
 _UNSUPPORTED = (
+    "BatchNormalization.computed_parameters",
     "Celu",  # it leaves out the factor alpha
     "DFT.positive_axis",  # its inference takes any for 1
     "Div.whole_quotients",  # it multiplies by the reciprocal, so 41 / 41 is below 1
+    "Equal.booleans",
+    "GridSample.cubic_border",  # it clamps the point, and not each neighbour
+    "MaxPool.indices",  # only at static sizes
     "If.several",  # it gives them all one name, which must be unique in a graph
     "LSTM.lengths",
     "GRU.lengths",

@@ -39,9 +39,15 @@ def softplus_without_overflow(g: Builder, node: ir.Node) -> Value:
     return g.Relu(x) + g.Log(total) - (total - 1 - small) / total
 
 
-@expands("DFT", feature="positive_axis", when=lambda node: attribute(node, "axis", -2) > 1)
+@expands("DFT", feature="positive_axis", when=lambda node: 1 != attribute(node, "axis", -2) >= 0)
 def count_axis_from_end(g: Builder, node: ir.Node) -> Value:
     """The same transform, with a negative axis."""
     x, axis = first_input(node), attribute(node, "axis")
     flags = {name: attribute(node, name) for name in ("inverse", "onesided")}
     return g.DFT(x, operand(node, 1), axis - x.rank, outputs=result_of(node).typed, **flags)
+
+
+@expands("Equal", feature="booleans", when=lambda node: first_input(node).dtype == DType.BOOL)
+def compare_by_xor(g: Builder, node: ir.Node) -> Value:
+    """`not (a ^ b)`."""
+    return ~g.Xor(*inputs_of(node))

@@ -1,6 +1,7 @@
 """Control flow as Scan, for a runtime that cannot loop without knowing how often, or branch twice."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import onnx_ir as ir
 
@@ -37,7 +38,8 @@ def scan_over_positions(g: Builder, node: ir.Node) -> list[Value] | None:
     def step(*inputs: Value) -> Sequence[Value]:
         *carried, index = inputs
         if not is_guarded:
-            return iterate(index, carried)
+            results = iterate(index, carried)
+            return [*map(partial(_reading_both, g, index), carried, results), *results[len(carried) :]]
         return g.cond(
             carried[0] & (index < g.reshape(count, [])),
             lambda: iterate(index, carried[2:]),
@@ -63,6 +65,12 @@ def scan_over_positions(g: Builder, node: ir.Node) -> list[Value] | None:
         *finals,
         *(g.slice(x, 0, 0, length) if stops_early else g.narrow(x, 0, 0, length) for x in stacked),
     ]
+
+
+def _reading_both(g: Builder, index: Value, carry: Value, following: Value) -> Value:
+    """The next state, computed from the index and the last state. tract breaks a Scan that ignores either."""
+    is_read = all(any(user.op_type != "Shape" for user in x.consumers()) for x in (index, carry))
+    return following if is_read else g.Where(index < 0, carry, following)
 
 
 def _runs_to_the_end(loop: ir.Node) -> bool:

@@ -49,6 +49,20 @@ def pool_as_image(g: Builder, node: ir.Node) -> Value:
     return g.squeeze(emit_like(g, node, x, outputs=Type(x.dtype, (batch, channels, 1, length)), **changes), 2)
 
 
+def _has_computed_parameters(node: ir.Node) -> bool:
+    return len(node.outputs) == 1 and any(x.const_value is None for x in inputs_of(node)[1:])
+
+
+@expands("BatchNormalization", feature="computed_parameters", when=_has_computed_parameters)
+def normalize_by_arithmetic(g: Builder, node: ir.Node) -> Value:
+    """Centres, scales and shifts each channel, in float32 or wider."""
+    x, *parameters = inputs_of(node)
+    dtype = DType.DOUBLE if x.dtype == DType.DOUBLE else DType.FLOAT
+    weight, bias, mean, variance = (g.unsqueeze(g.cast(p, dtype), *range(1, x.rank - 1)) for p in parameters)
+    scale = weight / g.Sqrt(variance + attribute(node, "epsilon", 1e-5))
+    return g.cast((g.cast(x, dtype) - mean) * scale + bias, x.dtype)
+
+
 @expands("LayerNormalization", feature="statistics", when=lambda node: len(node.outputs) > 1)
 @expands("LayerNormalization", since=17)
 def normalize_by_moments(g: Builder, node: ir.Node) -> list[Value]:

@@ -24,7 +24,12 @@ class _Tap(NamedTuple):
     weight: Value | None
 
 
+def _is_cubic_to_the_border(node: ir.Node) -> bool:
+    return "cubic" in attribute(node, "mode", "") and attribute(node, "padding_mode") == "border"
+
+
 @expands("GridSample", since=16)
+@expands("GridSample", feature="cubic_border", when=_is_cubic_to_the_border)
 @expands("GridSample", feature="volumes", since=20, when=lambda node: first_input(node).rank != 4)
 def sample_by_gathers(g: Builder, node: ir.Node) -> Value:
     """Turns the grid into coordinates in pixels, and samples there."""

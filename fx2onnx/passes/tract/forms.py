@@ -70,6 +70,9 @@ class Form:
         return self.number == other.number and Counter(self.factors) == Counter(other.factors)
 
 
+_ONE = Form(1)
+
+
 class _NoForm(Exception):
     """The expression needs data, floats, or a divisor that varies, or it is too complex."""
 
@@ -97,6 +100,19 @@ class Forms:
     def define(self, size: Size, form: Form) -> None:
         """Gives a form to a size that has none."""
         self._known[expr_of(size)] = form
+
+    def symbols_in(self, sizes: Iterable[Size]) -> set[sympy.Basic]:
+        """The symbols that the sizes, their definitions and their forms are made of."""
+        seen: set[Term] = set()
+        waiting: list[Term] = [*map(expr_of, set(sizes))]
+        while waiting:
+            if (item := waiting.pop()) not in seen:
+                seen.add(item)
+                if isinstance(item, sympy.Basic):
+                    waiting += [*item.args, self._definitions.get(item), *self._known.get(item, _ONE).factors]
+                elif isinstance(item, tuple):
+                    waiting += item[1:]
+        return {item for item in seen if isinstance(item, sympy.Symbol)}
 
     def _form(self, expr: sympy.Basic) -> Form:
         if expr not in self._known:

@@ -102,7 +102,9 @@ class Scope:
             if op_type == "Shape":
                 self._terms[term] = g.Shape(a, start=b, end=b + 1, outputs=_SIZE)
             else:
-                self._terms[term] = g.op(op_type, self.emit(a), self.emit(b), outputs=_SIZE)
+                # A square would get the workaround for data, which tract cannot simplify.
+                second = g.Identity(self.emit(b)) if a == b else self.emit(b)
+                self._terms[term] = g.op(op_type, self.emit(a), second, outputs=_SIZE)
         return self._terms[term]
 
     def exact(self, x: Value) -> Value:

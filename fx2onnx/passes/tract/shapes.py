@@ -144,12 +144,15 @@ def arange(scope: Scope, node: ir.Node) -> Value:
 
 @rebuilds("TopK")
 def top_k(scope: Scope, node: ir.Node) -> Sequence[Value]:
-    """The same operator on the form of its count."""
-    g, (x, count), results = scope.g, inputs_of(node), outputs_of(node)
-    size = results[0].dims[attribute(node, "axis", -1)]
+    """Gives a count that varies as data, since TopK looks up no symbol. The results then get its form."""
+    g, (x, count), dims = scope.g, inputs_of(node), result_of(node).dims
+    size = dims[axis := attribute(node, "axis", -1) % x.rank]
+    if is_static(size):
+        return emit_like(g, node, x, scope.shape([size]), outputs=[y.typed for y in outputs_of(node)])
     scope.learn(size, lambda: g.squeeze(count, 0))
-    types = [Type(result.dtype, results[0].dims) for result in results]
-    return emit_like(g, node, x, scope.shape([size]), outputs=types)
+    types = [Type(y.dtype, (*dims[:axis], g.new_size(), *dims[axis + 1 :])) for y in outputs_of(node)]
+    results = emit_like(g, node, x, _shape_as_data(scope, [size]), outputs=types)
+    return [scope.cut(result, axis, 0, scope.form(size).term, size) for result in results]
 
 
 @rebuilds("Split")

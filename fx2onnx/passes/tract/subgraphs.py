@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, outputs_of
 from fx2onnx.core.onnx_graph import attribute, attributes_of, nodes_inside
-from fx2onnx.core.symbolic import Size, Symbolic, is_static, maximum
+from fx2onnx.core.symbolic import Size, Symbolic, maximum
 from fx2onnx.passes.rewriter.driver import can_be_output
 from fx2onnx.passes.rewriter.matching import first_input
 from fx2onnx.passes.tract.scope import Scope, refusal
@@ -113,16 +113,17 @@ def distinct(g: Builder, states: Sequence[Value], others: Iterable[ir.Value | No
 
 
 def _inner_scope(scope: Scope, node: ir.Node) -> Scope:
-    """A scope that reads the inputs' symbols from an empty tensor which has them all."""
+    """A scope that reads the inputs' symbols from an empty tensor which has those that it needs."""
     g, inside = scope.g, nodes_inside(node)
     values = [x for inner in inside for x in (*inputs_of(inner), *outputs_of(inner)) if x is not None]
     if any(scope.is_from_data(size) for x in values for size in x.dims):
         what = "a branch or loop that reads a tensor whose size depends on data"
         raise refusal(node, what, "Choose with torch.where or a mask")
-    if all(is_static(*x.dims) for x in values) or not scope.axes:
+    needed = scope.forms.symbols_in(size for x in values for size in (*x.dims, *(x.content or ())))
+    if not (symbols := [symbol for symbol in scope.axes if symbol in needed]):
         return scope.child({})
-    ruler = scope.filled(g.constant(0, DType.INT32), [*map(Symbolic, scope.axes), 0])
-    inner = scope.child({symbol: (ruler, axis) for axis, symbol in enumerate(scope.axes)})
+    ruler = scope.filled(g.constant(0, DType.INT32), [*map(Symbolic, symbols), 0])
+    inner = scope.child({symbol: (ruler, axis) for axis, symbol in enumerate(symbols)})
     inner.anchors.append(ruler)
     return inner
 
