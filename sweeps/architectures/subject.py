@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 ANY = torch.export.Dim.DYNAMIC
 BATCH, BATCH_AND_LENGTH, BATCH_AND_AREA = {0: ANY}, {0: ANY, 1: ANY}, {0: ANY, 2: ANY, 3: ANY}
+_LEAST_VARIANCE = 1e-2  # or a channel that is nearly constant would amplify rounding errors
 
 
 @dataclass
@@ -49,6 +50,10 @@ def enliven(model: nn.Module, run: Callable[[], object]) -> None:
     model.eval()
     if norms := [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]:
         for norm in norms:
-            norm.training, norm.momentum, norm.eps = True, 1.0, 1e-2
+            norm.training, norm.momentum, norm.eps = True, 1.0, norm.eps + _LEAST_VARIANCE
         run()
+        for norm in norms:  # among the weights, so that it is saved
+            norm.eps -= _LEAST_VARIANCE
+            if norm.running_var is not None:
+                norm.running_var += _LEAST_VARIANCE
         model.eval()

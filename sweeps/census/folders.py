@@ -91,7 +91,8 @@ def _model(case: Case, widths: Widths) -> Any:
 def _for_the_task(stock: PreTrainedConfig, task: str) -> dict[str, Any]:
     """What a model that was trained for the task sets, and the stock configuration leaves open."""
     own = vars(stock)
-    wanted = {"pad_token_id": 0, "decoder_start_token_id": 1, "image_token_id": VOCABULARY // 2}
+    wanted = {"pad_token_id": 0, "decoder_start_token_id": 1, "vocab_size": VOCABULARY}
+    wanted |= dict.fromkeys(("image_token_id", "image_token_index"), VOCABULARY // 2)
     settings: dict[str, Any] = {key: value for key, value in wanted.items() if own.get(key, value) is None}
     if task == "text-generation" and "is_decoder" in own:
         settings["is_decoder"] = True

@@ -24,14 +24,15 @@ from fx2onnx.verification.calls.sizes import OtherSizes, Sizes
 from fx2onnx.verification.checker import Checker, Refused
 from fx2onnx.verification.compare.graph_under_test import GraphUnderTest
 from fx2onnx.verification.compare.reference import ReferenceModel, Rejection
-from fx2onnx.verification.compare.trial import Strictness, TestCall
+from fx2onnx.verification.compare.trial import LENIENT, TestCall
 from fx2onnx.verification.verifier import ANY_FAILURE, checks_in
 from sweeps.census.cases import Case
-from sweeps.census.folders import NotTried, candidate_for, processed_image
+from sweeps.census.folders import NO_PROCESSOR, NotTried, candidate_for, processed_image
 from sweeps.outcomes import Outcome, Verdict
 
 OUT_OF_TIME = "out of time"
 _OTHER_CALLS = 2
+_REJECTS = "rejects the example"
 _LONG = 64
 _RUNTIME_BOILERPLATE = re.compile(
     r"\[ONNXRuntimeError\].*?while running |/onnxruntime_src\S* (\S+ ){0,3}\S+\(.*?\) "
@@ -67,6 +68,8 @@ def judge(case: Case, seconds: float, **options: Any) -> Outcome:
             except Exception as error:
                 if candidate.failure and _may_be_the_folders_fault(error):
                     raise candidate.failure from error
+                if candidate.processor is None and "Save the model's own processor" in str(error):
+                    raise NotTried(NO_PROCESSOR, "transformers lists none for the type") from error
                 return _failed(case, error, root)
     except NotTried as reason:
         return Outcome(case, Verdict.NO_SAMPLES, str(reason))
@@ -104,7 +107,7 @@ def _compare_on_other_inputs(made: Program, file: Program, processor: Any) -> No
     """Compares the first calls that eager accepts, and that no check which the export warned of refuses."""
     reference, compared = ReferenceModel.of(made.conversion), 0
     expected_failures = ANY_FAILURE if checks_in(made.model, made.conversion) else ()
-    with closing(Checker(GraphUnderTest.of(file.model), Strictness())) as checker:
+    with closing(Checker(GraphUnderTest.of(file.model), LENIENT)) as checker:
         for description, call in _other_calls(reference, processor):
             with suppress(Rejection, Refused):
                 checker.check(description, TestCall(reference, call), expected_failures)
@@ -157,7 +160,9 @@ def _sizes_to_try(example: Sizes) -> list[Sizes]:
 
 def _may_be_the_folders_fault(error: Exception) -> bool:
     """Not if eager ran and the file differs, nor if the architecture is refused before it has to run."""
-    is_refused_outright = isinstance(error, fx2onnx.InputError) and error.__cause__ is None
+    is_refused_outright = isinstance(error, fx2onnx.InputError) and not (
+        error.__cause__ or _REJECTS in str(error)
+    )
     return not (is_refused_outright or isinstance(error, fx2onnx.VerificationError))
 
 

@@ -77,7 +77,8 @@ def feature_extractors_for(config: PreTrainedConfig) -> Iterator[Any]:
 
 
 def _listed(mapping: Any, kind: str) -> Any:
-    return mapping.get(kind) or mapping.get(whole_of(kind))
+    """The entry of the type, of its whole, or of the type that it is a mixture of experts of."""
+    return mapping.get(kind) or mapping.get(whole_of(kind)) or mapping.get(kind.removesuffix("_moe"))
 
 
 def _part(config: PreTrainedConfig, *names: str) -> PreTrainedConfig:

@@ -11,7 +11,8 @@ from torch import Tensor
 from fx2onnx.core.errors import InputError, Problem, brief
 from fx2onnx.core.pytree import Path, map_leaves
 from fx2onnx.integrations.huggingface.components import Component, Example
-from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of
+from fx2onnx.integrations.transformers.decoders import decoder_inputs
+from fx2onnx.integrations.transformers.encoder_decoders import attended, encoder_of
 from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
 from fx2onnx.integrations.transformers.own_text import own_samples
 from fx2onnx.passes.quantization.settings import Quantization
@@ -159,14 +160,12 @@ def _of_decoder(pretrained: Pretrained, example: Example, of_encoder: dict[str, 
         quiet_transformers(),
         pretrained.repository.loading("a calibration call through the model"),
     ):
-        states = model.get_encoder()(**inputs)[0]
+        encoded = attended(inputs, encoder_of(pretrained)[0](**inputs))
         count = min(_TOKENS_DECODED, (longest or 2 * _TOKENS_DECODED) // 2)
         made = model.generate(  # type: ignore[operator]
             **inputs, max_new_tokens=count, do_sample=False, num_beams=1, return_dict_in_generate=True
         )
-    call = {"input_ids": made["sequences"], "encoder_hidden_states": states}
-    call |= {"encoder_attention_mask": inputs["attention_mask"]} if "attention_mask" in inputs else {}
-    return with_empty_state(example, call, len(states))
+    return with_empty_state(example, {"input_ids": made["sequences"], **encoded}, len(made["sequences"]))
 
 
 def _unfit(number: int, what: str, remedy: str) -> InputError:

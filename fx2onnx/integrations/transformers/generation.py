@@ -20,7 +20,8 @@ from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.errors import InputError, Problem, VerificationError
 from fx2onnx.core.signature import Signature
 from fx2onnx.integrations.huggingface.components import TokenAgreement
-from fx2onnx.integrations.transformers.decoders import decoder_inputs, encoder_of, longest_prompt, run_decoder
+from fx2onnx.integrations.transformers.decoders import decoder_inputs, longest_prompt
+from fx2onnx.integrations.transformers.encoder_decoders import attended, encoder_of, run_decoder
 from fx2onnx.integrations.transformers.inputs import token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.integrations.transformers.state.specs import KEYS_AND_VALUES, state_of
@@ -62,17 +63,17 @@ def verify_decoder(pretrained: Pretrained, program: Program) -> TokenAgreement:
 def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Program) -> TokenAgreement:
     """Checks generation by the two graphs together, against PyTorch."""
     model, (encode, example) = pretrained.model, encoder_of(pretrained)
-    mask = example.arguments.get("attention_mask")
     with closing(deployed_session(encoder.model)) as session:
-        (states,) = session.run(example.arguments)
+        names = (str(value.name) for value in encoder.model.graph.outputs)
+        encoded = attended(example.arguments, dict(zip(names, session.run(example.arguments))))
+    states, mask = encoded["encoder_hidden_states"], encoded.get("encoder_attention_mask")
     starts = (
         getattr(source, "decoder_start_token_id", None) for source in (model.generation_config, model.config)
     )
     ids = torch.full((len(states), 1), next((token for token in starts if isinstance(token, int)), 0))
-    feeds = {"input_ids": ids, "encoder_hidden_states": states, **empty_past(decoder, len(ids))}
     with closing(deployed_session(decoder.model)) as session:
         made = generate(
-            decoder.model, session.run, feeds | ({} if mask is None else {"encoder_attention_mask": mask})
+            decoder.model, session.run, {"input_ids": ids, **encoded, **empty_past(decoder, len(ids))}
         )
     whole = torch.cat([ids, made.tokens[:, :-1]], 1)
     return compare_generated(

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from fx2onnx.integrations.huggingface.components import Component, Example
 from fx2onnx.integrations.huggingface.pooling import sentence_head
 from fx2onnx.integrations.huggingface.repository import SENTENCE_MODULES
-from fx2onnx.integrations.transformers.decoders import cached_decoder, cross_attending_decoder, encoder_of
+from fx2onnx.integrations.transformers.decoders import cached_decoder
+from fx2onnx.integrations.transformers.encoder_decoders import cross_attending_decoder, encoder_of
 from fx2onnx.integrations.transformers.examples import MakeExample, example_for
 from fx2onnx.integrations.transformers.image_inputs import texts_and_images
 from fx2onnx.integrations.transformers.inputs import BATCH, noise
@@ -27,8 +28,9 @@ def decoder(pretrained: Pretrained) -> list[Component]:
 
 def encoder_and_decoder(pretrained: Pretrained) -> list[Component]:
     """The encoder, and one step of the decoder that attends to it."""
-    encoder = pretrained.component(ENCODER, *encoder_of(pretrained))
-    return [encoder, pretrained.component(DECODER, *cross_attending_decoder(pretrained, encoder.example))]
+    encoder = encoder_of(pretrained)
+    step = cross_attending_decoder(pretrained, encoder)
+    return [pretrained.component(ENCODER, *encoder), pretrained.component(DECODER, *step)]
 
 
 def predicting(*outputs: str, example: MakeExample | None = None) -> Callable[[Pretrained], list[Component]]:

@@ -1,7 +1,6 @@
 """Example images for the vision encoder of a vision-language model."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +11,11 @@ from fx2onnx.integrations.huggingface.repository import bad_model
 from fx2onnx.integrations.transformers.image_inputs import AREA, by_comparison, picture, vision_setting
 from fx2onnx.integrations.transformers.inputs import noise, processed, takes
 from fx2onnx.integrations.transformers.loading import Pretrained
-from fx2onnx.integrations.transformers.vision.features import ObservedFeatures
+from fx2onnx.integrations.transformers.vision.features import ObservedFeatures, image_encoder_of
 
 # Tiles only add to the number of images, and one is much quicker to verify than seventeen.
 _TILING = ("do_image_splitting", "crop_to_patches")
+_OF_A_BATCH = ("batch_num_images",)  # the encoder takes one image at a time, which is the default
 # Their proportions differ too, since a processor may scale all images to one area.
 _WIDE, _LARGE, _NARROW = (192, 320), (640, 384), (448, 112)
 
@@ -39,8 +39,8 @@ def other_image(pretrained: Pretrained) -> dict[str, Tensor] | None:
 
 def image_inputs(pretrained: Pretrained, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those of a processor's tensors that the encoder takes, in the dtypes of its graph."""
-    model: Any = pretrained.model
-    taken = {name: t for name, t in tensors.items() if takes(model.get_image_features, name)}
+    encode = image_encoder_of(pretrained.model)
+    taken = {name: t for name, t in tensors.items() if takes(encode, name) and name not in _OF_A_BATCH}
     if (mask := taken.get("pixel_attention_mask")) is not None and mask.ndim == 4:
         taken["pixel_attention_mask"] = mask.bool()  # as transformers.js gives it
     return {name: t.to(pretrained.dtype) if t.is_floating_point() else t for name, t in taken.items()}

@@ -32,7 +32,8 @@ def images(pretrained: Pretrained, *, any_size: bool = False) -> Example:
             return by_comparison(_processed(pretrained, [AREA] * 2), _processed(pretrained, [AREA[::-1]] * 3))
         has_mask, is_free = "pixel_mask" in wide, wide["pixel_values"].shape != tall["pixel_values"].shape
         channels, *area = wide["pixel_values"].shape[1:]
-        area = AREA if is_free else area
+        if is_free:  # a model with a result for each pixel may still take only its own size
+            area = (own_size, own_size) if any_size and isinstance(own_size, int) else AREA
     is_free |= any_size or own_size is None
 
     def axes(first: int, prefix: str = "") -> dict[int, Any]:
@@ -52,6 +53,15 @@ def images(pretrained: Pretrained, *, any_size: bool = False) -> Example:
 def images_of_any_size(pretrained: Pretrained) -> Example:
     """Images for a task with a result for each pixel, whose users choose the resolution."""
     return images(pretrained, any_size=True)
+
+
+def images_to_segment(pretrained: Pretrained) -> Example:
+    """Images of any size, and for a model that is told the kind of segmentation, the tokens that tell it."""
+    tensors, shapes = images_of_any_size(pretrained)
+    if takes(pretrained.model.forward, "task_inputs"):
+        length = pretrained.model.config.task_seq_len
+        tensors["task_inputs"], shapes["task_inputs"] = torch.arange(2 * length).view(2, -1) % 7, BATCH
+    return Example(tensors, shapes)
 
 
 def images_of_persons(pretrained: Pretrained) -> Example:

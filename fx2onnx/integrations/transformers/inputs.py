@@ -19,6 +19,7 @@ _TEXT = (
     "He lit the lamp, looked out over the water, and wrote down the names of the ships that went by."
 )
 _SAMPLING_RATE = 16_000
+_FEWEST_TOKENS = 16
 
 
 def takes(forward: Callable[..., Any], name: str) -> bool:
@@ -30,9 +31,11 @@ def token_ids(pretrained: Pretrained, batch: int, length: int) -> torch.Tensor:
     """Example ids: of real text if there is a tokenizer, as trained models are ill-conditioned on noise."""
     config, tokenizer = pretrained.model.config.get_text_config(decoder=True), pretrained.tokenizer
     candidates = tokenizer(_TEXT, add_special_tokens=False)["input_ids"] if tokenizer is not None else []
-    if not candidates or max(candidates) >= config.vocab_size:
+    # A model of characters states no vocabulary.
+    count = getattr(config, "vocab_size", None) or max(candidates, default=_FEWEST_TOKENS) + 1
+    if not candidates or max(candidates) >= count:
         special = [getattr(config, f"{role}_token_id", None) for role in ("pad", "bos", "eos")]
-        drawn = np.random.default_rng(0).integers(config.vocab_size, size=101).tolist()
+        drawn = np.random.default_rng(0).integers(count, size=101).tolist()
         candidates = [token for token in drawn if token not in special]
     return torch.tensor(candidates)[torch.arange(batch * length).view(batch, length) % len(candidates)]
 

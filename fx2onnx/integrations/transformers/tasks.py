@@ -149,7 +149,7 @@ TASKS = (
     Task(
         "universal-segmentation",
         "AutoModelForUniversalSegmentation",
-        _per_pixel(*_MASKS),
+        predicting(*_MASKS, example=image_inputs.images_to_segment),
         aliases=("image-segmentation",),
     ),
     Task(

@@ -16,7 +16,8 @@ from fx2onnx.api.program import Program
 from fx2onnx.integrations.huggingface.components import Component, Example, TokenAgreement
 from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
 from fx2onnx.integrations.transformers.calibration import with_empty_state
-from fx2onnx.integrations.transformers.decoders import cached_decoder, decoder_inputs, run_decoder
+from fx2onnx.integrations.transformers.decoders import cached_decoder, decoder_inputs
+from fx2onnx.integrations.transformers.encoder_decoders import run_decoder
 from fx2onnx.integrations.transformers.examples import example_for
 from fx2onnx.integrations.transformers.generation import STEPS, compare_generated, empty_past, generate
 from fx2onnx.integrations.transformers.graphs import DECODER, VISION_ENCODER
@@ -26,7 +27,7 @@ from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.integrations.transformers.own_text import own_samples
 from fx2onnx.integrations.transformers.vision.captioning import as_encoder_decoder
 from fx2onnx.integrations.transformers.vision.embeddings import Embeddings
-from fx2onnx.integrations.transformers.vision.features import Encoder
+from fx2onnx.integrations.transformers.vision.features import Encoder, image_encoder_of
 from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.runtime.target_session import deployed_session
 
@@ -73,8 +74,10 @@ class InParts(Pretrained):
 def in_parts(pretrained: Pretrained) -> InParts:
     """Takes the model apart. Refuses one whose parts would not add up to it."""
     model: Any = pretrained.model
-    if not hasattr(model, "get_image_features") or getattr(model.config, "image_token_id", None) is None:
+    if image_encoder_of(model) is None or getattr(model.config, "image_token_id", None) is None:
         raise bad_model(f"{type(model).__name__} does not put image features in the place of tokens", _REMEDY)
+    if model.config.is_encoder_decoder:
+        raise bad_model(f"{type(model).__name__} encodes the image and the prompt together", OWN_EXAMPLE)
     images, features = observed_example(pretrained)
     prompt, keywords = _Prompt.around(pretrained, images.arguments, features.tokens), dict[str, Any]()
     with pretrained.repository.loading("an example through the model"):

@@ -1,5 +1,6 @@
 """Tasks with inputs of several kinds, and models that are several graphs, at other sizes than exported."""
 
+import itertools
 import json
 
 import pytest
@@ -193,3 +194,22 @@ def test_a_decoder_that_sees_more_than_embeddings_is_refused(monkeypatch, tmp_pa
     with pytest.raises(fx2onnx.InputError, match="more than embeddings"):
         fx2onnx.export_pretrained("source", "out", verify=False)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.exhaustive
+@torch.no_grad()
+def test_an_encoder_that_shortens_its_mask_hands_it_to_the_decoder():
+    (model := tiny("moonshine", "SpeechSeq2Seq")).save_pretrained("source")
+    transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True).save_pretrained("source")
+    fx2onnx.export_pretrained("source", "out", verify=False)
+    mask = (torch.arange(6000) < torch.tensor([[6000], [3000]])).long()
+    sounds, ids = (
+        {"input_values": torch.randn(2, 6000), "attention_mask": mask},
+        torch.tensor([[1, 5], [1, 7]]),
+    )
+    states, short = run_file("out/encoder_model.onnx", **sounds).values()
+    names = itertools.product(range(2), ("encoder", "decoder"), ("key", "value"))
+    empty = {f"past_key_values.{n}.{part}.{kind}": torch.zeros(2, 2, 0, 8) for n, part, kind in names}
+    call = {"input_ids": ids, "encoder_hidden_states": states, "encoder_attention_mask": short}
+    logits = run_file("out/decoder_model_merged.onnx", **call, **empty)["logits"]
+    torch.testing.assert_close(logits, model(**sounds, decoder_input_ids=ids).logits, atol=1e-3, rtol=1e-3)

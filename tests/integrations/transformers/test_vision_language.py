@@ -101,3 +101,15 @@ def test_a_captioning_model_is_an_encoder_and_a_decoder(verify):
     states = run_file("out/encoder_model.onnx", pixel_values=images)["last_hidden_state"].numpy()
     made = greedy_in_runtime("out/decoder_model_merged.onnx", starts, starts, 6, encoder_hidden_states=states)
     assert made == model.generate(images, max_new_tokens=6, do_sample=False)[:, 1:].tolist()
+
+
+def test_a_prompt_is_told_from_later_tokens_by_its_empty_cache():
+    """PaliGemma lets a prompt's tokens attend to each other only if its cache is not initialized."""
+    (model := tiny("paligemma", "ImageTextToText")).save_pretrained("source")
+    fx2onnx.export_pretrained("source", "out", verify=False)
+    ids, types = torch.tensor([[5, 9, 7, 3]]), torch.zeros(1, 4, dtype=torch.int64)
+    call = {"attention_mask": types + 1, "token_type_ids": types, "position_ids": torch.arange(4)[None]}
+    empty = {f"past_key_values.0.{kind}": torch.zeros(1, 2, 0, 4) for kind in ("key", "value")}
+    embeddings = run_file("out/embed_tokens.onnx", input_ids=ids)
+    logits = run_file("out/decoder_model_merged.onnx", **embeddings, **call, **empty)["logits"]
+    close(logits, model(input_ids=ids, **call).logits)

@@ -114,6 +114,19 @@ _SETTINGS |= {
     "qwen2_5_vl": _QWEN | {"vision_config": _MERGED | {"window_size": 16, "fullatt_block_indexes": [1]}},
     "qwen3_vl": _QWEN
     | {"vision_config": _MERGED | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}},
+    "paligemma": {
+        "text_config": _LANGUAGE | {"model_type": "gemma"},
+        "image_token_id": 48,
+        "projection_dim": 16,
+    }
+    | {"vision_config": _VISION | {"model_type": "siglip_vision_model"}, "hidden_size": 16},
+    "moonshine": {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 32}
+    | {
+        f"{part}_num_{what}": 2
+        for part in ("encoder", "decoder")
+        for what in ("hidden_layers", "attention_heads")
+    }
+    | {"initializer_range": 0.3},
     "llava_next": _SETTINGS["llava"] | {"image_grid_pinpoints": TILINGS},
     "gemma4": {"image_token_id": 48, "video_token_id": 47, "audio_token_id": 46}
     | {

@@ -23,6 +23,12 @@ EMBEDDINGS: Path = ("pooler_output",)
 _KEEPING_ALL_IN_ORDER = ("split", "unbind", "reshape", "view", "flatten", "squeeze", "unsqueeze")
 
 
+def image_encoder_of(model: Any) -> Any:
+    """The `get_image_features` of the model or of its body, or None."""
+    owner = model if hasattr(model, "get_image_features") else model.base_model
+    return getattr(owner, "get_image_features", None)
+
+
 @dataclass(frozen=True)
 class Encoder:
     """Gives a row for each token of some images, in order."""
@@ -31,7 +37,7 @@ class Encoder:
     columns: Sequence[Columns]
 
     def __call__(self, model: Any, /, **images: Tensor) -> dict[str, Tensor]:
-        run = partial(model.get_image_features, **images, return_dict=True)
+        run = partial(image_encoder_of(model), **images, return_dict=True)
         with choosing_tiles_without_branches(model):
             result = run() if self.module is None else result_of(model.get_submodule(self.module), run)
         return {"image_features": _side_by_side(self.columns, partial(_at, result))}
@@ -46,7 +52,7 @@ class ObservedFeatures:
             for name, module in model.named_modules():
                 if name.count(".") < 2:  # the results of all layers would fill the memory
                     hooks.enter_context(module.register_forward_hook(partial(self._note, name)))
-            self._places = dict(_tensor_lists(model.get_image_features(**images, return_dict=True)))
+            self._places = dict(_tensor_lists(image_encoder_of(model)(**images, return_dict=True)))
         self.tokens = len(_rows(self._places[EMBEDDINGS]))
 
     def rows_of(self, columns: Sequence[Columns]) -> Tensor:
