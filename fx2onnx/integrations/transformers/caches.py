@@ -18,12 +18,16 @@ _LENGTH_AXIS = 2
 class _FullLayer(DynamicLayer):
     """A `DynamicLayer` with no branch on being empty, so that one trace holds for a past of any length."""
 
+    is_model_state = True  # see `reachability.kind_of_class`
+
     def get_seq_length(self) -> int:
         return self.keys.shape[_LENGTH_AXIS]  # type: ignore[union-attr]
 
 
 class _SlidingWindowLayer(DynamicSlidingWindowLayer):
     """A sliding-window layer with no branch on being full. It holds any number of last tokens."""
+
+    is_model_state = True
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         held = self.keys.shape[_LENGTH_AXIS]  # type: ignore[union-attr]

@@ -1,6 +1,5 @@
 """One step of generation as a function of its cache, alike for the prompt and for later tokens."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -158,15 +157,17 @@ def _step_with_cache(model: PreTrainedModel, cache: Cache, inputs: dict[str, Ten
         # The reshape states that the mask covers past and new tokens, so no branch has to pad it.
         batch, new = tokens_in(inputs)
         inputs["attention_mask"] = mask.reshape(batch, cache.get_seq_length() + new)
-    given = copy.copy(cache)  # which shares its layers
-    given.__class__ = _unused_while_empty(cache.__class__)
-    return model(**inputs, **settings, **as_argument(model, given), use_cache=True)[0], cache
+    kind, cache.__class__ = type(cache), _unused_while_empty(cache.__class__)
+    logits = model(**inputs, **settings, **as_argument(model, cache), use_cache=True)[0]
+    cache.__class__ = kind
+    return logits, cache
 
 
 @functools.cache
 def _unused_while_empty(kind: type) -> type:
     """A cache class that is not initialized while it is empty. PaliGemma tells a prompt by that."""
-    return type(kind.__name__, (kind,), {"is_initialized": property(lambda self: self.get_seq_length() > 0)})
+    is_initialized = property(lambda self: self.get_seq_length() > 0)
+    return type(kind.__name__, (kind,), {"is_initialized": is_initialized, "is_model_state": True})
 
 
 @contextmanager

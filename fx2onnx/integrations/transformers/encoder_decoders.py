@@ -37,6 +37,7 @@ _MASK = "encoder_attention_mask"
 class _EncoderOutput(BaseModelOutput):
     """Has the fields that models read of their encoder's result."""
 
+    is_model_state = True
     attention_mask: Tensor | None = None
     router_logits: None = None
 

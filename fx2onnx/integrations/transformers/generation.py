@@ -20,7 +20,7 @@ from fx2onnx.capture.inputs.source import Source
 from fx2onnx.core.errors import InputError, Problem, VerificationError
 from fx2onnx.core.signature import Signature
 from fx2onnx.integrations.huggingface.components import TokenAgreement
-from fx2onnx.integrations.transformers.decoders import decoder_inputs, longest_prompt
+from fx2onnx.integrations.transformers.decoders import cache_in, decoder_inputs, longest_prompt
 from fx2onnx.integrations.transformers.encoder_decoders import attended, encoder_of, run_decoder
 from fx2onnx.integrations.transformers.inputs import token_ids
 from fx2onnx.integrations.transformers.loading import Pretrained
@@ -76,12 +76,16 @@ def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Pr
             decoder.model, session.run, {"input_ids": ids, **encoded, **empty_past(decoder, len(ids))}
         )
     whole = torch.cat([ids, made.tokens[:, :-1]], 1)
-    return compare_generated(
-        decoder.model,
-        model,
-        made,
-        lambda: run_decoder(model, whole, encode(**example.arguments)["last_hidden_state"], mask),
-    )
+
+    def score() -> list[Tensor]:
+        # Token by token, as `generate` does. Given them at once, FSMT has no causal mask.
+        states, cache, logits = encode(**example.arguments)["last_hidden_state"], None, []
+        for token in whole.split(1, dim=1):
+            cache = cache_in(result := run_decoder(model, token, states, mask, cache))
+            logits.append(result[0])
+        return [torch.cat(logits, 1)]
+
+    return compare_generated(decoder.model, model, made, score)
 
 
 @torch.no_grad()

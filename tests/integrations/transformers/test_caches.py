@@ -110,3 +110,18 @@ def test_other_models_never_import_transformers():
     code = "import sys, torch, fx2onnx; fx2onnx.export(torch.sin, torch.ones(2))"
     code += "; print('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_a_cache_that_is_updated_in_either_branch_is_merged():
+    def step(x, cache):
+        if x.sum() > 0:
+            cache.update(x, x, 0)
+        else:
+            cache.update(-x, x * 2, 0)
+        return cache
+
+    past, x = torch.randn(1, 2, 3, 4), torch.ones(1, 2, 1, 4)
+    (cache := transformers.DynamicCache()).update(past, past, 0)
+    program = fx2onnx.export(step, (x, cache), verify=False)
+    keys, values = program(-x, cache)
+    assert torch.equal(keys, torch.cat([past, x], 2)) and torch.equal(values, torch.cat([past, -2 * x], 2))

@@ -25,6 +25,7 @@ class CannotCarry(Exception):
 class _WholePast:
     """Mixed into an attention layer: it keeps every token, so that the mask alone applies any window."""
 
+    is_model_state = True  # see `reachability.kind_of_class`
     keys: Tensor
     compressed_states: dict[str, Tensor]
     update = DynamicLayer.update
