@@ -19,7 +19,14 @@ def code_of(name):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text("utf-8"), re.M | re.S))
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if name not in FOR_CONTRIBUTORS and code_of(name)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.consumers] if name == "deployment.md" else [])
+        for name in PAGES
+        if name not in FOR_CONTRIBUTORS and code_of(name)
+    ],
+)
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "example.py").write_text(code_of(name))
