@@ -3,7 +3,7 @@
 from fx2onnx.core.dtypes import DType
 from fx2onnx.targets.onnxruntime import CPU_KERNELS, PORTABLE
 from fx2onnx.targets.quantized_forms import QuantizedForms
-from fx2onnx.targets.target import EVERY_OPERATOR, Target
+from fx2onnx.targets.target import EVERY_OPERATOR, ON_EMPTY_TENSORS, Target
 
 # Those up to opset 23 that its ONNX frontend converts. It takes sequences only in a few patterns.
 _OPERATORS = """
@@ -27,11 +27,13 @@ _OPERATORS = """
 
 _UNSUPPORTED = (
     # Refused, or computed wrongly, on ordinary inputs.
+    *("Conv.weights_of_varying_size", "ConvTranspose.weights_of_varying_size"),
     "DFT",  # it ignores the axis from opset 20, and a one-sided result has an axis too many
     "STFT",  # which it converts to such transforms
     "GatherElements.partial",  # an index that is smaller on another axis gives an empty result
     "GridSample.volumes",
     *("GRU.lengths", "LSTM.lengths", "RNN.lengths"),  # they are ignored if the sizes are dynamic
+    "If.varying_results",  # a later tensor that needs more room may take their memory before they are read
     "MaxRoiPool",  # it draws its bins otherwise
     "Resize.antialias",  # it is ignored
     # Floats are divided by way of the reciprocal, and integers in float32.
@@ -68,6 +70,7 @@ OPENVINO = Target(
     fusions=PORTABLE.fusions,
     operators=frozenset(_OPERATORS.split()),
     unsupported=frozenset(_UNSUPPORTED),
+    avoided=ON_EMPTY_TENSORS,
     unsupported_dtypes=_UNSUPPORTED_DTYPES,
     integer_bits=32,
     # MatMulInteger runs in floats there. Blocks of int8 load, and are slower than a scale for each channel.

@@ -3,7 +3,7 @@
 from fx2onnx.core.dtypes import DType
 from fx2onnx.targets.onnxruntime import CPU_KERNELS
 from fx2onnx.targets.quantized_forms import QuantizedForms
-from fx2onnx.targets.target import EVERY_OPERATOR, Target
+from fx2onnx.targets.target import EVERY_OPERATOR, ON_EMPTY_TENSORS, Target
 
 # Those that its loader registers, up to opset 18. It registers Compress too, but cannot give it a type.
 _OPERATORS = """
@@ -67,6 +67,7 @@ TRACT = Target(
     fusions=frozenset(),  # none of their operators is in opset 18, and tract finds such patterns itself
     operators=frozenset(_OPERATORS.split()),
     unsupported=frozenset(_UNSUPPORTED),
+    avoided=ON_EMPTY_TENSORS,
     unsupported_dtypes=_UNSUPPORTED_DTYPES,
     proves_sizes=True,
     # Rounded activations run there, but slower than floats.

@@ -98,6 +98,20 @@ def halves_until_small(x):
     return torch.cat(steps)
 
 
+def branches_that_grow(x):
+    totals = []
+    for copies in (1, 30, 3, 900):
+        y = x.repeat(copies, 1).abs()
+        y = y.sqrt() if x.sum() > 0 else y.tanh()
+        totals.append((y * x[0]).mean())
+    return torch.stack(totals)
+
+
+def always_empty(x):
+    none = x[:, :0]
+    return none.unsqueeze(1).sin(), none.prod(1), none.long().sum(1), x.repeat(2, 0), x.exp()
+
+
 def partial_index(x):
     return x.gather(1, (x[1:] > 0).long())
 
@@ -137,7 +151,16 @@ CLOSE = {
     spectra: [randn(40), randn(53)],
     resampled: [randn(7, 3), randn(4, 3)],
     **dict.fromkeys(
-        [no_iterations, lists.ragged, lists.edited, lists.of_many_shapes, lists.nested], MATRICES
+        [
+            no_iterations,
+            branches_that_grow,
+            always_empty,
+            lists.ragged,
+            lists.edited,
+            lists.of_many_shapes,
+            lists.nested,
+        ],
+        MATRICES,
     ),
 }
 CASES = pytest.mark.parametrize("forward", EXACT | CLOSE, ids=lambda forward: forward.__name__)

@@ -5,6 +5,7 @@ Each file adds its family to the one table.
 
 from fx2onnx.passes.expansions import (  # noqa: F401
     elementwise,
+    empty,
     exactness,
     float_functions,
     fourier,

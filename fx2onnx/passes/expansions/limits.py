@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import inputs_of, outputs_of
 from fx2onnx.core.onnx_graph import attribute
+from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.expansions.table import limit
 from fx2onnx.passes.rewriter.matching import first_input, integers, is_used, operand, produced_by, result_of
 from fx2onnx.passes.simplify.control_flow import FIRST_CARRY_IN, FIRST_CARRY_OUT
@@ -45,6 +46,12 @@ limit("Loop", feature="stacking_until_a_condition", when=_stacks_until_a_conditi
 limit("Loop", feature="index_without_a_count", when=_counts_without_a_count)
 limit("Reshape", "Unsqueeze", feature="more_than_8_axes", when=lambda node: result_of(node).rank > 8)
 limit("TopK", feature="3840_or_more", when=lambda node: max(integers(operand(node, 1)) or [0]) >= 3840)
+limit(
+    "Conv",
+    "ConvTranspose",
+    feature="weights_of_varying_size",
+    when=lambda node: not is_static(*inputs_of(node)[1].dims),
+)
 limit("DequantizeLinear", feature="int4", when=lambda node: first_input(node).dtype.bitwidth == 4)
 limit("DequantizeLinear", feature="one_scale", when=_has_one_scale_for_bytes)
 

@@ -11,13 +11,14 @@ from fx2onnx.builder.sizes import UnknownSize
 from fx2onnx.core.onnx_graph import nodes_of
 from fx2onnx.passes.rewriter.driver import Rule, emitting_before, replace_node
 from fx2onnx.passes.rewriter.matching import is_rewritable, is_used
+from fx2onnx.targets.target import EVERY_OPERATOR
 
 
 @dataclass(frozen=True)
 class Expansion:
     """Something that an opset or a target may lack, and the rule that does without it."""
 
-    op_type: str
+    op_type: str  # or `EVERY_OPERATOR`
     feature: str  # empty for the operator as a whole
     since: int  # the first opset that has it
     is_used_by: Callable[[ir.Node], object]
@@ -82,9 +83,10 @@ def unsupported_nodes(g: Builder, with_workarounds: bool = True) -> Iterator[tup
     waiting = nodes_of(g.model.graph)[::-1] if needed else []
     while waiting:
         node = waiting.pop()
-        if node.op_type not in needed or node.domain or not is_live(node):
+        candidates = [*needed.get(EVERY_OPERATOR, ()), *needed.get(node.op_type, ())]
+        if not candidates or node.domain or not is_live(node):
             continue
-        if found := next((e for e in needed[node.op_type] if e.is_used_by(node)), None):
+        if found := next((e for e in candidates if e.is_used_by(node)), None):
             yield node, found
             if node.graph is None:
                 waiting += reversed(g.emitted)

@@ -1,10 +1,10 @@
-"""Workarounds for a runtime that mishandles empty ranges, loops and constants, or a partial index."""
+"""Workarounds for a runtime that mishandles empty ranges, loops and constants, a partial index or memory."""
 
 import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, outputs_of
-from fx2onnx.core.onnx_graph import attribute
-from fx2onnx.core.symbolic import certainly
+from fx2onnx.core.onnx_graph import attribute, nodes_inside
+from fx2onnx.core.symbolic import certainly, is_static
 from fx2onnx.passes.expansions.table import works_around
 from fx2onnx.passes.rewriter.driver import emit_like
 from fx2onnx.passes.rewriter.matching import first_input
@@ -56,6 +56,19 @@ def count_iterations(g: Builder, node: ir.Node) -> list[Value]:
             results[index] = g.Slice(rows, [0], [done], [0], outputs=rows.typed)
             rows.retype(Type(rows.dtype, (g.new_size(), *rows.dims[1:])))
     return results
+
+
+def _has_varying_results(node: ir.Node) -> bool:
+    return not all(x.typed.container or is_static(*x.dims) for x in outputs_of(node))
+
+
+@works_around("If", feature="varying_results", when=_has_varying_results)
+def copy_the_results(g: Builder, node: ir.Node) -> list[Value]:
+    """Expands each result to its own shape. OpenVINO allocates nothing further until it has run that."""
+    results = emit_like(g, node, first_input(node), outputs=[value.typed for value in outputs_of(node)])
+    g.emitted += nodes_inside(node)
+    node.attributes.clear()
+    return [x if is_static(*x.dims) else g.Expand(x, g.Shape(x), outputs=x.typed) for x in results]
 
 
 def _shorter_axes(node: ir.Node) -> list[int]:
