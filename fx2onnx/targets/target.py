@@ -11,7 +11,13 @@ from fx2onnx.targets.quantized_forms import QuantizedForms
 OPSETS = range(11, 24)
 EVERY_OPERATOR = "*"
 ON_EMPTY_TENSORS = frozenset(
-    ("*.empty_result", *(f"{op}.empty_input" for op in ("Pad", "ReduceProd", "ReduceSum")))
+    (
+        "*.empty_result",
+        *(
+            f"{op}.empty_input"
+            for op in ("Pad", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum")
+        ),
+    )
 )
 _INDICES = frozenset((DType.INT32, DType.INT64))
 

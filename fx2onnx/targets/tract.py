@@ -24,7 +24,9 @@ _OPERATORS = """
 """
 
 _UNSUPPORTED = (
+    *(f"{name}.varying_channels" for name in ("AveragePool", "DepthToSpace", "MaxPool")),
     "BatchNormalization.computed_parameters",
+    *("Conv.weights_of_varying_size", "ConvTranspose.weights_of_varying_size"),
     "Celu",  # it leaves out the factor alpha
     "DFT.positive_axis",  # its inference takes any for 1
     "Div.whole_quotients",  # it multiplies by the reciprocal, so 41 / 41 is below 1
@@ -32,12 +34,14 @@ _UNSUPPORTED = (
     "GridSample.cubic_border",  # it clamps the point, and not each neighbour
     "MaxPool.indices",  # only at static sizes
     "If.several",  # it gives them all one name, which must be unique in a graph
+    "LogSoftmax",  # it takes the logarithm of a probability, which underflows
     "LSTM.lengths",
     "GRU.lengths",
     "RNN.lengths",
     "RNN.relu",  # it computes tanh
     "Loop.without_a_count",  # the others become a Scan
     "Mul.integer_square",
+    "ReduceLogSumExp",  # it overflows
     "Resize.dynamic",  # to sizes that vary, other than by whole factors
     "Softplus",  # it overflows above 88
 )

@@ -50,9 +50,28 @@ def functions(x):
     return F.softplus(x * 200), F.celu(x, 2.0), (x * 0 + 41).div(41).floor(), torch.fft.rfft(x, 8).abs()
 
 
+def far_apart(x):
+    return (x * 500).log_softmax(3), x.transpose(1, 2)[:, :, :0].mean(2), x[:, :0].sin()
+
+
+def varying_channels(x):
+    rows = x.transpose(1, 2)
+    return F.avg_pool2d(rows, 2), F.max_pool2d(rows, 2), F.pixel_shuffle(rows.repeat(1, 4, 1, 1), 2)
+
+
 CASES = pytest.mark.parametrize(
     "forward",
-    [strided, padded_to_a_multiple, sliced, selected, branches, recurrence, functions],
+    [
+        strided,
+        padded_to_a_multiple,
+        sliced,
+        selected,
+        branches,
+        recurrence,
+        functions,
+        far_apart,
+        varying_channels,
+    ],
     ids=lambda forward: forward.__name__,
 )
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from fx2onnx.builder import Builder, Type, Value, inputs_of
 from fx2onnx.core.onnx_graph import attribute
 from fx2onnx.passes.expansions.table import expands
-from fx2onnx.passes.rewriter.matching import first_input
+from fx2onnx.passes.rewriter.matching import first_input, result_of
 
 _SELU = {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805}
 
@@ -89,6 +89,15 @@ def subtract_log_sum(g: Builder, node: ir.Node) -> Value:
     reduced = Type(x.dtype, (*x.dims[:axis], 1, *x.dims[axis + 1 :]))
     shifted = x - g.ReduceMax(x, [axis], outputs=reduced)
     return shifted - g.Log(g.ReduceSum(g.Exp(shifted), [axis], outputs=reduced))
+
+
+@expands("ReduceLogSumExp")
+def sum_shifted_exponentials(g: Builder, node: ir.Node) -> Value:
+    """Subtracts the maximum first, unless that is infinite."""
+    x, *axes = inputs_of(node)
+    largest = g.ReduceMax(x, *axes, keepdims=1)
+    shift = g.Where(g.IsInf(largest), 0, largest)
+    return g.reshape(g.Log(g.ReduceSum(g.Exp(x - shift), *axes, keepdims=1)) + shift, result_of(node).dims)
 
 
 @expands("Det", since=11)

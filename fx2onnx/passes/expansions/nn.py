@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, outputs_of
 from fx2onnx.core.onnx_graph import attribute
+from fx2onnx.core.symbolic import is_static
 from fx2onnx.passes.expansions.table import expands
 from fx2onnx.passes.rewriter.driver import emit_like
 from fx2onnx.passes.rewriter.matching import first_input, operand, result_of
@@ -47,6 +48,31 @@ def pool_as_image(g: Builder, node: ir.Node) -> Value:
     if pads := attribute(node, "pads"):
         changes["pads"] = [0, pads[0], 0, pads[1]]
     return g.squeeze(emit_like(g, node, x, outputs=Type(x.dtype, (batch, channels, 1, length)), **changes), 2)
+
+
+def _has_varying_channels(node: ir.Node) -> bool:
+    return not is_static(first_input(node).dims[1])
+
+
+@expands("AveragePool", "MaxPool", feature="varying_channels", when=_has_varying_channels)
+def pool_channels_as_a_batch(g: Builder, node: ir.Node) -> Value | None:
+    """Pools each channel as an image of its own."""
+    if len(node.outputs) > 1:
+        return None
+    x, (batch, channels, *area) = first_input(node), result_of(node).dims
+    images = g.reshape(x, [batch * channels, 1, *x.dims[2:]])
+    pooled = emit_like(g, node, images, outputs=Type(x.dtype, (batch * channels, 1, *area)))
+    return g.reshape(pooled, result_of(node).dims)
+
+
+@expands("DepthToSpace", feature="varying_channels", when=_has_varying_channels)
+def shuffle_by_transposing(g: Builder, node: ir.Node) -> Value | None:
+    """Splits the channels into blocks, and moves those behind the rows and the columns."""
+    x, side = first_input(node), attribute(node, "blocksize")
+    if attribute(node, "mode") != "CRD":
+        return None
+    blocks = g.reshape(x, [*result_of(node).dims[:2], side, side, *x.dims[2:]])
+    return g.reshape(g.Transpose(blocks, perm=[0, 1, 4, 2, 5, 3]), result_of(node).dims)
 
 
 def _has_computed_parameters(node: ir.Node) -> bool:
