@@ -94,6 +94,7 @@ def _for_the_task(stock: PreTrainedConfig, task: str) -> dict[str, Any]:
     wanted = {"pad_token_id": 0, "decoder_start_token_id": 1, "vocab_size": VOCABULARY}
     wanted |= dict.fromkeys(("image_token_id", "image_token_index"), VOCABULARY // 2)
     settings: dict[str, Any] = {key: value for key, value in wanted.items() if own.get(key, value) is None}
+    settings["architectures"] = CENSUS_TASKS[task].class_names(stock)[:1]  # an auto class may have several
     if task == "text-generation" and "is_decoder" in own:
         settings["is_decoder"] = True
     return settings

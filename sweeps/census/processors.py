@@ -66,6 +66,10 @@ def image_processors_for(config: PreTrainedConfig) -> Iterator[Any]:
 def feature_extractors_for(config: PreTrainedConfig) -> Iterator[Any]:
     """The type's feature extractor, fitted to the configuration and then as it comes. None if it has none."""
     audio = _part(config, "audio_config", "encoder_config", "encoder")
+    if hasattr(
+        config, "feature_projection_input_dim"
+    ):  # transformers lists one of raw sound for Wav2Vec2-BERT
+        yield transformers.SeamlessM4TFeatureExtractor()
     names = (_listed(FEATURE_EXTRACTOR_MAPPING_NAMES, part.model_type) for part in (config, audio))
     if not (name := next(filter(None, names), None)):
         yield None

@@ -27,7 +27,8 @@ def example_for(
     """What the tokenizer or processor would give, as far as `forward` takes it."""
     # A model that is put together from any encoder and decoder leaves the name to its encoder.
     names = (getattr(part, "main_input_name", "") for part in (pretrained.model, forward.__self__))  # type: ignore[attr-defined]
-    main = next((name for name in names if name in _BY_MAIN_INPUT), pretrained.model.main_input_name)
+    aliases = (name for name in _BY_MAIN_INPUT if takes(forward, name))  # of Perceiver's `inputs`
+    main = next((n for n in (*names, *aliases) if n in _BY_MAIN_INPUT), pretrained.model.main_input_name)
     make = make or (images_with_text if takes(forward, "bbox") else _BY_MAIN_INPUT.get(main))
     if make is None:
         what = f"No example can be made for {main}, the input of {type(pretrained.model).__name__}"

@@ -66,21 +66,30 @@ def verify_encoder_decoder(pretrained: Pretrained, encoder: Program, decoder: Pr
     with closing(deployed_session(encoder.model)) as session:
         names = (str(value.name) for value in encoder.model.graph.outputs)
         encoded = attended(example.arguments, dict(zip(names, session.run(example.arguments))))
-    states, mask = encoded["encoder_hidden_states"], encoded.get("encoder_attention_mask")
-    starts = (
-        getattr(source, "decoder_start_token_id", None) for source in (model.generation_config, model.config)
-    )
-    ids = torch.full((len(states), 1), next((token for token in starts if isinstance(token, int)), 0))
     with closing(deployed_session(decoder.model)) as session:
-        made = generate(
-            decoder.model, session.run, {"input_ids": ids, **encoded, **empty_past(decoder, len(ids))}
+        return verify_attending(
+            model, decoder, session.run, encoded, lambda: encode(**example.arguments)["last_hidden_state"]
         )
-    whole = torch.cat([ids, made.tokens[:, :-1]], 1)
+
+
+def verify_attending(
+    model: PreTrainedModel,
+    decoder: Program,
+    run: Callable[[Any], Any],
+    encoded: Mapping[str, Tensor],
+    encode: Callable[[], Tensor],
+) -> TokenAgreement:
+    """Checks a decoder that attends to `encoded`, against PyTorch's decoder on the states of `encode`."""
+    sources = (model.generation_config, model.config, model.config.get_text_config(decoder=True))
+    starts = (getattr(source, "decoder_start_token_id", None) for source in sources)
+    batch, mask = len(encoded["encoder_hidden_states"]), encoded.get("encoder_attention_mask")
+    ids = torch.full((batch, 1), next((token for token in starts if isinstance(token, int)), 0))
+    made = generate(decoder.model, run, {"input_ids": ids, **encoded, **empty_past(decoder, batch)})
 
     def score() -> list[Tensor]:
         # Token by token, as `generate` does. Given them at once, FSMT has no causal mask.
-        states, cache, logits = encode(**example.arguments)["last_hidden_state"], None, []
-        for token in whole.split(1, dim=1):
+        states, cache, logits = encode(), None, []
+        for token in [ids, *made.tokens[:, :-1].split(1, dim=1)]:
             cache = cache_in(result := run_decoder(model, token, states, mask, cache))
             logits.append(result[0])
         return [torch.cat(logits, 1)]

@@ -14,11 +14,13 @@ from fx2onnx.integrations.transformers.decoders import cached_decoder
 from fx2onnx.integrations.transformers.encoder_decoders import cross_attending_decoder, encoder_of
 from fx2onnx.integrations.transformers.examples import MakeExample, example_for
 from fx2onnx.integrations.transformers.image_inputs import texts_and_images
-from fx2onnx.integrations.transformers.inputs import BATCH, noise
+from fx2onnx.integrations.transformers.inputs import BATCH, noise, takes
 from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
-VISION_ENCODER = "vision_encoder.onnx"
+VISION_ENCODER, EMBEDDER = "vision_encoder.onnx", "embed_tokens.onnx"
+
+_INTERMEDIATE = "intermediate_embeddings"
 
 
 def decoder(pretrained: Pretrained) -> list[Component]:
@@ -50,13 +52,16 @@ def image_encoder_and_mask_decoder(pretrained: Pretrained) -> list[Component]:
         embeddings = model.get_image_embeddings(pixel_values)
         if isinstance(embeddings, Tensor):
             return {"image_embeddings": embeddings}
+        if takes(model.forward, _INTERMEDIATE):  # SAM-HQ reads the first of these too
+            return {"image_embeddings": embeddings[0], _INTERMEDIATE: embeddings[1][0]}
         return {f"image_embeddings.{level}": tensor for level, tensor in enumerate(embeddings)}
 
     def decode(
         model: Any, /, input_points: Tensor, input_labels: Tensor, **levels: Tensor
     ) -> dict[str, Tensor]:
         embeddings = levels.get("image_embeddings", [*levels.values()])
-        result = model(input_points=input_points, input_labels=input_labels, image_embeddings=embeddings)
+        given = {"image_embeddings": embeddings} | {n: [x] for n, x in levels.items() if n == _INTERMEDIATE}
+        result = model(input_points=input_points, input_labels=input_labels, **given)
         return {
             name: result[name]
             for name in ("iou_scores", "pred_masks", "object_score_logits")

@@ -17,9 +17,6 @@ from fx2onnx.integrations.transformers.inputs import choices, takes
 from fx2onnx.integrations.transformers.loading import Pretrained
 from fx2onnx.integrations.transformers.vision_language import (
     in_parts,
-    verify_vision_language,
-    vision_language,
-    vision_language_calls,
     with_encoder_and_decoder,
 )
 
@@ -91,10 +88,10 @@ SENTENCES = Task(
 VISION_LANGUAGE = Task(
     "image-text-to-text",
     "AutoModelForImageTextToText",
-    vision_language,
-    verify_vision_language,
+    lambda parts: parts.components(),
+    lambda parts, *programs: parts.verify(*programs),
     fits=lambda model_class: not _starts_from_an_image(model_class),
-    calibration_calls=vision_language_calls,
+    calibration_calls=lambda parts, *given: parts.calibration_calls(*given),
     can_stream=False,
     prepare=in_parts,
 )

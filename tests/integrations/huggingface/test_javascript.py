@@ -92,3 +92,14 @@ def test_features_for_deeper_layers_reach_the_decoder(in_javascript):
     settings = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
     expected = model.generate(**call, mm_token_type_ids=(ids == 48).long(), **settings)
     assert in_javascript(model, "AutoModelForImageTextToText", call).tolist() == expected.tolist()
+
+
+def test_an_encoder_of_image_and_prompt(in_javascript):
+    transformers.CLIPImageProcessor(size=16, crop_size=16).save_pretrained("source")
+    model, words = tiny("florence2", "ImageTextToText"), torch.tensor([[5, 9, 7]])
+    model.generation_config.decoder_start_token_id = 1
+    ids = torch.cat([torch.full((1, 5), 48), words], 1)  # transformers.js puts the image first by itself
+    settings = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
+    expected = model.generate(input_ids=ids, pixel_values=PIXELS, **settings)
+    call = {"input_ids": words, "attention_mask": torch.ones_like(words), "pixel_values": PIXELS}
+    assert in_javascript(model, "Florence2ForConditionalGeneration", call).tolist() == expected.tolist()

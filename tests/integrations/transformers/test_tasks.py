@@ -213,3 +213,16 @@ def test_an_encoder_that_shortens_its_mask_hands_it_to_the_decoder():
     call = {"input_ids": ids, "encoder_hidden_states": states, "encoder_attention_mask": short}
     logits = run_file("out/decoder_model_merged.onnx", **call, **empty)["logits"]
     torch.testing.assert_close(logits, model(**sounds, decoder_input_ids=ids).logits, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.exhaustive
+@torch.no_grad()
+def test_a_mask_decoder_gets_the_intermediate_embeddings_that_it_reads():
+    (model := tiny("sam_hq", "MaskGeneration")).save_pretrained("source")
+    fx2onnx.export_pretrained("source", "out", verify=False)
+    image = {"pixel_values": pixels(1, 3, 16, 16)}
+    points = {"input_points": torch.tensor([[[[3.0, 9]]]]), "input_labels": torch.tensor([[[1]]])}
+    embeddings = run_file("out/vision_encoder.onnx", **image)
+    assert list(embeddings) == ["image_embeddings", "intermediate_embeddings"]
+    masks = run_file("out/prompt_encoder_mask_decoder.onnx", **embeddings, **points)["pred_masks"]
+    torch.testing.assert_close(masks, model(**image, **points).pred_masks, atol=1e-6, rtol=1e-3)

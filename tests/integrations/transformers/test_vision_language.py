@@ -1,5 +1,6 @@
 """Vision-language models whose images vary in size, or reach the decoder in more ways than one."""
 
+import copy
 import itertools
 from functools import partial
 
@@ -10,6 +11,7 @@ from transformers.image_processing_utils import select_best_resolution
 
 import fx2onnx
 from fx2onnx.integrations.pretrained import plan_folder
+from fx2onnx.integrations.transformers.generation import empty_past
 from fx2onnx.integrations.transformers.image_inputs import picture
 from fx2onnx.integrations.transformers.inputs import noise, takes
 from fx2onnx.integrations.transformers.request import PretrainedRequest
@@ -113,3 +115,41 @@ def test_a_prompt_is_told_from_later_tokens_by_its_empty_cache():
     embeddings = run_file("out/embed_tokens.onnx", input_ids=ids)
     logits = run_file("out/decoder_model_merged.onnx", **embeddings, **call, **empty)["logits"]
     close(logits, model(input_ids=ids, **call).logits)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("florence2", {}),
+        ("blip-2", {}),
+        ("blip-2", {"text_config": {"model_type": "t5", "vocab_size": 50, "d_model": 16, "num_layers": 1}}),
+    ],
+)
+@torch.no_grad()
+def test_models_that_encode_the_prompt_or_insist_on_an_image(kind, settings):
+    (model := tiny(kind, "ImageTextToText", **copy.deepcopy(settings))).save_pretrained("source")
+    transformers.CLIPImageProcessor(size=16, crop_size=16).save_pretrained("source")
+    programs = fx2onnx.export_pretrained("source", "out")
+    image, ids = noise(1, 3, 16, 16), torch.tensor([[48] * 5 + [5, 9]])
+    call = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(7)[None]}
+    call |= run_file("out/embed_tokens.onnx", input_ids=ids)
+    call["inputs_embeds"][:, :5] = run_file("out/vision_encoder.onnx", pixel_values=image)["image_features"]
+    whole = {"pixel_values": image, "input_ids": ids}
+    if "encoder_model.onnx" in programs:
+        states = run_file("out/encoder_model.onnx", **call)["last_hidden_state"]
+        call = {"encoder_hidden_states": states, "encoder_attention_mask": call["attention_mask"]}
+        whole["decoder_input_ids"] = torch.tensor([[2, 7, 4]])
+        call |= run_file("out/embed_tokens.onnx", input_ids=whole["decoder_input_ids"])
+    call |= empty_past(programs["decoder_model_merged.onnx"], 1)
+    close(run_file("out/decoder_model_merged.onnx", **call)["logits"], model(**whole).logits)
+
+
+@pytest.mark.exhaustive
+def test_each_of_four_graphs_is_quantized():
+    tiny("florence2", "ImageTextToText").save_pretrained("source")
+    transformers.CLIPImageProcessor(size=16, crop_size=16).save_pretrained("source")
+    samples = [picture((20, 30)), picture((40, 18)), {"input_ids": torch.tensor([[5, 9, 7]])}]
+    programs = fx2onnx.export_pretrained("source", "out", quantize="int8", calibration=samples, verify=False)
+    assert "held-out" in str(programs["encoder_model.onnx"].quantization)
+    assert programs["decoder_model_merged.onnx"].quantization.error < 0.1

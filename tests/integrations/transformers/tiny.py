@@ -120,6 +120,25 @@ _SETTINGS |= {
         "projection_dim": 16,
     }
     | {"vision_config": _VISION | {"model_type": "siglip_vision_model"}, "hidden_size": 16},
+    "florence2": {"text_config": _SEQ2SEQ | {"model_type": "bart"}, "image_token_id": 48}
+    | {
+        "vision_config": {
+            "embed_dim": [8],
+            "num_heads": [2],
+            "num_groups": [2],
+            "depths": [1],
+            "window_size": 2,
+        }
+        | {"patch_size": [7], "patch_stride": [8], "patch_padding": [3], "patch_prenorm": [False]}
+        | {"projection_dim": 16, "initializer_range": 0.3}
+    },
+    "blip-2": {"vision_config": _VISION, "qformer_config": _TEXT, "text_config": _LANGUAGE}
+    | {"num_query_tokens": 5, "image_token_index": 48, "initializer_range": 0.3},
+    "sam_hq": {
+        "vision_config": _VISION | {"output_channels": 16, "num_pos_feats": 8, "global_attn_indexes": [0]},
+        "prompt_encoder_config": {"hidden_size": 16, "image_size": 16, "patch_size": 4},
+        "mask_decoder_config": {"hidden_size": 16, "num_attention_heads": 2, "mlp_dim": 16, "vit_dim": 16},
+    },
     "moonshine": {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 32}
     | {
         f"{part}_num_{what}": 2

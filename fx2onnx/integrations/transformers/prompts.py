@@ -1,0 +1,68 @@
+"""Calls of a whole vision-language model, which its parts are held to."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fx2onnx.integrations.transformers.inputs import processed, takes, token_ids
+from fx2onnx.integrations.transformers.loading import Pretrained
+
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # these mark the tokens of images
+
+_WORDS = 4  # on each side of the image
+_MOST_TOKENS = 512  # of a text to calibrate on
+
+
+class Prompt:
+    """A call of the whole model, with the places and positions of its tokens."""
+
+    def __init__(self, pretrained: Pretrained, call: Mapping[str, Tensor]) -> None:
+        model, ids = pretrained.model, call["input_ids"]
+        self.is_image = ids == model.config.image_token_id
+        self.text_ids = ids.masked_fill(self.is_image, 0)  # the image token may have no embedding
+        types = [name for name in TOKEN_TYPES if takes(model.forward, name)]
+        self.call = {
+            "attention_mask": torch.ones_like(ids),
+            **dict.fromkeys(types, self.is_image.long()),
+            **call,
+        }
+        self.positions = (self.call["attention_mask"].cumsum(1) - 1).clamp(min=0)
+        # Such a model gives a token a position in time, height and width.
+        self.has_grid_positions = hasattr(model.base_model, "get_rope_index")
+        if self.has_grid_positions:
+            index: Any = model.base_model.get_rope_index
+            with pretrained.repository.loading("the positions of an example"):
+                self.positions = index(**{name: t for name, t in self.call.items() if takes(index, name)})[0]
+
+    @classmethod
+    def around(cls, pretrained: Pretrained, images: Mapping[str, Tensor], image_tokens: int) -> Self:
+        """A few words on each side of the images' tokens."""
+        image_token, words = pretrained.model.config.image_token_id, token_ids(pretrained, 1, 2 * _WORDS)
+        before, after = words.masked_fill(words == image_token, 0).chunk(2, 1)
+        ids = torch.cat([before, torch.full((1, image_tokens), image_token), after], 1)
+        return cls(pretrained, {"input_ids": ids, **images})
+
+
+def as_call(pretrained: Pretrained, sample: Any) -> Mapping[str, Tensor]:
+    """A calibration sample as tensors. It is a text, an image, or what the processor makes of both."""
+    with pretrained.repository.loading(f"a {type(sample).__name__} as a calibration sample"):
+        if isinstance(sample, Mapping):
+            return {name: torch.as_tensor(value) for name, value in sample.items()}
+        if isinstance(sample, str):
+            return pretrained.tokenizer(sample, return_tensors="pt", truncation=True, max_length=_MOST_TOKENS)
+        return processed(pretrained, images=[[sample]])
+
+
+def are_alike(in_parts: Tensor, whole: Tensor) -> bool:
+    """Whether logits agree. Both ran the same kernels, so little but where positions start may differ."""
+    tolerance = max(1e-4, 4 * torch.finfo(whole.dtype).eps) * float(whole[whole.isfinite()].abs().max())
+    return whole.shape == in_parts.shape and torch.allclose(in_parts, whole, 0, tolerance)
+
+
+def language_model_of(model: Any) -> Any:
+    """What runs on embeddings alone: the model, unless it insists on an image, as BLIP-2 does."""
+    pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+    return getattr(model, "language_model", model) if pixels and pixels.default is pixels.empty else model
