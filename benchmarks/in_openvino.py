@@ -38,7 +38,9 @@ def _llama() -> torch.nn.Module:
         "num_attention_heads": 9,
         "num_key_value_heads": 3,
     }
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(4096, num_hidden_layers=6, **sizes))
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=4096, num_hidden_layers=6, **sizes)
+    )
 
 
 def _llama_step() -> Workload:

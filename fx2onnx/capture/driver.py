@@ -217,6 +217,15 @@ class _Trace:
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         """Runs the model from its first state. It runs several times where it has paths of its own."""
+        self._require_first_buffers()
+        self._state.start_call()
+        self.tracer.stored_gradients.start_call(len(self.tracer.scopes))
+        result = self._source.run_traced(arguments)
+        if len(self.tracer.scopes) > 1:  # the last of the paths has no next one to notice
+            self._require_first_buffers()
+        return result
+
+    def _require_first_buffers(self) -> None:
         module_state, present = self._module_state, dict(self._module_state.present_tensors())
         assigned = (
             name for name, first in module_state.tensors.items() if present.get(name, first) is not first
@@ -229,9 +238,6 @@ class _Trace:
                 "The model assigns to its buffers, and is traced once for each side of a condition.",
                 "Update the buffers in place, with `copy_`, or export one graph for each case.",
             )
-        self._state.start_call()
-        self.tracer.stored_gradients.start_call(len(self.tracer.scopes))
-        return self._source.run_traced(arguments)
 
     def _dispatch(self, tracer: Tracer, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._is_in_an_operator:

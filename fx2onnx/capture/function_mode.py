@@ -216,6 +216,8 @@ def _contiguous(
 
 @overrides(Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(tracer: Tracer, x: Tensor, data: Tensor) -> None:
+    if x is data:  # as in `module.to(dtype)`, for the dtype that it has
+        return
     old, new = (tracer.traced(tensor).storage_view.type for tensor in (x, data))
     if type(x) is not type(data) and (old.dtype, old.shape) == (new.dtype, new.shape):
         functionalize.write(tracer, x, data)

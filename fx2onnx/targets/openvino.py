@@ -31,6 +31,7 @@ _UNSUPPORTED = (
     "DFT",  # it ignores the axis from opset 20, and a one-sided result has an axis too many
     "STFT",  # which it converts to such transforms
     "GatherElements.partial",  # an index that is smaller on another axis gives an empty result
+    "GatherND.varying_index",  # it may lose the last size of the index, and with it the rank of the result
     "GridSample.volumes",
     *("GRU.lengths", "LSTM.lengths", "RNN.lengths"),  # they are ignored if the sizes are dynamic
     "If.varying_results",  # a later tensor that needs more room may take their memory before they are read

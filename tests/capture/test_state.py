@@ -124,3 +124,19 @@ def test_a_table_that_makes_its_items_on_each_read_is_left_alone():
     table = Factories(relu=nn.ReLU)
     check(net(lambda self, x: self.table["relu"](x), table=table), torch.randn(3))
     assert dict.get(table, "relu") is nn.ReLU
+
+
+def test_a_table_that_grows_only_when_it_is_short_has_no_limit():
+    def forward(self, x):
+        if x.shape[0] > len(self.table):
+            self.table = nn.Buffer(torch.arange(x.shape[0]).float(), persistent=False)
+        return x * self.table[: x.shape[0], None]
+
+    model = net(forward, table=nn.Buffer(torch.arange(4.0), persistent=False))
+    program = fx2onnx.export(model, (torch.ones(3, 1),), dynamic_shapes=(ROWS,))
+    assert program(torch.ones(6, 1))[0].flatten().tolist() == [*range(6)]
+
+
+def test_a_module_may_be_cast_to_its_own_dtype():
+    model = net(lambda self, x: self.layer.to(torch.float32)(x), layer=nn.Linear(3, 2))
+    assert operators(check(model, torch.randn(2, 3))) == ["Gemm"]

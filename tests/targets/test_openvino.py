@@ -112,6 +112,11 @@ def always_empty(x):
     return none.unsqueeze(1).sin(), none.prod(1), none.long().sum(1), x.repeat(2, 0), x.exp()
 
 
+def gathered_at_a_chosen_size(x):
+    columns = torch.arange(x.shape[0] + (1 if x.shape[0] > 4 else 2)) % 3
+    return x[torch.arange(x.shape[0])[:, None], columns].softmax(1)
+
+
 def partial_index(x):
     return x.gather(1, (x[1:] > 0).long())
 
@@ -155,6 +160,7 @@ CLOSE = {
             no_iterations,
             branches_that_grow,
             always_empty,
+            gathered_at_a_chosen_size,
             lists.ragged,
             lists.edited,
             lists.of_many_shapes,

@@ -17,6 +17,7 @@ from fx2onnx.core.errors import ExportError, InputError, Problem, WarningKind, b
 from fx2onnx.core.pytree import leaves, map_leaves
 from fx2onnx.core.warning import warn
 from fx2onnx.integrations.huggingface.components import Component, Example
+from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
 from fx2onnx.integrations.huggingface.streaming import on_meta_device
 from fx2onnx.integrations.transformers.caches import holds_only_keys_and_values, without_sliding_windows
 from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, takes, token_ids
@@ -96,7 +97,11 @@ class _Decoder:
 
     def without_cache(self, reason: str) -> Component:
         """A graph of the whole text. `reason` completes a sentence about the model."""
-        what = f"{type(self.pretrained.model).__name__} {reason}, so its graph has no cache"
+        model, ids = self.pretrained.model, token_ids(self.pretrained, 1, TOKENS_SEEN)
+        if model.prepare_inputs_for_generation(ids)["input_ids"].shape != ids.shape:
+            what = f"{type(model).__name__} generates by filling in a token that it appends to the text"
+            raise bad_model(what, OWN_EXAMPLE)
+        what = f"{type(model).__name__} {reason}, so its graph has no cache"
         warn(Problem(what, None, "Pass all tokens at every step.", WarningKind.OMITTED))
         return self._component(_step_without_cache, self.inputs(0))
 

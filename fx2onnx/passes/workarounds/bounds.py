@@ -86,6 +86,18 @@ def cut_to_the_index(g: Builder, node: ir.Node) -> Value:
     return emit_like(g, node, x, index)
 
 
+def _has_varying_index(node: ir.Node) -> bool:
+    return not is_static(*inputs_of(node)[1].dims)
+
+
+@works_around("GatherND", feature="varying_index", when=_has_varying_index)
+def restate_index_depth(g: Builder, node: ir.Node) -> Value:
+    """Reshapes the index to its own sizes, since the result has no rank unless the last is plain to see."""
+    x, index = inputs_of(node)
+    same = g.Reshape(index, [*[0] * (index.rank - 1), index.dims[-1]], outputs=index.typed)
+    return emit_like(g, node, x, same)
+
+
 def _is_empty_constant(x: Value | None) -> bool:
     return x is not None and x.const_value is not None and 0 in x.dims
 

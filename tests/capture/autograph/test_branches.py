@@ -410,3 +410,14 @@ def test_transformer_decoder_detects_a_causal_mask_at_run_time():
         for n, mask in ((4, causal(4)), (5, torch.randn(5, 5)))
     ]
     check(model, *calls, dynamic_shapes=({1: "n"}, None, {0: "n", 1: "n"}))
+
+
+def test_a_key_that_is_made_from_data_is_refused_and_not_taken_for_missing():
+    def forward(self, x):
+        for (index,) in (x.sum(0) > 0).nonzero():
+            x = self.experts[f"expert_{index}"](x)
+        return x
+
+    model = net(forward, experts=nn.ModuleDict({f"expert_{n}": nn.Tanh() for n in range(3)}))
+    with pytest.raises(fx2onnx.ExportError, match="look-up by text"):
+        fx2onnx.export(model, (torch.ones(2, 3),), verify=False)

@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import transformers
 from transformers.cache_utils import LinearAttentionLayer
 from transformers.models.lfm2 import modeling_lfm2
 
@@ -143,3 +144,10 @@ def test_weights_that_are_chunks_of_one_tensor_are_no_outputs():
     model[0].weight, model[1].weight = torch.nn.Parameter(first), torch.nn.Parameter(second)
     program = fx2onnx.export(model.eval(), (torch.ones(1, 2),), verify=True)
     assert len(program.model.graph.outputs) == 1
+
+
+def test_a_model_that_generates_by_filling_in_a_token_is_refused():
+    config = transformers.XLNetConfig(vocab_size=50, d_model=8, n_layer=1, n_head=2, d_inner=8)
+    transformers.XLNetLMHeadModel(config).save_pretrained("source")
+    with pytest.raises(fx2onnx.InputError, match="filling in a token"):
+        fx2onnx.export_pretrained("source", "out", verify=False)

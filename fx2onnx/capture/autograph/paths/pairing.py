@@ -318,4 +318,5 @@ def _factory(table: Any) -> Any:
 
 
 def _is_internal(attribute: str) -> bool:
-    return attribute in Traced.__annotations__ or attribute.startswith(("_is_param", "_is_buffer", "_is_hf"))
+    marks = ("_is_param", "_is_buffer", "_is_hf")
+    return attribute in (*Traced.__annotations__, "persistent") or attribute.startswith(marks)  # nn.Buffer's

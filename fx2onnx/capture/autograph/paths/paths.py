@@ -134,6 +134,7 @@ class Paths(Monitor):
     cleanup: ExitStack = field(default_factory=ExitStack)
     symbolic_dicts: dict[int, Any] = field(default_factory=dict)  # the dicts that were given a symbolic key
     has_forked: bool = False
+    made_text: Location | None = None  # where a proxy was last made into text that is kept
     rolls_up_recurrences: bool = False  # see `rolling_up_recurrences`
     replaced_lists: list[tuple[list[Any], Location]] = field(default_factory=list)  # by a DynamicList
 

@@ -122,7 +122,8 @@ class UnguardedUses(Monitor):
             what = "A tensor" if is_tensor else "A number that varies"
             what += " is made into text, which holds a symbol's name and not its digits."
             remedy = "That does no harm in a message or a cache's key. Otherwise use the number itself."
-            self._paths.guards.warnings.append(Problem(what, tracer.locator.here(), remedy, WarningKind.TEXT))
+            here = self._paths.made_text = tracer.locator.here()
+            self._paths.guards.warnings.append(Problem(what, here, remedy, WarningKind.TEXT))
 
 
 def _any_format(proxy: Any, specification: str) -> str:
