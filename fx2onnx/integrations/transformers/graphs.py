@@ -126,8 +126,14 @@ def _one_call(
 
 
 def _encoder(pretrained: Pretrained) -> nn.Module:
+    """The encoder of an encoder-decoder model, unless it takes a backbone's features, as DETR's does."""
     model = pretrained.model
-    return model.get_encoder() if model.config.is_encoder_decoder else model
+    encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+    return (
+        model
+        if model.main_input_name == "pixel_values" and not takes(encoder.forward, "pixel_values")
+        else encoder
+    )
 
 
 def _without_cache(pretrained: Pretrained, body: nn.Module) -> dict[str, bool]:

@@ -29,7 +29,7 @@ def scan_over_positions(g: Builder, node: ir.Node) -> list[Value] | None:
     types = [value.typed for value in inputs_of(body)[FIRST_CARRY_IN:]]
     items = [value.typed for value in outputs_of(body)[1 + len(starts) :]]
     stops_early = trips is None or not _runs_to_the_end(node)
-    is_guarded = stops_early or may_be_zero(g, trips) or _keeps_state(g, node)
+    is_guarded = trips is None or stops_early or may_be_zero(g, trips) or _keeps_state(g, node)
 
     def iterate(index: Value, carried: Sequence[Value]) -> list[Value]:
         running, *results = _inline(g, body, [index, g.constant(True), *carried])
@@ -60,7 +60,7 @@ def scan_over_positions(g: Builder, node: ir.Node) -> list[Value] | None:
     finals, stacked = results[len(guards) : len(carries)], results[len(carries) :]
     if not is_guarded and not is_static(trips):  # only an empty input makes the count 0
         finals = [g.Where(g.reshape(count, []) > 0, final, start) for final, start in zip(finals, starts)]
-    length = results[1] if stops_early else maximum(trips, 0)
+    length = results[1] if trips is None or stops_early else maximum(trips, 0)
     return [
         *finals,
         *(g.slice(x, 0, 0, length) if stops_early else g.narrow(x, 0, 0, length) for x in stacked),

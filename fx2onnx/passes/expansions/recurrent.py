@@ -1,5 +1,7 @@
 """Expansions of what a runtime's LSTM, GRU and RNN lack."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -28,7 +30,9 @@ def run_over_padding(g: Builder, node: ir.Node) -> list[Value | None] | None:
         return g.GatherElements(rows, g.expand(g.unsqueeze(times, 2), [times.dims[0], *rows.dims[1:]]))
 
     def direction(index: int) -> list[Value]:
-        own = [x and g.narrow(x, 0, index, 1) for x in (*inputs[1:_LENGTHS], None, *inputs[_INITIAL:])]
+        own: list[Any] = [
+            x and g.narrow(x, 0, index, 1) for x in (*inputs[1:_LENGTHS], None, *inputs[_INITIAL:])
+        ]
         x = g.Where(is_running, at(inputs[0], mirrored) if index else inputs[0], 0)
         if keeps_cell:  # one more feature shuts the input gate on padding, and opens the forget gate
             gates = np.repeat([-_SATURATING, 0, _SATURATING, 0], int(width)).reshape(1, -1, 1)

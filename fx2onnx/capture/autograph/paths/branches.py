@@ -17,9 +17,8 @@ from fx2onnx.capture.control_flow.lists import DynamicList, JoinError
 from fx2onnx.capture.control_flow.structured import Conditional, condition_of
 from fx2onnx.capture.environment.holders import Content, Holder
 from fx2onnx.capture.environment.monitoring import suspended
-from fx2onnx.capture.environment.signals import Abort, Restart
+from fx2onnx.capture.environment.signals import Restart
 from fx2onnx.capture.environment.snapshot import Snapshot
-from fx2onnx.core.errors import Problem
 from fx2onnx.core.symbolic import SYMBOLIC_TYPES, Symbolic
 
 Block = Callable[[], Any]
@@ -101,24 +100,13 @@ def run_branch(paths: Paths, site: Site, conditional: Conditional, taken: bool, 
         with conditional.branch(taken), paths.inside(Barrier(site)):
             return block()
     except Exception as error:
-        _require_real_key(paths, error)
+        paths.require_real_key(error)
         if paths.is_raised_in_eager(error):
             is_sure = exceptions.is_deliberate(error) or hasattr(error, "is_raised_in_eager")
             if is_sure or isinstance(error, _ENDS_A_PATH) or paths.handlers.would_catch(type(error)):
                 raise BranchRaises(taken, error) from None
         paths.recover(error)  # while the branch's undefined variables are known
         raise
-
-
-def _require_real_key(paths: Paths, error: Exception) -> None:
-    """Aborts if a look-up has failed whose key may hold a symbol's name, where eager's holds digits."""
-    if (
-        paths.made_text is not None
-        and type(error) is KeyError
-        and any(type(key) is str for key in error.args)
-    ):
-        what = "A number that varies is made into text here, and a look-up by text then fails."
-        raise Abort(Problem(what, paths.made_text, "Index a list, such as an nn.ModuleList, by the number."))
 
 
 class Merger:

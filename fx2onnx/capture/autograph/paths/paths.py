@@ -275,6 +275,14 @@ class Paths(Monitor):
 
     # Failures
 
+    def require_real_key(self, error: BaseException) -> None:
+        """Aborts if a look-up has failed whose key may hold a symbol's name, where eager's holds digits."""
+        if self.made_text is not None and type(error) is KeyError and str in map(type, error.args):
+            what = "A number that varies is made into text here, and a look-up by text then fails."
+            raise Abort(
+                Problem(what, self.made_text, "Index a list, such as an nn.ModuleList, by the number.")
+            )
+
     def recover(self, error: Exception | Abort) -> None:
         """Restarts if another trace may avoid the error."""
         if (undefined := self.undefined.get(exceptions.missing_variable(error) or "")) is not None:
@@ -294,6 +302,7 @@ class Paths(Monitor):
             self.recover(error)
             if can_give_up and site not in self.sites.given_up:
                 self.sites.give_up(site, problem_of(error, self.tracer.locator))
+            self.require_real_key(error)
             raise
 
     def unmerged(self) -> Callable[[str], Problem]:
