@@ -97,7 +97,8 @@ class _Decoder:
 
     def without_cache(self, reason: str) -> Component:
         """A graph of the whole text. `reason` completes a sentence about the model."""
-        model, ids = self.pretrained.model, token_ids(self.pretrained, 1, TOKENS_SEEN)
+        model: Any = self.pretrained.model
+        ids = token_ids(self.pretrained, 1, TOKENS_SEEN)
         if model.prepare_inputs_for_generation(ids)["input_ids"].shape != ids.shape:
             what = f"{type(model).__name__} generates by filling in a token that it appends to the text"
             raise bad_model(what, OWN_EXAMPLE)
@@ -162,7 +163,8 @@ def _step_with_cache(model: PreTrainedModel, cache: Cache, inputs: dict[str, Ten
         # The reshape states that the mask covers past and new tokens, so no branch has to pad it.
         batch, new = tokens_in(inputs)
         inputs["attention_mask"] = mask.reshape(batch, cache.get_seq_length() + new)
-    kind, cache.__class__ = type(cache), _unused_while_empty(cache.__class__)
+    kind: type = type(cache)
+    cache.__class__ = _unused_while_empty(kind)
     logits = model(**inputs, **settings, **as_argument(model, cache), use_cache=True)[0]
     cache.__class__ = kind
     return logits, cache
