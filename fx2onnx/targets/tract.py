@@ -33,7 +33,6 @@ _UNSUPPORTED = (
     "Equal.booleans",
     "GridSample.cubic_border",  # it clamps the point, and not each neighbour
     "MaxPool.indices",  # only at static sizes
-    "If.several",  # it gives them all one name, which must be unique in a graph
     "LogSoftmax",  # it takes the logarithm of a probability, which underflows
     "LSTM.lengths",
     "GRU.lengths",
@@ -43,6 +42,9 @@ _UNSUPPORTED = (
     "Mul.integer_square",
     "ReduceLogSumExp",  # it overflows
     "Resize.dynamic",  # to sizes that vary, other than by whole factors
+    # NaN becomes a number, and the extreme of infinities is finite.
+    *(f"{name}.nan" for name in ("Clip", "Max", "Min", "Relu")),
+    *("ReduceMax.infinity", "ReduceMin.infinity"),
     "Softplus",  # it overflows above 88
 )
 

@@ -54,6 +54,10 @@ def far_apart(x):
     return (x * 500).log_softmax(3), x.transpose(1, 2)[:, :, :0].mean(2), x[:, :0].sin()
 
 
+def infinite_and_undefined(x):
+    return x.masked_fill(x < 2, -torch.inf).amax(3), torch.maximum(x.sqrt(), x), x.log().clamp(-1, 1)
+
+
 def varying_channels(x):
     rows = x.transpose(1, 2)
     return F.avg_pool2d(rows, 2), F.max_pool2d(rows, 2), F.pixel_shuffle(rows.repeat(1, 4, 1, 1), 2)
@@ -70,6 +74,7 @@ CASES = pytest.mark.parametrize(
         recurrence,
         functions,
         far_apart,
+        infinite_and_undefined,
         varying_channels,
     ],
     ids=lambda forward: forward.__name__,

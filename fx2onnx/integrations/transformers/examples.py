@@ -29,6 +29,8 @@ def example_for(
     names = (getattr(part, "main_input_name", "") for part in (pretrained.model, forward.__self__))  # type: ignore[attr-defined]
     aliases = (name for name in _BY_MAIN_INPUT if takes(forward, name))  # of Perceiver's `inputs`
     main = next((n for n in (*names, *aliases) if n in _BY_MAIN_INPUT), pretrained.model.main_input_name)
+    if main == "pixel_values" and hasattr(pretrained.model.config, "num_frames"):
+        main = "pixel_values_videos"
     make = make or (images_with_text if takes(forward, "bbox") else _BY_MAIN_INPUT.get(main))
     if make is None:
         what = f"No example can be made for {main}, the input of {type(pretrained.model).__name__}"

@@ -1,4 +1,4 @@
-"""Control flow as Scan, for a runtime that cannot loop without knowing how often, or branch twice."""
+"""A Loop as a Scan, for a runtime that cannot loop without knowing how often."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, outputs_of
 from fx2onnx.builder.emptiness import may_be_zero
-from fx2onnx.core.onnx_graph import attribute, attributes_of, nodes_inside
+from fx2onnx.core.onnx_graph import attribute, nodes_inside
 from fx2onnx.core.symbolic import Symbolic, is_static, maximum
-from fx2onnx.passes.expansions.table import expands, is_live, limit
+from fx2onnx.passes.expansions.table import expands, limit
 from fx2onnx.passes.rewriter.matching import first_input, integers, known_from_inputs, operand, produced_by
 from fx2onnx.passes.simplify.control_flow import FIRST_CARRY_IN
 
@@ -103,26 +103,3 @@ def _inline(g: Builder, body: ir.Graph, inputs: Sequence[Value]) -> list[Value]:
     g.graph.extend(nodes)
     g.emitted += [each for node in nodes for each in (node, *nodes_inside(node))]
     return results
-
-
-def _has_a_sibling(choice: ir.Node) -> bool:
-    return any(node.op_type == "If" and node is not choice and is_live(node) for node in choice.graph or ())
-
-
-@expands("If", feature="several", when=_has_a_sibling)
-def scan_once(g: Builder, node: ir.Node) -> list[Value] | None:
-    """The If in a graph of its own: the body of a Scan with one step."""
-    types = [value.typed for value in outputs_of(node)]
-    if any(typed.container or not known_from_inputs(g, typed.dims) for typed in types):
-        return None
-
-    def step(condition: Value) -> Sequence[Value]:
-        results = g.If(condition, outputs=types, **attributes_of(node))
-        g.emitted += nodes_inside(node)
-        node.attributes.clear()
-        return results
-
-    body = g.subgraph([Type(DType.BOOL, ())], step)
-    stacks = [Type(typed.dtype, (1, *typed.dims)) for typed in types]
-    results = g.Scan(g.reshape(first_input(node), [1]), body=body, num_scan_inputs=1, outputs=stacks)
-    return [g.squeeze(result, 0) for result in results]

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from fx2onnx.builder import Builder, DType, Type, Value, inputs_of, outputs_of
 from fx2onnx.core.onnx_graph import attribute, attributes_of, nodes_inside
 from fx2onnx.core.symbolic import Size, Symbolic, maximum
+from fx2onnx.passes.expansions.table import is_live
 from fx2onnx.passes.rewriter.driver import can_be_output
 from fx2onnx.passes.rewriter.matching import first_input
 from fx2onnx.passes.tract.scope import Scope, refusal
@@ -46,7 +47,7 @@ def branch(scope: Scope, node: ir.Node, walk: Walk) -> tuple[list[Value], list[S
                 scope, graph, [g.Where(condition, x, x) for x in results] if graph is graphs[0] else results
             )
     types = [Type(result.dtype, tuple(dims)) for result, dims in zip(outputs_of(node), common)]
-    results = list(g.If(condition, outputs=types, **attributes_of(node)))
+    results = _only_if_in_its_graph(g, node, condition, types)
     node.attributes.clear()
     for index, (a, b) in enumerate(pairs):
         for axis, size in enumerate(wanted[index]):
@@ -54,6 +55,20 @@ def branch(scope: Scope, node: ir.Node, walk: Walk) -> tuple[list[Value], list[S
                 scope.learn(size, lambda: g.Where(condition, *(scope.measure(x.dims[axis]) for x in (a, b))))  # noqa: B023
                 results[index] = scope.cut(results[index], axis, 0, scope.form(size).term, size)
     return results, scopes
+
+
+def _only_if_in_its_graph(g: Builder, node: ir.Node, condition: Value, types: list[Type]) -> list[Value]:
+    """The If, in a Scan of one step if it has a sibling: tract gives all one name, which must be unique."""
+
+    def choose(condition: Value) -> list[Value]:
+        return list(g.If(condition, outputs=types, **attributes_of(node)))
+
+    if not any(other.op_type == "If" and other is not node and is_live(other) for other in g.graph):
+        return choose(condition)
+    body = g.subgraph([Type(DType.BOOL, ())], choose)
+    stacks = [Type(typed.dtype, (1, *typed.dims)) for typed in types]
+    results = g.Scan(g.unsqueeze(condition, 0), body=body, num_scan_inputs=1, outputs=stacks)
+    return [g.Squeeze(result, [0], outputs=typed) for result, typed in zip(results, types)]
 
 
 def _common_size(scope: Scope, node: ir.Node, size: Size, a: Size, b: Size) -> Size:
