@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from fx2onnx.core.errors import brief
-from fx2onnx.integrations.transformers.inputs import takes
+from fx2onnx.integrations.transformers.examples.inputs import takes
 from sweeps.architectures.subject import enliven
 from sweeps.census.cases import CENSUS_TASKS, Case
 from sweeps.census.processors import feature_extractors_for, image_processors_for, tokenizer_for

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fx2onnx.core.signature import Dimension
 from fx2onnx.integrations.huggingface.components import Example
 from fx2onnx.integrations.huggingface.repository import bad_model
-from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, noise, takes
+from fx2onnx.integrations.transformers.examples.inputs import BATCH, TOKENS, noise, takes
 
 ON_ITS_OWN = "Pass that model and example inputs to fx2onnx.export."
 

@@ -21,8 +21,8 @@ from fx2onnx.integrations.huggingface.repository import (
     bad_model,
     update_json,
 )
-from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, noise, takes, token_ids
-from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
+from fx2onnx.integrations.transformers.examples.inputs import BATCH, TOKENS, noise, takes, token_ids
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained, quiet_transformers
 from fx2onnx.integrations.transformers.request import DIFFUSION, PretrainedRequest
 
 _LIBRARIES = {"diffusers": diffusers, "transformers": transformers}

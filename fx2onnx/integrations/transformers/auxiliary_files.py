@@ -9,7 +9,7 @@ from fx2onnx.integrations.huggingface.components import Programs
 from fx2onnx.integrations.huggingface.pooling import copy_sentence_modules
 from fx2onnx.integrations.huggingface.repository import SENTENCE_MODULES, update_json
 from fx2onnx.integrations.transformers.graphs import MODEL
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 from fx2onnx.integrations.transformers.state.specs import KEYS_AND_VALUES, state_of
 
 _USUAL_CONTEXT = 2048

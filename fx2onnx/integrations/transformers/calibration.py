@@ -13,7 +13,7 @@ from fx2onnx.core.pytree import Path, map_leaves
 from fx2onnx.integrations.huggingface.components import Component, Example
 from fx2onnx.integrations.transformers.decoders import decoder_inputs
 from fx2onnx.integrations.transformers.encoder_decoders import attended, encoder_of
-from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained, quiet_transformers
 from fx2onnx.integrations.transformers.own_text import own_samples
 from fx2onnx.passes.quantization.settings import Quantization
 

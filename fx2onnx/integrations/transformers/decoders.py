@@ -20,8 +20,8 @@ from fx2onnx.integrations.huggingface.components import Component, Example
 from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
 from fx2onnx.integrations.huggingface.streaming import on_meta_device
 from fx2onnx.integrations.transformers.caches import holds_only_keys_and_values, without_sliding_windows
-from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, takes, token_ids
-from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
+from fx2onnx.integrations.transformers.examples.inputs import BATCH, TOKENS, takes, token_ids
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained, quiet_transformers
 from fx2onnx.integrations.transformers.state.branchless import CannotCarry
 from fx2onnx.integrations.transformers.state.observation import InputsFor, checked, observe
 from fx2onnx.integrations.transformers.state.specs import PAST_LENGTH

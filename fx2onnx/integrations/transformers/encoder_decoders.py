@@ -23,9 +23,9 @@ from fx2onnx.integrations.transformers.decoders import (
     probe,
     selected_logits,
 )
-from fx2onnx.integrations.transformers.examples import example_for
-from fx2onnx.integrations.transformers.inputs import BATCH, takes, token_ids
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.examples.choosing import example_for
+from fx2onnx.integrations.transformers.examples.inputs import BATCH, takes, token_ids
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 from fx2onnx.integrations.transformers.state.specs import PAST_LENGTH
 
 FunctionAndExample = tuple[Callable[..., Any], Example]

@@ -22,8 +22,8 @@ from fx2onnx.core.signature import Signature
 from fx2onnx.integrations.huggingface.components import TokenAgreement
 from fx2onnx.integrations.transformers.decoders import cache_in, decoder_inputs, longest_prompt
 from fx2onnx.integrations.transformers.encoder_decoders import attended, encoder_of, run_decoder
-from fx2onnx.integrations.transformers.inputs import token_ids
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.examples.inputs import token_ids
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 from fx2onnx.integrations.transformers.state.specs import KEYS_AND_VALUES, state_of
 from fx2onnx.runtime.target_session import deployed_session
 from fx2onnx.verification.compare.comparison import describe_difference

@@ -12,10 +12,10 @@ from fx2onnx.integrations.huggingface.pooling import sentence_head
 from fx2onnx.integrations.huggingface.repository import SENTENCE_MODULES
 from fx2onnx.integrations.transformers.decoders import cached_decoder
 from fx2onnx.integrations.transformers.encoder_decoders import cross_attending_decoder, encoder_of
-from fx2onnx.integrations.transformers.examples import MakeExample, example_for
-from fx2onnx.integrations.transformers.image_inputs import texts_and_images
-from fx2onnx.integrations.transformers.inputs import BATCH, noise, takes
-from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
+from fx2onnx.integrations.transformers.examples.choosing import MakeExample, example_for
+from fx2onnx.integrations.transformers.examples.image_inputs import texts_and_images
+from fx2onnx.integrations.transformers.examples.inputs import BATCH, noise, takes
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained, quiet_transformers
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
 VISION_ENCODER, EMBEDDER = "vision_encoder.onnx", "embed_tokens.onnx"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx2onnx.integrations.transformers.loading import Pretrained, quiet_transformers
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained, quiet_transformers
 from fx2onnx.pipeline.quantization import progress
 
 _MOST_PROMPT_TOKENS, _NEW_TOKENS, _LIKELIEST = 96, 128, 50

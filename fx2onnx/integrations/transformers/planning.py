@@ -19,7 +19,7 @@ from fx2onnx.integrations.huggingface.repository import (
     bad_model,
 )
 from fx2onnx.integrations.transformers.auxiliary_files import write_auxiliary_files
-from fx2onnx.integrations.transformers.loading import (
+from fx2onnx.integrations.transformers.loading.pretrained import (
     PROCESSOR_FILES,
     Pretrained,
     load_configuration,

@@ -18,7 +18,7 @@ def computed_buffers(modules: Mapping[torch.nn.Module, str]) -> dict[str, torch.
     """By name, the buffers of models on the meta device that transformers computes instead of saving."""
     if not any(map(_is_pretrained, modules)):
         return {}
-    from fx2onnx.integrations.transformers import buffers
+    from fx2onnx.integrations.transformers.loading import buffers
 
     return buffers.computed_buffers(modules)
 

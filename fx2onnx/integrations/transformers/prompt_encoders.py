@@ -18,12 +18,12 @@ from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
 from fx2onnx.integrations.transformers.calibration import with_empty_state
 from fx2onnx.integrations.transformers.decoders import NEW_TOKENS
 from fx2onnx.integrations.transformers.encoder_decoders import attended, cross_attending_decoder, run_decoder
+from fx2onnx.integrations.transformers.examples.image_features import image_inputs, other_image
+from fx2onnx.integrations.transformers.examples.inputs import TOKENS, token_ids
+from fx2onnx.integrations.transformers.examples.prompts import Prompt, are_alike, as_call, language_model_of
 from fx2onnx.integrations.transformers.generation import STEPS, verify_attending
 from fx2onnx.integrations.transformers.graphs import DECODER, EMBEDDER, ENCODER, VISION_ENCODER
-from fx2onnx.integrations.transformers.image_features import image_inputs, other_image
-from fx2onnx.integrations.transformers.inputs import TOKENS, token_ids
-from fx2onnx.integrations.transformers.loading import Pretrained
-from fx2onnx.integrations.transformers.prompts import Prompt, are_alike, as_call, language_model_of
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 from fx2onnx.integrations.transformers.vision.features import EMBEDDINGS, Encoder, ObservedFeatures
 from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.runtime.target_session import deployed_session

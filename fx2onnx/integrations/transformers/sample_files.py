@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 from fx2onnx.serialization.samples import Kind, SampleFiles, spread
 
 

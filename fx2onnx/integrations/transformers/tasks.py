@@ -10,11 +10,12 @@ from transformers import PreTrainedConfig
 from fx2onnx.core.errors import InputError, Problem
 from fx2onnx.integrations.huggingface.components import Component, TokenAgreement
 from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE
-from fx2onnx.integrations.transformers import calibration, graphs, image_inputs
+from fx2onnx.integrations.transformers import calibration, graphs
+from fx2onnx.integrations.transformers.examples import image_inputs
+from fx2onnx.integrations.transformers.examples.inputs import choices, takes
 from fx2onnx.integrations.transformers.generation import verify_decoder, verify_encoder_decoder
 from fx2onnx.integrations.transformers.graphs import predicting
-from fx2onnx.integrations.transformers.inputs import choices, takes
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 from fx2onnx.integrations.transformers.vision_language import (
     in_parts,
     with_encoder_and_decoder,

@@ -18,21 +18,25 @@ from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
 from fx2onnx.integrations.transformers.calibration import with_empty_state
 from fx2onnx.integrations.transformers.decoders import NEW_TOKENS, cached_decoder, decoder_inputs
 from fx2onnx.integrations.transformers.encoder_decoders import run_decoder
-from fx2onnx.integrations.transformers.examples import example_for
-from fx2onnx.integrations.transformers.generation import STEPS, compare_generated, empty_past, generate
-from fx2onnx.integrations.transformers.graphs import DECODER, EMBEDDER, VISION_ENCODER
-from fx2onnx.integrations.transformers.image_features import image_inputs, observed_example, other_image
-from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, takes, token_ids
-from fx2onnx.integrations.transformers.loading import Pretrained
-from fx2onnx.integrations.transformers.own_text import own_samples
-from fx2onnx.integrations.transformers.prompt_encoders import WithPromptEncoder
-from fx2onnx.integrations.transformers.prompts import (
+from fx2onnx.integrations.transformers.examples.choosing import example_for
+from fx2onnx.integrations.transformers.examples.image_features import (
+    image_inputs,
+    observed_example,
+    other_image,
+)
+from fx2onnx.integrations.transformers.examples.inputs import BATCH, TOKENS, takes, token_ids
+from fx2onnx.integrations.transformers.examples.prompts import (
     TOKEN_TYPES,
     Prompt,
     are_alike,
     as_call,
     language_model_of,
 )
+from fx2onnx.integrations.transformers.generation import STEPS, compare_generated, empty_past, generate
+from fx2onnx.integrations.transformers.graphs import DECODER, EMBEDDER, VISION_ENCODER
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
+from fx2onnx.integrations.transformers.own_text import own_samples
+from fx2onnx.integrations.transformers.prompt_encoders import WithPromptEncoder
 from fx2onnx.integrations.transformers.vision.captioning import as_encoder_decoder
 from fx2onnx.integrations.transformers.vision.embeddings import Embeddings
 from fx2onnx.integrations.transformers.vision.features import Encoder, image_encoder_of

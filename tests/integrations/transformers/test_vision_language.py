@@ -11,9 +11,9 @@ from transformers.image_processing_utils import select_best_resolution
 
 import fx2onnx
 from fx2onnx.integrations.pretrained import plan_folder
+from fx2onnx.integrations.transformers.examples.image_inputs import picture
+from fx2onnx.integrations.transformers.examples.inputs import noise, takes
 from fx2onnx.integrations.transformers.generation import empty_past
-from fx2onnx.integrations.transformers.image_inputs import picture
-from fx2onnx.integrations.transformers.inputs import noise, takes
 from fx2onnx.integrations.transformers.request import PretrainedRequest
 from fx2onnx.integrations.transformers.vision.tiling import best_resolution
 from tests.integrations.transformers.tiny import TILINGS, greedy_in_runtime, run_file, tiny, tiny_if_known

@@ -9,7 +9,7 @@ import torch
 
 from fx2onnx.integrations.huggingface.components import Example
 from fx2onnx.integrations.huggingface.repository import bad_model
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 
 BATCH = {0: "batch_size"}
 TOKENS = {**BATCH, 1: "sequence_length"}

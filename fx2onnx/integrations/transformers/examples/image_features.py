@@ -8,9 +8,14 @@ from torch import Tensor
 from fx2onnx.core.signature import Dimension
 from fx2onnx.integrations.huggingface.components import Example
 from fx2onnx.integrations.huggingface.repository import bad_model
-from fx2onnx.integrations.transformers.image_inputs import AREA, by_comparison, picture, vision_setting
-from fx2onnx.integrations.transformers.inputs import noise, processed, takes
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.examples.image_inputs import (
+    AREA,
+    by_comparison,
+    picture,
+    vision_setting,
+)
+from fx2onnx.integrations.transformers.examples.inputs import noise, processed, takes
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 from fx2onnx.integrations.transformers.vision.features import ObservedFeatures, image_encoder_of
 
 # Tiles only add to the number of images, and one is much quicker to verify than seventeen.

@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fx2onnx.integrations.transformers.inputs import processed, takes, token_ids
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.examples.inputs import processed, takes, token_ids
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # these mark the tokens of images
 

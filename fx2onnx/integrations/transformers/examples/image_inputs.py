@@ -8,8 +8,8 @@ import torch
 
 from fx2onnx.core.signature import Dimension
 from fx2onnx.integrations.huggingface.components import Example
-from fx2onnx.integrations.transformers.inputs import BATCH, TOKENS, noise, processed, takes, text
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.examples.inputs import BATCH, TOKENS, noise, processed, takes, text
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 
 AREA = (256, 320)  # where the model takes any: small, so that verification is quick
 _LINE = (48, 320)  # the usual size of a line of text

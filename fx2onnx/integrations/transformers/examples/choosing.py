@@ -5,9 +5,9 @@ from typing import Any
 
 from fx2onnx.integrations.huggingface.components import Example
 from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
-from fx2onnx.integrations.transformers.image_inputs import images, images_with_text, videos
-from fx2onnx.integrations.transformers.inputs import audio, takes, text
-from fx2onnx.integrations.transformers.loading import Pretrained
+from fx2onnx.integrations.transformers.examples.image_inputs import images, images_with_text, videos
+from fx2onnx.integrations.transformers.examples.inputs import audio, takes, text
+from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 
 MakeExample = Callable[[Pretrained], Example]
 

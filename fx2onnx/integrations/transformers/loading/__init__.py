@@ -1,0 +1,1 @@
+"""Brings a pretrained model into memory, or onto the meta device."""
