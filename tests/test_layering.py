@@ -68,7 +68,7 @@ LAYERS = [
     "integrations/huggingface",
     "integrations/transformers/loading",
     "integrations/transformers/state",
-    "integrations/transformers/vision",
+    "integrations/transformers/media",
     "integrations/transformers/examples",
     "integrations/transformers",
     "integrations/diffusers",

@@ -7,14 +7,22 @@ from typing import NamedTuple
 
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
+from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_MAPPING_NAMES
 
-from fx2onnx.integrations.transformers.tasks import FEATURES, SENTENCES, TASKS, Task
+from fx2onnx.integrations.transformers.tasks import CODES, FEATURES, SENTENCES, TASKS, Task
 
 # Sentence embeddings are features, pooled by modules that do not depend on the model's type.
 CENSUS_TASKS = {task.name: task for task in TASKS if task is not SENTENCES}
 # A type that can do one of these is mostly used for it, though it has a head that comes earlier in `TASKS`.
 _MAIN_TASKS = (
-    *("speech-to-text", "image-text-to-text", "image-to-text", "text2text-generation", "fill-mask"),
+    *(
+        "audio-text-to-text",
+        "speech-to-text",
+        "image-text-to-text",
+        "image-to-text",
+        "text2text-generation",
+        "fill-mask",
+    ),
     *("zero-shot-image-classification", "mask-generation"),
 )
 
@@ -63,11 +71,13 @@ def _rank(case: Case) -> int:
 
 
 def _can_do(kind: str, task: Task) -> bool:
-    auto_class = getattr(transformers, task.auto_class, None)
-    if auto_class is None or kind not in auto_class._model_mapping._model_mapping:
+    known = filter(None, (getattr(transformers, name, None) for name in task.auto_classes.split()))
+    if not (auto_class := next((a for a in known if kind in a._model_mapping._model_mapping), None)):
         return False
     if task.fits is Task.fits:
         return True  # spares the import of the model's code
+    if task is CODES and kind not in FEATURE_EXTRACTOR_MAPPING_NAMES:
+        return False  # and of every model's, since no auto class lists all codecs
     try:
         found = auto_class._model_mapping[transformers.CONFIG_MAPPING[kind]]
         return any(map(task.fits, found if isinstance(found, tuple) else [found]))

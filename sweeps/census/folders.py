@@ -79,10 +79,11 @@ def _model(case: Case, widths: Widths) -> Any:
     try:
         stock = stock_configuration(case.kind)
         config = shrunk(stock, widths, **_for_the_task(stock, case.task))
+        build = getattr(loader := task.loader(config), "from_config", None) or loader._from_config
         with torch.device("meta"):
-            size = sum(w.numel() for w in task.loader(config).from_config(config).state_dict().values())
+            size = sum(w.numel() for w in build(config).state_dict().values())
         if size <= _MOST_WEIGHTS:
-            return task.loader(config).from_config(config, dtype=torch.float32).eval()
+            return build(config, dtype=torch.float32).eval()
     except Exception as error:
         raise NotTried(DOES_NOT_SHRINK, error) from error
     raise NotTried(DOES_NOT_SHRINK, f"{size / 1e6:.0f} million weights remain")
@@ -102,7 +103,7 @@ def _for_the_task(stock: PreTrainedConfig, task: str) -> dict[str, Any]:
 
 def _processors(case: Case, model: Any) -> Iterator[Any]:
     try:
-        if model.main_input_name in _SOUNDS:
+        if model.main_input_name in _SOUNDS or case.task == "audio-text-to-text":
             yield from feature_extractors_for(model.config)
         elif any(takes(model.forward, name) for name in _IMAGES) and case.task != "text-generation":
             yield from image_processors_for(model.config)
@@ -137,7 +138,7 @@ def _call(case: Case, model: Any, processor: Any) -> Any:
     )
     if model.config.is_encoder_decoder and takes(model.forward, "decoder_input_ids") and ids.ndim == 2:
         text["decoder_input_ids"] = ids
-    media = _media(model, processor)
+    media = {} if case.task == "audio-text-to-text" else _media(model, processor)
 
     def given(function: Any, tensors: dict[str, Any]) -> Any:
         return function(**{name: tensor for name, tensor in tensors.items() if takes(function, name)})
@@ -169,7 +170,7 @@ def _media(model: Any, processor: Any) -> dict[str, Any]:
         area = (size, size) if isinstance(size, int) else size
         return {"pixel_values": torch.randn(1, vision.get("num_channels", 3), *area)}
     frames = vars(model.config).get("num_frames") if "Video" in type(model).__name__ else None
-    return processed_image(processor, (224, 224), frames or 1)
+    return processed_image(processor, (224, 224), 2 if "Matching" in type(model).__name__ else frames or 1)
 
 
 def processed_image(processor: Any, area: tuple[int, int], copies: int = 1) -> dict[str, Any]:

@@ -47,6 +47,15 @@ def calibration_calls(
     return None if samples is None else _calls(pretrained, component.example, samples)
 
 
+def calls_of_the_encoder(
+    pretrained: Pretrained, component: Component, settings: Quantization, samples: Iterable[Any] | None
+) -> Iterator[dict[str, Any]] | None:
+    """The same for a folder whose other graphs take what no sample holds, and so get no calls."""
+    if pretrained.model.main_input_name not in component.example.arguments:
+        return None
+    return calibration_calls(pretrained, component, settings, samples)
+
+
 def _calls(pretrained: Pretrained, example: Example, samples: Iterable[Any]) -> Iterator[dict[str, Any]]:
     is_decoder = "encoder_hidden_states" in example.arguments
     if is_decoder:  # the model has to generate, so it cannot be streamed for this

@@ -116,10 +116,10 @@ def _one_call(
 ) -> Component:
     settings = _without_cache(pretrained, body)
 
-    def predict(_: nn.Module, /, **inputs: Tensor) -> dict[str, Tensor]:
+    def predict(_: nn.Module, /, **inputs: Tensor) -> dict[str, Any]:
         result = body(**inputs, **settings, return_dict=True)
         tensors = {name: value for name, value in result.items() if isinstance(value, Tensor)}
-        return {name: tensors[name] for name in outputs if name in tensors} or tensors
+        return {name: result[name] for name in outputs if name in result} or tensors
 
     example = example_for(pretrained, body.forward, make_example)
     return pretrained.component(MODEL, partial(predict, pretrained.model), example)

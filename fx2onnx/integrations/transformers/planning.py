@@ -27,7 +27,8 @@ from fx2onnx.integrations.transformers.loading.pretrained import (
 )
 from fx2onnx.integrations.transformers.request import PretrainedRequest
 from fx2onnx.integrations.transformers.sample_files import WithFilesRead
-from fx2onnx.integrations.transformers.tasks import FEATURES, SENTENCES, Task, choose_task
+from fx2onnx.integrations.transformers.task_choice import choose_task
+from fx2onnx.integrations.transformers.tasks import FEATURES, SENTENCES, Task
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
@@ -61,7 +62,7 @@ def load_whole(request: PretrainedRequest, may_stream: bool) -> Pretrained:
     try:
         loader = model.task().loader(model.config)
     except InputError:
-        loader, may_stream = getattr(transformers, (model.config.architectures or [""])[0], None), False
+        loader = getattr(transformers, (model.config.architectures or [""])[0], None)
         if request.task is not None or not hasattr(loader, "from_pretrained"):
             raise
     return model.load(loader, may_stream)

@@ -20,11 +20,12 @@ from fx2onnx.integrations.transformers.decoders import NEW_TOKENS
 from fx2onnx.integrations.transformers.encoder_decoders import attended, cross_attending_decoder, run_decoder
 from fx2onnx.integrations.transformers.examples.image_features import image_inputs, other_image
 from fx2onnx.integrations.transformers.examples.inputs import TOKENS, token_ids
+from fx2onnx.integrations.transformers.examples.media import IMAGE
 from fx2onnx.integrations.transformers.examples.prompts import Prompt, are_alike, as_call, language_model_of
 from fx2onnx.integrations.transformers.generation import STEPS, verify_attending
 from fx2onnx.integrations.transformers.graphs import DECODER, EMBEDDER, ENCODER, VISION_ENCODER
 from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
-from fx2onnx.integrations.transformers.vision.features import EMBEDDINGS, Encoder, ObservedFeatures
+from fx2onnx.integrations.transformers.media.features import EMBEDDINGS, Encoder, ObservedFeatures
 from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.runtime.target_session import deployed_session
 
@@ -54,16 +55,16 @@ class WithPromptEncoder(Pretrained):
     def prompt_for(self, call: Mapping[str, Tensor]) -> Prompt:
         """The call, with a few words around its images if it has no text."""
         if "input_ids" in call:
-            return Prompt(self, call)
+            return Prompt(self, IMAGE, call)
         images = image_inputs(self, call)
-        return Prompt.around(self, images, len(self.image_encoder(self.model, **images)["image_features"]))
+        return Prompt.around(self, IMAGE, images, len(self.image_encoder.rows(self.model, images)))
 
     def encoder_inputs(self, prompt: Prompt) -> dict[str, Tensor]:
         """The prompt's embeddings, with the features of its images in their places, and its mask."""
         inputs = _embed(self.model, prompt.text_ids) | {"attention_mask": prompt.call["attention_mask"]}
         if images := image_inputs(self, prompt.call):
-            features = self.image_encoder(self.model, **images)["image_features"]
-            inputs["inputs_embeds"][prompt.is_image] = features
+            features = self.image_encoder.rows(self.model, images)
+            inputs["inputs_embeds"][prompt.is_feature] = features
         return inputs
 
     @torch.no_grad()
@@ -71,7 +72,7 @@ class WithPromptEncoder(Pretrained):
         """The vision encoder, the token embeddings, the encoder and the decoder."""
 
         def see(model: Any, /, **images: Tensor) -> dict[str, Tensor]:
-            rows = self.image_encoder(model, **images)["image_features"]
+            rows = self.image_encoder.rows(model, images)
             return {"image_features": rows[None]}  # transformers.js joins them to a batch of one prompt
 
         model, ids = self.model, token_ids(self, 2, 9)
@@ -106,7 +107,7 @@ class WithPromptEncoder(Pretrained):
                 return decode({"inputs_embeds": embed({"input_ids": feeds["input_ids"]})[0], **rest})
 
             (embeddings,) = embed({"input_ids": prompt.text_ids})
-            embeddings[prompt.is_image] = see(images)[0][0]
+            embeddings[prompt.is_feature] = see(images)[0][0]
             inputs = {"inputs_embeds": embeddings, "attention_mask": prompt.call["attention_mask"]}
             return verify_attending(
                 language_model_of(self.model),
@@ -122,7 +123,7 @@ class WithPromptEncoder(Pretrained):
         """The component's calls. A sample is a text, an image, or the processor's tensors."""
         if samples is None or component.path == EMBEDDER:
             return None
-        calls = (as_call(self, sample) for sample in samples)
+        calls = (as_call(self, IMAGE, sample) for sample in samples)
         if component.path != VISION_ENCODER:
             return (self._calibration_call(component, call) for call in calls)
         has_images = any(not isinstance(sample, str) for sample in samples)

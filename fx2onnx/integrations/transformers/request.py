@@ -6,7 +6,7 @@ import torch
 
 from fx2onnx.core.errors import InputError
 from fx2onnx.integrations.huggingface.repository import Repository
-from fx2onnx.integrations.transformers.tasks import tasks_named
+from fx2onnx.integrations.transformers.task_choice import tasks_named
 
 DIFFUSION = "text-to-image"  # the task of every diffusers pipeline
 

@@ -1,22 +1,22 @@
-"""What a folder's graphs can compute, and which of it a model's configuration asks for."""
+"""What a folder's graphs can compute."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import transformers
 from transformers import PreTrainedConfig
 
-from fx2onnx.core.errors import InputError, Problem
 from fx2onnx.integrations.huggingface.components import Component, TokenAgreement
-from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE
-from fx2onnx.integrations.transformers import calibration, graphs
+from fx2onnx.integrations.transformers import calibration, codecs, graphs, transducers
 from fx2onnx.integrations.transformers.examples import image_inputs
 from fx2onnx.integrations.transformers.examples.inputs import choices, takes
+from fx2onnx.integrations.transformers.examples.media import AUDIO, IMAGE
 from fx2onnx.integrations.transformers.generation import verify_decoder, verify_encoder_decoder
 from fx2onnx.integrations.transformers.graphs import predicting
-from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
-from fx2onnx.integrations.transformers.vision_language import (
+from fx2onnx.integrations.transformers.loading.pretrained import SOUNDS, Pretrained
+from fx2onnx.integrations.transformers.multimodal import (
     in_parts,
     with_encoder_and_decoder,
 )
@@ -29,7 +29,7 @@ class Task:
     """What a folder computes: the auto class that loads the model, and the graphs to make of it."""
 
     name: str
-    auto_class: str
+    auto_classes: str  # separated by spaces, if the task's models are spread over several
     components: Callable[[Any], list[Component]] = _LOGITS
     # For a task that generates. Takes the model, then the program of each component.
     verify_generation: Callable[..., TokenAgreement] | None = None
@@ -42,9 +42,10 @@ class Task:
 
     def class_names(self, config: PreTrainedConfig) -> list[str]:
         """The classes that do this task for the configuration, be they in transformers or with the model."""
-        if remote := getattr(config, "auto_map", {}).get(self.auto_class):
+        name = self._auto_class(config)
+        if remote := getattr(config, "auto_map", {}).get(name):
             return [remote.rpartition(".")[2]]
-        auto_class = getattr(transformers, self.auto_class, None)  # an older release may lack it
+        auto_class = getattr(transformers, name, None)
         found: Any = auto_class._model_mapping.get(type(config), ()) if auto_class else ()
         kinds = found if isinstance(found, (tuple, list)) else [found]
         return [kind.__name__ for kind in kinds if self.fits(kind)]
@@ -53,9 +54,17 @@ class Task:
         """The class whose `from_pretrained` loads the model."""
         is_encoder_only = (config.architectures or [""])[0].endswith("EncoderModel")
         has_own_class = is_encoder_only and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-        if has_own_class and self.auto_class == "AutoModel":
+        if has_own_class and self.auto_classes == "AutoModel":
             return transformers.AutoModelForTextEncoding
-        return getattr(transformers, self.auto_class)
+        if self.auto_classes == "AutoBackbone":  # it would take a folder for the name of a model in timm
+            return getattr(transformers, self.class_names(config)[0])
+        return getattr(transformers, self._auto_class(config))
+
+    def _auto_class(self, config: PreTrainedConfig) -> str:
+        """The first auto class that knows the configuration. An older release may lack some."""
+        names = self.auto_classes.split()
+        known = (name for name in names if hasattr(transformers, name))
+        return next((n for n in known if type(config) in getattr(transformers, n)._model_mapping), names[0])
 
 
 def _per_pixel(*outputs: str) -> Callable[[Pretrained], list[Component]]:
@@ -69,6 +78,16 @@ def _starts_from_an_image(model_class: Any) -> bool:
     return model_class.main_input_name != "input_ids" and has_no_prompt
 
 
+def _listens(model_class: Any) -> bool:
+    """Whether the model is a decoder of text, which takes sounds among its tokens."""
+    forward = model_class.forward
+    return (
+        any(takes(forward, name) for name in SOUNDS)
+        and not takes(forward, "decoder_input_ids")
+        and takes(forward, "inputs_embeds")
+    )
+
+
 def _answers_at_once(model_class: Any) -> bool:
     return not hasattr(model_class, "generate")
 
@@ -76,6 +95,14 @@ def _answers_at_once(model_class: Any) -> bool:
 _SPANS = ("start_logits", "end_logits")
 _MASKS = ("logits", "pred_boxes", "pred_masks", "class_queries_logits", "masks_queries_logits")
 _ENCODER_DECODER = graphs.encoder_and_decoder, verify_encoder_decoder
+# Graphs whose examples are what the first of them gives.
+_ENCODER_FIRST: dict[str, Any] = {"calibration_calls": calibration.calls_of_the_encoder, "can_stream": False}
+_IN_PARTS: dict[str, Any] = {
+    "components": lambda parts: parts.components(),
+    "verify_generation": lambda parts, *programs: parts.verify(*programs),
+    "calibration_calls": lambda parts, *given: parts.calibration_calls(*given),
+    "can_stream": False,
+}
 _RECOGNITION = "automatic-speech-recognition"
 FEATURES = Task(
     "feature-extraction",
@@ -86,24 +113,38 @@ FEATURES = Task(
 SENTENCES = Task(
     "sentence-embeddings", "AutoModel", graphs.sentence_embeddings, aliases=("sentence-similarity",)
 )
+# AutoModelForAudioTokenization leaves out Mimi and EnCodec.
+CODES = Task("audio-tokenization", "AutoModel", codecs.codec, fits=codecs.is_codec, **_ENCODER_FIRST)
 VISION_LANGUAGE = Task(
     "image-text-to-text",
     "AutoModelForImageTextToText",
-    lambda parts: parts.components(),
-    lambda parts, *programs: parts.verify(*programs),
     fits=lambda model_class: not _starts_from_an_image(model_class),
-    calibration_calls=lambda parts, *given: parts.calibration_calls(*given),
-    can_stream=False,
-    prepare=in_parts,
+    prepare=partial(in_parts, medium=IMAGE),
+    **_IN_PARTS,
 )
 # A class that does several tasks is taken to be meant for the first.
 TASKS = (
-    Task("speech-to-text", "AutoModelForSpeechSeq2Seq", *_ENCODER_DECODER, aliases=(_RECOGNITION,)),
+    Task(
+        "audio-text-to-text",
+        "AutoModelForSpeechSeq2Seq AutoModelForSeq2SeqLM",
+        aliases=(_RECOGNITION,),
+        fits=_listens,
+        prepare=partial(in_parts, medium=AUDIO),
+        **_IN_PARTS,
+    ),
+    Task(
+        "speech-to-text",
+        "AutoModelForSpeechSeq2Seq",
+        *_ENCODER_DECODER,
+        aliases=(_RECOGNITION,),
+        fits=lambda model_class: not _listens(model_class),
+    ),
     Task(
         "text2text-generation",
         "AutoModelForSeq2SeqLM",
         *_ENCODER_DECODER,
         aliases=("text-to-text", "translation", "summarization"),
+        fits=lambda model_class: not _listens(model_class),
     ),
     Task("text-generation", "AutoModelForCausalLM", graphs.decoder, verify_decoder),
     Task(
@@ -160,8 +201,16 @@ TASKS = (
         "mask-generation",
         "AutoModelForMaskGeneration",
         graphs.image_encoder_and_mask_decoder,
-        can_stream=False,
+        **_ENCODER_FIRST,
     ),
+    Task(
+        "transducer",
+        "AutoModelForRNNT AutoModelForTDT",
+        transducers.transducer,
+        aliases=(_RECOGNITION,),
+        **_ENCODER_FIRST,
+    ),
+    CODES,
     Task("depth-estimation", "AutoModelForDepthEstimation", _per_pixel()),
     Task("normal-estimation", "AutoModelForNormalEstimation", _per_pixel()),
     Task("pointmap-estimation", "AutoModelForPointmapEstimation", _per_pixel()),
@@ -193,41 +242,21 @@ TASKS = (
         fits=_answers_at_once,
     ),
     Task("document-question-answering", "AutoModelForDocumentQuestionAnswering", predicting(*_SPANS)),
+    Task("table-question-answering", "AutoModelForTableQuestionAnswering", predicting()),
+    Task("table-recognition", "AutoModelForTableRecognition", predicting("last_hidden_state")),
+    Task("keypoint-matching", "AutoModelForKeypointMatching", predicting(example=image_inputs.image_pairs)),
+    Task(
+        "text-to-spectrogram",
+        "AutoModelForTextToSpectrogram",
+        predicting("spectrogram"),
+        fits=_answers_at_once,
+    ),
+    Task(
+        "time-series-forecasting",
+        "AutoModelForTimeSeriesPrediction",
+        predicting("mean_predictions", "full_predictions"),
+    ),
+    Task("backbone", "AutoBackbone", _per_pixel("feature_maps")),
     FEATURES,
     SENTENCES,
 )
-
-
-def tasks_named(name: str) -> list[Task]:
-    """The tasks that go by a name, which may also be that of a transformers pipeline or of optimum."""
-    plain = name.removesuffix("-with-past")
-    if tasks := [task for task in TASKS if plain in (task.name, *task.aliases)]:
-        return tasks
-    raise InputError(
-        f"The task {name!r} is not supported. {OWN_EXAMPLE} Or use one of {', '.join(t.name for t in TASKS)}."
-    )
-
-
-def choose_task(name: str | None, config: PreTrainedConfig, has_pooling: bool, has_processor: bool) -> Task:
-    """The named task, or else the one that the model's architecture is for. Raises if it cannot be done."""
-    possible = [task for task in TASKS if task.class_names(config) and (has_pooling or task is not SENTENCES)]
-    architecture = (config.architectures or [""])[0]
-    if name is not None:
-        wanted, what = tasks_named(name), f"A {config.model_type} model cannot do the task {name}"
-        if SENTENCES in wanted and not has_pooling:
-            what = "The model has no modules.json that says how to pool its tokens into a sentence"
-    else:
-        wanted = [task for task in possible if architecture in task.class_names(config)]
-        if architecture.endswith("EncoderModel"):
-            wanted.append(FEATURES)
-        if has_processor and VISION_LANGUAGE in wanted:  # the same class may serve for text alone
-            wanted = [VISION_LANGUAGE]
-        # An embedding model often keeps the name of the language model that it was trained from.
-        if has_pooling and not any(task.name.endswith("classification") for task in wanted):
-            wanted = [SENTENCES]
-        what = f"No supported task is known for {architecture or 'a model that names no architecture'}"
-    if chosen := next((task for task in wanted if task in possible), None):
-        return chosen
-    names = ", ".join(task.name for task in possible)
-    remedy = f"Give one of these as the task: {names}. Otherwise: {OWN_EXAMPLE}" if possible else OWN_EXAMPLE
-    raise InputError.of(Problem(what, None, remedy))

@@ -14,8 +14,8 @@ from fx2onnx.integrations.pretrained import plan_folder
 from fx2onnx.integrations.transformers.examples.image_inputs import picture
 from fx2onnx.integrations.transformers.examples.inputs import noise, takes
 from fx2onnx.integrations.transformers.generation import empty_past
+from fx2onnx.integrations.transformers.media.tiling import best_resolution
 from fx2onnx.integrations.transformers.request import PretrainedRequest
-from fx2onnx.integrations.transformers.vision.tiling import best_resolution
 from tests.integrations.transformers.tiny import TILINGS, greedy_in_runtime, run_file, tiny, tiny_if_known
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")

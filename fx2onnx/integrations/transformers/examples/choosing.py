@@ -6,7 +6,7 @@ from typing import Any
 from fx2onnx.integrations.huggingface.components import Example
 from fx2onnx.integrations.huggingface.repository import OWN_EXAMPLE, bad_model
 from fx2onnx.integrations.transformers.examples.image_inputs import images, images_with_text, videos
-from fx2onnx.integrations.transformers.examples.inputs import audio, takes, text
+from fx2onnx.integrations.transformers.examples.inputs import audio, series, takes, text
 from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 
 MakeExample = Callable[[Pretrained], Example]
@@ -18,6 +18,7 @@ _BY_MAIN_INPUT: dict[str, MakeExample] = {
     "pixel_values_videos": videos,
     "input_values": audio,
     "input_features": audio,
+    "past_values": series,
 }
 
 

@@ -1,13 +1,13 @@
 """Example images for the vision encoder of a vision-language model."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fx2onnx.core.signature import Dimension
 from fx2onnx.integrations.huggingface.components import Example
-from fx2onnx.integrations.huggingface.repository import bad_model
 from fx2onnx.integrations.transformers.examples.image_inputs import (
     AREA,
     by_comparison,
@@ -16,7 +16,7 @@ from fx2onnx.integrations.transformers.examples.image_inputs import (
 )
 from fx2onnx.integrations.transformers.examples.inputs import noise, processed, takes
 from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
-from fx2onnx.integrations.transformers.vision.features import ObservedFeatures, image_encoder_of
+from fx2onnx.integrations.transformers.media.features import features_method
 
 # Tiles only add to the number of images, and one is much quicker to verify than seventeen.
 _TILING = ("do_image_splitting", "crop_to_patches")
@@ -25,26 +25,19 @@ _OF_A_BATCH = ("batch_num_images",)  # the encoder takes one image at a time, wh
 _WIDE, _LARGE, _NARROW = (192, 320), (640, 384), (448, 112)
 
 
-def observed_example(pretrained: Pretrained) -> tuple[Example, ObservedFeatures]:
-    """The encoder's example of one image, and what the model makes of it."""
-    model, failure = pretrained.model, None
-    for example in _examples(pretrained):
-        try:
-            return example, ObservedFeatures(model, example.arguments)
-        except Exception as error:
-            failure = error
-    what = f"{type(model).__name__} rejects the example image: {type(failure).__name__}: {failure}"
-    raise bad_model(what, "Save the model's own processor beside it, with its save_pretrained.") from failure
-
-
 def other_image(pretrained: Pretrained) -> dict[str, Tensor] | None:
     """The encoder's inputs for an image of another shape than the example's, if there is a processor."""
     return None if pretrained.processor is None else _processed(pretrained, [[_NARROW]])
 
 
+def of_sample(pretrained: Pretrained, sample: Any) -> dict[str, Tensor]:
+    """The encoder's inputs for an image."""
+    return image_inputs(pretrained, processed(pretrained, images=[[sample]]))
+
+
 def image_inputs(pretrained: Pretrained, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those of a processor's tensors that the encoder takes, in the dtypes of its graph."""
-    encode = image_encoder_of(pretrained.model)
+    encode = features_method(pretrained.model, "image")
     taken = {name: t for name, t in tensors.items() if takes(encode, name) and name not in _OF_A_BATCH}
     if (mask := taken.get("pixel_attention_mask")) is not None and mask.ndim == 4:
         taken["pixel_attention_mask"] = mask.bool()  # as transformers.js gives it
@@ -58,7 +51,7 @@ def _processed(pretrained: Pretrained, prompts: list[list[tuple[int, int]]]) -> 
     return image_inputs(pretrained, processed(pretrained, images=images, **whole))
 
 
-def _examples(pretrained: Pretrained) -> Iterator[Example]:
+def examples(pretrained: Pretrained) -> Iterator[Example]:
     """What the processor makes of an image. Without one, the usual layouts, for the model to choose from."""
     if pretrained.processor is not None:
         one = _processed(pretrained, [[_WIDE]])

@@ -72,6 +72,14 @@ def images_of_persons(pretrained: Pretrained) -> Example:
     return Example(tensors, shapes)
 
 
+def image_pairs(pretrained: Pretrained) -> Example:
+    """A batch of pairs of images, whose points are to be matched."""
+    pixels = noise(2, 2, 3, *AREA).sigmoid()
+    sides = {3 + n: Dimension(side, required=False) for n, side in enumerate(("height", "width"))}
+    batch = {0: Dimension(BATCH[0], required=False)}
+    return Example({"pixel_values": pixels}, {"pixel_values": batch | sides})
+
+
 def lines_of_text(pretrained: Pretrained) -> Example:
     """Images of one line each. All are scaled to one height, and the width follows from the text."""
     pixels = noise(2, 3, *_LINE)
@@ -131,9 +139,16 @@ def images_with_text(pretrained: Pretrained) -> Example:
     return Example(arguments | pictures.arguments, shapes | pictures.dynamic_shapes)
 
 
-def by_comparison(example: Mapping[str, torch.Tensor], *others: Mapping[str, torch.Tensor]) -> Example:
-    """The example, dynamic wherever one of the others has another size. Sizes that change alike are one."""
-    dimensions: dict[tuple[int, ...], str] = {}
+def by_comparison(
+    example: Mapping[str, torch.Tensor],
+    *others: Mapping[str, torch.Tensor],
+    names: Mapping[tuple[int, ...], str] | None = None,
+) -> Example:
+    """The example, dynamic wherever one of the others has another size. Sizes that change alike are one.
+
+    `names` names a dimension by its size in each call.
+    """
+    dimensions = dict(names or {})
     shapes: dict[str, Any] = {name: {} for name in example}
     for name, tensor in example.items():
         for axis, sizes in enumerate(zip(tensor.shape, *(other[name].shape for other in others))):

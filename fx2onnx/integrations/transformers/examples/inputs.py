@@ -1,4 +1,4 @@
-"""Example text and audio for a pretrained model, and which of their sizes vary."""
+"""Example text, series and audio for a pretrained model, and which of their sizes vary."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fx2onnx.core.signature import Dimension
 from fx2onnx.integrations.huggingface.components import Example
 from fx2onnx.integrations.huggingface.repository import bad_model
 from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
@@ -52,6 +53,8 @@ def text(pretrained: Pretrained, batch: int = 2) -> Example:
     has_segments = getattr(getattr(config, "text_config", config), "type_vocab_size", 0) > 1
     if has_segments and (tokenizer is None or "token_type_ids" in tokenizer.model_input_names):
         tensors["token_type_ids"] = (torch.arange(9) > 4).long().repeat(batch, 1)
+    if sizes := getattr(config, "type_vocab_sizes", None):  # TAPAS gives each token's place in a table
+        tensors["token_type_ids"] = (torch.arange(9)[:, None] // 3 % torch.tensor(sizes)).repeat(batch, 1, 1)
     return Example(tensors, dict.fromkeys(tensors, TOKENS))
 
 
@@ -61,22 +64,44 @@ def choices(pretrained: Pretrained) -> Example:
     return Example(tensors, dict.fromkeys(tensors, BATCH | {1: "num_choices", 2: TOKENS[1]}))
 
 
+def series(pretrained: Pretrained) -> Example:
+    """A batch of time series, and for a model that is told it, the class of each one's frequency."""
+    tensors = {"past_values": noise(2, 48).cumsum(1), "freq": torch.tensor([0, 1])}
+    batch = {0: Dimension(BATCH[0], required=False)}
+    return Example(tensors, {"past_values": batch | {1: TOKENS[1]}, "freq": batch})
+
+
 def audio(pretrained: Pretrained) -> Example:
     """A batch of sounds, as the feature extractor gives them."""
     if pretrained.processor is None:
         return _audio_by_configuration(pretrained)
-    rate = pretrained.processor.sampling_rate
-    short, long = (
-        processed(pretrained, list(0.1 * noise(2, samples).numpy()), sampling_rate=rate)
-        for samples in (rate, 2 * rate)
-    )
-    # NumPy's masks are 32 bits wide, and runtimes expect 64.
-    tensors = {name: t if t.is_floating_point() else t.long() for name, t in short.items()}
+    tensors, long = (sounds_of(pretrained, 2, seconds) for seconds in (1, 2))
     shapes = {
         name: BATCH | {axis: TOKENS[1] for axis, size in enumerate(t.shape) if size != long[name].shape[axis]}
         for name, t in tensors.items()
     }
     return Example(tensors, shapes)
+
+
+def sounds_of(pretrained: Pretrained, count: int, seconds: float, **settings: Any) -> dict[str, torch.Tensor]:
+    """What the feature extractor makes of some sounds of noise."""
+    if (extractor := pretrained.processor) is None:
+        raise _no_feature_extractor(pretrained)
+    rate = extractor.sampling_rate
+    is_stereo = getattr(extractor, "feature_size", 1) == 2
+    sounds = 0.1 * noise(count, *[2] * is_stereo, int(rate * seconds))
+    return heard(pretrained, list(sounds.numpy()), **settings)
+
+
+def heard(pretrained: Pretrained, sounds: list[np.ndarray], **settings: Any) -> dict[str, torch.Tensor]:
+    """What the feature extractor makes of these sounds, in the dtypes of a graph."""
+    if takes(pretrained.processor.__call__, "sampling_rate"):
+        settings["sampling_rate"] = pretrained.processor.sampling_rate
+    # NumPy's masks are 32 bits wide, and runtimes expect 64.
+    return {
+        name: t.to(pretrained.dtype) if t.is_floating_point() else t.long()
+        for name, t in processed(pretrained, sounds, **settings).items()
+    }
 
 
 def _audio_by_configuration(pretrained: Pretrained) -> Example:
@@ -85,8 +110,12 @@ def _audio_by_configuration(pretrained: Pretrained) -> Example:
         return Example({main: noise(2, _SAMPLING_RATE)}, {main: TOKENS})
     if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         return Example({main: noise(2, config.num_mel_bins, 2 * config.max_source_positions)}, {main: BATCH})
-    what = f"{pretrained.repository.name} has no feature extractor to say what shape {main} has"
-    raise bad_model(what, "Save one beside the model, with its save_pretrained.")
+    raise _no_feature_extractor(pretrained)
+
+
+def _no_feature_extractor(pretrained: Pretrained) -> Exception:
+    what = f"{pretrained.repository.name} has no feature extractor to say what shape its sounds have"
+    return bad_model(what, "Save one beside the model, with its save_pretrained.")
 
 
 def processed(pretrained: Pretrained, *args: Any, **kwargs: Any) -> Mapping[str, torch.Tensor]:

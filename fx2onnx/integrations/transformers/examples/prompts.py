@@ -1,4 +1,4 @@
-"""Calls of a whole vision-language model, which its parts are held to."""
+"""Calls of a whole model that sees or listens, which its parts are held to."""
 
 import inspect
 from collections.abc import Mapping
@@ -7,26 +7,27 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fx2onnx.integrations.transformers.examples.inputs import processed, takes, token_ids
+from fx2onnx.integrations.transformers.examples.inputs import takes, token_ids
+from fx2onnx.integrations.transformers.examples.media import Medium
 from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # these mark the tokens of images
 
-_WORDS = 4  # on each side of the image
+_WORDS = 4  # on each side of the image or sound
 _MOST_TOKENS = 512  # of a text to calibrate on
 
 
 class Prompt:
     """A call of the whole model, with the places and positions of its tokens."""
 
-    def __init__(self, pretrained: Pretrained, call: Mapping[str, Tensor]) -> None:
+    def __init__(self, pretrained: Pretrained, medium: Medium, call: Mapping[str, Tensor]) -> None:
         model, ids = pretrained.model, call["input_ids"]
-        self.is_image = ids == model.config.image_token_id
-        self.text_ids = ids.masked_fill(self.is_image, 0)  # the image token may have no embedding
+        self.is_feature = ids == medium.token(model)
+        self.text_ids = ids.masked_fill(self.is_feature, 0)  # their token may have no embedding
         types = [name for name in TOKEN_TYPES if takes(model.forward, name)]
         self.call = {
             "attention_mask": torch.ones_like(ids),
-            **dict.fromkeys(types, self.is_image.long()),
+            **dict.fromkeys(types, self.is_feature.long()),
             **call,
         }
         self.positions = (self.call["attention_mask"].cumsum(1) - 1).clamp(min=0)
@@ -38,22 +39,22 @@ class Prompt:
                 self.positions = index(**{name: t for name, t in self.call.items() if takes(index, name)})[0]
 
     @classmethod
-    def around(cls, pretrained: Pretrained, images: Mapping[str, Tensor], image_tokens: int) -> Self:
-        """A few words on each side of the images' tokens."""
-        image_token, words = pretrained.model.config.image_token_id, token_ids(pretrained, 1, 2 * _WORDS)
-        before, after = words.masked_fill(words == image_token, 0).chunk(2, 1)
-        ids = torch.cat([before, torch.full((1, image_tokens), image_token), after], 1)
-        return cls(pretrained, {"input_ids": ids, **images})
+    def around(cls, pretrained: Pretrained, medium: Medium, media: Mapping[str, Tensor], count: int) -> Self:
+        """A few words on each side of the tokens for `count` features."""
+        token, words = medium.token(pretrained.model) or 0, token_ids(pretrained, 1, 2 * _WORDS)
+        before, after = words.masked_fill(words == token, 0).chunk(2, 1)
+        ids = torch.cat([before, torch.full((1, count), token), after], 1)
+        return cls(pretrained, medium, {"input_ids": ids, **media})
 
 
-def as_call(pretrained: Pretrained, sample: Any) -> Mapping[str, Tensor]:
-    """A calibration sample as tensors. It is a text, an image, or what the processor makes of both."""
+def as_call(pretrained: Pretrained, medium: Medium, sample: Any) -> Mapping[str, Tensor]:
+    """A calibration sample as tensors. It is a text, an image or a sound, or what the processor makes."""
     with pretrained.repository.loading(f"a {type(sample).__name__} as a calibration sample"):
         if isinstance(sample, Mapping):
             return {name: torch.as_tensor(value) for name, value in sample.items()}
         if isinstance(sample, str):
             return pretrained.tokenizer(sample, return_tensors="pt", truncation=True, max_length=_MOST_TOKENS)
-        return processed(pretrained, images=[[sample]])
+        return medium.of_sample(pretrained, sample)
 
 
 def are_alike(in_parts: Tensor, whole: Tensor) -> bool:

@@ -23,6 +23,7 @@ from fx2onnx.integrations.huggingface.streaming import (
 from fx2onnx.serialization.checkpoint import ConvertedCheckpoint, read_checkpoint
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+SOUNDS = ("input_values", "input_features")  # the names of an input of audio
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,8 @@ def _streamed(
 
     transformers does the loading, so every rename, cast and merge of experts is its own.
     """
-    if hasattr(config, "quantization_config") or hasattr(config, "transformers_weights"):
+    is_stored_otherwise = hasattr(config, "quantization_config") or hasattr(config, "transformers_weights")
+    if is_stored_otherwise or not hasattr(auto_class, "from_config"):
         return None, None
     with repository.loading("the model"), torch.device("meta"):
         empty = auto_class.from_config(config, dtype=dtype, trust_remote_code=repository.is_trusted)
@@ -142,9 +144,10 @@ def _tokenizer(repositories: list[Repository]) -> Any:
 
 def _processor(repositories: list[Repository], model: PreTrainedModel) -> Any:
     inputs = inspect.signature(model.forward).parameters
-    if model.main_input_name in ("input_values", "input_features"):
+    sees = "pixel_values" in inputs or model.main_input_name == "flattened_patches"
+    if model.main_input_name in SOUNDS or (inputs.keys() & SOUNDS and not sees):
         return _optional(repositories, PROCESSOR_FILES, transformers.AutoFeatureExtractor)
-    if "pixel_values" in inputs or model.main_input_name == "flattened_patches":
+    if sees:
         return _optional(repositories, PROCESSOR_FILES, transformers.AutoImageProcessor)
     return None
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from fx2onnx.core.pytree import Path, leaves, map_leaves
-from fx2onnx.integrations.transformers.vision.features import EMBEDDINGS, Columns, ObservedFeatures
-from fx2onnx.integrations.transformers.vision.interception import keywords_of
+from fx2onnx.integrations.transformers.media.features import EMBEDDINGS, Columns, ObservedFeatures
+from fx2onnx.integrations.transformers.media.interception import keywords_of
 
 _OF_THE_GRAPH = ("inputs_embeds", "attention_mask", "position_ids")
 _IN_TRANSIT = "further_embeddings"  # the keyword that takes them past the outer model's own arguments

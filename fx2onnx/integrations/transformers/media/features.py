@@ -1,5 +1,6 @@
-"""The vision encoder of a vision-language model: where its features are, and a function that gives them."""
+"""A language model's encoder of images or sounds: where its features are, and a function that gives them."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,46 +14,56 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fx2onnx.core.pytree import Path, flatten_one_level, leaves
-from fx2onnx.integrations.transformers.vision.interception import result_of
-from fx2onnx.integrations.transformers.vision.tiling import choosing_tiles_without_branches
+from fx2onnx.integrations.transformers.media.interception import result_of
+from fx2onnx.integrations.transformers.media.tiling import choosing_tiles_without_branches
 
-# Some columns of the image tokens' rows: their place in a result, or one row that serves every token.
+# Some columns of the features' rows: their place in a result, or one row that serves every token.
 Columns: TypeAlias = Path | Tensor
 
 EMBEDDINGS: Path = ("pooler_output",)
 _KEEPING_ALL_IN_ORDER = ("split", "unbind", "reshape", "view", "flatten", "squeeze", "unsqueeze")
 
 
-def image_encoder_of(model: Any) -> Any:
-    """The `get_image_features` of the model or of its body, or None."""
-    owner = model if hasattr(model, "get_image_features") else model.base_model
-    return getattr(owner, "get_image_features", None)
+def features_method(model: Any, medium: str) -> Any:
+    """The `get_image_features` or `get_audio_features` of the model or of its body, or None."""
+    methods = filter(
+        None, (getattr(owner, f"get_{medium}_features", None) for owner in (model, model.base_model))
+    )
+    # The outer one may only pass its arguments on, and so not name them.
+    return next((method for method in methods if "args" not in inspect.signature(method).parameters), None)
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """Gives a row for each token of some images, in order."""
+    """Gives a row for each token of some images or sounds, in order."""
 
-    module: str | None  # whose result holds the columns, if not that of `get_image_features`
+    medium: str
+    module: str | None  # whose result holds the columns, if not that of the `features_method`
     columns: Sequence[Columns]
 
-    def __call__(self, model: Any, /, **images: Tensor) -> dict[str, Tensor]:
-        run = partial(image_encoder_of(model), **images, return_dict=True)
+    def __call__(self, model: Any, /, **media: Tensor) -> dict[str, Tensor]:
+        run = partial(features_method(model, self.medium), **media, return_dict=True)
         with choosing_tiles_without_branches(model):
             result = run() if self.module is None else result_of(model.get_submodule(self.module), run)
-        return {"image_features": _side_by_side(self.columns, partial(_at, result))}
+        return {f"{self.medium}_features": _side_by_side(self.columns, partial(_at, result))}
+
+    def rows(self, model: Any, media: Mapping[str, Tensor]) -> Tensor:
+        """The features themselves."""
+        (features,) = self(model, **media).values()
+        return features
 
 
 class ObservedFeatures:
-    """What `get_image_features` gives for an example, and which modules it has it from."""
+    """What the `features_method` gives for an example, and which modules it has it from."""
 
-    def __init__(self, model: Any, images: Mapping[str, Tensor]) -> None:
+    def __init__(self, model: Any, medium: str, media: Mapping[str, Tensor]) -> None:
+        self._medium = medium
         self._results: list[tuple[str, list[tuple[Path, Any]]]] = []
         with ExitStack() as hooks, _Pieces() as self._pieces:
             for name, module in model.named_modules():
                 if name.count(".") < 2:  # the results of all layers would fill the memory
                     hooks.enter_context(module.register_forward_hook(partial(self._note, name)))
-            self._places = dict(_tensor_lists(image_encoder_of(model)(**images, return_dict=True)))
+            self._places = dict(_tensor_lists(features_method(model, medium)(**media, return_dict=True)))
         self.tokens = len(_rows(self._places[EMBEDDINGS]))
 
     def rows_of(self, columns: Sequence[Columns]) -> Tensor:
@@ -78,8 +89,8 @@ class ObservedFeatures:
             found = [x if isinstance(x, Tensor) else self._whole_among(tensors, x) for x in columns]
             held = [x for x in found if x is not None]
             if calls[name] == 1 and len(held) == len(columns):
-                return Encoder(name, held)
-        return Encoder(None, columns)
+                return Encoder(self._medium, name, held)
+        return Encoder(self._medium, None, columns)
 
     def _note(self, name: str, module: nn.Module, args: Any, result: Any) -> None:
         # Flattened now, as the model may put a list of pieces in the place of a tensor.

@@ -1,6 +1,6 @@
-"""A vision-language model as three graphs: the vision encoder, the token embeddings and the decoder.
+"""A language model that sees or listens, as three graphs: an encoder, the token embeddings and the decoder.
 
-The caller embeds the prompt, writes the image features over the image tokens, and decodes from there.
+The caller embeds the prompt, writes the encoder's features over their tokens, and decodes from there.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,12 +19,8 @@ from fx2onnx.integrations.transformers.calibration import with_empty_state
 from fx2onnx.integrations.transformers.decoders import NEW_TOKENS, cached_decoder, decoder_inputs
 from fx2onnx.integrations.transformers.encoder_decoders import run_decoder
 from fx2onnx.integrations.transformers.examples.choosing import example_for
-from fx2onnx.integrations.transformers.examples.image_features import (
-    image_inputs,
-    observed_example,
-    other_image,
-)
 from fx2onnx.integrations.transformers.examples.inputs import BATCH, TOKENS, takes, token_ids
+from fx2onnx.integrations.transformers.examples.media import Medium
 from fx2onnx.integrations.transformers.examples.prompts import (
     TOKEN_TYPES,
     Prompt,
@@ -33,13 +29,13 @@ from fx2onnx.integrations.transformers.examples.prompts import (
     language_model_of,
 )
 from fx2onnx.integrations.transformers.generation import STEPS, compare_generated, empty_past, generate
-from fx2onnx.integrations.transformers.graphs import DECODER, EMBEDDER, VISION_ENCODER
+from fx2onnx.integrations.transformers.graphs import DECODER, EMBEDDER
 from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
+from fx2onnx.integrations.transformers.media.captioning import as_encoder_decoder
+from fx2onnx.integrations.transformers.media.embeddings import Embeddings
+from fx2onnx.integrations.transformers.media.features import Encoder
 from fx2onnx.integrations.transformers.own_text import own_samples
 from fx2onnx.integrations.transformers.prompt_encoders import WithPromptEncoder
-from fx2onnx.integrations.transformers.vision.captioning import as_encoder_decoder
-from fx2onnx.integrations.transformers.vision.embeddings import Embeddings
-from fx2onnx.integrations.transformers.vision.features import Encoder, image_encoder_of
 from fx2onnx.passes.quantization.settings import Quantization
 from fx2onnx.runtime.target_session import deployed_session
 
@@ -48,17 +44,14 @@ _REMEDY = f"For the language model alone, give text-generation as the task. Othe
 
 @dataclass(frozen=True, kw_only=True)
 class InParts(Pretrained):
-    """A vision-language model, with the functions that embed its tokens and its images."""
+    """The model, with the functions that embed its tokens and its images or sounds."""
 
+    medium: Medium
     embeddings: Embeddings
     encoder: Encoder
-    images: Example
-    prompt: Prompt  # around those images
+    media: Example
+    prompt: Prompt  # around those
     token_types: tuple[str, ...] = ()  # the inputs by which the tokens of an image attend to each other
-
-    def features_of(self, images: Mapping[str, Tensor]) -> Tensor:
-        """A row for each token of the images, in order."""
-        return self.encoder(self.model, **images)["image_features"]
 
     def text_inputs(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
         """The decoder's inputs for these tokens. `mask` covers the past too."""
@@ -72,9 +65,9 @@ class InParts(Pretrained):
         return inputs
 
     def prompt_inputs(self, prompt: Prompt, features: Tensor) -> dict[str, Tensor]:
-        """The decoder's inputs for a whole prompt, with these features in the place of the images."""
+        """The decoder's inputs for a whole prompt, with these features in their places."""
         inputs = self.text_inputs(prompt.text_ids, prompt.call["attention_mask"])
-        inputs["inputs_embeds"][prompt.is_image] = features
+        inputs["inputs_embeds"][prompt.is_feature] = features
         own = {"position_ids": prompt.positions, **prompt.call}
         return {name: own.get(name, tensor) for name, tensor in inputs.items()}
 
@@ -89,7 +82,7 @@ class InParts(Pretrained):
         axes[TOKEN_TYPES[1]] = BATCH | {1: "total_sequence_length"}
         words = Example({"input_ids": token_ids(self, 2, 9)}, {"input_ids": TOKENS})
         return [
-            self.component(VISION_ENCODER, partial(self.encoder, self.model), self.images),
+            self.component(self.medium.path, partial(self.encoder, self.model), self.media),
             self.component(EMBEDDER, partial(embed, self.model), words),
             cached_decoder(
                 replace(self, model=language_model_of(self.model)), DECODER, self.text_inputs, axes
@@ -100,10 +93,10 @@ class InParts(Pretrained):
     def verify(self, encoder: Program, embedder: Program, decoder: Program) -> TokenAgreement:
         """Checks generation by the three graphs together, against the model's own `generate`."""
         # Varying the example cannot reach another image size if an input spells the size out.
-        images = other_image(self) or self.images.arguments
+        media = self.medium.other(self) or self.media.arguments
         with closing(deployed_session(encoder.model)) as session:
-            (features,) = session.run(images)
-        prompt = Prompt.around(self, images, len(features))
+            (features,) = session.run(media)
+        prompt = Prompt.around(self, self.medium, media, len(features))
         names, length = [str(value.name) for value in decoder.model.graph.inputs], prompt.text_ids.shape[1]
 
         with ExitStack() as stack:
@@ -114,9 +107,9 @@ class InParts(Pretrained):
             def run(feeds: Mapping[str, Any]) -> Any:
                 (embeddings,) = embedding.run({"input_ids": feeds["input_ids"]})
                 if embeddings.shape[1] >= length:
-                    embeddings[:, :length][prompt.is_image] = features
+                    embeddings[:, :length][prompt.is_feature] = features
                 types = nn.functional.pad(
-                    prompt.is_image.long(), (0, feeds["attention_mask"].shape[1] - length)
+                    prompt.is_feature.long(), (0, feeds["attention_mask"].shape[1] - length)
                 )
                 offered = {**feeds, "inputs_embeds": embeddings, **dict.fromkeys(TOKEN_TYPES, types)}
                 return decoding.run({name: offered[name] for name in names})
@@ -147,7 +140,7 @@ class InParts(Pretrained):
     def calibration_calls(
         self, component: Component, settings: Quantization, samples: Iterable[Any] | None
     ) -> Iterator[dict[str, Any]] | None:
-        """The component's calibration calls. A sample is a text, an image, or the processor's tensors."""
+        """The component's calls. A sample is a text, an image or a sound, or the processor's tensors."""
         if (
             samples is None
             and settings.precision == "int4"
@@ -156,39 +149,44 @@ class InParts(Pretrained):
         ):
             with self.repository.loading("text to calibrate on"):
                 samples = own_samples(self, is_decoder=True) or None
-        if samples is None or component.path not in (VISION_ENCODER, DECODER):
+        if samples is None or component.path not in (self.medium.path, DECODER):
             return None
-        calls = (as_call(self, sample) for sample in samples)
+        calls = (as_call(self, self.medium, sample) for sample in samples)
         if component.path == DECODER:
             return (self._decoder_call(component.example, call) for call in calls)
-        has_images = any(not isinstance(sample, str) for sample in samples)
-        return filter(None, (image_inputs(self, call) for call in calls)) if has_images else None
+        has_media = any(not isinstance(sample, str) for sample in samples)
+        return filter(None, (self.medium.among(self, call) for call in calls)) if has_media else None
 
     @torch.no_grad()
     def _decoder_call(self, example: Example, call: Mapping[str, Tensor]) -> dict[str, Any]:
         with self.repository.loading("a calibration sample through the model"):
-            images = image_inputs(self, call)
-            features = self.features_of(images) if images else torch.zeros((), dtype=self.dtype)
-            prompt = Prompt(self, call) if "input_ids" in call else Prompt.around(self, images, len(features))
+            media = self.medium.among(self, call)
+            features = self.encoder.rows(self.model, media) if media else torch.zeros((), dtype=self.dtype)
+            prompt = (
+                Prompt(self, self.medium, call)
+                if "input_ids" in call
+                else Prompt.around(self, self.medium, media, len(features))
+            )
             return with_empty_state(example, self.prompt_inputs(prompt, features), len(prompt.text_ids))
 
 
 @torch.no_grad()
-def in_parts(pretrained: Pretrained) -> InParts | WithPromptEncoder:
+def in_parts(pretrained: Pretrained, medium: Medium) -> InParts | WithPromptEncoder:
     """Takes the model apart. Refuses one whose parts would not add up to it."""
     model: Any = pretrained.model
-    if image_encoder_of(model) is None or getattr(model.config, "image_token_id", None) is None:
-        raise bad_model(f"{type(model).__name__} does not put image features in the place of tokens", _REMEDY)
-    images, features = observed_example(pretrained)
+    if medium.token(model) is None:
+        what = f"{type(model).__name__} does not put {medium.name} features in the place of tokens"
+        raise bad_model(what, _REMEDY)
+    media, features = medium.observed_example(pretrained)
     if (language_model := language_model_of(model)).config.is_encoder_decoder:
-        return WithPromptEncoder.of(pretrained, images, features)
-    prompt, keywords = Prompt.around(pretrained, images.arguments, features.tokens), dict[str, Any]()
+        return WithPromptEncoder.of(pretrained, media, features)
+    prompt, keywords = Prompt.around(pretrained, medium, media.arguments, features.tokens), dict[str, Any]()
     with pretrained.repository.loading("an example through the model"):
         with model.get_decoder().register_forward_pre_hook(
             lambda _, args, given: keywords.update(given), with_kwargs=True
         ):
             whole = model(**prompt.call, use_cache=False)[0]
-        embeddings = Embeddings.observed(keywords, prompt.is_image, features)
+        embeddings = Embeddings.observed(keywords, prompt.is_feature, features)
         embeddings.teach(model)
         encoder = features.encoder(embeddings.image_columns)
         rows, types = features.rows_of(embeddings.image_columns), [n for n in TOKEN_TYPES if n in prompt.call]
@@ -198,13 +196,16 @@ def in_parts(pretrained: Pretrained) -> InParts | WithPromptEncoder:
                 **vars(pretrained),
                 embeddings=embeddings,
                 encoder=encoder,
-                images=images,
+                medium=medium,
+                media=media,
                 prompt=prompt,
                 token_types=token_types,
             )
             if are_alike(language_model(**parts.prompt_inputs(prompt, rows), use_cache=False)[0], whole):
                 return parts
-    what = f"{type(model).__name__} gives its decoder more than embeddings of tokens and images"
+    what = (
+        f"{type(model).__name__} gives its decoder more than embeddings of tokens and {medium.name} features"
+    )
     raise bad_model(what, _REMEDY)
 
 

@@ -1,1 +1,0 @@
-"""Takes a model that sees images apart, by watching it run."""
