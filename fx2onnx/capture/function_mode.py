@@ -274,3 +274,10 @@ def _error_for_no_tensors(function: Function) -> type[Exception]:
 
 
 _OVERRIDES.update({function: functools.partial(_joining, function) for function in JOINS})
+
+
+@overrides(torch.split, Tensor.split)
+def _split(tracer: Tracer, x: Tensor, sizes: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Counts a list of varying length, which has the caller rewritten so that it need not be counted."""
+    is_varying = isinstance(sizes, TracedList)
+    return x.split([sizes[n] for n in range(len(sizes))], *args, **kwargs) if is_varying else NotImplemented

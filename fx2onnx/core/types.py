@@ -47,6 +47,7 @@ class SequenceType:
     shape: tuple[Size | None, ...]
     is_empty: bool = False  # then nothing is known of the elements to come
     number: type | None = None  # set if the model sees Python numbers, which the graph holds as 0-d tensors
+    is_mixed: bool = False  # set if any item may be an int or a 0-d tensor of one
     kinds: frozenset[type] = frozenset()  # of the `DynamicList` that crosses a graph's boundary as this
 
     def keeping(self, is_kept: Callable[[Size], bool]) -> "SequenceType":

@@ -31,8 +31,10 @@ def join_sequences(a: SequenceType, b: SequenceType) -> SequenceType:
     """The sequence type that covers both. Raises `JoinError` if there is none."""
     if a.is_empty or b.is_empty:
         return b if a.is_empty else a
-    if a.number != b.number:
-        raise JoinError("a list whose items differ in type")
+    if a.number != b.number or a.is_mixed or b.is_mixed:
+        if not all((typed.dtype, typed.shape) == (torch.int64, ()) for typed in (a, b)):
+            raise JoinError("a list whose items differ in type")
+        return replace(a, number=None, is_mixed=True)
     if (a.dtype, len(a.shape)) != (b.dtype, len(b.shape)):
         raise JoinError("a list of tensors that differ in dtype or rank")
     return replace(a, shape=tuple(m if m == n else None for m, n in zip(a.shape, b.shape)))
@@ -297,10 +299,19 @@ class TracedList(DynamicList):
         padded.append(typed.number() if typed.number else torch.zeros(shape, dtype=typed.dtype))
         return padded.joined(0, stack=True).narrow(0, 0, self.length())
 
-    def as_tensor(self) -> Tensor:
-        """As `torch.tensor`."""
+    def as_tensor(self, dtype: torch.dtype | None = None) -> Tensor:
+        """As `torch.tensor`, to which ints and 0-d tensors of them are the same."""
+        if self.typed.is_mixed:
+            items, zero = (
+                self.copy(),
+                self.tracer.record(aten.scalar_tensor.default, (0,), {"dtype": torch.int64}),
+            )
+            items._become(
+                Primitive.SEQUENCE_APPEND, (self.node, zero), SequenceType(torch.int64, (), number=int)
+            )
+            return items.joined(0, stack=True).narrow(0, 0, self.length()).to(dtype)
         vector = self.stacked().reshape(self.length())
-        return vector.to(torch.get_default_dtype()) if self.typed.number is float else vector
+        return vector.to(dtype or (torch.get_default_dtype() if self.typed.number is float else vector.dtype))
 
     def at(self, index: Any) -> Any:
         element = self.tracer.results(
@@ -327,6 +338,11 @@ class TracedList(DynamicList):
     def _element_type(self) -> TensorType:
         if self.typed.is_empty:
             raise as_in_eager(IndexError("the list is empty"))
+        if self.typed.is_mixed:
+            self.tracer.abort(
+                "An item is read from a list of varying length that holds both ints and tensors.",
+                "Make them alike, with int(), or make the list a tensor, with torch.tensor.",
+            )
         shape = [self.tracer.shape_env.new_size(None) if n is None else n for n in self.typed.shape]
         return TensorType.contiguous(self.typed.dtype, shape)
 

@@ -25,7 +25,7 @@ def tensor_of(data: Any, dtype: torch.dtype | None = None) -> Tensor:
     if isinstance(data, Tensor):
         return data.to(dtype or data.dtype, copy=True)
     if hasattr(data, "is_traced"):  # a list of varying length
-        return data.as_tensor() if dtype is None else data.stacked().reshape(data.length()).to(dtype)
+        return data.as_tensor(dtype)
     if not is_traced_data(data):
         return torch.tensor(data, dtype=dtype)
     dtype = dtype or functools.reduce(torch.promote_types, map(_dtype_of, flattened(data)))

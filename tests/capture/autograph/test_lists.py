@@ -198,6 +198,28 @@ def in_groups(x):
     return torch.stack([group.sum(0) for group in x.split(counts.tolist())])
 
 
+def sizes_of_groups(x):
+    return torch.bincount(x.argmax(1)).tolist()
+
+
+def centred(x, sizes):
+    return torch.cat([group - group.sum(0) for group in x.split(sizes)])
+
+
+def in_groups_across_functions(x):
+    return centred(x, sizes_of_groups(x))
+
+
+def in_windows(x):
+    """As Qwen3-ASR's encoder: a count in a tensor repeats a list, which then holds both ints and tensors."""
+    sizes = [0]
+    for length in (x > 0).sum(1):
+        sizes += [2] * (length // 2)
+        if length % 2 != 0:
+            sizes += [length % 2]
+    return torch.tensor(sizes).cumsum(0), torch.tensor(sizes, dtype=torch.float32)
+
+
 def through_a_window(x):
     window = collections.deque([x[0] * 0, x[0] * 0], maxlen=2)
     for row in x:
@@ -206,10 +228,31 @@ def through_a_window(x):
 
 
 @pytest.mark.parametrize(
-    "function", [mapped_and_reduced, joined_otherwise, in_chunks, in_groups, through_a_window]
+    "function",
+    [
+        mapped_and_reduced,
+        joined_otherwise,
+        in_chunks,
+        in_groups,
+        in_groups_across_functions,
+        in_windows,
+        through_a_window,
+    ],
 )
 def test_other_ways_to_go_through_rows(function):
     check(function, *every_path(), dynamic_shapes=(ROWS,))
+
+
+def test_an_item_that_may_be_an_int_or_a_tensor_is_not_read():
+    def last(x):
+        sizes = [0]
+        for length in (x > 0).sum(1):
+            if length > 2:
+                sizes.append(length)
+        return x * isinstance(sizes[-1], int)
+
+    with pytest.raises(fx2onnx.CaptureError, match="both ints and tensors"):
+        fx2onnx.export(last, (torch.randn(4, 6),), dynamic_shapes=(ROWS,))
 
 
 def test_tokens_are_split_among_experts():

@@ -162,6 +162,8 @@ def _stays_dynamic(site: Site, length: Any) -> bool:
 
 def repeated(site: Site, items: Any, count: Any) -> Any:
     """As `items * count`, for a list or tuple that is written out."""
+    if type(count) is Traced and count.ndim == 0 and count.dtype in (torch.int32, torch.int64):
+        count = count.item()
     if active_paths.get(None) is None or not is_symbolic(count) or type(count) is not torch.SymInt:
         return items * count
     are_numbers = (

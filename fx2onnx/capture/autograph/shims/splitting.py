@@ -13,6 +13,7 @@ from fx2onnx.capture.autograph.paths.paths import active_paths
 from fx2onnx.capture.autograph.shims.arithmetic import is_symbolic
 from fx2onnx.capture.autograph.shims.iteration import SymbolicIterable, as_symbolic_iterable, row_of
 from fx2onnx.capture.control_flow.lists import TracedList
+from fx2onnx.capture.tracer.tracer import active_tracer
 
 IMPLEMENTS_PYTHON = True  # see `exceptions.implements_python`
 
@@ -32,11 +33,21 @@ def pieces(site: Site, name: str, use: str, /, *args: Any, **kwargs: Any) -> Any
     is_counted = isinstance(given.get("split_size"), TracedList) or any(
         is_symbolic(given.get(count)) for count in ("chunks", "sections")
     )
+    is_counted |= name == "tolist" and _has_no_usual_length(given["x"])
     if not (use or is_counted) or (result := shim(*args, **kwargs)) is NotImplemented:
         return NotImplemented
     # Chunks are few and their number rarely varies, so a tuple is the fallback.
     is_optional = name == "chunk" and use != "iterated" and not is_counted
     return result if not is_optional or active_paths.get().may_try(site) else NotImplemented
+
+
+def _has_no_usual_length(x: Tensor) -> bool:
+    """Whether the length depends on data, so that the example does not give one to fall back on."""
+    return (
+        x.ndim > 0
+        and is_symbolic(x.shape[0])
+        and active_tracer().shape_env.hint(x.shape[0].node.expr) is None
+    )
 
 
 def _unbind(x: Tensor, dim: int = 0) -> Any:

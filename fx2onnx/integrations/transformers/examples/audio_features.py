@@ -20,12 +20,20 @@ def examples(pretrained: Pretrained) -> Iterator[Example]:
     """One sound, of any length that the model takes. An extractor may pad them all alike by default."""
     short, long = (_of_seconds(pretrained, seconds) for seconds in (2, 3))
     main = next(name for name in SOUNDS if name in short)
-    lengths = [n for n, other in zip(short[main].shape, long[main].shape) if n != other]
-    length = lengths[0] if lengths else max(short[main].shape)
-    batch, time = (Dimension(name, required=False) for name in (BATCH[0], "audio_length"))
+    sizes = {name: list(zip(tensor.shape, long[name].shape)) for name, tensor in short.items()}
+    length = next((pair for pair in sizes[main] if pair[0] != pair[1]), max(sizes[main]))
+
+    def dimension(name: str, axis: int, pair: tuple[int, int]) -> Dimension:
+        label = BATCH[0] if axis == 0 else "audio_length" if pair == length else f"{name}_size_{axis}"
+        return Dimension(label, required=False)
+
     shapes = {
-        name: {0: batch} | {axis: time for axis, n in enumerate(tensor.shape) if axis and n == length}
-        for name, tensor in short.items()
+        name: {
+            axis: dimension(name, axis, pair)
+            for axis, pair in enumerate(pairs)
+            if axis == 0 or pair == length or pair[0] != pair[1]
+        }
+        for name, pairs in sizes.items()
     }
     yield Example(short, shapes)
 
@@ -65,5 +73,5 @@ def _masked(pretrained: Pretrained) -> dict[str, bool]:
 def _renamed(pretrained: Pretrained, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Gives the extractor's mask the encoder's name for it, as the model's processor does."""
     parameters = inspect.signature(features_method(pretrained.model, _NAME)).parameters
-    own = next((name for name in parameters if name.endswith("_mask")), "")
+    own = next((name for name in parameters if name.endswith("_mask") and name not in tensors), "")
     return {own if name == "attention_mask" else name: tensor for name, tensor in tensors.items()}

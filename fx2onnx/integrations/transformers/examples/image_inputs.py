@@ -74,7 +74,9 @@ def images_of_persons(pretrained: Pretrained) -> Example:
 
 def image_pairs(pretrained: Pretrained) -> Example:
     """A batch of pairs of images, whose points are to be matched."""
-    pixels = noise(2, 2, 3, *AREA).sigmoid()
+    pixels = noise(1, 2, 3, *AREA).sigmoid()
+    if pretrained.processor is not None:  # of its size, in case the model's sides cannot vary
+        pixels = processed(pretrained, images=[[picture(AREA), picture(AREA[::-1])]])["pixel_values"]
     sides = {3 + n: Dimension(side, required=False) for n, side in enumerate(("height", "width"))}
     batch = {0: Dimension(BATCH[0], required=False)}
     return Example({"pixel_values": pixels}, {"pixel_values": batch | sides})

@@ -29,8 +29,12 @@ def features_method(model: Any, medium: str) -> Any:
     methods = filter(
         None, (getattr(owner, f"get_{medium}_features", None) for owner in (model, model.base_model))
     )
-    # The outer one may only pass its arguments on, and so not name them.
-    return next((method for method in methods if "args" not in inspect.signature(method).parameters), None)
+    # The outer one may only pass some arguments on, and so not name them.
+    return max(methods, key=lambda method: len(_named_parameters(method)), default=None)
+
+
+def _named_parameters(function: Callable[..., Any]) -> set[str]:
+    return inspect.signature(function).parameters.keys() - {"args", "kwargs"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,8 @@ class ObservedFeatures:
 
     def _note(self, name: str, module: nn.Module, args: Any, result: Any) -> None:
         # Flattened now, as the model may put a list of pieces in the place of a tensor.
-        self._results.append((name, list(leaves(result))))
+        is_by_image = isinstance(result, list)  # and then the example's one item is not the whole
+        self._results.append((name, [] if is_by_image else list(leaves(result))))
 
     def _whole_among(self, tensors: list[tuple[Path, Any]], place: Path) -> Path | None:
         """The path of the tensor that the pieces at this place add up to."""
@@ -116,7 +121,8 @@ def _side_by_side(columns: Sequence[Columns], at: Callable[[Path], Any]) -> Tens
 def _rows(features: Any) -> Tensor:
     if isinstance(features, Tensor):
         return features.flatten(0, -2)
-    return torch.cat([piece.flatten(0, -2) for piece in features])
+    # A list whose length varies can be joined as it is, but not gone through.
+    return torch.cat(features if features[0].ndim == 2 else [piece.flatten(0, -2) for piece in features])
 
 
 def _at(value: Any, path: Path) -> Any:
