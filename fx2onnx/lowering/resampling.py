@@ -96,9 +96,8 @@ def _has_resize_kernel(x: Value) -> bool:
 
 
 def _resizes_to(g: Builder, x: Value, counts: Sequence[Size]) -> bool:
-    """Whether the target's Resize takes these sizes. Before opset 18, it is given the batch size too."""
-    given = [*counts, *x.dims[2 if g.opset >= 18 else 0 :]]
-    return is_static(*given) or not g.target.lacks("Resize.dynamic")
+    """Whether the target's Resize takes these sizes."""
+    return is_static(*counts, *x.dims) or not g.target.lacks("Resize.dynamic")
 
 
 @lowers(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     expectations = Expectations.read()
     cases = [
         case
-        for case in filter(expectations.is_swept, all_cases(options.vmap))
+        for case in filter(expectations.is_swept, all_cases(options.vmap, options.batch_only))
         if options.k.search(case.operator) and case.dtype in options.dtype and case.sizes in options.sizes
     ]
     chosen = set(sorted({case.operator for case in cases})[:: options.every])
@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
     add("--sizes", nargs="+", choices=SIZES, default=SIZES)
     add("--vmap", action="store_true", help="call each operator under torch.vmap")
+    add("--batch-only", action="store_true", help="of dynamic sizes, let only the first vary")
     add("--samples", type=positive, default=6, help="how many of each operator's samples are taken")
     add("--seed", type=int, default=0, help="picks the samples and their values")
     add("--drafts", action="store_true", help="print entries for the unexpected failures, not the summary")

@@ -23,14 +23,19 @@ class Case:
     dtype: str
     sizes: str
     vmap: bool = False  # whether the operator is called under `torch.vmap`
+    batch_only: bool = False  # whether dynamic sizes are those of the first axis alone
 
     def __str__(self) -> str:
-        return f"{self.operator} {self.dtype} {self.sizes}{' vmap' if self.vmap else ''}"
+        return f"{self.operator} {self.dtype} {self.sizes}{' vmap' * self.vmap}{' batch' * self.batch_only}"
+
+    def varying_sizes(self, x: Tensor) -> torch.Size:
+        """The leading sizes that may vary, if sizes are dynamic."""
+        return x.shape[:1] if self.batch_only else x.shape
 
 
-def all_cases(vmap: bool = False) -> list[Case]:
+def all_cases(vmap: bool = False, batch_only: bool = False) -> list[Case]:
     return [
-        Case(name, dtype, sizes, vmap)
+        Case(name, dtype, sizes, vmap, batch_only)
         for name, info in sorted(_OPERATORS.items())
         for dtype in DTYPES
         if info.supports_dtype(getattr(torch, dtype), "cpu")
@@ -110,18 +115,18 @@ class Trial(torch.nn.Module):
                 continue
             if case.vmap:  # every second sample maps its first tensor alone
                 example, other = _mapped(example, other, 1 if len(self.samples) % 2 else len(example.tensors))
-            self._add(example, other)
+            self._add(case, example, other)
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Any]:
         supply = iter(tensors)
         return [result for sample in self.samples for result in sample(supply)]
 
-    def _add(self, example: Sample, other: Sample) -> None:
+    def _add(self, case: Case, example: Sample, other: Sample) -> None:
         if not (results := example.result_count(example.tensors)):
             return
         self.samples.append(example)
         fresh = other.tensors if other.signature == example.signature else example.tensors
-        for inputs, tensors in zip(self.inputs, (example.tensors, fresh, list(map(_smaller, fresh)))):
+        for inputs, tensors in zip(self.inputs, (example.tensors, fresh, [_smaller(case, x) for x in fresh])):
             is_valid = tensors is example.tensors or example.result_count(tensors) == results
             inputs += copies(tensors if is_valid else example.tensors)
 
@@ -143,6 +148,6 @@ def _mapped(example: Sample, other: Sample, mapped: int) -> tuple[Sample, Sample
     return MappedSample([example, other, other], mapped), MappedSample([other, example, other], mapped)
 
 
-def _smaller(x: Tensor) -> Tensor:
+def _smaller(case: Case, x: Tensor) -> Tensor:
     """Sizes stay above 1, so that what broadcasts is as in the example."""
-    return x[tuple(slice(max(size - 1, 2)) for size in x.shape)]
+    return x[tuple(slice(max(size - 1, 2)) for size in case.varying_sizes(x))]

@@ -20,7 +20,10 @@ def judge(case: Case, samples: int = 6, seed: int = 0, opset: int | None = None,
     if not trial.samples:
         return Outcome(case, Verdict.NO_SAMPLES)
     example = trial.inputs[0]
-    axes = [{axis: torch.export.Dim.AUTO for axis, size in enumerate(x.shape) if size > 1} for x in example]
+    axes = [
+        {axis: torch.export.Dim.AUTO for axis, size in enumerate(case.varying_sizes(x)) if size > 1}
+        for x in example
+    ]
     shapes = (axes,) if case.sizes == "dynamic" and example else None
     return outcome_of(
         case,

@@ -1,3 +1,4 @@
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -66,3 +67,16 @@ def test_nearest_sampling_reflects_before_it_rounds():
     model = net(lambda self, x, grid: F.grid_sample(x, grid, "nearest", "reflection", align_corners=False))
     ties = torch.cartesian_prod(*[torch.arange(-8, 8) / 2] * 2).view(1, 16, 16, 2)
     check(model, (torch.arange(16.0).view(1, 1, 4, 4), ties))
+
+
+@pytest.mark.parametrize("target", ["portable", "onnxruntime"])
+@pytest.mark.parametrize(("mode", "channels"), [("bilinear", 3), ("bicubic", 3), ("bicubic", 1)])
+def test_images_with_channels_last_survive_the_runtimes_optimizer(mode, channels, target):
+    def resized(x, like):
+        return F.interpolate(x.permute(0, 3, 1, 2).relu(), size=like.shape, mode=mode).permute(0, 2, 3, 1)
+
+    calls = [(torch.randn(n, 4, 5, channels), torch.zeros(size)) for n, size in [(2, (6, 7)), (1, (2, 3))]]
+    program = check(resized, *calls, dynamic_shapes=({0: "batch"}, {0: ANY, 1: ANY}), target=target)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    (actual,) = session.run(None, {"x": calls[1][0].numpy(), "like": calls[1][1].numpy()})
+    torch.testing.assert_close(torch.from_numpy(actual), resized(*calls[1]))

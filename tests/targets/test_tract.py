@@ -130,3 +130,16 @@ def test_a_loop_without_a_count_is_refused_at_its_line():
 
     with pytest.raises(fx2onnx.UnsupportedError, match=r"(?s)tract cannot run Loop.*while x\.abs"):
         fx2onnx.export(forward, (torch.ones(2),), target="tract")
+
+
+@pytest.mark.consumers
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_batch_of_any_size_is_resized_to_a_fixed_one(mode, tmp_path):
+    def resized(x):
+        return F.interpolate(x, size=(5, 7), mode=mode)
+
+    program = fx2onnx.export(
+        resized, IMAGES[:1], dynamic_shapes=({0: "batch"},), target="tract", verify=False
+    )
+    x = torch.rand(3, 2, 8, 10)
+    np.testing.assert_allclose(in_tract(program, tmp_path / "m.onnx")(x)[0], resized(x), atol=1e-5)

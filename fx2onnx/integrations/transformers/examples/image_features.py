@@ -14,7 +14,7 @@ from fx2onnx.integrations.transformers.examples.image_inputs import (
     picture,
     vision_setting,
 )
-from fx2onnx.integrations.transformers.examples.inputs import BATCH, noise, processed, takes
+from fx2onnx.integrations.transformers.examples.inputs import noise, processed, takes
 from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 from fx2onnx.integrations.transformers.media.features import features_method
 
@@ -61,8 +61,7 @@ def examples(pretrained: Pretrained) -> Iterator[Example]:
             others = (_processed(pretrained, [[area]]) for area in (_LARGE, _NARROW))
             yield _never_broadcast(by_comparison(one, *others))
         else:
-            several = _processed(pretrained, [[_WIDE, _LARGE, _WIDE], [_LARGE]])
-            yield _batched_if_possible(by_comparison(one, several))
+            yield by_comparison(one, _processed(pretrained, [[_WIDE, _LARGE, _WIDE], [_LARGE]]))
         return
     size = vision_setting(pretrained, "image_size", AREA)
     image = (
@@ -78,16 +77,6 @@ def examples(pretrained: Pretrained) -> Iterator[Example]:
 
     yield by_comparison(stacked(1), stacked(2))
     yield by_comparison(stacked(1, 1), stacked(2, 3))
-
-
-def _batched_if_possible(example: Example) -> Example:
-    """Lets a model that goes through its prompts one by one have a graph for one."""
-    batch = Dimension(BATCH[0], required=False)
-    shapes = {
-        name: {axis: batch if label == BATCH[0] else label for axis, label in axes.items()}
-        for name, axes in example.dynamic_shapes.items()
-    }
-    return Example(example.arguments, shapes)
 
 
 def _never_broadcast(example: Example) -> Example:
