@@ -64,6 +64,21 @@ def close(actual, expected):
             pytest.param(*case, marks=pytest.mark.exhaustive)
             for case in [
                 ("bert", "NextSentencePrediction", words(3, 4), "logits"),
+                (
+                    "tapas",
+                    "TableQuestionAnswering",
+                    words(3, 12) | {"token_type_ids": ids(3, 12, 7) % 2},
+                    "logits_aggregation",
+                ),
+                *(
+                    (
+                        "timesfm",
+                        "TimeSeriesPrediction",
+                        {"past_values": pixels(3, n), "freq": ids(3) % 3},
+                        "full_predictions",
+                    )
+                    for n in (7, 23)  # shorter and longer than its context
+                ),
                 ("wav2vec2", "AudioFrameClassification", {"input_values": pixels(3, 900)}, "logits"),
                 (
                     "vitpose",
@@ -98,6 +113,15 @@ def test_the_example_follows_from_the_signature(kind, head, call, output):
     (model := tiny_if_known(kind, head)).save_pretrained("source")
     fx2onnx.export_pretrained("source", "out", verify=False)
     close(run_file("out/model.onnx", **call)[output], model(**call)[output])
+
+
+@torch.no_grad()
+def test_a_backbone_gives_each_of_its_feature_maps():
+    config = tiny("resnet", None, out_indices=[1, 2]).config
+    (model := transformers.ResNetBackbone(config).eval()).save_pretrained("source")
+    fx2onnx.export_pretrained("source", "out", verify=False)
+    images = pixels(3, 3, 24, 40)
+    close(tuple(run_file("out/model.onnx", pixel_values=images).values()), model(images).feature_maps)
 
 
 @pytest.mark.exhaustive

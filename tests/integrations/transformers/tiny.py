@@ -169,6 +169,21 @@ _SETTINGS |= {
     | {"num_attention_heads": 2, "num_key_value_attention_heads": 2, "patch_size": 8, "image_size": [32, 24]}
     | {"num_labels": 3, "head_config": {"upsample_out_channels": [8], "conv_out_channels": [8]}},
     "pp_ocrv6_tiny_rec": {"head_out_channels": 20},
+    "tapas": _SETTINGS["bert"] | {"num_aggregation_labels": 3},
+    "timesfm": _LAYER | {"head_dim": 4, "patch_length": 4, "context_length": 16, "horizon_length": 4},
+    "dac": {"encoder_hidden_size": 4, "decoder_hidden_size": 8, "downsampling_ratios": [2, 4]}
+    | {"n_codebooks": 2, "codebook_size": 8},
+    "encodec": {"hidden_size": 8, "num_filters": 2, "upsampling_ratios": [4, 2], "codebook_size": 8}
+    | {"sampling_rate": 800, "num_lstm_layers": 1, "normalize": True},
+    "parakeet_rnnt": {"vocab_size": 9, "blank_token_id": 8, "pad_token_id": 0, "decoder_hidden_size": 8}
+    | {"encoder_config": _LAYER | {"subsampling_conv_channels": 4}, "initializer_range": 1.0},
+    "qwen3_asr": {"text_config": _PLAIN, "audio_token_id": 48}
+    | {
+        "audio_config": {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "output_dim": 32}
+        | {"encoder_ffn_dim": 16, "downsample_hidden_size": 2, "num_mel_bins": 16, "n_window_infer": 200}
+    },
+    "voxtral": {"text_config": _LANGUAGE, "audio_token_id": 48}
+    | {"audio_config": _LAYER | {"num_mel_bins": 8, "max_source_positions": 50}},
 }
 
 
