@@ -184,7 +184,9 @@ def _narrow(scope: Scope, x: Value, axis: int, start: Size, size: Size) -> Value
 def slice_axes(scope: Scope, node: ir.Node) -> Value | None:
     """One axis at a time, with bounds that are in range."""
     x, dims = first_input(node), result_of(node).dims
-    if _is_all_static(node) and 0 not in dims:
+    # tract moves a step up past the Reshapes before it, and loses track of its axis.
+    has_steps = operand(node, 4) is not None and set(integers(operand(node, 4)) or [0]) != {1}
+    if _is_all_static(node) and 0 not in dims and not has_steps:
         return None
     bounds = inputs_of(node)[1], inputs_of(node)[2], operand(node, 4)
     for index, axis in enumerate(integers(operand(node, 3)) or range(int(bounds[0].dims[0]))):
