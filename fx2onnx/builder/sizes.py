@@ -14,14 +14,16 @@ from fx2onnx.builder.metadata import MetaKey
 from fx2onnx.builder.values import Type, Value
 from fx2onnx.core.dtypes import DType
 from fx2onnx.core.errors import Refusal
-from fx2onnx.core.opaque import kind_of_expr
-from fx2onnx.core.symbolic import Number, Size, Symbolic, from_expr, label
+from fx2onnx.core.opaque import Ceil, FloatDiv, Floor, ToFloat, Trunc, kind_of_expr
+from fx2onnx.core.symbolic import Number, Size, Symbolic, expr_of, from_expr, label
 
 if TYPE_CHECKING:
     from fx2onnx.builder.emitter import Emitter
 
 _DEFINITIONS = MetaKey[dict[sympy.Basic, sympy.Basic]]("size_definitions")
 _INPUT_AXES = MetaKey[dict[sympy.Basic, list[tuple[Value, int | None]]]]("input_axes")
+
+_LARGEST_STEP = 2**53
 
 
 class UnknownSize(Refusal):
@@ -133,9 +135,28 @@ class Sizes:
             return self._read(*self._axes[expr])
         if expr in self.definitions:
             return self._compute(self.definitions[expr])
+        if (quotient := self._as_integer_division(expr)) is not None:
+            return self._compute(quotient)
         if not expr.is_Symbol:
             return self._arithmetic.emit(expr)
         raise UnknownSize(f"The size {label(expr)} cannot be computed at this point of the graph.")
+
+    def _as_integer_division(self, expr: sympy.Basic) -> sympy.Basic | None:
+        """`math.ceil(size / 2)` and the like without float64, which many runtimes lack.
+
+        The two agree for numbers below 2**53, as the sizes of tensors are.
+        """
+        if not isinstance(expr, (Floor, Ceil, Trunc)) or not isinstance(expr.args[0], FloatDiv):
+            return None
+        dividend, divisor = expr.args[0].args
+        if not (isinstance(dividend, ToFloat) and divisor.is_Float and float(divisor).is_integer()):
+            return None
+        size, step = dividend.args[0], int(divisor)
+        if not 0 < step < _LARGEST_STEP or not (
+            size in self._axes or (size in self.input_axes and size.is_nonnegative)
+        ):
+            return None
+        return expr_of((from_expr(size) + (step - 1) * isinstance(expr, Ceil)) // step)
 
     def _is_in_scope(self, symbol: sympy.Basic) -> bool:
         return symbol in self.input_axes or symbol in self._computed

@@ -223,3 +223,16 @@ def test_arithmetic_on_sizes_needs_no_checks():
 
     program = check(net(forward), torch.zeros(7), torch.zeros(10), dynamic_shapes=(ROWS,))
     assert not {"Gather", "Where", "Less", "Equal"} & set(operators(program))
+
+
+def test_a_rounded_quotient_of_a_size_needs_no_float64():
+    def padded(x):
+        n = x.shape[0]
+        return (
+            x.new_ones(math.ceil(n / 3)),
+            x.new_ones(math.floor(n / 4)),
+            x.new_ones(int(x[1:].shape[0] / 2)),
+        )
+
+    program = check(padded, *(torch.ones(n) for n in (7, 1, 6, 8, 9)), dynamic_shapes=({0: "n"},))
+    assert not {"Cast", "Ceil", "Floor"} & set(operators(program))
