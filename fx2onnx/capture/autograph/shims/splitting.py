@@ -41,7 +41,7 @@ def pieces(site: Site, name: str, use: str, /, *args: Any, **kwargs: Any) -> Any
     return result if not is_optional or active_paths.get().may_try(site) else NotImplemented
 
 
-def _has_no_usual_length(x: Tensor) -> bool:
+def _has_no_usual_length(x: Any) -> bool:
     """Whether the length depends on data, so that the example does not give one to fall back on."""
     return (
         x.ndim > 0

@@ -26,7 +26,7 @@ class Medium:
     of_sample: Callable[[Pretrained, Any], Inputs]
     among: Callable[[Pretrained, Mapping[str, Tensor]], Inputs]  # a processor's tensors
 
-    def token(self, model: Any) -> int | None:
+    def token(self, model: Any) -> Any:
         """The token whose places the features take, or None if the model does not work so."""
         has_encoder = features_method(model, self.name) is not None
         return getattr(model.config, f"{self.name}_token_id", None) if has_encoder else None

@@ -41,7 +41,7 @@ class Prompt:
     @classmethod
     def around(cls, pretrained: Pretrained, medium: Medium, media: Mapping[str, Tensor], count: int) -> Self:
         """A few words on each side of the tokens for `count` features."""
-        token, words = medium.token(pretrained.model) or 0, token_ids(pretrained, 1, 2 * _WORDS)
+        token, words = medium.token(pretrained.model), token_ids(pretrained, 1, 2 * _WORDS)
         before, after = words.masked_fill(words == token, 0).chunk(2, 1)
         ids = torch.cat([before, torch.full((1, count), token), after], 1)
         return cls(pretrained, medium, {"input_ids": ids, **media})
