@@ -37,6 +37,9 @@ _UNSUPPORTED = (
     "If.varying_results",  # a later tensor that needs more room may take their memory before they are read
     "MaxRoiPool",  # it draws its bins otherwise
     "Resize.antialias",  # it is ignored
+    # A constant that follows for each channel is read at the wrong place.
+    *(f"Reduce{kind}.fused_at_rank_3" for kind in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum")),
+    *("GlobalAveragePool.fused_at_rank_3", "GlobalMaxPool.fused_at_rank_3"),
     # Floats are divided by way of the reciprocal, and integers in float32.
     "Div.last_bit",
     "Mod.floats",

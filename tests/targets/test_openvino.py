@@ -137,6 +137,12 @@ def resampled(x):
     return shrunk, F.grid_sample(volume, grid, align_corners=False), torch.linalg.det(x[:3].reshape(3, 3))
 
 
+def scaled_by_channel(x):
+    scales = torch.arange(1.0, 6)
+    pooled = F.adaptive_avg_pool1d(x, 1).flatten(1)
+    return x.sum(2) / scales, x.mean(0, keepdim=True).tanh() + scales[:, None], pooled * scales
+
+
 MATRICES = randn(6, 3), randn(2, 3), randn(4, 3)
 EXACT = {
     integer_division: [LARGE, -LARGE[:7]],
@@ -152,6 +158,7 @@ EXACT = {
 }
 CLOSE = {
     not_a_number: [SPECIAL],
+    scaled_by_channel: [randn(8, 5, 3), randn(2, 5, 3)],
     halves_until_small: [randn(2, 3) * 9, randn(2, 3) / 9, randn(3, 3) * 3],
     spectra: [randn(40), randn(53)],
     resampled: [randn(7, 3), randn(4, 3)],

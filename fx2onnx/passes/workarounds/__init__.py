@@ -3,4 +3,12 @@
 They are expansions that keep their operator. Each file adds its family to the table of `passes/expansions`.
 """
 
-from fx2onnx.passes.workarounds import bounds, integers, layouts, ordering, rounding, special_values  # noqa: F401
+from fx2onnx.passes.workarounds import (  # noqa: F401
+    bounds,
+    fused_reductions,
+    integers,
+    layouts,
+    ordering,
+    rounding,
+    special_values,
+)
