@@ -25,6 +25,7 @@ from fx2onnx.capture.inputs.source import Source
 from fx2onnx.capture.state import Update
 from fx2onnx.core.equality import same_value
 from fx2onnx.core.errors import Location, Problem, WarningKind
+from fx2onnx.core.plugins import load_plugins
 from fx2onnx.core.pytree import leaves, map_leaves
 from fx2onnx.core.signature import Signature
 
@@ -92,7 +93,12 @@ class PythonState(StateMonitor):
             remedy = "Draw with torch.rand and its kin, which are exported."
             warnings.append(Problem(what, self._unseeded_draw, remedy, WarningKind.RANDOMNESS))
         names = {update.name for update in updates}
-        changes = [change for change in self._each_change() if change.name not in names]
+        plugins = load_plugins()
+        changes = [
+            change
+            for change in self._each_change()
+            if change.name not in names and not any(p.is_lazy_setup(change.key, change.now) for p in plugins)
+        ]
         assigned = {update.name for update in updates if update.is_assigned}
         if not changes and not assigned:
             return warnings, set()

@@ -22,6 +22,9 @@ class Plugin(Protocol):
     def trace_patches(self) -> AbstractContextManager[None]:
         """The changes to the library under which a trace runs."""
 
+    def is_lazy_setup(self, key: Any, value: Any) -> bool:
+        """Whether the library stores this in a model on first use, and no result depends on it."""
+
 
 _TRIGGERS: dict[str, str] = {}
 

@@ -26,3 +26,8 @@ def trace_patches() -> AbstractContextManager[None]:
     from fx2onnx.integrations.einx.planning import planning_symbolically
 
     return planning_symbolically()
+
+
+def is_lazy_setup(key: Any, value: Any) -> bool:
+    """False, since einx has no modules."""
+    return False

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import onnx_ir as ir
@@ -26,6 +27,12 @@ def computed_buffers(modules: Mapping[torch.nn.Module, str]) -> dict[str, torch.
 def trace_patches() -> AbstractContextManager[None]:
     """None, since transformers is traced as it is."""
     return nullcontext()
+
+
+def is_lazy_setup(key: Any, value: Any) -> bool:
+    """Whether this is a hook that collects hidden states, or the flag that says they are installed."""
+    is_hook = isinstance(value, FunctionType) and value.__module__ == "transformers.utils.output_capturing"
+    return is_hook or (isinstance(key, str) and key == "_output_capturing_hooks_installed")
 
 
 def verify_generation(graph: ir.Model, source: Source, signature: Signature) -> int:

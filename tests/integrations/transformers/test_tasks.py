@@ -46,13 +46,7 @@ def close(actual, expected):
             "end_logits",
             marks=pytest.mark.exhaustive,
         ),
-        pytest.param(
-            "segformer",
-            "SemanticSegmentation",
-            {"pixel_values": pixels(3, 3, 24, 40)},
-            "logits",
-            marks=pytest.mark.exhaustive,
-        ),
+        ("segformer", "SemanticSegmentation", {"pixel_values": pixels(3, 3, 24, 40)}, "logits"),
         pytest.param(
             "videomae",
             "VideoClassification",
