@@ -29,7 +29,8 @@ class Scope:
         # Values that must be computed, even if no output needs their elements.
         self.anchors: list[Value] = []
         self._terms: dict[Term, Value] = {}
-        self._ranges: dict[Size, Value] = {}
+        # By term, since tract may run a second Range over a size from data before it has learnt that size.
+        self._ranges: dict[Term, Value] = {}
         self._tightened: dict[Value, Value] = {}
 
     def child(self, axes: dict[sympy.Basic, tuple[Value, int]]) -> "Scope":
@@ -59,8 +60,9 @@ class Scope:
     def learn(self, size: Size, measure: Callable[[], Value]) -> None:
         """If the size has no form, has tract make a symbol for it. `measure` emits it as an int64 scalar."""
         if not self.knows(size):
-            self._ranges[size] = self._range(measure(), size)
-            self.forms.define(size, self.adopt(self._ranges[size], 0))
+            positions = self._range(measure(), size)
+            self.forms.define(size, form := self.adopt(positions, 0))
+            self._ranges[form.term] = positions
 
     def adopt(self, x: Value, axis: int) -> Form:
         """The form of a size for which tract makes a symbol, and learns its value by computing `x`."""
@@ -73,9 +75,15 @@ class Scope:
         g = self.g
         if is_static(size):
             return g.arange(0, size)
-        if size not in self._ranges:
-            self._ranges[size] = self._range(g.squeeze(self.emit(self.form(size).term), 0), size)
-        return self._ranges[size]
+        term = self.form(size).term
+        if term not in self._ranges:
+            self._ranges[term] = self._range(g.squeeze(self.emit(term), 0), size)
+        positions = self._ranges[term]
+        return (
+            positions
+            if positions.dims == (size,)
+            else g.Identity(positions, outputs=Type(DType.INT64, (size,)))
+        )
 
     def measure(self, size: Size) -> Value:
         """A size that has a form, as a scalar of plain data."""

@@ -120,7 +120,7 @@ def distinct(g: Builder, states: Sequence[Value], others: Iterable[ir.Value | No
     """Initial states, with a copy of any that the loop takes twice: tract would transpose only one use."""
     taken, copies = set(others), []
     for x in states:
-        while x in taken:
+        while x is not None and x in taken:
             x = g.op("And" if x.dtype == DType.BOOL else "Max", x, x, outputs=x.typed)
         taken.add(x)
         copies.append(x)

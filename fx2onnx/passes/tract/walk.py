@@ -40,7 +40,7 @@ _TOLERANT = _WINDOWED | {
     *("ReduceMax", "ReduceMean", "ReduceSum", "Shape", "Size", "Softmax", "Transpose"),
 }
 _SIZED_BY_DATA = frozenset(("NonMaxSuppression", "NonZero"))
-_INITIAL_CELL = 6  # among the inputs of LSTM
+_FIRST_STATE, _PAST_STATES = 5, 7  # among the inputs of a recurrent layer
 _WITH_SUBGRAPHS = {"If": subgraphs.branch, "Scan": subgraphs.scan}
 
 
@@ -155,10 +155,14 @@ def _conform_inputs(scope: Scope, node: ir.Node) -> None:
         if a.rank > 2 and b.rank > 2:
             batch = _broadcast_sizes(scope, result_of(node).dims[:-2], [a.dims[:-2], b.dims[:-2]])
             inputs = [scope.broadcast(x, [*batch, *x.dims[-2:]]) for x in inputs]
-    elif node.op_type == "LSTM" and len(inputs) > _INITIAL_CELL:
-        inputs[_INITIAL_CELL] = subgraphs.distinct(scope.g, [inputs[_INITIAL_CELL]], inputs[:_INITIAL_CELL])[
-            0
-        ]
+    elif node.op_type in ("GRU", "LSTM", "RNN"):
+        batch, states = inputs[0].dims[1], inputs[_FIRST_STATE:_PAST_STATES]
+        # Once for each value: tract would merge two equal Slices, and so take one state twice.
+        cut = {
+            x: scope.conform(x, [x.dims[0], batch, x.dims[2]]) for x in dict.fromkeys(states) if x is not None
+        }
+        states = [cut.get(x, x) for x in states]
+        inputs[_FIRST_STATE:_PAST_STATES] = subgraphs.distinct(scope.g, states, inputs[:_FIRST_STATE])
     elif node.op_type == "ScatterElements":
         inputs[2] = scope.conform(inputs[2], inputs[1].dims)
     for index, x in enumerate(inputs):
