@@ -156,10 +156,10 @@ def _conform_inputs(scope: Scope, node: ir.Node) -> None:
             batch = _broadcast_sizes(scope, result_of(node).dims[:-2], [a.dims[:-2], b.dims[:-2]])
             inputs = [scope.broadcast(x, [*batch, *x.dims[-2:]]) for x in inputs]
     elif node.op_type in ("GRU", "LSTM", "RNN"):
-        batch, states = inputs[0].dims[1], inputs[_FIRST_STATE:_PAST_STATES]
+        rows, states = inputs[0].dims[1], inputs[_FIRST_STATE:_PAST_STATES]
         # Once for each value: tract would merge two equal Slices, and so take one state twice.
         cut = {
-            x: scope.conform(x, [x.dims[0], batch, x.dims[2]]) for x in dict.fromkeys(states) if x is not None
+            x: scope.conform(x, [x.dims[0], rows, x.dims[2]]) for x in dict.fromkeys(states) if x is not None
         }
         states = [cut.get(x, x) for x in states]
         inputs[_FIRST_STATE:_PAST_STATES] = subgraphs.distinct(scope.g, states, inputs[:_FIRST_STATE])
