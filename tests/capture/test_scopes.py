@@ -4,8 +4,10 @@ import enum
 
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 import torch
+from packaging.version import Version
 
 import fx2onnx
 from fx2onnx.builder import Builder
@@ -27,6 +29,8 @@ def test_the_deepest_graph_can_be_read_and_run(tmp_path):
     x, path = torch.tensor([99.0, 100, 3]), tmp_path / "deep.onnx"
     program = fx2onnx.export(nested(MAX_NESTING), (x,), path, dynamic_shapes=({0: "n"},), verify=False)
     onnx.checker.check_model(onnx.load(path), full_check=True)
+    if Version(onnxruntime.__version__) < Version("1.32"):
+        pytest.skip("In ONNX Runtime 1.24, each level doubles the time to load.")
     assert program(x)[0].tolist() == [99, 100, 100]
 
 
