@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from fx2onnx import ExportWarning, UnsupportedError
@@ -175,11 +176,15 @@ def test_an_operator_with_no_usable_dtype_is_refused():
 
 def test_the_installed_runtime_has_every_listed_kernel():
     script = runpy.run_path(str(ROOT / "scripts" / "list_cpu_kernels.py"))
-    installed = parse_kernels(list(script["table_lines"]()))
+    installed, known = (
+        parse_kernels(list(script["table_lines"]())),
+        set(map(DType, script["DTYPE_OF"].values())),
+    )
     for op_type, versions in parse_kernels(script["TABLE"].read_text().splitlines()).items():
         for version, kernels in versions.items():
-            for kernel in kernels:
-                for dtypes in itertools.product(*kernel.values()):
+            # The listing holds only the opsets and types that the installed onnx can name.
+            for kernel in kernels if version <= onnx.defs.onnx_opset_version() else ():
+                for dtypes in itertools.product(*(known.intersection(types) for types in kernel.values())):
                     # Kernels for float16 come and go. Without one, the runtime casts to float32.
                     as_floats = [DType.FLOAT if dtype == DType.FLOAT16 else dtype for dtype in dtypes]
                     assert any(
