@@ -11,7 +11,7 @@ from fx2onnx.decompositions import DECOMPOSITIONS
 from fx2onnx.lowering import LOWERINGS
 from fx2onnx.passes.expansions import EXPANSIONS
 from fx2onnx.passes.legalize.lists import PACKED_OPERATORS
-from fx2onnx.targets import Target
+from fx2onnx.targets.target import ALWAYS_AVOIDED, Target
 
 
 def means_of(op: OpOverload) -> list[str]:
@@ -37,7 +37,8 @@ def coverage_in(target: Target) -> dict[str, list[str]]:
     """The means for each ONNX operator of the target's opset, and for each feature that the target avoids."""
     schemas = (schema for schema in onnx.defs.get_all_schemas() if not (schema.domain or schema.deprecated))
     names = {schema.name for schema in schemas if onnx.defs.has(schema.name, target.default_opset)}
-    features = {name for name in target.unsupported | target.avoided if name.partition(".")[0] in names}
+    declared = target.unsupported | target.avoided | ALWAYS_AVOIDED
+    features = {name for name in declared if name.partition(".")[0] in names}
     rewritten = {expansion.name for expansion in EXPANSIONS if not expansion.is_limit} | PACKED_OPERATORS
 
     def means(name: str) -> list[str]:

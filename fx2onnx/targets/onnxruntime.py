@@ -36,7 +36,6 @@ class _CpuKernels(KernelTable):
         return _FAILING.get(node.op_type, frozenset())
 
 
-BROKEN_BY_THE_OPTIMIZER = frozenset({"Resize.channels_last"})
 # The table is that of the oldest supported release, so that a file loads in all of them.
 _OLDEST = "1.24.1"
 CPU_KERNELS = _CpuKernels("ONNX Runtime", "cpu_kernels.txt", newest_complete_opset=25)
@@ -46,7 +45,6 @@ PORTABLE = Target(
     version=_OLDEST,
     suits_symbolic_inference=True,
     unsupported=frozenset({"DeformConv"}),  # which came with 1.25
-    avoided=BROKEN_BY_THE_OPTIMIZER,
     default_opset=20,
     kernels=CPU_KERNELS,
     fusions=frozenset(("gelu", "rms_norm", "rotary", "attention", "repeated_heads")),
@@ -54,7 +52,6 @@ PORTABLE = Target(
 ONNXRUNTIME = Target(
     "onnxruntime",
     version=_OLDEST,
-    avoided=BROKEN_BY_THE_OPTIMIZER,
     default_opset=23,
     kernels=CPU_KERNELS,
     fusions=PORTABLE.fusions | {"joined_heads"},

@@ -1,7 +1,7 @@
 """What OpenVINO runs, and what its CPU plugin computes otherwise than the standard says."""
 
 from fx2onnx.core.dtypes import DType
-from fx2onnx.targets.onnxruntime import BROKEN_BY_THE_OPTIMIZER, CPU_KERNELS, PORTABLE
+from fx2onnx.targets.onnxruntime import CPU_KERNELS, PORTABLE
 from fx2onnx.targets.quantized_forms import QuantizedForms
 from fx2onnx.targets.target import EVERY_OPERATOR, ON_EMPTY_TENSORS, Target
 
@@ -74,7 +74,7 @@ OPENVINO = Target(
     fusions=PORTABLE.fusions,
     operators=frozenset(_OPERATORS.split()),
     unsupported=frozenset(_UNSUPPORTED),
-    avoided=ON_EMPTY_TENSORS | BROKEN_BY_THE_OPTIMIZER,  # verification runs it in ONNX Runtime too
+    avoided=ON_EMPTY_TENSORS,
     unsupported_dtypes=_UNSUPPORTED_DTYPES,
     integer_bits=32,
     # MatMulInteger runs in floats there. Blocks of int8 load, and are slower than a scale for each channel.

@@ -19,6 +19,8 @@ ON_EMPTY_TENSORS = frozenset(
         ),
     )
 )
+# ONNX Runtime's optimizer breaks these, and every target's file runs there too.
+ALWAYS_AVOIDED = frozenset({"Resize.channels_last"})
 _INDICES = frozenset((DType.INT32, DType.INT64))
 
 
@@ -66,7 +68,7 @@ class Target:
 
     def avoids(self, name: str) -> bool:
         """Whether a graph is to do without an operator or a feature if it can."""
-        return name in self.avoided or self.lacks(name)
+        return name in self.avoided or name in ALWAYS_AVOIDED or self.lacks(name)
 
     def runs(self, schema: Schema, dtypes: Mapping[str, DType]) -> bool:
         """Whether the operator runs with these dtypes for its type variables."""

@@ -1,7 +1,7 @@
 """What TensorRT's ONNX parser takes, by its published table and its source. Nothing here was run."""
 
 from fx2onnx.core.dtypes import FLOAT8_DTYPES, DType
-from fx2onnx.targets.onnxruntime import BROKEN_BY_THE_OPTIMIZER, CPU_KERNELS
+from fx2onnx.targets.onnxruntime import CPU_KERNELS
 from fx2onnx.targets.quantized_forms import QuantizedForms
 from fx2onnx.targets.target import Target
 
@@ -66,7 +66,6 @@ TENSORRT = Target(
     fusions=frozenset(("gelu", "rms_norm", "rotary")),
     operators=frozenset(_DTYPES_OF),
     unsupported=frozenset(_LIMITS.split()),
-    avoided=BROKEN_BY_THE_OPTIMIZER,  # verification runs it in ONNX Runtime
     unsupported_dtypes={operator: frozenset(DType) - dtypes for operator, dtypes in _DTYPES_OF.items()},
     absent_dtypes=FLOAT8_DTYPES
     | {DType.DOUBLE, DType.INT8, DType.INT16, DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64},

@@ -1,7 +1,7 @@
 """What tract runs. `passes/tract` sees to the sizes, which tract must be able to work out as it loads."""
 
 from fx2onnx.core.dtypes import DType
-from fx2onnx.targets.onnxruntime import BROKEN_BY_THE_OPTIMIZER, CPU_KERNELS
+from fx2onnx.targets.onnxruntime import CPU_KERNELS
 from fx2onnx.targets.quantized_forms import QuantizedForms
 from fx2onnx.targets.target import EVERY_OPERATOR, ON_EMPTY_TENSORS, Target
 
@@ -73,7 +73,7 @@ TRACT = Target(
     fusions=frozenset(),  # none of their operators is in opset 18, and tract finds such patterns itself
     operators=frozenset(_OPERATORS.split()),
     unsupported=frozenset(_UNSUPPORTED),
-    avoided=ON_EMPTY_TENSORS | BROKEN_BY_THE_OPTIMIZER,  # verification runs it in ONNX Runtime too
+    avoided=ON_EMPTY_TENSORS,
     unsupported_dtypes=_UNSUPPORTED_DTYPES,
     proves_sizes=True,
     # Rounded activations run there, but slower than floats.

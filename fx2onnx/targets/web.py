@@ -5,7 +5,7 @@ is refused, and WebGPU only what is rewritten.
 """
 
 from fx2onnx.core.dtypes import FLOAT8_DTYPES, DType
-from fx2onnx.targets.onnxruntime import BROKEN_BY_THE_OPTIMIZER, CPU_KERNELS
+from fx2onnx.targets.onnxruntime import CPU_KERNELS
 from fx2onnx.targets.quantized_forms import QuantizedForms
 from fx2onnx.targets.target import Target
 
@@ -31,7 +31,7 @@ WEB = Target(
     fusions=frozenset(("gelu", "repeated_heads")),
     # The default build's WebGPU kernel subtracts the zero point from a uint8 without a sign, and overflows.
     unsupported=frozenset(("DequantizeLinear.unsigned", "OptionalGetElement", "OptionalHasElement")),
-    avoided=BROKEN_BY_THE_OPTIMIZER.union(_OFF_THE_GPU.split()),
+    avoided=frozenset(_OFF_THE_GPU.split()),
     caveats=dict.fromkeys(
         ("DequantizeLinear.one_scale", "DequantizeLinear.int4"), _NOT_ON_THE_OLD_GPU_PROVIDER
     ),
