@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 
 from fx2onnx.core.errors import brief
 from fx2onnx.integrations.transformers.examples.inputs import takes
+from fx2onnx.integrations.transformers.loading.pretrained import SOUNDS
 from sweeps.architectures.subject import enliven
 from sweeps.census.cases import CENSUS_TASKS, Case
 from sweeps.census.processors import feature_extractors_for, image_processors_for, tokenizer_for
@@ -26,7 +27,6 @@ EAGER_FAILS = "fails in eager once shrunk"
 
 _MOST_WEIGHTS = 40e6
 _IMAGES = ("pixel_values", "flattened_patches")
-_SOUNDS = ("input_values", "input_features")
 _ASKS_FOR_INPUTS = re.compile(r"required (positional|keyword-only) argument|(have to|must) (specify|provide)")
 
 
@@ -103,7 +103,7 @@ def _for_the_task(stock: PreTrainedConfig, task: str) -> dict[str, Any]:
 
 def _processors(case: Case, model: Any) -> Iterator[Any]:
     try:
-        if model.main_input_name in _SOUNDS or case.task == "audio-text-to-text":
+        if model.main_input_name in SOUNDS or case.task == "audio-text-to-text":
             yield from feature_extractors_for(model.config)
         elif any(takes(model.forward, name) for name in _IMAGES) and case.task != "text-generation":
             yield from image_processors_for(model.config)
@@ -157,7 +157,7 @@ def _call(case: Case, model: Any, processor: Any) -> Any:
 def _media(model: Any, processor: Any) -> dict[str, Any]:
     """An image or a sound, as the model takes it."""
     random, main = np.random.default_rng(0), model.main_input_name
-    if main in _SOUNDS and processor is not None:
+    if main in SOUNDS and processor is not None:
         rate = processor.sampling_rate
         return dict(
             processor(random.normal(0, 0.1, rate).astype("f"), sampling_rate=rate, return_tensors="pt")

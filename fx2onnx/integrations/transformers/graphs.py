@@ -15,10 +15,11 @@ from fx2onnx.integrations.transformers.encoder_decoders import cross_attending_d
 from fx2onnx.integrations.transformers.examples.choosing import MakeExample, example_for
 from fx2onnx.integrations.transformers.examples.image_inputs import texts_and_images
 from fx2onnx.integrations.transformers.examples.inputs import BATCH, noise, takes
+from fx2onnx.integrations.transformers.examples.media import IMAGE
 from fx2onnx.integrations.transformers.loading.pretrained import Pretrained, quiet_transformers
 
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
-VISION_ENCODER, EMBEDDER = "vision_encoder.onnx", "embed_tokens.onnx"
+EMBEDDER = "embed_tokens.onnx"
 
 _INTERMEDIATE = "intermediate_embeddings"
 
@@ -79,7 +80,7 @@ def image_encoder_and_mask_decoder(pretrained: Pretrained) -> list[Component]:
     )
     return [
         pretrained.component(
-            VISION_ENCODER, partial(encode, model), Example({"pixel_values": pixels}, {"pixel_values": BATCH})
+            IMAGE.path, partial(encode, model), Example({"pixel_values": pixels}, {"pixel_values": BATCH})
         ),
         pretrained.component(
             "prompt_encoder_mask_decoder.onnx", partial(decode, model), Example(prompts | levels, shapes)

@@ -26,6 +26,7 @@ from fx2onnx.integrations.transformers.examples.prompts import (
     Prompt,
     are_alike,
     as_call,
+    encoder_calls,
     language_model_of,
 )
 from fx2onnx.integrations.transformers.generation import STEPS, compare_generated, empty_past, generate
@@ -151,11 +152,10 @@ class InParts(Pretrained):
                 samples = own_samples(self, is_decoder=True) or None
         if samples is None or component.path not in (self.medium.path, DECODER):
             return None
+        if component.path == self.medium.path:
+            return encoder_calls(self, self.medium, samples)
         calls = (as_call(self, self.medium, sample) for sample in samples)
-        if component.path == DECODER:
-            return (self._decoder_call(component.example, call) for call in calls)
-        has_media = any(not isinstance(sample, str) for sample in samples)
-        return filter(None, (self.medium.among(self, call) for call in calls)) if has_media else None
+        return (self._decoder_call(component.example, call) for call in calls)
 
     @torch.no_grad()
     def _decoder_call(self, example: Example, call: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -21,9 +21,15 @@ from fx2onnx.integrations.transformers.encoder_decoders import attended, cross_a
 from fx2onnx.integrations.transformers.examples.image_features import image_inputs, other_image
 from fx2onnx.integrations.transformers.examples.inputs import TOKENS, token_ids
 from fx2onnx.integrations.transformers.examples.media import IMAGE
-from fx2onnx.integrations.transformers.examples.prompts import Prompt, are_alike, as_call, language_model_of
+from fx2onnx.integrations.transformers.examples.prompts import (
+    Prompt,
+    are_alike,
+    as_call,
+    encoder_calls,
+    language_model_of,
+)
 from fx2onnx.integrations.transformers.generation import STEPS, verify_attending
-from fx2onnx.integrations.transformers.graphs import DECODER, EMBEDDER, ENCODER, VISION_ENCODER
+from fx2onnx.integrations.transformers.graphs import DECODER, EMBEDDER, ENCODER
 from fx2onnx.integrations.transformers.loading.pretrained import Pretrained
 from fx2onnx.integrations.transformers.media.features import EMBEDDINGS, Encoder, ObservedFeatures
 from fx2onnx.passes.quantization.settings import Quantization
@@ -85,7 +91,7 @@ class WithPromptEncoder(Pretrained):
             _embed(model, given.pop("input_ids")) | given, {"inputs_embeds": shapes.pop("input_ids")} | shapes
         )
         return [
-            self.component(VISION_ENCODER, partial(see, model), self.images),
+            self.component(IMAGE.path, partial(see, model), self.images),
             self.component(
                 EMBEDDER, partial(_embed, model), Example({"input_ids": ids}, {"input_ids": TOKENS})
             ),
@@ -123,11 +129,9 @@ class WithPromptEncoder(Pretrained):
         """The component's calls. A sample is a text, an image, or the processor's tensors."""
         if samples is None or component.path == EMBEDDER:
             return None
-        calls = (as_call(self, IMAGE, sample) for sample in samples)
-        if component.path != VISION_ENCODER:
-            return (self._calibration_call(component, call) for call in calls)
-        has_images = any(not isinstance(sample, str) for sample in samples)
-        return filter(None, (image_inputs(self, call) for call in calls)) if has_images else None
+        if component.path == IMAGE.path:
+            return encoder_calls(self, IMAGE, samples)
+        return (self._calibration_call(component, as_call(self, IMAGE, sample)) for sample in samples)
 
     @torch.no_grad()
     def _calibration_call(self, component: Component, call: Mapping[str, Tensor]) -> dict[str, Any]:

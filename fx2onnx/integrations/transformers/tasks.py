@@ -16,10 +16,7 @@ from fx2onnx.integrations.transformers.examples.media import AUDIO, IMAGE
 from fx2onnx.integrations.transformers.generation import verify_decoder, verify_encoder_decoder
 from fx2onnx.integrations.transformers.graphs import predicting
 from fx2onnx.integrations.transformers.loading.pretrained import SOUNDS, Pretrained
-from fx2onnx.integrations.transformers.multimodal import (
-    in_parts,
-    with_encoder_and_decoder,
-)
+from fx2onnx.integrations.transformers.multimodal import in_parts, with_encoder_and_decoder
 
 _LOGITS = predicting("logits")
 

@@ -1,7 +1,7 @@
 """Calls of a whole model that sees or listens, which its parts are held to."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
@@ -55,6 +55,15 @@ def as_call(pretrained: Pretrained, medium: Medium, sample: Any) -> Mapping[str,
         if isinstance(sample, str):
             return pretrained.tokenizer(sample, return_tensors="pt", truncation=True, max_length=_MOST_TOKENS)
         return medium.of_sample(pretrained, sample)
+
+
+def encoder_calls(
+    pretrained: Pretrained, medium: Medium, samples: Iterable[Any]
+) -> Iterator[dict[str, Tensor]] | None:
+    """The calls of the medium's encoder that calibration samples hold. None if all of them are texts."""
+    if all(isinstance(sample, str) for sample in samples):
+        return None
+    return filter(None, (medium.among(pretrained, as_call(pretrained, medium, sample)) for sample in samples))
 
 
 def are_alike(in_parts: Tensor, whole: Tensor) -> bool:
